@@ -1,0 +1,51 @@
+"""Tasks and cached pipelines on batch clusters, each task with the resources it asks for."""
+
+from importlib import import_module
+
+from teamster.values import project as _project
+
+TYPE_CHECKING = False  # importing `typing` would double the time this file takes
+if TYPE_CHECKING:
+    from teamster.model.errors import ConfigError as ConfigError
+    from teamster.model.errors import NoPoolFits as NoPoolFits
+    from teamster.model.errors import PipelineFailed as PipelineFailed
+    from teamster.model.errors import PoolFailed as PoolFailed
+    from teamster.model.errors import TaskDied as TaskDied
+    from teamster.model.errors import TeamsterError as TeamsterError
+    from teamster.model.pool import Pool as Pool
+    from teamster.model.resources import task as task
+    from teamster.tasks.cluster import Cluster as Cluster
+    from teamster.worker.context import context as context
+    from teamster.worker.shell import shell as shell
+
+__version__ = "0.1.0"
+
+# Each public name is imported on first use, so that a slot or a status command pays only for what it needs.
+_HOMES = {
+    "Cluster": "tasks.cluster",
+    "ConfigError": "model.errors",
+    "NoPoolFits": "model.errors",
+    "PipelineFailed": "model.errors",
+    "Pool": "model.pool",
+    "PoolFailed": "model.errors",
+    "TaskDied": "model.errors",
+    "TeamsterError": "model.errors",
+    "context": "worker.context",
+    "shell": "worker.shell",
+    "task": "model.resources",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'teamster' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"teamster.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+_project.watch_imports()

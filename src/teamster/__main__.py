@@ -1,0 +1,3 @@
+from teamster.cli import main
+
+main()

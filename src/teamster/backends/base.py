@@ -1,0 +1,156 @@
+"""The interface between the fleet and a batch system.
+
+A backend is commands, parsers and a template. It decides nothing: when to submit, retry or give up is the fleet's
+business. Its methods block, and are called from threads, one submission at a time.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from teamster.model import fields
+from teamster.model.errors import Cause
+from teamster.model.fields import Gpus
+from teamster.model.site import Site
+from teamster.model.units import MIB, parse_memory
+
+TAG_PATTERN = r"tm-[0-9a-f]{8}-\d+"
+"""Every submission has a tag of this form that no other has: the run's key, then a serial number."""
+
+
+@dataclass(frozen=True)
+class JobRequest:
+    """One submission: `count` jobs alike. Sizes are per node; None leaves one to the site's default."""
+
+    tag: str
+    command: tuple[str, ...]
+    """What the script ends by `exec`ing, once on each node.
+
+    Before its `setup` lines the script exports TEAMSTER_INDEX (which of the `count` jobs this is, from 0),
+    TEAMSTER_JOB_ID (its id as `submit` returns it) and TEAMSTER_STARTED (`date +%s`).
+    """
+    directory: Path
+    """The job's working directory."""
+    log_folder: Path
+    count: int = 1
+    name: str | None = None
+    """The user's name for the jobs; without one they go by the tag."""
+    queue: str | None = None
+    account: str | None = None
+    cores: int = 1
+    memory: int | None = None
+    gpus: Gpus = field(default_factory=Gpus)
+    walltime: float | None = None
+    nodes: int = 1
+    ranks_per_node: int = 1
+    """For gangs: how many ranks divide each node's cores."""
+    options: tuple[str, ...] = ()
+    skip_options: tuple[str, ...] = ()
+    setup: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    template: str | None = None
+    """The text of the user's Jinja template."""
+
+
+@dataclass(frozen=True, slots=True)
+class JobStatus:
+    """One job, or one element of an array, in the queue's listing."""
+
+    id: str
+    state: Literal["pending", "running", "stuck", "ended", "unknown"]
+    """`stuck` will never run until someone acts. `unknown` is any other state: alive, and counted against limits."""
+    words: str = ""
+    """The state as the batch system spells it."""
+    tag: str | None = None
+    """Set, with `index`, on jobs that Teamster submitted."""
+    index: int = 0
+    array: str = ""
+    """Shared by the jobs of one submission."""
+    queue: str = ""
+    reason: str = ""
+    """Why it waits or is stuck, in the batch system's words."""
+    expected_start: float | None = None
+    time_left: float | None = None
+    cause: Cause | None = None
+    """What ended or stuck it, where the listing tells. None is an exit of its own, with any status."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The batch system's account of how a job ended."""
+
+    cause: Cause | None
+    words: str
+
+
+class NoAnswer(Exception):
+    """A command failed, hung or made no sense. Nothing is known: a submission may have worked."""
+
+
+class Refused(Exception):
+    """A submission was certainly not accepted. The message is the batch system's own."""
+
+    def __init__(self, words: str, kind: Literal["limit", "array_limit", "array_size", "never"]) -> None:
+        """`limit`: too many jobs just now. `array_limit`: too many submissions just now, whatever their size.
+        `array_size`: too many jobs in this one. `never`: the request cannot pass as it is.
+        """
+        super().__init__(words)
+        self.kind = kind
+
+
+class Backend(ABC):
+    name: ClassVar[str]
+    site_checks: ClassVar[Mapping[str, fields.Check]] = {
+        "start_timeout": fields.positive_time,
+        "worker_interface": fields.line,
+        "worker_overhead": parse_memory,
+    }
+    """The keys of `[site]`. A backend adds its own to these, which the fleet reads."""
+    worker_overhead: ClassVar[int] = 256 * MIB
+    """Memory that a fitted job adds for the worker itself."""
+    spans_nodes: ClassVar[bool] = False
+    """Whether a job may have more than one node."""
+    gives_gpu_ids: ClassVar[bool] = True
+    """Whether jobs are told their GPUs in CUDA_VISIBLE_DEVICES."""
+    node_variable: ClassVar[str | None] = None
+    """The variable that has the batch system's name for the node, where that may differ from the host name."""
+    warning_signals: ClassVar[tuple[str, ...]] = ()
+    """Signals besides SIGTERM by which the batch system announces a job's end, such as "SIGUSR2"."""
+
+    def __init__(self, site: Mapping[str, Any], submit_via: str | None = None, where: str = "[site]") -> None:
+        """Checks the settings, and runs no command."""
+        self.site = fields.checked(site, self.site_checks, where)
+        self.submit_via = submit_via
+
+    @abstractmethod
+    def describe(self) -> Site:
+        """Queues, node sizes and limits; what cannot be learnt is left out.
+
+        Raises `ConfigError` if the batch system is not installed, and `NoAnswer` if it does not answer at all.
+        """
+
+    @abstractmethod
+    def script(self, request: JobRequest) -> str:
+        """Exactly what would be submitted. Raises `ConfigError` for what this batch system cannot express."""
+
+    @abstractmethod
+    def submit(self, request: JobRequest, script: Path) -> list[str]:
+        """Submit the script, and return the id of each job by index. Raises `Refused` or `NoAnswer`."""
+
+    @abstractmethod
+    def poll(self) -> list[JobStatus]:
+        """All of this user's jobs, Teamster's or not, from one status call. Raises `NoAnswer`."""
+
+    @abstractmethod
+    def cancel(self, ids: Sequence[str]) -> None:
+        """Cancel these jobs and no others. One that is gone already is no error. Raises `NoAnswer`."""
+
+    @abstractmethod
+    def log_file(self, request: JobRequest, index: int) -> Path:
+        """Where one job's output goes while it runs."""
+
+    def explain(self, job_id: str) -> Verdict | None:
+        """Ask accounting how a job ended. None if it is absent or does not know yet."""
+        return None

@@ -1,0 +1,19 @@
+"""The `teamster` command. Each module adds its commands to `app`, and imports what they need when they run."""
+
+import sys
+
+from teamster.cli import inspecting, pipelines, sites
+from teamster.cli.app import EXIT_FAILED, EXIT_INTERRUPTED, EXIT_USAGE, app
+from teamster.model.errors import ConfigError, TeamsterError
+
+__all__ = ["inspecting", "main", "pipelines", "sites"]
+
+
+def main() -> None:
+    try:
+        app(prog_name="teamster")
+    except TeamsterError as error:
+        print(f"teamster: {error}", file=sys.stderr)
+        sys.exit(EXIT_USAGE if isinstance(error, ConfigError) else EXIT_FAILED)
+    except KeyboardInterrupt:
+        sys.exit(EXIT_INTERRUPTED)

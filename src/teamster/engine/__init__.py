@@ -1,0 +1,1 @@
+"""Everything that touches Dask on the driver."""

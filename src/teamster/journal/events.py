@@ -1,0 +1,160 @@
+"""The lines of a run's journal. Readers skip kinds and fields that they do not know, so both may be added."""
+
+import time
+from typing import Literal
+
+from msgspec import Struct, field
+
+from teamster.model.errors import Cause
+
+JobState = Literal["submitting", "pending", "starting", "running", "draining", "ending", "ended"]
+"""`starting` has its allocation but has not connected; `ending` was told to go and is still in the queue."""
+
+
+class Event(Struct, tag_field="event", tag=True, kw_only=True, omit_defaults=True):
+    time: float = field(default_factory=time.time)
+
+
+class Size(Struct, frozen=True, omit_defaults=True):
+    """What a task asked for, or a job has on each node."""
+
+    cores: int = 1
+    memory: int | None = None
+    gpus: int = 0
+    seconds: float | None = None
+
+
+class RunStarted(Event, kw_only=True):
+    backend: str
+    host: str
+    pid: int
+    command: list[str]
+
+
+class RunEnded(Event, kw_only=True):
+    outcome: Literal["finished", "failed", "interrupted"]
+
+
+class Notice(Event, kw_only=True):
+    """Something the user should hear, as a sentence."""
+
+    text: str
+    level: Literal["info", "warning", "error"] = "info"
+
+
+class JobsSubmitted(Event, kw_only=True):
+    """One array, or jobs adopted from an earlier run. Job `i` is called `f"{tag}.{i}"` in other events."""
+
+    tag: str
+    pool: str
+    size: Size
+    nodes: int
+    jobs: dict[int, str]
+    """The batch system's id of each, by index."""
+    adopted: bool = False
+
+
+class JobsChanged(Event, kw_only=True):
+    jobs: list[str]
+    state: JobState
+    reason: str = ""
+    """Why they are pending in the batch system's words, or how they ended."""
+    expected_start: float | None = None
+
+
+class Wait(Struct, omit_defaults=True):
+    """Tasks that are ready, and what keeps them from running."""
+
+    group: str
+    tasks: int
+    size: Size
+    pools: dict[str, str]
+    """For each pool that may take them, why it has no room, in plain words."""
+
+
+class Waiting(Event, kw_only=True):
+    """Everything that waits now. It replaces the one before."""
+
+    waits: list[Wait]
+
+
+class BatchStarted(Event, kw_only=True):
+    """Calls of one group went to a slot, to run one after another."""
+
+    batch: int
+    group: str
+    """The target, or else the function's name."""
+    calls: int
+    pool: str
+    job: str
+    size: Size
+    label: str | None = None
+    """The name of the branch, if the batch is that one call."""
+    attempt: int = 1
+
+
+class Output(Struct, array_like=True):
+    """Where a call's own output is in a log file. `end` is None while it still runs."""
+
+    label: str
+    file: str
+    start: int
+    end: int | None = None
+
+
+class OutputWritten(Event, kw_only=True):
+    batch: int
+    outputs: list[Output]
+
+
+class BatchEnded(Event, kw_only=True):
+    """Calls that are neither `done` nor `failed` were handed back, or died."""
+
+    batch: int
+    done: int
+    failed: int = 0
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    peak_memory: int = 0
+
+
+class TaskLost(Event, kw_only=True):
+    """An attempt died. `remedy` says what is tried next; without one, the task has failed."""
+
+    group: str
+    label: str
+    pool: str
+    job: str
+    cause: Cause
+    message: str
+    remedy: str | None = None
+
+
+class TargetsPlanned(Event, kw_only=True):
+    """A pipeline run begins: each target in it, with those it depends on."""
+
+    targets: dict[str, list[str]]
+
+
+class TargetProgress(Event, kw_only=True):
+    """A target's branches so far, in totals. An unbranched target has one. It replaces the one before."""
+
+    target: str
+    total: int | None = None
+    """None until its branches are known."""
+    built: int = 0
+    skipped: int = 0
+    """Up to date."""
+    failed: int = 0
+    blocked: int = 0
+    """Not tried, because of a failure."""
+    upstream: list[str] = field(default_factory=list)
+    """The unfinished targets that it waits for."""
+
+
+class TargetFailed(Event, kw_only=True):
+    target: str
+    label: str
+    error: str
+    traceback: str = ""
+    cause: Cause | None = None

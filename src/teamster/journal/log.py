@@ -1,0 +1,58 @@
+"""Writing and reading a journal: one JSON object a line, appended by the driver alone."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Union
+
+import msgspec
+
+from teamster.journal.events import Event
+
+Listener = Callable[[Event], None]
+
+_DECODER: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Union[tuple(Event.__subclasses__())])  # noqa: UP007
+
+
+class Journal:
+    """Any thread may write. Listeners hear each event in order, in the writer's thread, and must be quick."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.listeners: list[Listener] = []
+        self._file = path.open("ab", buffering=0)
+        self._lock = threading.RLock()
+
+    def write(self, event: Event) -> None:
+        with self._lock:
+            # A full disk, a closed journal or unprintable text must not end a run for the sake of its record.
+            with suppress(OSError, ValueError):
+                self._file.write(msgspec.json.encode(event) + b"\n")
+            for listener in tuple(self.listeners):
+                listener(event)
+
+    def close(self) -> None:
+        with self._lock:
+            self._file.close()
+
+
+class JournalReader:
+    """Follows a journal that may still be growing."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._offset = 0
+
+    def new_events(self) -> Iterator[Event]:
+        with self.path.open("rb") as file:
+            file.seek(self._offset)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    return
+                self._offset += len(line)
+                try:
+                    event = _DECODER.decode(line)
+                except msgspec.DecodeError:  # torn, or from a later version
+                    continue
+                yield event

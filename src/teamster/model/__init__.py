@@ -1,0 +1,1 @@
+"""What users ask for: resources, pools, units, configuration and errors."""

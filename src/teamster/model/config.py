@@ -1,0 +1,137 @@
+"""A cluster's settings, from `teamster.toml`, the environment and arguments."""
+
+import os
+import re
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from teamster.model import fields
+from teamster.model.errors import ConfigError
+from teamster.model.pool import Pool, read_pool
+from teamster.model.resources import Request, check_request
+from teamster.model.units import format_memory, parse_time
+
+CONFIG_NAME = "teamster.toml"
+LARGEST_CONFIG = 2**20
+
+
+def _initializer(value: object) -> object:
+    if not callable(value) and not re.fullmatch(r"[\w.]+:[\w.]+", fields.line(value)):
+        raise ConfigError(f'{value!r} does not name a function; write "module:function"')
+    return value
+
+
+CLUSTER_CHECKS: dict[str, fields.Check] = {
+    "backend": lambda value: fields.line(value).lower(),
+    "pools": fields.table,
+    "defaults": fields.table,
+    "max_jobs": fields.at_least(1),
+    "host": fields.several(fields.line),
+    "interface": fields.line,
+    "directory": fields.text,
+    "keep": parse_time,
+    "site": fields.table,
+    "submit_via": fields.line,
+    "initializer": _initializer,
+    "dashboard": fields.flag,
+}
+_VARIABLES = {"TEAMSTER_BACKEND": "backend", "TEAMSTER_HOST": "host"}
+
+
+@dataclass(frozen=True)
+class Config:
+    """Checked settings. `site` is left for the backend to check, since each has keys of its own."""
+
+    base: Path
+    """The folder of the pipeline or script, where the search for `teamster.toml` began."""
+    directory: Path
+    """Holds the store and the run folders."""
+    file: Path | None = None
+    backend: str = "local"
+    pools: Mapping[str, Pool] = field(default_factory=dict)
+    defaults: Request = field(default_factory=dict)
+    max_jobs: int | None = None
+    host: tuple[str, ...] = ()
+    interface: str | None = None
+    keep: float = 0.0
+    site: Mapping[str, Any] = field(default_factory=dict)
+    submit_via: str | None = None
+    initializer: Callable[[], object] | str | None = None
+    dashboard: bool = False
+    origins: Mapping[str, str] = field(default_factory=dict)
+    """Where each key was set, for messages."""
+
+
+def find_config(folder: Path) -> Path | None:
+    return next((path for above in (folder, *folder.parents) if (path := above / CONFIG_NAME).is_file()), None)
+
+
+def load_config(base: Path, arguments: Mapping[str, Any] | None = None, where: str = "Cluster()") -> Config:
+    """Arguments win over the environment, and that over the nearest file at or above `base`."""
+    base = base.absolute()
+    file = find_config(base)
+    layers = [(str(file), file.parent, _read_file(file))] if file else []
+    layers += [(name, base, {key: os.environ[name]}) for name, key in _VARIABLES.items() if os.environ.get(name)]
+    layers.append((where, Path.cwd(), dict(arguments or {})))
+
+    settings: dict[str, Any] = {"directory": base / ".teamster"}
+    origins: dict[str, str] = {}
+    for origin, folder, values in layers:
+        layer = _check_layer(values, origin, folder)
+        if "defaults" in layer:
+            layer["defaults"] = settings.get("defaults", {}) | layer["defaults"]
+        if layer.get("backend", "") not in ("", settings.get("backend", layer.get("backend"))):
+            # These describe the batch system that was just overridden.
+            settings.pop("site", None)
+            settings.pop("submit_via", None)
+        settings |= layer
+        origins |= dict.fromkeys(layer, origin)
+    return Config(base=base, file=file, origins=origins, **settings)
+
+
+def _check_layer(values: Mapping[str, Any], origin: str, folder: Path) -> dict[str, Any]:
+    layer = fields.checked(values, CLUSTER_CHECKS, origin)
+    if "defaults" in layer:
+        layer["defaults"] = check_request(layer["defaults"], f"{origin}: [defaults]")
+    if "directory" in layer:
+        layer["directory"] = folder / os.path.expanduser(layer["directory"])
+    if "pools" in layer:
+        layer["pools"] = {
+            name: anchored(read_pool(name, pool, f"{origin}: [pools.{name}]"), folder)
+            for name, pool in layer["pools"].items()
+        }
+    return layer
+
+
+def anchored(pool: Pool, folder: Path) -> Pool:
+    """Replace the name of a pool's template file by its text. A template given as text starts with `#!`."""
+    if pool.template is not None and not pool.template.startswith("#!"):
+        pool.template = _read_text(folder / os.path.expanduser(pool.template))
+    return pool
+
+
+def _read_file(file: Path) -> dict[str, Any]:
+    content = _read_text(file)
+    try:
+        return tomllib.loads(content)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        place = re.search(r"at line (\d+)", str(error))
+        quoted = content.split("\n")[int(place[1]) - 1].strip()[:200] if place else ""
+        raise ConfigError(
+            f"{file}: {error}" + (f" in `{quoted}`" if quoted else "") + '. Write each setting once, as key = "value", '
+            "with straight quotes around text, sizes and times"
+        ) from None
+
+
+def _read_text(file: Path) -> str:
+    try:
+        if file.stat().st_size > LARGEST_CONFIG:
+            raise ConfigError(f"{file} is larger than {format_memory(LARGEST_CONFIG)}; is it the right file?")
+        return file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{file} is not UTF-8 (byte {error.start}); save it with that encoding") from None
+    except OSError as error:
+        raise ConfigError(f"{file} cannot be read: {error.strerror}") from None

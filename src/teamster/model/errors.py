@@ -1,0 +1,37 @@
+"""The errors that Teamster raises."""
+
+from typing import Literal
+
+Cause = Literal["memory", "walltime", "timeout", "crash", "preempted", "node", "cancelled", "unknown"]
+
+
+class TeamsterError(Exception):
+    """The base of every error of Teamster's own."""
+
+
+class ConfigError(TeamsterError):
+    """A setting or a request is wrong."""
+
+
+class NoPoolFits(TeamsterError):
+    """No pool can hold a task."""
+
+
+class PoolFailed(TeamsterError):
+    """A pool's jobs are refused, or end before they connect."""
+
+
+class TaskDied(TeamsterError):
+    """A task's process was killed or lost; `cause` says by what."""
+
+    def __init__(self, message: str, cause: Cause = "unknown") -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+class PipelineFailed(TeamsterError):
+    """Targets failed; `failures` has each one's error, by the name of the target or branch."""
+
+    def __init__(self, message: str, failures: dict[str, BaseException] | None = None) -> None:
+        super().__init__(message)
+        self.failures = failures or {}

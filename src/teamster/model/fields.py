@@ -1,0 +1,157 @@
+"""Checks for the values of settings. Each returns the value in its settled form or raises `ConfigError`."""
+
+import difflib
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from teamster.model.errors import ConfigError
+from teamster.model.units import Seconds, parse_time
+
+Check = Callable[[Any], Any]
+
+# What other tools call our keys, where spelling alone would not find them.
+_ALSO_CALLED = {
+    "queue": ("partition",),
+    "account": ("project",),
+    "cores": ("cpus", "cpu", "ncpus", "threads", "cpus_per_task"),
+    "memory": ("mem", "ram"),
+    "gpus": ("gres", "ngpus"),
+    "walltime": ("time", "time_limit", "duration"),
+    "duration": ("time", "walltime", "runtime"),
+    "pool": ("queue", "partition"),
+    "setup": ("modules", "job_script_prologue"),
+    "backend": ("scheduler",),
+}
+
+
+class Gpus(NamedTuple):
+    """So many GPUs, of one model or of any."""
+
+    number: int = 0
+    model: str | None = None
+
+    def __bool__(self) -> bool:
+        return self.number > 0
+
+    def __str__(self) -> str:
+        return f"{self.model}:{self.number}" if self.model else str(self.number)
+
+
+def checked(values: Mapping[str, Any], checks: Mapping[str, Check], where: str) -> dict[str, Any]:
+    """Settle each of `values` with its check. `where` starts every message; a value of None counts as unset."""
+    settled = {}
+    for key, value in values.items():
+        if key not in checks:
+            raise ConfigError(f"{where}: unknown key {key!r}; {suggest(str(key), checks)}")
+        if value is not None:
+            try:
+                settled[key] = checks[key](value)
+            except ConfigError as error:
+                raise ConfigError(f"{where}: {key}: {error}") from None
+    return settled
+
+
+def suggest(wrong: str, valid: Iterable[str]) -> str:
+    """The nearest valid spelling as a question, or else the list of them."""
+    names = sorted(valid)
+    nearest = [name for name in names if name.lower() == wrong.lower() or wrong.lower() in _ALSO_CALLED.get(name, ())]
+    nearest += difflib.get_close_matches(wrong.lower()[:100], names, n=1)
+    if nearest:
+        return f"did you mean {nearest[0]!r}?"
+    return f"choose from {', '.join(names[:30])}{', ...' * (len(names) > 30)}" if names else "there are none here"
+
+
+def integer(value: object) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        unquoted = isinstance(value, str) and value.strip().isdigit()
+        raise ConfigError(f"{value!r} is not a whole number" + ("; write it without quotes" if unquoted else ""))
+    return int(value.__index__())
+
+
+def at_least(least: int) -> Callable[[object], int]:
+    def check(value: object) -> int:
+        if (number := integer(value)) < least:
+            raise ConfigError(f"{number} is too small; the least is {least}")
+        return number
+
+    return check
+
+
+def flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ConfigError(f"{value!r} is not true or false; write one of them, without quotes")
+    return value
+
+
+def text(value: object) -> str:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if not isinstance(value, str):
+        raise ConfigError(f"{value!r} is not text; put it in quotes")
+    if "\0" in value:
+        raise ConfigError(f"{value!r} holds a NUL character; remove it")
+    return value
+
+
+def line(value: object) -> str:
+    """Text that stays within one directive."""
+    settled = text(value).strip()
+    if not settled or not settled.isprintable():
+        raise ConfigError(f"{value!r} is empty or holds a line break or control character; write one line of text")
+    return settled
+
+
+def one_of(*choices: str) -> Callable[[object], str]:
+    def check(value: object) -> str:
+        if (choice := line(value).lower()) not in choices:
+            raise ConfigError(f"{value!r} is not known; {suggest(choice, choices)}")
+        return choice
+
+    return check
+
+
+def several(check: Callable[[object], str]) -> Callable[[object], tuple[str, ...]]:
+    """A list of texts, or a single one."""
+    return lambda value: tuple(map(check, value if isinstance(value, list | tuple) else [value]))
+
+
+def table(value: object) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise ConfigError(f"{value!r} is not a table of keys and values")
+    return dict(value)
+
+
+def positive_time(value: object) -> Seconds:
+    if not (seconds := parse_time(value)):
+        raise ConfigError(f'{value!r} is no time at all; write a time such as "30m", or leave it out')
+    return seconds
+
+
+def gpus(value: object) -> Gpus:
+    if isinstance(value, Gpus):
+        return value
+    if not isinstance(value, str):
+        return Gpus(at_least(0)(value))
+    match = re.fullmatch(r"(?:([\w.+-]+)\s*:\s*)?(\d{1,6})", value.strip(), re.ASCII)
+    if not match:
+        raise ConfigError(f'{value!r} is not a number of GPUs; write a count, or a model and a count: "a100:4"')
+    return Gpus(int(match[2]), match[1])
+
+
+def tags(value: object) -> dict[str, float]:
+    if not isinstance(value, Mapping):
+        raise ConfigError(f'{value!r} is not a table of amounts, such as {{"scratch": 1}}')
+    for name, amount in value.items():
+        if isinstance(amount, bool) or not isinstance(amount, int | float) or not 0 < amount < float("inf"):
+            raise ConfigError(f"{name!r} has the amount {amount!r}; write a number above 0")
+    return {line(name): amount for name, amount in value.items()}
+
+
+def environment(value: object) -> dict[str, str]:
+    variables = table(value)
+    for name in variables:
+        if not re.fullmatch(r"[A-Za-z_]\w*", str(name), re.ASCII):
+            raise ConfigError(f"{name!r} cannot name a variable; use letters, digits and underscores")
+    return {name: str(given) if type(given) in (int, float) else text(given) for name, given in variables.items()}

@@ -1,0 +1,136 @@
+"""What one task asks for, and how requests from several places merge."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast, overload
+
+from teamster.model import fields
+from teamster.model.errors import ConfigError
+from teamster.model.fields import Gpus
+from teamster.model.units import counted, format_memory, format_time, parse_memory
+
+Request = Mapping[str, Any]
+"""The fields of `Resources` that one place sets, already checked. Requests merge as dicts do."""
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+DRIVER_POOL = "driver"
+
+RESOURCE_CHECKS: dict[str, fields.Check] = {
+    "cores": fields.at_least(1),
+    "memory": parse_memory,
+    "gpus": fields.gpus,
+    "duration": fields.positive_time,
+    "timeout": fields.positive_time,
+    "tags": lambda value: tuple(sorted(fields.tags(value).items())),
+    "pool": fields.several(fields.line),
+    "ranks": fields.at_least(1),
+    "retries": fields.at_least(0),
+    "grow": fields.flag,
+    "priority": fields.integer,
+    "fresh": fields.flag,
+    "dedicated": fields.flag,
+    "job_name": fields.line,
+    "options": fields.several(fields.line),
+}
+_ATTRIBUTE = "__teamster_request__"
+
+
+@dataclass(frozen=True, slots=True)
+class Resources:
+    """A task's settled request. Memory is in bytes and times are in seconds."""
+
+    cores: int = 1
+    memory: int | None = None
+    gpus: Gpus = field(default_factory=Gpus)
+    duration: float | None = None
+    timeout: float | None = None
+    tags: tuple[tuple[str, float], ...] = ()
+    pool: tuple[str, ...] = ()
+    ranks: int | None = None
+    retries: int = 0
+    grow: bool = True
+    priority: int = 0
+    fresh: bool | None = None
+    dedicated: bool = False
+    job_name: str | None = None
+    options: tuple[str, ...] = ()
+
+    @property
+    def needs_new_process(self) -> bool:
+        # A process keeps the devices that CUDA first saw, and the memory it took on them.
+        return bool(self.gpus) if self.fresh is None else self.fresh
+
+    def __str__(self) -> str:
+        parts = [counted(self.cores, "core")]
+        if self.memory:
+            parts.append(format_memory(self.memory))
+        if self.gpus:
+            parts.append(counted(self.gpus.number, f"{self.gpus.model or ''} GPU".lstrip()))
+        if self.duration:
+            parts.append(format_time(self.duration))
+        parts += [f"{name}={amount:g}" for name, amount in self.tags]
+        return (f"{counted(self.ranks, 'rank')} of " if self.ranks else "") + ", ".join(parts)
+
+
+def check_request(values: Mapping[str, Any], where: str, *, functions: bool = False) -> Request:
+    """Check what a user wrote. With `functions`, a callable stands for a value that each branch works out."""
+    late = {key: value for key, value in values.items() if functions and callable(value) and key in RESOURCE_CHECKS}
+    return fields.checked({k: v for k, v in values.items() if k not in late}, RESOURCE_CHECKS, where) | late
+
+
+def request_of(function: Callable[..., Any]) -> Request:
+    """What `@task` put on a function, seen through partials."""
+    request: Request = getattr(function, _ATTRIBUTE, {})
+    if isinstance(function, functools.partial):
+        return {**request_of(function.func), **request}
+    return request
+
+
+@overload
+def task(function: Function, /, **resources: Any) -> Function: ...
+@overload
+def task(**resources: Any) -> Callable[[Function], Function]: ...
+def task(function: Function | None = None, /, **resources: Any) -> Function | Callable[[Function], Function]:
+    """Say what a function needs whenever it runs as a task. The function stays callable as it was."""
+    request = check_request(resources, "task()", functions=True)
+
+    def mark(marked: Function) -> Function:
+        if not inspect.isfunction(marked):  # builtins and bound methods take no attributes
+            marked = cast(Function, functools.partial(marked))
+        setattr(marked, _ATTRIBUTE, {**request_of(marked), **request})
+        return marked
+
+    return mark if function is None else mark(function)
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    """What to call a function in messages."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
+
+
+def refuse_misplaced_resources(function: Callable[..., Any], keywords: Mapping[str, Any], remedy: str) -> None:
+    """Catch `submit(f, memory="8GB")`. `remedy` shows the right call, with `{}` where the resources go."""
+    suspects = RESOURCE_CHECKS.keys() & keywords.keys()
+    if not suspects:
+        return
+    try:
+        parameters = inspect.signature(function).parameters
+    except (TypeError, ValueError):  # some builtins do not tell
+        return
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return
+    if misplaced := sorted(suspects - parameters.keys()):
+        given = ", ".join(f"{key}={keywords[key]!r}" for key in misplaced)
+        raise MisplacedResource(
+            f"{name_of(function)}() has no parameter {misplaced[0]!r}. "
+            f"To ask for resources, write {remedy.replace('{}', given)}"
+        )
+
+
+class MisplacedResource(ConfigError, TypeError):
+    """Also a `TypeError`, which is what the call itself would have raised."""

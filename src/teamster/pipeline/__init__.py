@@ -1,0 +1,1 @@
+"""The graph of targets, what is outdated, and the run."""

@@ -1,0 +1,1 @@
+"""Results and their records, safe on a shared file system."""

@@ -1,0 +1,1 @@
+"""The Cluster: calls, the ready queue, placement, batching and retries."""

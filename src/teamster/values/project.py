@@ -1,0 +1,102 @@
+"""The user's own modules, and their source as it was when this process imported them.
+
+Slots run that source and fingerprints are made from it, so neither follows a file that was edited but not reloaded.
+`import teamster` loads this file: it imports nothing slow.
+"""
+
+from __future__ import annotations
+
+import os
+import site
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from types import ModuleType
+
+_NOT_PROJECT = tuple(
+    os.path.join(folder, "")
+    for folder in (os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__)))
+    + (*site.getsitepackages(), site.getusersitepackages())
+)
+_imported_source: dict[str, bytes] = {}
+
+
+def is_project_file(path: object) -> bool:
+    """Python source outside the standard library, installed packages and Teamster. Editable installs count."""
+    return isinstance(path, str) and path.endswith(".py") and not _is_installed(path)
+
+
+def _is_installed(path: str) -> bool:
+    return path.startswith(_NOT_PROJECT) or "/site-packages/" in path or "/dist-packages/" in path
+
+
+def file_of(module: object) -> str | None:
+    """A project module's file; None for any other module."""
+    try:
+        path = object.__getattribute__(module, "__dict__").get("__file__")  # wakes no lazy module
+    except AttributeError:
+        return None
+    return path if is_project_file(path) else None
+
+
+def source_of(path: str) -> bytes:
+    """The file as it was last imported or, if it never was, as it is now."""
+    return _imported_source[path] if path in _imported_source else _read(path)
+
+
+def remember(path: str) -> None:
+    """Note that this process runs the file as it is now."""
+    try:
+        _imported_source[path] = _read(path)
+    except OSError:  # the import will say so, or it comes from an archive
+        _imported_source.pop(path, None)
+    ImportWatcher.changes += 1
+
+
+def locate(name: str) -> ModuleSpec | None:
+    """Find a module without running it or its packages."""
+    if spec := getattr(sys.modules.get(name), "__spec__", None):
+        return spec if isinstance(spec, ModuleSpec) else None
+    package, _, _ = name.rpartition(".")
+    parent = locate(package) if package else None
+    if package and (parent is None or parent.submodule_search_locations is None):
+        return None
+    folders = list(parent.submodule_search_locations or ()) if parent else None
+    for finder in sys.meta_path:
+        try:
+            if finder is not ImportWatcher and (found := finder.find_spec(name, folders)):
+                return found
+        except (ImportError, AttributeError, KeyError):  # KeyError: a namespace package's parent is not imported
+            continue
+    return None
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read()
+
+
+class ImportWatcher:
+    """Sees each import and reload go by, and leaves the work to the finders behind it."""
+
+    changes = 0
+
+    @staticmethod
+    def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name in sys.stdlib_module_names or (path and all(_is_installed(f"{folder}/") for folder in path)):
+            return None
+        spec = PathFinder.find_spec(name, path, target)
+        if spec and spec.origin and is_project_file(spec.origin):
+            remember(spec.origin)
+        return None
+
+
+def watch_imports() -> None:
+    if ImportWatcher not in sys.meta_path:
+        sys.meta_path.insert(0, ImportWatcher)
+        for module in list(sys.modules.values()):
+            if path := file_of(module):
+                remember(path)

@@ -1,0 +1,43 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from support.testbeds import SlurmSpy, environment_of
+
+os.environ["TEAMSTER_HOST"] = "127.0.0.1"
+os.environ.pop("TEAMSTER_BACKEND", None)
+os.environ.setdefault("SLURM_CONF", os.devnull)  # without one, Slurm's commands search DNS for a controller
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.get_closest_marker("slow") is None)
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _testbeds(request, monkeypatch):
+    """A test marked with a scheduler's name gets that testbed's environment, or is skipped."""
+    for name in ("slurm", "sge", "htcondor"):
+        if request.node.get_closest_marker(name):
+            environment = environment_of(name)
+            if environment is None:
+                give_up = pytest.fail if os.environ.get("TEAMSTER_TEST_NO_SKIP") else pytest.skip
+                give_up(f"needs the {name} testbed: run `testbed/{name} up` as root")
+            for key, value in environment.items():
+                monkeypatch.setenv(key, value)
+
+
+@pytest.fixture
+def slurm(request, _testbeds, tmp_path, monkeypatch):
+    assert request.node.get_closest_marker("slurm"), "mark the test with @pytest.mark.slurm"
+    spy = SlurmSpy(tmp_path, monkeypatch)
+    yield spy
+    spy.cancel_all()
