@@ -1,6 +1,7 @@
 """The batch systems. Each is commands, parsers and a template behind `base.Backend`."""
 
 from importlib import import_module
+from typing import cast
 
 from teamster.backends.base import Backend
 from teamster.model.config import Config
@@ -16,18 +17,15 @@ _BUILT_IN = {
 
 def backend_class(name: str, where: str = "backend") -> type[Backend]:
     """A built-in backend, or one that an installed package offers through an entry point."""
-    found: type[Backend]
     if name in _BUILT_IN:
         module, attribute = _BUILT_IN[name].split(":")
-        found = getattr(import_module(f"teamster.backends.{module}"), attribute)
-        return found
+        return cast(type[Backend], getattr(import_module(f"teamster.backends.{module}"), attribute))
     from importlib.metadata import entry_points
 
     offered = entry_points(group=ENTRY_POINTS)
     if name not in offered.names:
         raise ConfigError(f"{where}: {name!r} is not a known backend; {suggest(name, {*_BUILT_IN, *offered.names})}")
-    found = offered[name].load()
-    return found
+    return cast(type[Backend], offered[name].load())
 
 
 def open_backend(config: Config) -> Backend:

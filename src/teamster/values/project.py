@@ -18,8 +18,12 @@ if TYPE_CHECKING:
 
 _NOT_PROJECT = tuple(
     os.path.join(folder, "")
-    for folder in (os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__)))
-    + (*site.getsitepackages(), site.getusersitepackages())
+    for folder in (
+        os.path.dirname(os.__file__),
+        os.path.dirname(os.path.dirname(__file__)),
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+    )
 )
 _imported_source: dict[str, bytes] = {}
 
