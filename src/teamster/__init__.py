@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from teamster.model.pool import Pool as Pool
     from teamster.model.resources import task as task
     from teamster.tasks.cluster import Cluster as Cluster
+    from teamster.values.files import File as File
     from teamster.worker.context import context as context
     from teamster.worker.shell import shell as shell
 
@@ -24,6 +25,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "Cluster": "tasks.cluster",
     "ConfigError": "model.errors",
+    "File": "values.files",
     "NoPoolFits": "model.errors",
     "PipelineFailed": "model.errors",
     "Pool": "model.pool",
