@@ -4,14 +4,17 @@ A backend is commands, parsers and a template. It decides nothing: when to submi
 business. Its methods block, and are called from threads, one submission at a time.
 """
 
+import math
+import re
+import shlex
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from teamster.model import fields
-from teamster.model.errors import Cause
+from teamster.model.errors import Cause, ConfigError
 from teamster.model.fields import Gpus
 from teamster.model.site import Site
 from teamster.model.units import MIB, parse_memory
@@ -100,12 +103,38 @@ class Refused(Exception):
         self.kind = kind
 
 
+_PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
+
+
+def launcher_line(*names: str) -> fields.Check:
+    """The check for a launcher: a command line in which each of `names` may stand in braces."""
+
+    def check(value: object) -> str:
+        line = " ".join(map(shlex.quote, map(fields.line, value))) if isinstance(value, list | tuple) else value
+        line = fields.line(line)
+        for name in _PLACEHOLDER.findall(line):
+            if name not in names:
+                raise ConfigError(f"{{{name}}} is not known; {fields.suggest(name, names)}")
+        try:
+            shlex.split(line)
+        except ValueError as error:
+            raise ConfigError(f"{line!r} is not a command: {error}") from None
+        return line
+
+    return check
+
+
+def fill_in(launcher: str, values: Mapping[str, object]) -> str:
+    return _PLACEHOLDER.sub(lambda match: str(values[match[1]]), launcher)
+
+
 class Backend(ABC):
     name: ClassVar[str]
     site_checks: ClassVar[Mapping[str, fields.Check]] = {
         "start_timeout": fields.positive_time,
         "worker_interface": fields.line,
         "worker_overhead": parse_memory,
+        "mpi_launcher": launcher_line("ranks", "ranks_per_node", "cores_per_rank", "nodes"),
     }
     """The keys of `[site]`. A backend adds its own to these, which the fleet reads."""
     worker_overhead: ClassVar[int] = 256 * MIB
@@ -118,6 +147,7 @@ class Backend(ABC):
     """The variable that has the batch system's name for the node, where that may differ from the host name."""
     warning_signals: ClassVar[tuple[str, ...]] = ()
     """Signals besides SIGTERM by which the batch system announces a job's end, such as "SIGUSR2"."""
+    default_mpi_launcher: ClassVar[str] = "mpirun -n {ranks}"
 
     def __init__(self, site: Mapping[str, Any], submit_via: str | None = None, where: str = "[site]") -> None:
         """Checks the settings, and runs no command."""
@@ -154,3 +184,12 @@ class Backend(ABC):
     def explain(self, job_id: str) -> Verdict | None:
         """Ask accounting how a job ended. None if it is absent or does not know yet."""
         return None
+
+    def watch(self, ids: Iterable[str]) -> None:  # noqa: B027
+        """Make later polls cover these jobs, which another driver submitted: an id may name another cluster."""
+
+    def mpi_launcher(self, ranks: int, ranks_per_node: int, cores_per_rank: int) -> list[str]:
+        """The words to put before an MPI program, to start it from inside a job. Runs no command."""
+        sizes = {"ranks": ranks, "ranks_per_node": ranks_per_node, "cores_per_rank": cores_per_rank}
+        sizes["nodes"] = math.ceil(ranks / ranks_per_node)
+        return shlex.split(fill_in(self.site.get("mpi_launcher", self.default_mpi_launcher), sizes))

@@ -1,0 +1,241 @@
+"""What the batch systems share: settings, the assembly of a script, and the reading of a submit command's reply."""
+
+import math
+import re
+import shlex
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Literal, NamedTuple
+
+from teamster.backends import script as shell
+from teamster.backends.base import TAG_PATTERN, Backend, JobRequest, NoAnswer, Refused, fill_in, launcher_line
+from teamster.backends.commands import Commands, Reply, words
+from teamster.model import fields
+from teamster.model.errors import ConfigError
+from teamster.model.units import MIB
+
+Refusal = Literal["limit", "array_limit", "array_size", "never"]
+
+_COMMAND_TIMEOUT = 60.0
+_IDS_PER_CALL = 500
+# How sites' own filters and wrappers put a cap on jobs into words.
+_SITE_LIMIT = (
+    r"too many (?:\w+ ){0,3}jobs|(?:maximum|max\.?) (?:number of )?(?:\w+ ){0,2}jobs"
+    r"|(?:job|submit|submission|pending|queue) limit (?:of \d+ )?(?:\w+ ){0,2}(?:reached|exceeded)"
+)
+_NOT_REACHED = r"timed? ?out\b|try again|temporarily|connection (?:refused|reset|closed|to \S+ closed)|broken pipe"
+
+
+class Directive(NamedTuple):
+    option: str
+    """Its name, as `option_names` gives it."""
+    text: str
+    essential: bool = False
+    """Whether jobs cannot be found or told apart without it. These are added to a template that lacks them."""
+
+
+def mebibytes(size: float, shares: int = 1) -> int:
+    """Rounded up, so never 0, which means all memory to Slurm."""
+    return math.ceil(size / shares / MIB)
+
+
+def clock(seconds: float) -> str:
+    minutes, rest = divmod(math.ceil(seconds), 60)
+    return f"{minutes // 60:02}:{minutes % 60:02}:{rest:02}"
+
+
+def find_tag(*texts: str) -> str | None:
+    found = re.search(rf"(?<![0-9A-Za-z]){TAG_PATTERN}", " ".join(texts))
+    return found[0] if found else None
+
+
+def in_calls(ids: Sequence[str]) -> Iterator[Sequence[str]]:
+    """As many ids as one command line should hold."""
+    return (ids[start : start + _IDS_PER_CALL] for start in range(0, len(ids), _IDS_PER_CALL))
+
+
+def split_option(line: str) -> list[str]:
+    try:
+        return shlex.split(line, comments=True)
+    except ValueError as error:
+        raise ConfigError(f"options: {line!r} cannot be read ({error}); balance its quotes") from None
+
+
+def _pattern(value: object) -> str:
+    try:
+        return re.compile(fields.line(value)).pattern
+    except re.error as error:
+        raise ConfigError(f"{value!r} is not a regular expression: {error}") from None
+
+
+class BatchBackend(Backend):
+    """A backend whose jobs are shell scripts with directives, handled through commands."""
+
+    site_checks: ClassVar[Mapping[str, fields.Check]] = {
+        **Backend.site_checks,
+        "commands": fields.table,
+        "command_timeout": fields.positive_time,
+        "limit_message": _pattern,
+        "launcher": launcher_line("nodes", "cores", "gpus"),
+    }
+    command_names: ClassVar[tuple[str, ...]]
+    """The commands that a site may replace."""
+    prefix: ClassVar[str]
+    """What starts a directive's line."""
+    array_option: ClassVar[str]
+    log_options: ClassVar[tuple[str, ...]] = ()
+    """The options that say where output goes, the one for standard output first."""
+    first_index: ClassVar[int] = 0
+    """The batch system's number for the first job of an array."""
+    refusals: ClassVar[Sequence[tuple[str, Refusal | None]]] = ()
+    """Patterns for what a failed submit command prints; the first match counts. None means an unknown outcome."""
+
+    def __init__(self, site: Mapping[str, Any], submit_via: str | None = None, where: str = "[site]") -> None:
+        super().__init__(site, submit_via, where)
+        checks = dict.fromkeys(self.command_names, words)
+        self.commands = Commands(
+            fields.checked(self.site.get("commands", {}), checks, f"{where}: commands"),
+            fields.checked({"submit_via": submit_via}, {"submit_via": words}, "teamster.toml").get("submit_via", ()),
+            self.site.get("command_timeout", _COMMAND_TIMEOUT),
+        )
+
+    @abstractmethod
+    def directives(self, request: JobRequest) -> Iterable[Directive]:
+        """Our own directives, before `options` and `skip_options` have their say."""
+
+    @abstractmethod
+    def option_names(self, line: str) -> set[str]:
+        """The options that one directive sets, each under one spelling. Raises `ConfigError` if it is malformed."""
+
+    @abstractmethod
+    def identity(self, request: JobRequest) -> tuple[str, str]:
+        """Shell words that give, inside a job, its id and its number in the array (from `first_index`)."""
+
+    def launch(self, request: JobRequest) -> tuple[str, str]:
+        """For a job of several nodes: lines that prepare the launch, and the command that starts the copies."""
+        raise ConfigError(f"the {self.name} backend cannot give a job more than one node; set nodes = 1")
+
+    def preamble(self, request: JobRequest) -> list[str]:
+        """Shell lines of the batch system's own, run before the pool's `env` and `setup`."""
+        return []
+
+    def displaced(self, names: set[str]) -> set[str]:
+        """Our options that give way to these of the user's: the same ones, and those that would clash."""
+        return names
+
+    def log_file(self, request: JobRequest, index: int) -> Path:
+        return request.log_folder / f"{request.tag}.{index + self.first_index}.log"
+
+    def script(self, request: JobRequest) -> str:
+        options = self.options(request)
+        asked = self.names_in(options)
+        if self.array_option in asked:
+            raise ConfigError(f"options: Teamster sets {self.array_option} itself; remove it, and use max_jobs")
+        skipped = self.skipped(request)
+        ours = [it for it in self.directives(request) if it.option not in self.displaced(asked) | skipped]
+        preparation, command = self.launch(request) if request.nodes > 1 else ("", shell.join(request.command))
+        directives = "\n".join(f"{self.prefix} {text}" for text in [*(it.text for it in ours), *options])
+        setup = shell.setup_lines(request.setup)
+
+        if request.template is None:
+            header, body = ["#!/bin/bash", directives, ""], [setup, f"exec {command}"]
+            stated = asked
+        else:
+            variables = _variables(request) | {"directives": directives, "setup": setup, "command": command}
+            header, body = shell.split_header(shell.render_template(request.template, variables))
+            lines = [line for line in self.directives_in("\n".join(header)) if line not in [it.text for it in ours]]
+            stated = asked | self.names_in(lines)
+            if self.array_option in stated:
+                raise ConfigError(f"template: Teamster sets {self.array_option} itself; remove that line")
+            needed = [it.text for it in ours if it.essential and it.option not in stated] + options
+            header[1:1] = [line for text in needed if (line := f"{self.prefix} {text}") not in header]
+
+        job_id, number = self.identity(request)
+        logged = any(it.option in self.log_options and request.tag in it.text for it in ours)
+        log = f"{shell.quote(request.log_folder / request.tag)}.{number}.log"
+        if stated.intersection(self.log_options) or skipped.intersection(self.log_options[:1]):
+            # Deaths are explained from our log, so it gets a copy of what goes to the user's.
+            redirection = f"exec 2> >(tee -a {log} >&2)" if "bash" in header[0] else ""
+        else:
+            redirection = "" if logged else f"exec >>{log} 2>&1"
+        index = f"$(({number} - {self.first_index}))" if self.first_index else number
+        lines = [
+            redirection,
+            f'export TEAMSTER_INDEX={index} TEAMSTER_JOB_ID="{job_id}" TEAMSTER_STARTED="$(date +%s)"',
+            *self.preamble(request),
+            shell.FIND_MODULE if request.setup or request.template else "",
+            shell.STOP_ON_FAILURE,
+            f"cd {shell.quote(request.directory)}",
+            *(f"export {name}={shell.quote(value)}" for name, value in request.env.items()),
+            preparation,
+        ]
+        return "\n".join([*header, *filter(None, lines), *(body[1:] if body[:1] == [""] else body), ""])
+
+    def options(self, request: JobRequest) -> list[str]:
+        """The user's raw directives, without their prefix."""
+        return [line.removeprefix(self.prefix).strip() for line in request.options]
+
+    def names_in(self, lines: Iterable[str]) -> set[str]:
+        return {name for line in lines for name in self.option_names(line)}
+
+    def skipped(self, request: JobRequest) -> set[str]:
+        return self.names_in(self.spelled_out(line.removeprefix(self.prefix).strip()) for line in request.skip_options)
+
+    def spelled_out(self, name: str) -> str:
+        """An entry of `skip_options` as a directive that `option_names` can read."""
+        return name if name.startswith("-") else f"-{name}"
+
+    def directives_in(self, script: str) -> list[str]:
+        header, _ = shell.split_header(script)
+        return [line.removeprefix(self.prefix).strip() for line in header if line.startswith(self.prefix)]
+
+    def check_array(self, request: JobRequest) -> None:
+        """A pool that skips the array option submits its jobs one by one."""
+        if request.count > 1 and self.array_option in self.skipped(request):
+            raise Refused(f"skip_options has {self.array_option}, so jobs go one at a time", "array_size")
+
+    def accepted(self, request: JobRequest, reply: Reply, *forms: str) -> re.Match[str]:
+        """The one line that gives the new job's id, in the first of `forms` that any line has."""
+        for form in forms:
+            found = {match[0]: match for line in reply.text.splitlines() if (match := re.fullmatch(form, line.strip()))}
+            # A failed command's banner may hold a bare number, but not a sentence that announces a job.
+            if len(found) == 1 and (reply.status == 0 or form == forms[0]):
+                return found.popitem()[1]
+            if found:
+                break
+        raise self._failure(request, reply)
+
+    def _failure(self, request: JobRequest, reply: Reply) -> Refused | NoAnswer:
+        if reply.status <= 0 or not reply.text:
+            return reply.no_answer()
+        own: list[tuple[str, Refusal | None]] = (
+            [(self.site["limit_message"], "limit")] if "limit_message" in self.site else []
+        )
+        rules = [*own, *self.refusals, (_NOT_REACHED, None), (_SITE_LIMIT, "limit")]
+        kind = next((kind for pattern, kind in rules if re.search(pattern, reply.text, re.I)), "never")
+        if kind is None:
+            return reply.no_answer()
+        return Refused(reply.words, "never" if kind == "array_size" and request.count == 1 else kind)
+
+    def launcher(self, request: JobRequest, default: str, **more: str) -> str:
+        """The site's launcher or the default one, as shell text."""
+        sizes = {"nodes": request.nodes, "cores": request.cores, "gpus": request.gpus.number}
+        return fill_in(self.site.get("launcher", default), sizes | more)
+
+
+def _variables(request: JobRequest) -> dict[str, object]:
+    return {
+        "job_name": request.name or request.tag,
+        "queue": request.queue,
+        "account": request.account,
+        "nodes": request.nodes,
+        "cores": request.cores,
+        "memory_mb": request.memory and mebibytes(request.memory),
+        "gpus": request.gpus.number,
+        "gpu_model": request.gpus.model,
+        "walltime": request.walltime and clock(request.walltime),
+        "walltime_minutes": request.walltime and math.ceil(request.walltime / 60),
+        "count": request.count,
+        "directory": str(request.directory),
+    }

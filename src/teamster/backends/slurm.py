@@ -1,0 +1,312 @@
+"""Slurm."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from teamster.backends import script as shell
+from teamster.backends.base import JobRequest, JobStatus, NoAnswer, Verdict
+from teamster.backends.batch import BatchBackend, Directive, clock, find_tag, in_calls, mebibytes, split_option
+from teamster.backends.commands import Reply
+from teamster.backends.slurm_site import describe, read_time
+from teamster.model import fields
+from teamster.model.errors import Cause, ConfigError
+from teamster.model.site import Site
+
+_LONG_NAMES = {
+    "-A": "--account",
+    "-a": "--array",
+    "-C": "--constraint",
+    "-c": "--cpus-per-task",
+    "-e": "--error",
+    "-G": "--gpus",
+    "-J": "--job-name",
+    "-M": "--clusters",
+    "--cluster": "--clusters",
+    "-N": "--nodes",
+    "-n": "--ntasks",
+    "-o": "--output",
+    "-p": "--partition",
+    "-q": "--qos",
+    "-t": "--time",
+    "-W": "--wait",
+}
+_GPU_OPTIONS = {"--gpus", "--gpus-per-node", "--gpus-per-task", "--gpus-per-socket"}
+_CLASHING = (
+    {"--mem", "--mem-per-cpu", "--mem-per-gpu"},
+    {"--requeue", "--no-requeue"},
+    {"--cpus-per-task", "--cpus-per-gpu"},
+    {"--ntasks", "--ntasks-per-node"},
+)
+# sbatch ranks these variables above directives, so each is passed on only where the script is silent.
+_SITE_DEFAULTS = {
+    "SBATCH_ACCOUNT": "--account",
+    "SBATCH_CLUSTERS": "--clusters",
+    "SBATCH_CONSTRAINT": "--constraint",
+    "SBATCH_EXPORT": "--export",
+    "SBATCH_PARTITION": "--partition",
+    "SBATCH_QOS": "--qos",
+    "SBATCH_RESERVATION": "--reservation",
+    "SBATCH_TIMELIMIT": "--time",
+    "SBATCH_WCKEY": "--wckey",
+}
+_LAUNCHER = (
+    "srun --nodes={nodes} --ntasks={nodes} --ntasks-per-node=1 --cpus-per-task={cores} --cpu-bind=none "
+    "--overlap --kill-on-bad-exit=1 --wait=0 --export=ALL --mpi=none"
+)
+
+# Free text comes last, since it may hold bars and newlines. The tag is in the comment, the name or the script's path.
+_LISTING = "%i|%T|%P|%S|%L|%r|%k|%j|%o"
+_ROW = re.compile(r"((\d+)(?:_(\d+)|\+\d+)?)\|(\w+)\|([^|]*)\|([^|]*)\|([^|]*)\|([^|]*)\|(.*)", re.S)
+_ENDINGS: dict[str, Cause | None] = {
+    "BOOT_FAIL": "node",
+    "CANCELLED": "cancelled",
+    "COMPLETED": None,
+    "DEADLINE": "walltime",
+    "FAILED": None,
+    "LAUNCH_FAILED": "node",
+    "NODE_FAIL": "node",
+    "OUT_OF_MEMORY": "memory",
+    "PREEMPTED": "preempted",
+    "RECONFIG_FAIL": "node",
+    "TIMEOUT": "walltime",
+}
+_WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_FED", "EXPEDITING", "POWER_UP_NODE"}
+_HELD = {"REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
+_HOPELESS = re.compile(
+    r"JobHeld|JobHoldMaxRequeue|.*requeued.held|Partition(?:TimeLimit|NodeLimit|Config)|BadConstraints"
+    r"|DependencyNeverSatisfied|InvalidQOS|(?:Account|QOS)NotAllowed|MaxMemPerLimit|ReservationDeleted"
+    r"|QOSMin|(?:QOS|Assoc)Max\w+Per(?:Job|Node)"
+)
+
+
+class Slurm(BatchBackend):
+    name = "slurm"
+    site_checks: ClassVar[Mapping[str, fields.Check]] = {
+        **BatchBackend.site_checks,
+        "memory_per": fields.one_of("node", "core", "none"),
+    }
+    spans_nodes = True
+    node_variable = "SLURMD_NODENAME"
+    default_mpi_launcher = (
+        "srun --overlap --nodes={nodes} --ntasks={ranks} --ntasks-per-node={ranks_per_node} "
+        "--cpus-per-task={cores_per_rank} --kill-on-bad-exit=1 --export=ALL"
+    )
+    command_names = ("sbatch", "squeue", "scancel", "sacct", "sinfo", "scontrol", "sacctmgr")
+    prefix = "#SBATCH"
+    array_option = "--array"
+    log_options = ("--output", "--error")
+    refusals = (
+        (r"(?:Max|Grp)Submit\w*Limit|MaxSubmitJobsPer|job queue full|Resource temporarily unavailable", "limit"),
+        (r"error: (?:QOS|Assoc|Max)\w+$|error: (?:QOS|Assoc|Max)\w+\n", "never"),
+        (r"violates accounting/QOS policy", "limit"),
+        (r"Invalid job array specification", "array_size"),
+        (
+            r"Socket timed out|Unable to contact|Unexpected message|Zero Bytes|Communication \w+ failure"
+            r"|authentication error|backup controller|Transport endpoint|I/O error writing",
+            None,
+        ),
+        (r"Required partition not available|System submissions disabled", "limit"),
+    )
+
+    def __init__(self, site: Mapping[str, Any], submit_via: str | None = None, where: str = "[site]") -> None:
+        super().__init__(site, submit_via, where)
+        # Those that our jobs are on, with "" for the one that commands reach by default. Replaced, never changed,
+        # since a poll may be reading it.
+        self._clusters: frozenset[str] = frozenset()
+
+    def describe(self) -> Site:
+        return describe(self.commands)
+
+    def directives(self, request: JobRequest) -> Iterator[Directive]:
+        def directive(option: str, value: object, essential: bool = False) -> Directive:
+            return Directive(option, f"{option}={_quoted(str(value))}", essential)
+
+        yield directive("--job-name", request.name or request.tag, essential=True)
+        yield directive("--comment", request.tag, essential=True)
+        if request.count > 1:
+            yield directive("--array", f"0-{request.count - 1}", essential=True)
+        if request.queue:
+            yield directive("--partition", request.queue)
+        if request.account:
+            yield directive("--account", request.account)
+        yield directive("--nodes", request.nodes)
+        yield directive("--ntasks" if request.nodes == 1 else "--ntasks-per-node", 1)
+        yield directive("--cpus-per-task", request.cores)
+        if request.memory and self.site.get("memory_per", "node") == "node":
+            yield directive("--mem", f"{mebibytes(request.memory)}M")
+        elif request.memory and self.site["memory_per"] == "core":
+            yield directive("--mem-per-cpu", f"{mebibytes(request.memory, request.cores)}M")
+        if request.gpus:
+            # Only the last --gres counts, so the user's for another resource must not push ours out.
+            theirs = _value(self.options(request), "--gres")
+            if theirs and not re.search(r"\bgpu\b", theirs):
+                yield directive("--gpus-per-node", request.gpus)
+            else:
+                yield directive("--gres", f"gpu:{request.gpus}")
+        if request.walltime:
+            yield directive("--time", clock(request.walltime))
+        # A backslash turns Slurm's patterns off. The script then opens its log itself.
+        folder = str(request.log_folder)
+        log = f"{folder.replace('%', '%%')}/{request.tag}.{'%a' if request.count > 1 else 0}.log"
+        yield directive("--output", log if folder.isprintable() and "\\" not in folder else os.devnull, essential=True)
+        yield directive("--open-mode", "append", essential=True)
+        yield Directive("--no-requeue", "--no-requeue", essential=True)
+
+    def option_names(self, line: str) -> set[str]:
+        names = {name for name, _ in _settings(line)}
+        if not line.startswith("-"):
+            raise ConfigError(f"options: {line!r} is not an option of sbatch; write it like '--constraint=fast'")
+        if waits := names & {"--wait", "--wrap", "--test-only"}:
+            raise ConfigError(f"options: with {waits.pop()}, sbatch would not just queue the script; remove it")
+        return names
+
+    def spelled_out(self, name: str) -> str:
+        return name if name.startswith("-") else f"-{name}" if len(name) == 1 else f"--{name}"
+
+    def displaced(self, names: set[str]) -> set[str]:
+        gpus = {"--gres", "--gpus-per-node"} if names & _GPU_OPTIONS else set()
+        return names.union(gpus, *(group for group in _CLASHING if group & names))
+
+    def identity(self, request: JobRequest) -> tuple[str, str]:
+        cluster = ";$SLURM_CLUSTER_NAME" if _clusters_asked(self.options(request)) else ""
+        if request.count == 1:
+            return f"$SLURM_JOB_ID{cluster}", "0"
+        return f"${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID{cluster}", "$SLURM_ARRAY_TASK_ID"
+
+    def launch(self, request: JobRequest) -> tuple[str, str]:
+        return "", f"{self.launcher(request, _LAUNCHER)} {shell.join(request.command)}"
+
+    def submit(self, request: JobRequest, script: Path) -> list[str]:
+        self.check_array(request)
+        lines = self.directives_in(script.read_text(errors="replace"))
+        stated = self.names_in(lines)
+        self._clusters |= set(filter(None, _clusters_asked(lines).split(",")))
+        keep = [variable for variable, option in _SITE_DEFAULTS.items() if option not in stated]
+        # No flags, not even --parsable: sites' wrappers reject some, and the sentence stands out among banners.
+        reply = self.commands.run("sbatch", str(script), folder=request.directory, keep=keep)
+        job, cluster = self.accepted(
+            request, reply, r"Submitted batch job (\d+)(?:(?: on cluster |;)(\S+))?", r"(\d+)(?:;(\S+))?"
+        ).groups()
+        suffix = f";{cluster}" if cluster else ""
+        ids = [f"{job}_{index}{suffix}" for index in range(request.count)] if request.count > 1 else [job + suffix]
+        self.watch(ids[:1])
+        return ids
+
+    def watch(self, ids: Iterable[str]) -> None:
+        self._clusters |= {job.partition(";")[2] for job in ids}
+
+    def poll(self) -> list[JobStatus]:
+        jobs: dict[str, JobStatus] = {}
+        for cluster in sorted(self._clusters) or [""]:
+            # The heading stays in: it tells an empty queue from an empty answer.
+            arguments = [*_on(cluster), "--all", "-r", "-t", "all", "-u", self.commands.user, "-o", _LISTING]
+            reply = self.commands.run("squeue", *arguments, env={"SLURM_TIME_FORMAT": "%s"})
+            jobs |= {job.id: job for job in read_queue(reply, cluster)}
+        return list(jobs.values())
+
+    def cancel(self, ids: Sequence[str]) -> None:
+        self.watch(ids)
+        by_cluster: dict[str, list[str]] = {}
+        for job, _, cluster in (job.partition(";") for job in ids):
+            by_cluster.setdefault(cluster, []).append(job)
+        failures = []
+        for cluster, jobs in by_cluster.items():
+            for some in in_calls(jobs):
+                reply = self.commands.run("scancel", *_on(cluster), *some)
+                errors = [line for line in reply.text.splitlines() if "error" in line.lower()]
+                gone = errors and all(re.search("Invalid job id specified|already complet", line) for line in errors)
+                if reply.status and not gone:
+                    failures.append(reply.no_answer())
+        if failures:
+            raise failures[0]
+
+    def explain(self, job_id: str) -> Verdict | None:
+        job, _, cluster = job_id.partition(";")
+        columns = "JobID,State,ExitCode,Elapsed,MaxRSS"
+        return read_accounting(self.commands.optional("sacct", *_on(cluster), "-nP", "-o", columns, "-j", job), job)
+
+
+def read_queue(reply: Reply, cluster: str = "") -> list[JobStatus]:
+    jobs, headed, listed = [], False, cluster
+    for line in re.split(r"\n(?=[\d_+]+\||JOBID\||CLUSTER: )", reply.output()):
+        if line.startswith("CLUSTER: ") and cluster in ("", "all"):
+            listed = line.split()[1]
+        headed |= line.startswith("JOBID|")
+        if not (row := _ROW.fullmatch(line)):
+            continue
+        job, array, index, words, queue, start, left, reason, names = row.groups()
+        suffix = f";{listed}" if listed else ""
+        reason = "" if reason == "None" else reason
+        state: Any = "unknown"
+        if words in _ENDINGS:
+            state = "ended"
+        elif words in _HELD or (words == "PENDING" and _HOPELESS.match(reason)):
+            state = "stuck"
+        elif words in _WAITING:
+            state = "pending"
+        elif words == "RUNNING":
+            state = "running"
+        jobs.append(
+            JobStatus(
+                id=job + suffix,
+                state=state,
+                words=words,
+                tag=find_tag(names),
+                index=int(index or 0),
+                array=array + suffix,
+                queue=queue,
+                reason=reason,
+                expected_start=float(start) if state == "pending" and start.isdigit() else None,
+                time_left=(0.0 if left == "INVALID" else read_time(left)) if state == "running" else None,
+                cause=_ENDINGS.get(words),
+            )
+        )
+    if not jobs and not headed:
+        raise NoAnswer(f"squeue gave no listing: {reply.words}")
+    return jobs
+
+
+def read_accounting(listing: str, job: str) -> Verdict | None:
+    rows = [row for line in listing.splitlines() if len(row := line.split("|")) == 5]
+    steps = [row for row in rows if row[0].startswith(f"{job}.")]
+    for name, state, status, elapsed, _ in rows:
+        if name == job and (ending := state.partition(" ")[0]) in _ENDINGS:
+            words = f"{state}, exit code {status}, after {elapsed}"
+            if peak := next((step[4] for step in steps if step[4]), ""):
+                words += f", MaxRSS {peak}"
+            # Under srun only the step is marked.
+            if _ENDINGS[ending] is None and any(step[1] == "OUT_OF_MEMORY" for step in steps):
+                return Verdict("memory", f"{words}; a step was OUT_OF_MEMORY")
+            return Verdict(_ENDINGS[ending], words)
+    return None
+
+
+def _on(cluster: str) -> list[str]:
+    return ["-M", cluster] if cluster else []
+
+
+def _quoted(value: str) -> str:
+    """sbatch reads directives by rules of its own: double quotes, within which a backslash escapes."""
+    return (
+        value if re.fullmatch(r"[\w@%+=:,./-]+", value, re.ASCII) else '"' + re.sub(r'["\\]', r"\\\g<0>", value) + '"'
+    )
+
+
+def _settings(line: str) -> Iterator[tuple[str, str]]:
+    """Each option of a directive by its long name, with its value."""
+    words = split_option(line)
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        if word.startswith("-"):
+            name, _, value = word.partition("=") if word.startswith("--") else (word[:2], "", word[2:])
+            yield _LONG_NAMES.get(name, name), value or following
+
+
+def _value(lines: Iterable[str], option: str) -> str:
+    return dict(setting for line in lines for setting in _settings(line)).get(option, "")
+
+
+def _clusters_asked(lines: Iterable[str]) -> str:
+    return _value(lines, "--clusters") or os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS", "")
