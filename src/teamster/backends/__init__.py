@@ -12,6 +12,10 @@ ENTRY_POINTS = "teamster.backends"
 _BUILT_IN = {
     "local": "local:Local",
     "slurm": "slurm:Slurm",
+    "sge": "sge:GridEngine",
+    "pbs": "pbs:Pbs",
+    "lsf": "lsf:Lsf",
+    "htcondor": "htcondor:HTCondor",
 }
 
 

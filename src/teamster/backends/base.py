@@ -137,11 +137,11 @@ class Backend(ABC):
         "mpi_launcher": launcher_line("ranks", "ranks_per_node", "cores_per_rank", "nodes"),
     }
     """The keys of `[site]`. A backend adds its own to these, which the fleet reads."""
-    worker_overhead: ClassVar[int] = 256 * MIB
-    """Memory that a fitted job adds for the worker itself."""
+    worker_overhead: int = 256 * MIB
+    """Memory that a fitted job adds for the worker itself. `describe` may change it."""
     spans_nodes: ClassVar[bool] = False
     """Whether a job may have more than one node."""
-    gives_gpu_ids: ClassVar[bool] = True
+    gives_gpu_ids: bool = True
     """Whether jobs are told their GPUs in CUDA_VISIBLE_DEVICES."""
     node_variable: ClassVar[str | None] = None
     """The variable that has the batch system's name for the node, where that may differ from the host name."""
@@ -184,6 +184,10 @@ class Backend(ABC):
     def explain(self, job_id: str) -> Verdict | None:
         """Ask accounting how a job ended. None if it is absent or does not know yet."""
         return None
+
+    def discovered(self) -> dict[str, object]:
+        """The `[site]` settings that were worked out by asking the batch system, for `teamster init` to show."""
+        return {}
 
     def watch(self, ids: Iterable[str]) -> None:  # noqa: B027
         """Make later polls cover these jobs, which another driver submitted: an id may name another cluster."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from teamster.backends import script as shell
-from teamster.backends.base import TAG_PATTERN, Backend, JobRequest, NoAnswer, Refused, fill_in, launcher_line
+from teamster.backends.base import TAG_PATTERN, Backend, JobRequest, NoAnswer, Refused, launcher_line
 from teamster.backends.commands import Commands, Reply, words
 from teamster.model import fields
 from teamster.model.errors import ConfigError
@@ -19,6 +19,8 @@ Refusal = Literal["limit", "array_limit", "array_size", "never"]
 
 _COMMAND_TIMEOUT = 60.0
 _IDS_PER_CALL = 500
+_LONGEST_NAME = 100
+_BARE_FLAGS = ("cwd", "notify")
 # How sites' own filters and wrappers put a cap on jobs into words.
 _SITE_LIMIT = (
     r"too many (?:\w+ ){0,3}jobs|(?:maximum|max\.?) (?:number of )?(?:\w+ ){0,2}jobs"
@@ -33,6 +35,8 @@ class Directive(NamedTuple):
     text: str
     essential: bool = False
     """Whether jobs cannot be found or told apart without it. These are added to a template that lacks them."""
+    opens_log: bool = False
+    """Whether it sends the job's output to `log_file`. Failing such a one, the script does."""
 
 
 def mebibytes(size: float, shares: int = 1) -> int:
@@ -62,6 +66,45 @@ def split_option(line: str) -> list[str]:
         raise ConfigError(f"options: {line!r} cannot be read ({error}); balance its quotes") from None
 
 
+def flags(line: str, example: str = "", joined: bool = True) -> list[tuple[str, list[str]]]:
+    """The options of a directive in the style of qsub, each with its values. `joined` reads `-lx=1` as `-l x=1`."""
+    found: list[tuple[str, list[str]]] = []
+    for word in split_option(line):
+        if joined and re.match(r"-l\w+=", word):
+            found.append(("-l", [word[2:]]))
+        elif re.fullmatch(r"-[A-Za-z]\S*", word):
+            found.append((word, []))
+        elif found:
+            found[-1][1].append(word)
+        else:
+            raise ConfigError(f"options: {line!r} does not start with an option; write it like {example!r}")
+    return found
+
+
+def is_plain(path: Path) -> bool:
+    """Whether it needs no quotes, and holds nothing that a batch system would take for a pattern or a host."""
+    return bool(re.fullmatch(r"[\w./+-]+", str(path), re.ASCII))
+
+
+def plain_word(value: object, what: str = "") -> str:
+    if not re.fullmatch(r"[^\s'\"\\#$`;]+", word := fields.line(value)):
+        raise ConfigError(
+            f"{what} {word!r} cannot stand in a directive; use no space, quote, backslash, #, $ or ;".strip()
+        )
+    return word
+
+
+def resource_name(value: object) -> str:
+    if not re.fullmatch(r"[\w.-]+", name := fields.line(value), re.ASCII):
+        raise ConfigError(f"{name!r} cannot name a resource; give the name alone, without -l or a value")
+    return name
+
+
+def memory_scope(value: object) -> str:
+    scope = fields.one_of("node", "job", "core", "cpu", "slot", "none")(value)
+    return {"job": "node", "cpu": "core", "slot": "core"}.get(scope, scope)
+
+
 def _pattern(value: object) -> str:
     try:
         return re.compile(fields.line(value)).pattern
@@ -77,15 +120,17 @@ class BatchBackend(Backend):
         "commands": fields.table,
         "command_timeout": fields.positive_time,
         "limit_message": _pattern,
-        "launcher": launcher_line("nodes", "cores", "gpus"),
+        "launcher": launcher_line("nodes", "cores", "gpus", "host", "node"),
     }
     command_names: ClassVar[tuple[str, ...]]
     """The commands that a site may replace."""
     prefix: ClassVar[str]
     """What starts a directive's line."""
-    array_option: ClassVar[str]
+    array_option: ClassVar[str] = ""
+    name_option: ClassVar[str] = ""
+    """Set where only a job's name can carry its tag."""
     log_options: ClassVar[tuple[str, ...]] = ()
-    """The options that say where output goes, the one for standard output first."""
+    """The options by which a user can send the job's errors elsewhere, our own first."""
     first_index: ClassVar[int] = 0
     """The batch system's number for the first job of an array."""
     refusals: ClassVar[Sequence[tuple[str, Refusal | None]]] = ()
@@ -130,8 +175,7 @@ class BatchBackend(Backend):
     def script(self, request: JobRequest) -> str:
         options = self.options(request)
         asked = self.names_in(options)
-        if self.array_option in asked:
-            raise ConfigError(f"options: Teamster sets {self.array_option} itself; remove it, and use max_jobs")
+        self._refuse_reserved(asked, "options")
         skipped = self.skipped(request)
         ours = [it for it in self.directives(request) if it.option not in self.displaced(asked) | skipped]
         preparation, command = self.launch(request) if request.nodes > 1 else ("", shell.join(request.command))
@@ -142,23 +186,22 @@ class BatchBackend(Backend):
             header, body = ["#!/bin/bash", directives, ""], [setup, f"exec {command}"]
             stated = asked
         else:
-            variables = _variables(request) | {"directives": directives, "setup": setup, "command": command}
+            variables = _variables(request) | {"job_name": self.job_name(request)}
+            variables |= {"directives": directives, "setup": setup, "command": command}
             header, body = shell.split_header(shell.render_template(request.template, variables))
             lines = [line for line in self.directives_in("\n".join(header)) if line not in [it.text for it in ours]]
             stated = asked | self.names_in(lines)
-            if self.array_option in stated:
-                raise ConfigError(f"template: Teamster sets {self.array_option} itself; remove that line")
+            self._refuse_reserved(self.names_in(it for it in lines if self.job_name(request) not in it), "template")
             needed = [it.text for it in ours if it.essential and it.option not in stated] + options
             header[1:1] = [line for text in needed if (line := f"{self.prefix} {text}") not in header]
 
         job_id, number = self.identity(request)
-        logged = any(it.option in self.log_options and request.tag in it.text for it in ours)
         log = f"{shell.quote(request.log_folder / request.tag)}.{number}.log"
         if stated.intersection(self.log_options) or skipped.intersection(self.log_options[:1]):
             # Deaths are explained from our log, so it gets a copy of what goes to the user's.
-            redirection = f"exec 2> >(tee -a {log} >&2)" if "bash" in header[0] else ""
+            redirection = shell.copy_errors(log) if "bash" in header[0] else ""
         else:
-            redirection = "" if logged else f"exec >>{log} 2>&1"
+            redirection = "" if any(it.opens_log for it in ours) else f"exec >>{log} 2>&1"
         index = f"$(({number} - {self.first_index}))" if self.first_index else number
         lines = [
             redirection,
@@ -172,6 +215,27 @@ class BatchBackend(Backend):
         ]
         return "\n".join([*header, *filter(None, lines), *(body[1:] if body[:1] == [""] else body), ""])
 
+    def _refuse_reserved(self, names: set[str], where: str) -> None:
+        if self.array_option in names:
+            raise ConfigError(
+                f"{where}: Teamster makes the arrays itself; remove {self.array_option}, and set max_jobs"
+            )
+        if self.name_option in names:
+            raise ConfigError(f"{where}: Teamster finds its jobs by name; remove {self.name_option}, and set job_name")
+
+    def job_name(self, request: JobRequest) -> str:
+        if request.name and self.name_option:
+            return f"{re.sub(r'[^A-Za-z0-9._-]', '_', request.name)[:_LONGEST_NAME]}.{request.tag}"
+        return request.name or request.tag
+
+    def gpu_model_resource(self, request: JobRequest) -> str:
+        if "gpu_model_resource" not in self.site:
+            raise ConfigError(
+                f"gpus = {str(request.gpus)!r} names a model, and each site has its own resource for that; "
+                "name it in [site] gpu_model_resource, or give only a count"
+            )
+        return str(self.site["gpu_model_resource"])
+
     def options(self, request: JobRequest) -> list[str]:
         """The user's raw directives, without their prefix."""
         return [line.removeprefix(self.prefix).strip() for line in request.options]
@@ -184,7 +248,7 @@ class BatchBackend(Backend):
 
     def spelled_out(self, name: str) -> str:
         """An entry of `skip_options` as a directive that `option_names` can read."""
-        return name if name.startswith("-") else f"-{name}"
+        return name if name.startswith("-") else f"-{name}" if len(name) < 3 or name in _BARE_FLAGS else f"-l {name}"
 
     def directives_in(self, script: str) -> list[str]:
         header, _ = shell.split_header(script)
@@ -213,20 +277,14 @@ class BatchBackend(Backend):
             [(self.site["limit_message"], "limit")] if "limit_message" in self.site else []
         )
         rules = [*own, *self.refusals, (_NOT_REACHED, None), (_SITE_LIMIT, "limit")]
-        kind = next((kind for pattern, kind in rules if re.search(pattern, reply.text, re.I)), "never")
+        kind: Refusal | None = next((kind for pattern, kind in rules if re.search(pattern, reply.text, re.I)), "never")
         if kind is None:
             return reply.no_answer()
         return Refused(reply.words, "never" if kind == "array_size" and request.count == 1 else kind)
 
-    def launcher(self, request: JobRequest, default: str, **more: str) -> str:
-        """The site's launcher or the default one, as shell text."""
-        sizes = {"nodes": request.nodes, "cores": request.cores, "gpus": request.gpus.number}
-        return fill_in(self.site.get("launcher", default), sizes | more)
-
 
 def _variables(request: JobRequest) -> dict[str, object]:
     return {
-        "job_name": request.name or request.tag,
         "queue": request.queue,
         "account": request.account,
         "nodes": request.nodes,

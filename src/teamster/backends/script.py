@@ -39,6 +39,11 @@ def setup_lines(setup: Sequence[str]) -> str:
     return "\n".join(lines)
 
 
+def copy_errors(log: str) -> str:
+    """Lines that copy standard error to a file. `tee` must outlast the job's signals, and a script that fails."""
+    return f"exec 2> >(trap '' TERM INT USR2; exec tee -a {log} >&2); trap 'sleep 1' EXIT"
+
+
 def split_header(script: str) -> tuple[list[str], list[str]]:
     """The comment lines at the top, where directives count, and the rest."""
     lines = script.rstrip("\n").split("\n")

@@ -7,8 +7,17 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from teamster.backends import script as shell
-from teamster.backends.base import JobRequest, JobStatus, NoAnswer, Verdict
-from teamster.backends.batch import BatchBackend, Directive, clock, find_tag, in_calls, mebibytes, split_option
+from teamster.backends.base import JobRequest, JobStatus, NoAnswer, Verdict, fill_in, launcher_line
+from teamster.backends.batch import (
+    BatchBackend,
+    Directive,
+    clock,
+    find_tag,
+    in_calls,
+    mebibytes,
+    memory_scope,
+    split_option,
+)
 from teamster.backends.commands import Reply
 from teamster.backends.slurm_site import describe, read_time
 from teamster.model import fields
@@ -86,7 +95,8 @@ class Slurm(BatchBackend):
     name = "slurm"
     site_checks: ClassVar[Mapping[str, fields.Check]] = {
         **BatchBackend.site_checks,
-        "memory_per": fields.one_of("node", "core", "none"),
+        "memory_per": memory_scope,
+        "launcher": launcher_line("nodes", "cores", "gpus"),
     }
     spans_nodes = True
     node_variable = "SLURMD_NODENAME"
@@ -124,7 +134,7 @@ class Slurm(BatchBackend):
         def directive(option: str, value: object, essential: bool = False) -> Directive:
             return Directive(option, f"{option}={_quoted(str(value))}", essential)
 
-        yield directive("--job-name", request.name or request.tag, essential=True)
+        yield directive("--job-name", self.job_name(request), essential=True)
         yield directive("--comment", request.tag, essential=True)
         if request.count > 1:
             yield directive("--array", f"0-{request.count - 1}", essential=True)
@@ -151,7 +161,10 @@ class Slurm(BatchBackend):
         # A backslash turns Slurm's patterns off. The script then opens its log itself.
         folder = str(request.log_folder)
         log = f"{folder.replace('%', '%%')}/{request.tag}.{'%a' if request.count > 1 else 0}.log"
-        yield directive("--output", log if folder.isprintable() and "\\" not in folder else os.devnull, essential=True)
+        if folder.isprintable() and "\\" not in folder:
+            yield directive("--output", log, essential=True)._replace(opens_log=True)
+        else:
+            yield directive("--output", os.devnull, essential=True)
         yield directive("--open-mode", "append", essential=True)
         yield Directive("--no-requeue", "--no-requeue", essential=True)
 
@@ -177,7 +190,8 @@ class Slurm(BatchBackend):
         return f"${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID{cluster}", "$SLURM_ARRAY_TASK_ID"
 
     def launch(self, request: JobRequest) -> tuple[str, str]:
-        return "", f"{self.launcher(request, _LAUNCHER)} {shell.join(request.command)}"
+        sizes = {"nodes": request.nodes, "cores": request.cores, "gpus": request.gpus.number}
+        return "", f"{fill_in(self.site.get('launcher', _LAUNCHER), sizes)} {shell.join(request.command)}"
 
     def submit(self, request: JobRequest, script: Path) -> list[str]:
         self.check_array(request)

@@ -1,0 +1,242 @@
+"""HTCondor. Its jobs run the same script as any other's; the script's directives become the submit description."""
+
+import json
+import math
+import re
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from teamster.backends.base import JobRequest, JobStatus, Verdict
+from teamster.backends.batch import BatchBackend, Directive, in_calls, mebibytes, plain_word, resource_name
+from teamster.backends.commands import Reply
+from teamster.model import fields
+from teamster.model.errors import Cause, ConfigError
+from teamster.model.site import Limit, Node, Queue, Site
+from teamster.model.units import GIB, MIB
+
+Ad = Mapping[str, Any]
+
+_JOB = (
+    "ClusterId,ProcId,JobStatus,TeamsterTag,HoldReason,HoldReasonCode,LastRejMatchReason,"
+    "AllowedJobDuration,JobCurrentStartDate"
+)
+_ENDING = "JobStatus,ExitCode,ExitSignal,ExitBySignal,RemoveReason,LastHoldReason,LastHoldReasonCode,MemoryUsage"
+_SLOT = "Machine,TotalSlotCpus,TotalSlotMemory,TotalSlotGPUs"
+_STATES = {
+    1: ("pending", "Idle"),
+    2: ("running", "Running"),
+    3: ("unknown", "Removed"),
+    4: ("ended", "Completed"),
+    5: ("stuck", "Held"),
+    6: ("unknown", "TransferringOutput"),
+    7: ("unknown", "Suspended"),
+}
+_HOLDS: dict[int, Cause] = {34: "memory", 46: "walltime", 47: "walltime"}
+_SPOOLING = 16
+# An evicted job would start again under the same id, and a held one would outlive a driver that died.
+_REMOVE = "(JobStatus == 1 && NumJobStarts > 0) || (JobStatus == 5 && time() - EnteredCurrentStatus > 3600)"
+_OURS = {"executable", "arguments", "transfer_executable", "max_materialize", "max_idle"}
+# HTCondor's own default is the size of the executable, which no worker fits in.
+_MEMORY_PER_CORE = GIB
+
+
+class HTCondor(BatchBackend):
+    name = "htcondor"
+    site_checks: ClassVar[Mapping[str, fields.Check]] = {
+        **{key: check for key, check in BatchBackend.site_checks.items() if key != "launcher"},
+        "queue_attribute": resource_name,
+    }
+    command_names = ("condor_submit", "condor_q", "condor_rm", "condor_history", "condor_status", "condor_config_val")
+    prefix = "#CONDOR"
+    log_options = ("error",)
+    refusals = (
+        (r"MAX_JOBS_PER_SUBMISSION", "array_size"),
+        (r"MAX_JOBS_PER_OWNER|MAX_JOBS_SUBMITTED", "limit"),
+        (r"Failed to commit job submission.*\n.*(?:requirement|ERROR: (?!SECMAN|CEDAR))", "never"),
+        (r"Can't find address|Failed to (?:connect|commit|create)|CEDAR:|SECMAN:", None),
+    )
+
+    def describe(self) -> Site:
+        reply = self.commands.run("condor_status", "-json", "-constraint", "DynamicSlot =!= true", "-attributes", _SLOT)
+        kinds = Counter(
+            (_whole(ad, "TotalSlotCpus"), _whole(ad, "TotalSlotMemory"), _whole(ad, "TotalSlotGPUs") or 0)
+            for ad in read_ads(reply)
+        )
+        nodes = (
+            Node(cores, memory and memory * MIB, gpus, number=count) for (cores, memory, gpus), count in kinds.items()
+        )
+        names = "MAX_JOBS_PER_OWNER", "MAX_JOBS_PER_SUBMISSION"
+        caps = [
+            int(cap)
+            for cap in re.findall(r"^\d+$", self.commands.optional("condor_config_val", "-schedd", *names), re.M)
+        ]
+        per_owner, per_submission = caps if len(caps) == len(names) else (0, 0)
+        return Site(
+            {"": Queue(tuple(nodes))}, max_array=per_submission or None, limits=(Limit(per_owner),) if per_owner else ()
+        )
+
+    def directives(self, request: JobRequest) -> Iterator[Directive]:
+        def directive(key: str, value: object, essential: bool = False) -> Directive:
+            return Directive(key.lower(), f"{key} = {value}", essential)
+
+        yield directive("batch_name", re.sub(r'["\\]', "_", _literal(self.job_name(request))), essential=True)
+        yield directive("+TeamsterTag", f'"{request.tag}"', essential=True)
+        if request.queue and "queue_attribute" not in self.site:
+            raise ConfigError(
+                f"queue = {request.queue!r}: HTCondor has no queues. Remove it and choose machines with options like "
+                "'requirements = ...', or name the job attribute that stands for a queue in [site] queue_attribute"
+            )
+        if request.queue:
+            yield directive(f"+{self.site['queue_attribute']}", f'"{plain_word(request.queue, "queue")}"')
+        if request.account:
+            yield directive("accounting_group", plain_word(request.account, "account"))
+        yield directive("request_cpus", request.cores)
+        yield directive("request_memory", f"{mebibytes(request.memory or request.cores * _MEMORY_PER_CORE)}MB")
+        if request.gpus:
+            yield directive("request_gpus", request.gpus.number)
+        if request.gpus.model:
+            yield directive("require_gpus", f'regexp("{request.gpus.model}", DeviceName, "i")')
+        if request.walltime:
+            yield directive("allowed_job_duration", math.ceil(request.walltime))
+        if str(request.log_folder).isprintable():
+            log = f"{_literal(request.log_folder)}/{request.tag}.$(ProcId).log"
+            yield directive("output", log, essential=True)
+            yield directive("error", log, essential=True)._replace(opens_log=True)
+        yield directive("should_transfer_files", "NO", essential=True)
+        yield directive("getenv", "true", essential=True)
+        yield directive("notification", "never")
+        yield directive("periodic_remove", _REMOVE, essential=True)
+
+    def option_names(self, line: str) -> set[str]:
+        if not (setting := re.match(r"(\+?[\w.]+)\s*=", line)) or line.endswith("\\"):
+            raise ConfigError(
+                f"options: {line!r} is not a line of a submit description; write it like 'request_disk = 1GB'"
+            )
+        name = re.sub(r"^my\.", "+", setting[1].lower())
+        name = re.sub(r"^request(?=cpus|gpus|memory)", "request_", name)
+        if name in _OURS:
+            raise ConfigError(f"options: Teamster starts and counts its jobs itself; remove {setting[1]}")
+        return {"batch_name" if name in ("jobbatchname", "+jobbatchname") else name}
+
+    def spelled_out(self, name: str) -> str:
+        return f"{name} ="
+
+    def identity(self, request: JobRequest) -> tuple[str, str]:
+        return "$1.$2", "$2"
+
+    def preamble(self, request: JobRequest) -> list[str]:
+        return ["set --  # a file that `setup` sources would take the job's id for its own arguments"]
+
+    def submit(self, request: JobRequest, script: Path) -> list[str]:
+        if not str(script).isprintable():
+            raise ConfigError(
+                f"HTCondor cannot be given the path {str(script)!r}; set `directory` to one without control characters"
+            )
+        quoted = _literal(script).replace("'", "''").replace('"', '""')
+        description = script.with_suffix(".sub")
+        lines = [
+            "executable = /bin/bash",
+            "transfer_executable = false",
+            f"arguments = \"'{quoted}' $(ClusterId) $(ProcId)\"",
+            *self.directives_in(script.read_text(errors="surrogateescape")),
+            f"queue {request.count}\n",
+        ]
+        description.write_text("\n".join(lines), errors="surrogateescape")
+        reply = self.commands.run("condor_submit", str(description), folder=request.directory)
+        job = self.accepted(
+            request, reply, r"\d+ job\(s\) submitted to cluster (\d+)\.", r"(\d+)\.0 - \d+\.\d+", r"(\d+)\.?"
+        )[1]
+        return [f"{job}.{index}" for index in range(request.count)]
+
+    def poll(self) -> list[JobStatus]:
+        return read_queue(self.commands.run("condor_q", "-json", "-attributes", _JOB), time.time())
+
+    def cancel(self, ids: Sequence[str]) -> None:
+        for some in in_calls(ids):
+            reply = self.commands.run("condor_rm", *some)
+            answers = re.findall(
+                r"^Job \S+ (?:not found|(?:already )?marked for removal|already completed)", reply.text, re.M
+            )
+            if reply.status and len(answers) < len(some):
+                raise reply.no_answer()
+
+    def explain(self, job_id: str) -> Verdict | None:
+        listing = self.commands.optional("condor_history", job_id, "-limit", "1", "-json", "-attributes", _ENDING)
+        return next(map(read_ending, _ads(listing) or []), None)
+
+
+def read_ads(reply: Reply) -> list[Ad]:
+    """Where nothing matches, HTCondor prints nothing at all."""
+    ads = _ads(reply.output())
+    if ads is None or (not ads and re.search(r"^(?:Error|-- Failed)", reply.text, re.M | re.I)):
+        raise reply.no_answer()
+    return ads
+
+
+def read_queue(reply: Reply, now: float) -> list[JobStatus]:
+    jobs = []
+    for ad in read_ads(reply):
+        if "ClusterId" not in ad or "ProcId" not in ad:
+            raise reply.no_answer()
+        state: Any
+        state, words = _STATES.get(ad.get("JobStatus", 0), ("unknown", str(ad.get("JobStatus"))))
+        if state == "stuck" and ad.get("HoldReasonCode") == _SPOOLING:
+            state = "pending"
+        reason = str(ad.get({"stuck": "HoldReason", "pending": "LastRejMatchReason"}.get(state, ""), "")).strip()
+        limit, started = _whole(ad, "AllowedJobDuration"), _whole(ad, "JobCurrentStartDate")
+        jobs.append(
+            JobStatus(
+                id=f"{ad['ClusterId']}.{ad['ProcId']}",
+                state=state,
+                words=words,
+                tag=ad.get("TeamsterTag"),
+                index=ad["ProcId"],
+                array=str(ad["ClusterId"]),
+                reason=reason,
+                time_left=max(started + limit - now, 0) if state == "running" and limit and started else None,
+                cause=_cause(ad.get("HoldReasonCode"), reason) if state == "stuck" else None,
+            )
+        )
+    return jobs
+
+
+def read_ending(ad: Ad) -> Verdict:
+    if ad.get("JobStatus") != 3:
+        how = f"signal {ad.get('ExitSignal')}" if ad.get("ExitBySignal") else f"exit code {ad.get('ExitCode')}"
+        return Verdict(None, f"Completed with {how}")
+    if held := ad.get("LastHoldReason"):
+        return Verdict(_cause(ad.get("LastHoldReasonCode"), held) or "cancelled", f"Held, then removed: {held}")
+    removed = str(ad.get("RemoveReason", ""))
+    if "NumJobStarts > 0" in removed:
+        return Verdict("preempted", "Evicted, and removed so that it would not start again")
+    return Verdict(_cause(None, removed) or "cancelled", f"Removed: {removed}")
+
+
+def _cause(code: int | None, reason: str) -> Cause | None:
+    """Sites' policies share a few codes, and differ in their words."""
+    if code in _HOLDS:
+        return _HOLDS[code or 0]
+    if re.search(r"memory (?:usage|limit|exceeded)|out of memory|MemoryUsage|ResidentSetSize", reason, re.I):
+        return "memory"
+    return "walltime" if re.search(r"wall ?(?:time|clock)|run ?time|job duration", reason, re.I) else None
+
+
+def _ads(listing: str) -> list[Ad] | None:
+    if not (start := re.search(r"^\[\s*$", listing, re.M)):
+        return []
+    try:
+        return list(json.JSONDecoder(strict=False).raw_decode(listing, start.start())[0])
+    except ValueError:
+        return None
+
+
+def _whole(ad: Ad, name: str) -> int | None:
+    """An attribute may also be an expression, which comes as text."""
+    return int(ad[name]) if isinstance(ad.get(name), int | float) else None
+
+
+def _literal(text: object) -> str:
+    return str(text).replace("$", "$(DOLLAR)")

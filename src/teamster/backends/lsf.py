@@ -1,0 +1,238 @@
+"""IBM Spectrum LSF."""
+
+import functools
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from teamster.backends import launch
+from teamster.backends.base import JobRequest, JobStatus, Verdict
+from teamster.backends.batch import (
+    BatchBackend,
+    Directive,
+    find_tag,
+    flags,
+    in_calls,
+    mebibytes,
+    memory_scope,
+    plain_word,
+)
+from teamster.backends.commands import Reply
+from teamster.backends.lsf_site import ONE_TRY, describe, parameters
+from teamster.model import fields
+from teamster.model.errors import Cause, ConfigError
+from teamster.model.site import Site
+
+_LAUNCHER = "blaunch {host}"
+_JSRUN = "jsrun -n {nodes} -r 1 -a 1 -c {cores} -g {gpus} -b none -X 1"
+# The name comes last, since it may hold the delimiter. Older releases know only the first list.
+_BASIC_FIELDS = ("jobid", "jobindex", "stat", "queue", "job_name")
+_FIELDS = (*_BASIC_FIELDS[:-1], "run_time", "runtimelimit", "exit_reason", "pend_reason", "job_name")
+_STATES = {
+    "PEND": "pending",
+    "WAIT": "pending",
+    "PROV": "pending",
+    "PSUSP": "stuck",
+    "RUN": "running",
+    "DONE": "ended",
+    "EXIT": "ended",
+    "ZOMBI": "ended",
+}
+# Releases differ in whether they print the keyword, its sentence or both.
+_ENDINGS: dict[str, Cause] = {
+    r"TERM_(?:MEMLIMIT|SWAP)|memory usage limit|swap usage limit": "memory",
+    r"TERM_(?:RUNLIMIT|CPULIMIT|DEADLINE|WINDOW)|run time limit|CPU usage limit|deadline|run window": "walltime",
+    r"TERM_(?:PREEMPT|LOAD|RC|REQUEUE_\w+)\b|preempt|requeued|load exceeds": "preempted",
+    r"TERM_(?:(?:FORCE_)?(?:OWNER|ADMIN)|BUCKET_KILL)|killed by (?:owner|root)|bkill": "cancelled",
+    r"TERM_(?:ZOMBIE|REMOVE_HUNG_JOB)|LSF is not available": "node",
+    r"TERM_(?:PROCESSLIMIT|THREADLIMIT|EXTERNAL_SIGNAL)": "unknown",
+}
+_HOPELESS = r"[Dd]ependency condition invalid or never satisfied"
+
+
+class Lsf(BatchBackend):
+    name = "lsf"
+    site_checks: ClassVar[Mapping[str, fields.Check]] = {
+        **BatchBackend.site_checks,
+        "script_on": fields.one_of("stdin", "argument"),
+        "memory_per": memory_scope,
+        "reserve_per": memory_scope,
+        "whole_nodes": fields.flag,
+    }
+    spans_nodes = True
+    node_variable = launch.NODE_VARIABLE
+    warning_signals = ("SIGUSR2", "SIGINT")
+    command_names = ("bsub", "bjobs", "bkill", "bhist", "bqueues", "bhosts", "lshosts", "bmgroup", "bparams", "busers")
+    prefix = "#BSUB"
+    name_option = "-J"
+    log_options = ("-o", "-e")
+    first_index = 1
+    refusals = (
+        (r"Pending job (?:\w+ )?threshold reached", "limit"),
+        (r"Job array index too large", "array_size"),
+        (r"Queue has been closed|Request aborted by esub", "never"),
+        (r"not responding|Cannot connect to LSF|LSF is down|Failed in an LSF library call", None),
+    )
+
+    def __init__(self, site: Mapping[str, Any], submit_via: str | None = None, where: str = "[site]") -> None:
+        super().__init__(site, submit_via, where)
+        self._fields: tuple[str, ...] = _FIELDS
+        self._parameters = functools.cache(lambda: parameters(self.commands))
+
+    def describe(self) -> Site:
+        return describe(self.commands, self._parameters())
+
+    def discovered(self) -> dict[str, object]:
+        return {"reserve_per": self._reserve_per()}
+
+    def job_name(self, request: JobRequest) -> str:
+        return super().job_name(request) + (f"[1-{request.count}]" if request.count > 1 else "")
+
+    def directives(self, request: JobRequest) -> Iterator[Directive]:
+        def directive(option: str, value: object = "", essential: bool = False) -> Directive:
+            return Directive(option, f"{option} {value}".strip(), essential)
+
+        yield directive("-J", f'"{self.job_name(request)}"', essential=True)
+        if request.queue:
+            names = " ".join(plain_word(name, "queue") for name in request.queue.split())
+            yield directive("-q", f'"{names}"' if " " in names else names)
+        if request.account:
+            yield directive("-P", plain_word(request.account, "account"))
+        if self.site.get("whole_nodes"):
+            yield directive("-nnodes", request.nodes)
+        else:
+            yield directive("-n", request.cores * request.nodes)
+            span = "hosts=1" if request.nodes == 1 else f"ptile={request.cores}"
+            yield Directive("-R span", f'-R "span[{span}]"')
+            yield from self._memory(request)
+            if request.gpus:
+                model = f":gmodel={request.gpus.model}" if request.gpus.model else ""
+                yield directive("-gpu", f'"num={request.gpus.number}:j_exclusive=yes{model}"')
+        if request.walltime:
+            hours, minutes = divmod(math.ceil(request.walltime / 60), 60)
+            yield directive("-W", f"{hours}:{minutes:02}")
+        # LSF would add a report that quotes the whole script, so the script writes its own log.
+        yield directive("-o", "/dev/null", essential=True)
+        yield directive("-rn", essential=True)
+
+    def _memory(self, request: JobRequest) -> Iterator[Directive]:
+        """Always with a unit: what a bare number means differs between sites, and even between their hosts."""
+        if not request.memory:
+            return
+        per_core, per_node = mebibytes(request.memory, request.cores), mebibytes(request.memory)
+        if (scope := self.site.get("memory_per", "node")) != "none":
+            yield Directive("-M", f"-M {per_core if scope == 'core' else per_node * request.nodes}MB")
+        if (scope := self._reserve_per()) != "none":
+            yield Directive("-R rusage", f'-R "rusage[mem={per_core if scope == "core" else per_node}MB]"')
+
+    def _reserve_per(self) -> str:
+        if stated := self.site.get("reserve_per") or (self.site.get("memory_per") == "none" and "none"):
+            return str(stated)
+        told = [self._parameters().get(f"RESOURCE_RESERVE_PER_{unit}", "").upper() for unit in ("TASK", "SLOT")]
+        return "core" if "Y" in told else "node" if "N" in told else str(self.site.get("memory_per", "node"))
+
+    def option_names(self, line: str) -> set[str]:
+        names = set()
+        for option, values in flags(line, '-R "select[avx2]"', joined=False):
+            if option in ("-K", "-I", "-Ip", "-Is"):
+                raise ConfigError(f"options: with {option}, bsub would not just queue the script; remove it")
+            sections = re.findall(r"span|rusage(?=$|\[[^\]]*\bmem\b)", " ".join(values)) if option == "-R" else []
+            names |= {f"-R {section}" for section in sections} or {{"-oo": "-o", "-eo": "-e"}.get(option, option)}
+        return names
+
+    def spelled_out(self, name: str) -> str:
+        return f"-R {name}" if name in ("span", "rusage") else name if name.startswith("-") else f"-{name}"
+
+    def displaced(self, names: set[str]) -> set[str]:
+        return names | ({"-rn"} if "-r" in names else set()) | ({"-n", "-R span"} if "-nnodes" in names else set())
+
+    def identity(self, request: JobRequest) -> tuple[str, str]:
+        return ("${LSB_JOBID}[$LSB_JOBINDEX]", "$LSB_JOBINDEX") if request.count > 1 else ("$LSB_JOBID", "1")
+
+    def launch(self, request: JobRequest) -> tuple[str, str]:
+        launcher = self.site.get("launcher", _JSRUN if self.site.get("whole_nodes") else _LAUNCHER)
+        return launch.spread(request, launcher, "printf '%s %s\\n' $LSB_MCPU_HOSTS", request.cores)
+
+    def submit(self, request: JobRequest, script: Path) -> list[str]:
+        if "-J" in self.skipped(request):
+            raise ConfigError("skip_options: -J names a job and makes its array, so it cannot be skipped")
+        if self.site.get("script_on") == "argument":
+            script.chmod(script.stat().st_mode | 0o100)  # the node runs the file itself
+            reply = self.commands.run("bsub", str(script), folder=request.directory, env=ONE_TRY)
+        else:
+            reply = self.commands.run("bsub", stdin=script, folder=request.directory, env=ONE_TRY)
+        job = self.accepted(request, reply, r"Job <(\d+)> is submitted.*", r"(\d+)")[1]
+        return [f"{job}[{index + 1}]" for index in range(request.count)] if request.count > 1 else [job]
+
+    def poll(self) -> list[JobStatus]:
+        reply = self.commands.run("bjobs", "-a", "-o", f"{' '.join(self._fields)} delimiter='^'", env=ONE_TRY)
+        if "not a valid field name" in reply.text and self._fields != _BASIC_FIELDS:
+            self._fields = _BASIC_FIELDS
+            return self.poll()
+        return read_queue(reply, self._fields)
+
+    def cancel(self, ids: Sequence[str]) -> None:
+        # To bkill, 0 means all of the user's jobs.
+        for some in in_calls([job for job in ids if re.fullmatch(r"[1-9]\d*(?:\[\d+\])?", job)]):
+            reply = self.commands.run("bkill", *some, env=ONE_TRY)
+            answers = re.findall(r"is being|is not found|already finished|No matching job|is in progress", reply.text)
+            if reply.status and len(answers) < len(some):
+                raise reply.no_answer()
+
+    def explain(self, job_id: str) -> Verdict | None:
+        # Its lines are folded in mid-word.
+        history = re.sub(r"\n {10,}", "", self.commands.optional("bhist", "-l", job_id))
+        ending = re.search(r"(?:Completed <exit>; )?(TERM_\w+[^;\n]*)", history) or re.search(
+            r"(Exited (?:with|by)[^.;\n]*|Done successfully)", history
+        )
+        return Verdict(read_cause(ending[1]), ending[1]) if ending else None
+
+
+def read_queue(reply: Reply, columns: Sequence[str] = _FIELDS) -> list[JobStatus]:
+    rows = [line.split("^", len(columns) - 1) for line in reply.out.splitlines() if re.match(r"\d+\^", line)]
+    # The exit status tells nothing: a site may have it be 255 for an empty listing.
+    empty = re.search(r"No (?:unfinished )?job found", reply.text)
+    if (not rows and not empty) or (rows and reply.status and "is not found" not in reply.text):
+        raise reply.no_answer()
+    jobs = []
+    for row in rows:
+        if len(row) < len(columns):
+            raise reply.no_answer()
+        record = {
+            column: "" if value.strip() == "-" else value.strip() for column, value in zip(columns, row, strict=True)
+        }
+        array, number, words = record["jobid"], int(record["jobindex"] or 0), record["stat"]
+        state: Any = _STATES.get(words, "unknown")
+        reason = record.get("exit_reason" if state == "ended" else "pend_reason", "")
+        if state == "pending" and re.search(_HOPELESS, reason):
+            state = "stuck"
+        limit, used = _seconds(record.get("runtimelimit", ""), 60), _seconds(record.get("run_time", ""), 1)
+        jobs.append(
+            JobStatus(
+                id=f"{array}[{number}]" if number else array,
+                state=state,
+                words=words,
+                tag=find_tag(record["job_name"]),
+                index=max(number - 1, 0),
+                array=array,
+                queue=record["queue"],
+                reason=reason,
+                time_left=max(limit - used, 0) if state == "running" and limit and used is not None else None,
+                cause="node" if words == "ZOMBI" else read_cause(reason) if state == "ended" else None,
+            )
+        )
+    return jobs
+
+
+def read_cause(reason: str) -> Cause | None:
+    return next((cause for pattern, cause in _ENDINGS.items() if re.search(pattern, reason)), None)
+
+
+def _seconds(text: str, unit: int) -> float | None:
+    """A time is a number of `unit` seconds or, where the site has asked for that, a clock reading."""
+    if reading := re.match(r"(\d+):(\d+):(\d+)", text):
+        return int(reading[1]) * 3600.0 + int(reading[2]) * 60 + int(reading[3])
+    number = re.match(r"\d+(?:\.\d*)?", text)
+    return float(number[0]) * unit if number else None
