@@ -1,19 +1,27 @@
-"""Fingerprints that follow code."""
+"""Fingerprints that follow code: a function, and all of the project that it reaches."""
 
 from __future__ import annotations
 
+import functools
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from types import FunctionType
+from types import FunctionType, MethodType
+from typing import Any
 
+from teamster.fingerprint.follower import Follower, is_pipeline
+from teamster.fingerprint.graph import Node, combine, reach
+from teamster.fingerprint.live import LiveHasher, bound_to
+from teamster.fingerprint.syntax import Use
 from teamster.values.files import File
-from teamster.values.hashing import captured_by, hash_value
-from teamster.values.names import code_name
+from teamster.values.names import SCRIPT
 
 
 @dataclass(frozen=True)
 class CodeFingerprint:
+    """`digest` decides and `parts` explain. Fingerprints share their dicts and lists: change none."""
+
     digest: bytes
     parts: dict[str, bytes]
     files: list[File]
@@ -21,14 +29,90 @@ class CodeFingerprint:
 
 
 class Fingerprinter:
+    """Makes the fingerprints of one run. It looks at each module and value once, so make a new one after any change."""
+
     def __init__(self, root: Path, track: Sequence[str] = ()) -> None:
-        self._root = root
+        self._follower = Follower(root, track)
+        self._fingerprints: dict[int | str, tuple[CodeFingerprint, object]] = {}  # with what keeps the id in use
+        self._values: dict[int, tuple[bytes, Node, object]] = {}
+        self._reached: dict[frozenset[Node], tuple[bytes, dict[str, bytes], Node]] = {}
 
     def of(self, code: object) -> CodeFingerprint:
-        own = (code.__code__, code.__defaults__, captured_by(code)) if isinstance(code, FunctionType) else code
-        digest = hash_value(own, self._root)
-        name = code_name(code).replace(":", ".")
-        return CodeFingerprint(digest, {name: digest}, [], [f"What {name} calls is not followed."])
+        """The fingerprint of any callable or class."""
+        if id(code) not in self._fingerprints:
+            node = Node()
+            self._fingerprints[id(code)] = (self._finish(self._take(code, node), node), code)
+        return self._fingerprints[id(code)][0]
 
     def named(self, name: str) -> CodeFingerprint:
-        return CodeFingerprint(hash_value(name), {}, [], [f"{name} is not followed."])
+        """The fingerprint of the class or function that `hash_value` met in a result, by the name that it gave."""
+        if name not in self._fingerprints:
+            module, _, qualified = name.partition(":")
+            top, node = qualified.partition(".")[0], Node()
+            if top.isidentifier() and (module == SCRIPT or self._follower.is_pipeline_module(module)):
+                for variables in self._scripts():
+                    if top in variables:
+                        node.edges.add(self._follower.variable(top, variables[top]))
+                        break
+                else:
+                    node.untracked.add(f"{top}, which a result holds, is no longer defined.")
+            elif top.isidentifier() and module:
+                self._follower.imported.link(node, name, None, [Use((top,), module)], live=False)
+            self._fingerprints[name] = (self._finish(b"", node), name)
+        return self._fingerprints[name][0]
+
+    def _scripts(self) -> list[dict[str, Any]]:
+        """The globals that a script's name may be in, the likeliest first."""
+        loaded = [name for name in list(sys.modules) if self._follower.is_pipeline_module(name)]
+        found = [*self._follower.scripts.values(), *(vars(sys.modules[name]) for name in [*loaded, SCRIPT])]
+        return sorted(found, key=lambda variables: not any(map(is_pipeline, list(variables.values()))))
+
+    def _take(self, code: Any, node: Node) -> bytes:
+        """Hash the values bound to a callable one by one: many closures may share one, and `why` can name it."""
+        bound: dict[str, object]
+        if type(code) is functools.partial:
+            digest, bound = self._take(code.func, node), {str(index): value for index, value in enumerate(code.args)}
+            bound |= {f"{name}=": code.keywords[name] for name in sorted(code.keywords)}
+            while type(code) is functools.partial:
+                code = code.func
+        elif type(code) is MethodType:
+            digest, bound, code = self._take(code.__func__, node), {"self": code.__self__}, code.__func__
+        elif name := self._follower.by_name(code, node):
+            return combine([name])
+        elif type(code) is FunctionType and self._follower.is_followed(code):
+            digest, bound = self._follower.by_value(code, node), bound_to(code)
+        else:
+            label = self._follower.label(code)
+            node.parts.append((label, self._value(code, label, node)))
+            return node.parts[-1][1]
+        for name, value in bound.items():
+            label = f"{self._follower.label(code)}({name.strip('=.')})"
+            node.parts.append((label, self._value(value, label, node)))
+            digest = combine([digest, name, node.parts[-1][1]])
+        return digest
+
+    def _value(self, value: object, label: str, node: Node) -> bytes:
+        if id(value) not in self._values:
+            found = Node()
+            self._values[id(value)] = (LiveHasher(self._follower, found, label).digest(value), found, value)
+        digest, found, _ = self._values[id(value)]
+        node.absorb(found)
+        return digest
+
+    def _finish(self, own: bytes, node: Node) -> CodeFingerprint:
+        edges = frozenset(node.edges)
+        if edges not in self._reached:
+            whole = reach(edges)
+            self._reached[edges] = (combine(piece for part in whole.parts for piece in part), dict(whole.parts), whole)
+        digest, parts, whole = self._reached[edges]
+        if node.parts:
+            parts = dict(parts)
+            for name, part in node.parts:
+                parts[name] = combine([parts.get(name, b""), part])
+        untracked = sorted(whole.untracked | node.untracked)
+        if packages := sorted(whole.packages | node.packages):
+            untracked.append(
+                f"Installed packages are not followed: {', '.join(packages)}. To follow one, name it in "
+                "Pipeline(track=[...])."
+            )
+        return CodeFingerprint(combine([own, digest]), parts, sorted(whole.files | node.files), untracked)

@@ -28,7 +28,7 @@ from teamster.values.project import file_of
 
 _encode = msgspec.msgpack.Encoder().encode
 _ATOMS = frozenset({int, float, str, bool, type(None)})
-_SEQUENCES = {tuple: b"\xc1(", list: b"\xc1["}  # MessagePack never uses the byte C1
+_SEQUENCES: dict[type, bytes] = {tuple: b"\xc1(", list: b"\xc1["}  # MessagePack never uses the byte C1
 _DIGEST = b"\xc1#"
 _DEEPEST = 1_000_000
 _MOST_REVISITS = 100_000
@@ -273,14 +273,16 @@ class Hasher:
             if self._on_name and hasattr(value, "__wrapped__"):
                 self._on_name(code_name(value))
             return Parts("global", ["" if is_script(owner) else owner.partition("._")[0], reduced])
-        maker, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
-        parts = {"": (maker, *arguments)}
+        padded: list[Any] = [*reduced, None, None, None]
+        maker, arguments, state, items, pairs = padded[:5]
+        parts: dict[str, Any] = {"": (maker, *arguments)}
         if isinstance(state, tuple) and len(state) == 2 and all(_is_attributes(half or {}) for half in state):
             state = {**(state[0] or {}), **(state[1] or {})}  # a __dict__ and __slots__
         if _is_attributes(state):
             # The order in which attributes were set is not content; a __getstate__ may return a dict whose order is.
             own = getattr(type(value), "__getstate__", None) is object.__getstate__
-            parts |= {name: state[name] for name in (sorted(state) if own else state)}
+            names = sorted(state) if own else state
+            parts |= {name: state[name] for name in names if self.counts(value, name, state[name])}
         elif state is not None:
             parts["__getstate__()"] = state
         if items is not None:
@@ -288,6 +290,10 @@ class Hasher:
         if pairs is not None:
             parts["{}"] = [tuple(pair) for pair in pairs]
         return named_parts("object", parts)
+
+    def counts(self, owner: object, name: str, value: object) -> bool:
+        """Whether an attribute is part of its owner's content."""
+        return True
 
     def unhashable(self, value: object, error: Exception) -> Parts:
         where = self.where()

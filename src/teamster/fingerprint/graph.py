@@ -1,0 +1,65 @@
+"""What a fingerprint is made of: things with a digest each, that lead to other things."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+
+from xxhash import xxh3_128_digest
+
+from teamster.values.files import File
+
+
+@dataclass(eq=False)
+class Node:
+    """A function, a variable or a value. Its digests cover only itself; what it uses is in `edges`."""
+
+    parts: list[tuple[str, bytes]] = field(default_factory=list)
+    edges: set[Node] = field(default_factory=set)
+    files: set[File] = field(default_factory=set)
+    untracked: set[str] = field(default_factory=set)
+    packages: set[str] = field(default_factory=set)
+    build: Callable[[Node], None] | None = None  # fills in the rest when it is first reached
+
+    def absorb(self, other: Node) -> None:
+        """Take on all that another leads to, but not its digests."""
+        self.edges |= other.edges
+        self.files |= other.files
+        self.untracked |= other.untracked
+        self.packages |= other.packages
+
+
+class Graph:
+    def __init__(self) -> None:
+        self._nodes: dict[Hashable, Node] = {}
+
+    def node(self, key: Hashable, build: Callable[[Node], None]) -> Node:
+        if key not in self._nodes:
+            self._nodes[key] = Node(build=build)
+        return self._nodes[key]
+
+
+def reach(starts: Iterable[Node]) -> Node:
+    """Everything that some nodes lead to, as one node with one part for each name, in order."""
+    whole = Node()
+    digests: dict[str, set[bytes]] = {}
+    seen = set(starts)
+    waiting = list(seen)
+    while waiting:
+        node = waiting.pop()
+        if node.build:
+            node.build(node)
+            node.build = None
+        for name, digest in node.parts:
+            digests.setdefault(name, set()).add(digest)
+        whole.absorb(node)
+        waiting += node.edges - seen
+        seen |= node.edges
+    whole.edges.clear()
+    whole.parts = [(name, combine(sorted(digests[name]))) for name in sorted(digests)]
+    return whole
+
+
+def combine(pieces: Iterable[bytes | str]) -> bytes:
+    encoded = (piece if isinstance(piece, bytes) else piece.encode(errors="surrogatepass") for piece in pieces)
+    return xxh3_128_digest(b"".join(b"%d:%b" % (len(piece), piece) for piece in encoded))

@@ -1,0 +1,223 @@
+"""Follows code in modules that a slot imports. The source says what runs; live values add what import read.
+
+`live` is False beyond an import inside a function. Whether the driver happens to have loaded such a module must not
+change a fingerprint, so there only the source counts.
+"""
+
+from __future__ import annotations
+
+import ast
+import copy
+import os
+import pkgutil
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+
+from teamster.fingerprint.graph import Graph, Node, combine
+from teamster.fingerprint.lookup import External, Lookup, Opaque, Place, Symbol
+from teamster.fingerprint.modules import Module, Statement
+from teamster.fingerprint.objects import narrow
+from teamster.fingerprint.origins import Origins, is_environment, origins_of
+from teamster.fingerprint.scopes import Chain, Function
+from teamster.fingerprint.syntax import Reading, Use
+from teamster.values.files import File, digest_file
+from teamster.values.names import is_standard
+
+_DYNAMIC = re.compile(
+    r"builtins\.(eval|exec|__import__)|importlib\.(import_module|util\..*)|runpy\..*|sys\.modules.*|ctypes\..*DLL"
+)
+_RUNS_PROGRAMS = re.compile(r"subprocess\.(run|call|check_.*|Popen)|os\.(system|popen)|teamster\.(shell|mpi)")
+# Of what a module may set up in Python itself on import, only these can change a result.
+_STANDARD_SETTINGS = re.compile(r"os\.(environ|putenv|chdir).*|(random|decimal|locale|csv|time)\..*")
+_HARMLESS_SETTINGS = re.compile(r"matplotlib\.use|pandas\.options\.display\..*")
+
+
+class Imported:
+    def __init__(self, graph: Graph, lookup: Lookup, add_value: Callable[[Node, Symbol, object], None]) -> None:
+        self._graph = graph
+        self._lookup = lookup
+        self._add_value = add_value
+        self._settings: dict[Module, dict[str, list[Statement]]] = {}
+
+    def link(self, node: Node, label: str, home: Module | None, uses: Iterable[Use], live: bool) -> list[str]:
+        """Lead a node to all that it uses, and tell what each name stands for."""
+        meanings = set()
+        for use in uses:
+            for place in self._lookup.places(home, use):
+                if use.write_only and isinstance(place, Symbol) and place.module.is_container(place.name):
+                    continue
+                if use.write_only and isinstance(place, External) and is_standard(place.dotted):
+                    meanings.add(place.dotted)
+                elif meaning := self.visit(node, label, place, live and use.module is None, home):
+                    meanings.add(f"{use.module or ''}:{'.'.join(use.chain)}={meaning}")
+        return sorted(meanings)
+
+    def visit(self, node: Node, label: str, place: Place, live: bool, home: Module | None = None) -> str | None:
+        """Lead a node to one place. Returns the place's name, unless it is only an import on the way."""
+        if isinstance(place, Symbol):
+            if not self._has_own_meaning(place):
+                return None
+            node.edges.add(self.symbol(place.module, place.name, live, place.rest))
+            passing = place.module.imports.get(place.name)
+            return None if passing else f"{place.module.name}.{place.name}"
+        if isinstance(place, Module):
+            node.edges.add(self._graph.node(("module", place, live), partial(self._build_module, place, live)))
+            return place.name
+        if isinstance(place, Opaque):
+            node.edges.add(self._graph.node(place, partial(_build_opaque, place)))
+            return place.name
+        note_external(node, label, place.dotted)
+        if home and place.dotted == "builtins.globals":
+            self.visit(node, label, home, live)
+        elif home and not place.dotted.startswith("builtins."):
+            node.edges.add(self._setup(home, place.dotted.partition(".")[0], live))
+        return place.dotted
+
+    def _has_own_meaning(self, symbol: Symbol) -> bool:
+        """An import has none, unless statements choose between imports or change the project's module."""
+        module, name = symbol.module, symbol.name
+        if not module.imports.get(name):
+            return True
+        if not all(statement.is_plain_import for statement in module.bindings[name]):
+            return True
+        places = self._lookup.places(module, Use((name,)))
+        return bool(module.definers(name)) and not any(isinstance(place, External) for place in places)
+
+    def symbol(self, module: Module, name: str, live: bool, steps: Chain = ()) -> Node:
+        """A top-level name. Of settings that no function changes, just the entry that `steps` lead to."""
+        if not steps or module.is_definition(name) or module.imports.get(name) or module.writers(name):
+            steps = ()
+        elif live and name in (variables := _variables(module)):
+            steps = narrow(variables[name], steps)[0]
+        else:
+            steps = module.entry(name, steps)[0]
+        symbol = Symbol(module, name, steps)
+        return self._graph.node((symbol, live), partial(self._build_symbol, symbol, live))
+
+    def _build_symbol(self, symbol: Symbol, live: bool, node: Node) -> None:
+        module, name, label = symbol.module, symbol.name, symbol.label
+        digests: dict[str, list[bytes | str]] = {label: []}
+        for statement in symbol.statements:
+            for part, reading in _pieces(statement, name, label):
+                meanings = self.link(node, part, module, reading.uses, live)
+                digests.setdefault(part, []).extend([reading.digest, *meanings])
+        node.parts += [(part, combine(pieces)) for part, pieces in digests.items()]
+        for writer in module.writers(name):
+            node.edges.update(self.symbol(module, bound, live) for bound in writer.binds)
+        if name.startswith("__") and name not in module.bindings:
+            return
+        if live and name in _variables(module):
+            self._add_value(node, symbol, narrow(_variables(module)[name], symbol.rest)[1])
+        elif not live and add_named_inputs(node, module, origins_of(_computing(symbol), self._lookup)):
+            node.untracked.add(
+                f"{label} is worked out when a function imports {module.name}, so only the files and variables that "
+                "it names outright are tracked. Import the module at the top to track its value."
+            )
+
+    def _build_module(self, module: Module, live: bool, node: Node) -> None:
+        """A module that is passed around, or searched with `getattr`, counts with all that it holds."""
+        uses = [Use((name,)) for name in module.bindings if not name.startswith("__") or name == "__getattr__"]
+        inside = [f"{module.name}.{found.name}" for found in pkgutil.iter_modules(module.folders)]
+        inside = [name for name in inside if not name.endswith(".__main__")]
+        meanings = self.link(node, module.name, module, uses, live)
+        for name in module.stars:
+            self.visit(node, module.name, self._lookup.module(name) or External(name), live)
+        self.link(node, module.name, None, [Use((), name) for name in inside], False)
+        node.parts.append((module.name, combine(meanings)))
+
+    def _setup(self, module: Module, package: str, live: bool) -> Node:
+        """What importing a module sets up in a library, as `numpy.random.seed(0)` does."""
+
+        def build(node: Node) -> None:
+            label = f"{module.name} (its settings for {package})"
+            pieces: list[bytes | str] = []
+            for statement in self._settings_of(module).get(package, ()):
+                pieces += [statement.reading.digest, *self.link(node, label, module, statement.reading.uses, live)]
+            if pieces:
+                node.parts.append((label, combine(pieces)))
+            node.edges.update(self._setup(other, package, live) for other in self._lookup.imported_by(module))
+
+        return self._graph.node(("setup", module, package, live), build)
+
+    def _settings_of(self, module: Module) -> dict[str, list[Statement]]:
+        if module not in self._settings:
+            settings = self._settings[module] = {}
+            for statement in module.statements:
+                for package in {dotted.partition(".")[0] for dotted in self._set_by(statement, set())}:
+                    settings.setdefault(package, []).append(statement)
+        return self._settings[module]
+
+    def _set_by(self, statement: Statement, seen: set[Statement]) -> Iterator[str]:
+        """What a statement changes in libraries, also through functions that it calls for their effect."""
+        for chain in statement.actions:
+            for place in self._lookup.places(statement.module, Use(chain)):
+                if isinstance(place, External) and not _HARMLESS_SETTINGS.fullmatch(place.dotted):
+                    if not is_standard(place.dotted) or _STANDARD_SETTINGS.fullmatch(place.dotted):
+                        yield place.dotted
+                elif isinstance(place, Symbol):
+                    for called in set(place.module.bindings.get(place.name, ())) - seen:
+                        seen.add(called)
+                        for node in called.node.body if isinstance(called.node, Function) else ():
+                            yield from self._set_by(Statement(place.module, node), seen)
+
+
+def note_external(node: Node, label: str, dotted: str) -> None:
+    if not is_standard(dotted):
+        node.packages.add(dotted.partition(".")[0])
+    elif _DYNAMIC.fullmatch(dotted):
+        node.untracked.add(
+            f"{label} uses {dotted.removeprefix('builtins.')}: code that it picks as it runs is not followed."
+        )
+    elif _RUNS_PROGRAMS.fullmatch(dotted):
+        node.untracked.add(f"{label} runs other programs, which are not followed. Pass a script as a tm.File.")
+    elif is_environment(dotted):
+        node.untracked.add(f"{label} uses environment variables: those read while a task runs are not tracked.")
+
+
+def _pieces(statement: Statement, name: str, label: str) -> Iterator[tuple[str, Reading]]:
+    """A class gives a piece for each method, so that their order does not count and `why` can name one."""
+    node = statement.node
+    if not isinstance(node, ast.ClassDef) or node.name != name:
+        yield label, statement.reading
+        return
+    rest = copy.copy(node)
+    rest.body = [member for member in node.body if not isinstance(member, Function)]
+    yield label, statement.module.read([*statement.guards, rest])
+    for member in node.body:
+        if isinstance(member, Function):
+            yield f"{label}.{member.name}", statement.module.read([member])
+
+
+def _variables(module: Module) -> dict[str, object]:
+    return getattr(sys.modules.get(module.name), "__dict__", {})
+
+
+def _computing(symbol: Symbol) -> Iterator[Statement]:
+    """The statements that work out a value on import, as opposed to defining code."""
+    for statement in symbol.statements:
+        if isinstance(statement.node, ast.ClassDef):
+            yield from statement.members()
+        elif not any(statement.binds.values()):
+            yield statement
+
+
+def add_named_inputs(node: Node, module: Module, origins: Origins) -> bool:
+    """With no live value to go by, track the files and environment variables that the statements spell out.
+
+    Tells whether they read any at all.
+    """
+    texts = [text for text in origins.texts if text and "\0" not in text] if origins.reads_files else []
+    paths = (os.path.join(folder, text) for text in texts for folder in ("", os.path.dirname(module.file)))
+    node.files.update(File(os.path.abspath(path)) for path in paths if os.path.isfile(path))
+    node.parts += [(f"${name}", combine([os.environ[name]])) for name in origins.variables if name in os.environ]
+    return origins.reads_files or bool(origins.variables)
+
+
+def _build_opaque(opaque: Opaque, node: Node) -> None:
+    if opaque.file and os.path.isfile(opaque.file):
+        node.parts.append((opaque.name, digest_file(opaque.file)))
+        node.untracked.add(f"The module {opaque.name} {opaque.reason}: it counts as a whole, without what it uses.")
+    else:
+        node.untracked.add(f"The module {opaque.name} {opaque.reason}, so it is not followed.")

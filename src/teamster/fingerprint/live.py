@@ -1,0 +1,160 @@
+"""Hashes live values, and notes the code and the files inside them."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import io
+import sys
+from pathlib import Path
+from types import FunctionType, MappingProxyType, ModuleType
+from typing import Any, Protocol
+
+from teamster.fingerprint.graph import Node
+from teamster.fingerprint.lookup import Lookup
+from teamster.fingerprint.objects import members_of, wrapped_by
+from teamster.values.files import File
+from teamster.values.hashing import Hasher, Parts, captured_by, named_parts
+from teamster.values.names import code_name, is_standard
+
+# `functools.wraps` copies these onto a wrapper.
+_COPIED = frozenset({"__module__", "__doc__", "__annotations__", "__type_params__", "__signature__"})
+_SETTINGS = (bool, int, float, str, type(None))
+# No result depends on the state of these.
+_PLUMBING = frozenset({"_thread", "threading", "logging", "loguru", "structlog", "tqdm", "rich"})
+_GENERATORS = frozenset({"Random", "RandomState", "Generator", "SeedSequence"})
+
+
+class CodeFollower(Protocol):
+    """What the hasher asks about the code that it meets."""
+
+    root: Path
+    lookup: Lookup
+
+    def by_name(self, code: object, node: Node) -> str | None: ...
+    def by_value(self, function: FunctionType, node: Node) -> bytes: ...
+    def module(self, module: ModuleType, node: Node, label: str) -> object: ...
+    def is_followed(self, code: FunctionType | type) -> bool: ...
+
+
+class LiveHasher(Hasher):
+    """Hashes one value on behalf of `node`, which it leads to all that is inside.
+
+    A `remade` value is one that a slot makes again by importing its module: what calls in this process have done to
+    it does not count. `opened` is looked into even if it has a name to go by.
+    """
+
+    def __init__(
+        self, follower: CodeFollower, node: Node, label: str, remade: bool = False, opened: object = None
+    ) -> None:
+        super().__init__(follower.root, self._note_file)
+        self._follower = follower
+        self._node = node
+        self._label = label
+        self._remade = remade
+        self._opened = opened
+
+    def _note_file(self, file: File) -> bytes:
+        self._node.files.add(file)
+        return b""
+
+    def parts_of(self, value: Any) -> Parts:
+        kind = type(value)
+        package = str(kind.__module__).partition(".")[0]
+        if issubclass(kind, ModuleType):
+            self._follower.module(value, self._node, self._label)
+            return Parts("module", [value.__name__])
+        if kind is functools.partial:
+            bound = {"func": value.func, "args": value.args, "keywords": value.keywords}
+            return named_parts("partial", bound) if value.args or value.keywords else self.parts_of(value.func)
+        if callable(value) and (parts := self._code(value)):
+            return parts
+        if package in _PLUMBING or (isinstance(value, io.IOBase) and value in (sys.stdout, sys.stderr)):
+            return Parts("plumbing", ())
+        if self._remade and package in ("random", "numpy") and kind.__name__ in _GENERATORS:
+            return Parts("generator", ())  # the statement that seeds it counts
+        if package == "teamster" and kind.__name__ in ("Pipeline", "Target", "Cluster"):
+            self._node.untracked.add(
+                f"{self._label} is or holds a {kind.__name__}, which is not followed. Pass targets as arguments."
+            )
+            return Parts(kind.__name__, ())
+        return super().parts_of(value)
+
+    def _code(self, code: Any) -> Parts | None:
+        is_class, is_function = issubclass(type(code), type), type(code) is FunctionType
+        wrapped = None if is_class else wrapped_by(code)
+        if not is_class and not is_function and wrapped is None:
+            return None
+        if code is not self._opened and (name := self._follower.by_name(code, self._node)):
+            return Parts("name", [name])
+        if is_class:
+            members = members_of(code, self._is_written)
+            return named_parts("class", {"__qualname__": code.__qualname__, **members})
+        if is_function and self._follower.is_followed(code):
+            return named_parts("function", {"": self._follower.by_value(code, self._node), **bound_to(code)})
+        if not is_function and self._follower.is_followed(type(code)):
+            return None
+        return self._made_by_library(code, wrapped)
+
+    def _is_written(self, function: FunctionType) -> bool:
+        generated = "__create_fn__" in function.__code__.co_qualname or function.__code__.co_filename.startswith(
+            "<attrs"
+        )
+        generated |= str(function.__globals__.get("__name__")).startswith("namedtuple_")
+        return not generated and self._follower.is_followed(function)
+
+    def _made_by_library(self, code: Any, wrapped: object) -> Parts:
+        """A library's closure or wrapper. A wrapper's caches and compiled forms are left out."""
+        is_function = type(code) is FunctionType
+        maker = f"{code.__globals__.get('__name__')}:" if is_function else code_name(type(code))
+        if not is_standard(maker):
+            self._node.packages.add(maker.partition(":")[0].partition(".")[0])
+        inside = captured_by(code) if is_function else dict(sorted(getattr(code, "__dict__", {}).items()))
+        if wrapped is None:
+            return named_parts("closure", {"": (maker, code.__code__.co_qualname), **inside})
+        kept = {
+            name: value
+            for name, value in inside.items()
+            if _is_setting(value) and not name.startswith("_") and "time" not in name and not is_standard(maker)
+        }
+        if isinstance(registry := getattr(code, "__dict__", {}).get("registry"), MappingProxyType):  # singledispatch
+            kept["registry"] = frozenset(registry.items())
+        return named_parts("wrapper", {"": maker.partition("._")[0], "__wrapped__": wrapped, **kept})
+
+    def counts(self, owner: object, name: str, value: object) -> bool:
+        if name in _COPIED:
+            return False
+        if not self._remade:
+            return True
+        if isinstance(inspect.getattr_static(type(owner), name, None), functools.cached_property):
+            return False
+        return not (("cache" in name.lower() or name.endswith("memo")) and isinstance(value, dict | type(None)))
+
+    def unhashable(self, value: object, error: Exception) -> Parts:
+        kind = type(value).__qualname__
+        self._node.untracked.add(f"{self._label}{self.where()} is a {kind}, whose content cannot be hashed.")
+        return Parts("unhashable", [type(value)])
+
+
+def bound_to(function: FunctionType) -> dict[str, object]:
+    """A function's closure variables, defaults and attributes."""
+    bound = captured_by(function)
+    bound.pop("__class__", None)
+    attributes = {name: value for name, value in vars(function).items() if not name.startswith(("__", "_teamster"))}
+    return (
+        dict(sorted(bound.items()))
+        | {f"{name}=": value for name, value in defaults_of(function).items()}
+        | {f".{name}": attributes[name] for name in sorted(attributes)}
+    )
+
+
+def defaults_of(function: FunctionType) -> dict[str, object]:
+    code, defaults = function.__code__, function.__defaults__ or ()
+    positional = zip(reversed(code.co_varnames[: code.co_argcount]), reversed(defaults), strict=False)
+    return dict(positional) | (function.__kwdefaults__ or {})
+
+
+def _is_setting(value: Any) -> bool:
+    if type(value) in (tuple, list):
+        return all(map(_is_setting, value))
+    return type(value) in _SETTINGS or type(value) is FunctionType

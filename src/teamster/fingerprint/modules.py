@@ -1,0 +1,217 @@
+"""A project module as its source tells it: which statements give each name its value."""
+
+from __future__ import annotations
+
+import ast
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+
+from teamster.fingerprint.scopes import (
+    Chain,
+    Definition,
+    Function,
+    Import,
+    base_of,
+    chain_of,
+    does_nothing,
+    scope_of,
+    walk_scope,
+)
+from teamster.fingerprint.syntax import NOTHING, Reading, Use, read
+
+# Calls that only report, so that what they are given is the same afterwards.
+_REPORTING = frozenset({"print", "pprint", "debug", "info", "warn", "warning", "error", "exception", "critical", "log"})
+_CONTAINERS = frozenset({"Counter", "OrderedDict", "defaultdict", "deque", "dict", "list", "set"})
+
+
+class Statement:
+    """A statement at the top of a module, with the conditions of the `if`s around it."""
+
+    def __init__(self, module: Module, node: ast.stmt, guards: Sequence[ast.expr] = ()) -> None:
+        self.module = module
+        self.node = node
+        self.guards = guards
+        self.binds = scope_of([node], module.package)[0]
+
+    @cached_property
+    def reading(self) -> Reading:
+        return self.module.read([*self.guards, self.node])
+
+    @cached_property
+    def eager(self) -> Reading:
+        """Enough to tell what runs on import, without the cost of reading a function's body."""
+        if not isinstance(self.node, Function):
+            return self.reading
+        head = copy.copy(self.node)
+        head.body = []
+        return self.module.read([head])
+
+    @property
+    def is_plain_import(self) -> bool:
+        return isinstance(self.node, ast.Import | ast.ImportFrom) and not self.guards
+
+    @cached_property
+    def actions(self) -> list[Chain]:
+        """What it calls without keeping the result, or stores into: all done for some effect."""
+        found: list[Chain | None] = []
+        for node in walk_scope([self.node]):
+            if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) and not _reports(node.value):
+                found.append(base_of(node.value))
+            elif isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
+                found.append(base_of(node))
+        return [chain for chain in found if chain] if found and self.reading.digest != NOTHING else []
+
+    def touches(self) -> Iterator[str]:
+        """Names whose values it may change in place."""
+        for chain in self.actions:
+            if len(chain) > 1 or not isinstance(self.node, ast.Expr):
+                yield chain[0]
+        for node in walk_scope([self.node]) if self.actions else ():
+            if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) and not _reports(node.value):
+                yield from (argument.id for argument in node.value.args if isinstance(argument, ast.Name))
+        for decorator in getattr(self.node, "decorator_list", ()):  # as `@area.register`
+            if len(chain := base_of(decorator) or ()) > 1 and not self.module.imports.get(chain[0]):
+                yield chain[0]
+
+    def members(self) -> Iterator[Statement]:
+        """What a class statement holds."""
+        body = self.node.body if isinstance(self.node, ast.ClassDef) else []
+        return (Statement(self.module, node) for node in body if not does_nothing(node))
+
+
+class Module:
+    def __init__(
+        self, name: str, file: str, folders: Sequence[str], tree: ast.Module, is_task: Callable[[Module, Use], bool]
+    ) -> None:
+        self.name = name
+        self.file = file
+        self.folders = folders  # empty unless it is a package
+        self.package = name if folders else name.rpartition(".")[0]
+        self._is_task = is_task
+        self.statements = list(self._flatten(tree.body, ()))
+        self.bindings: dict[str, list[Statement]] = {}
+        self.imports: dict[str, list[Import]] = {}
+        for statement in self.statements:
+            for bound, imports in statement.binds.items():
+                self.bindings.setdefault(bound, []).append(statement)
+                self.imports.setdefault(bound, []).extend(imports)
+        self.bindings.pop("*", None)
+        self.stars = [imported.module for imported in self.imports.pop("*", ())]
+        self._definers: dict[str, list[Statement]] = {}
+
+    def _flatten(self, body: list[ast.stmt], guards: tuple[ast.expr, ...]) -> Iterator[Statement]:
+        for node in body:
+            if isinstance(node, ast.If) and _is_never_true(node.test):
+                yield from self._flatten(node.orelse, guards)
+            elif isinstance(node, ast.If):
+                yield from self._flatten(node.body, (*guards, node.test))
+                yield from self._flatten(node.orelse, (*guards, ast.UnaryOp(ast.Not(), node.test)))
+            elif not does_nothing(node):
+                yield Statement(self, node, guards)
+
+    def read(self, nodes: Sequence[ast.AST]) -> Reading:
+        return read(nodes, self.package, lambda use: self._is_task(self, use))
+
+    def definers(self, name: str) -> list[Statement]:
+        """The statements that bind a name or change its value on import, in order, plain imports aside."""
+        if name not in self._definers:
+            found = {*self.bindings.get(name, ()), *self._touchers.get(name, ()), *self.fillers(name)}
+            kept = [each for each in found if not each.is_plain_import and each.reading.digest != NOTHING]
+            self._definers[name] = sorted(kept, key=lambda each: (each.node.lineno, each.node.col_offset))
+        return self._definers[name]
+
+    def entry(self, name: str, steps: Chain) -> tuple[Chain, list[Statement]]:
+        """As `definers`, but of a dict that is written out, only the entry that the steps lead to."""
+        statements = self.definers(name)
+        match statements:
+            case [Statement(node=ast.Assign([ast.Name()], value) | ast.AnnAssign(value=ast.expr() as value)) as only]:
+                taken = 0
+                while taken < len(steps) and (inner := _entries(value).get(steps[taken])):
+                    value, taken = inner, taken + 1
+                if taken:
+                    return steps[:taken], [
+                        Statement(self, ast.Assign([ast.Name(name, ast.Store())], value), only.guards)
+                    ]
+        return (), statements
+
+    def is_definition(self, name: str) -> bool:
+        """Whether only `def` and `class` bind a name."""
+        others = (each for each in self.bindings.get(name, ()) if not isinstance(each.node, Definition))
+        return name in self.bindings and not any(
+            each.is_plain_import or each.reading.digest != NOTHING for each in others
+        )
+
+    def stores_attribute(self, name: str) -> bool:
+        """Whether some function assigns to an attribute of that name, of anything but `self`."""
+        return any(name in statement.reading.stored_attributes for statement in self._definitions)
+
+    def is_container(self, name: str) -> bool:
+        """Whether it starts out as one of Python's own collections, which have no code of the project's."""
+        values = [getattr(statement.node, "value", None) for statement in self.bindings.get(name, ())]
+        return bool(values) and all(
+            isinstance(value, ast.Dict | ast.List | ast.Set)
+            or (isinstance(value, ast.Call) and (chain_of(value.func) or ("",))[-1] in _CONTAINERS)
+            for value in values
+        )
+
+    def writers(self, name: str) -> list[Statement]:
+        """The functions and classes that change a variable when they are called."""
+        if self.imports.get(name) or self.is_definition(name):
+            return []
+        return self._writers.get(name, [])
+
+    def fillers(self, name: str) -> list[Statement]:
+        """The statements that call one of those on import, such as a definition with a registering decorator."""
+        callers = set(writers := self.writers(name))
+        names: set[str] = set()
+        while more := {bound for statement in callers for bound in statement.binds} - names:
+            names |= more
+            callers = {each for each in self._definitions if _mentions(each.reading, more)}
+        return [each for each in self.statements if writers and _mentions(each.eager, names, deferred=False)]
+
+    @cached_property
+    def _definitions(self) -> list[Statement]:
+        return [statement for statement in self.statements if isinstance(statement.node, Definition)]
+
+    @cached_property
+    def _writers(self) -> dict[str, list[Statement]]:
+        writers: dict[str, list[Statement]] = {}
+        for statement in self._definitions:
+            for name in statement.reading.changes:
+                writers.setdefault(name, []).append(statement)
+        return writers
+
+    @cached_property
+    def _touchers(self) -> dict[str, list[Statement]]:
+        touchers: dict[str, list[Statement]] = {}
+        for statement in self.statements:
+            for name in statement.touches():
+                touchers.setdefault(name, []).append(statement)
+        return touchers
+
+
+def _entries(value: ast.expr) -> dict[str, ast.expr]:
+    match value:
+        case ast.Dict(keys, values) if all(isinstance(key, ast.Constant) for key in keys):
+            return {f"[{getattr(key, 'value', None)!r}]": inner for key, inner in zip(keys, values, strict=True)}
+        case ast.Call(ast.Name("dict"), [], keywords) if all(keyword.arg for keyword in keywords):
+            return {f"[{keyword.arg!r}]": keyword.value for keyword in keywords}
+    return {}
+
+
+def _mentions(reading: Reading, names: set[str], deferred: bool = True) -> bool:
+    return any(not use.module and use.chain[0] in names and (deferred or not use.deferred) for use in reading.uses)
+
+
+def _reports(call: ast.Call) -> bool:
+    return (chain_of(call.func) or ("",))[-1] in _REPORTING
+
+
+def _is_never_true(test: ast.expr) -> bool:
+    match test:
+        case ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant("__main__")]):
+            return True
+        case ast.Compare(ast.Constant("__main__"), [ast.Eq()], [ast.Name("__name__")]):
+            return True
+    return (chain_of(test) or ("",))[-1] == "TYPE_CHECKING"

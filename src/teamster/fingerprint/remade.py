@@ -1,0 +1,123 @@
+"""The live values of a module that a slot imports, where they tell more than its source does."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import inspect
+from types import FunctionType, ModuleType
+from typing import Any
+
+from teamster.fingerprint.graph import Node
+from teamster.fingerprint.imported import add_named_inputs
+from teamster.fingerprint.live import CodeFollower, LiveHasher, defaults_of
+from teamster.fingerprint.lookup import Symbol
+from teamster.fingerprint.modules import Module, Statement
+from teamster.fingerprint.objects import functions_in, unmarked
+from teamster.fingerprint.origins import Origins, origins_of
+from teamster.fingerprint.scopes import Definition, Function
+
+
+def add_remade(follower: CodeFollower, node: Node, symbol: Symbol, value: Any) -> None:
+    """Add what import read from files or the environment, and what other modules put there."""
+    module, name, label, statements = symbol.module, symbol.name, symbol.label, symbol.statements
+    value = unmarked(value)
+    if isinstance(value, ModuleType):
+        return
+    if module.is_definition(name):
+        for statement in module.bindings[name]:
+            _add_definition(follower, node, label, statement, value)
+        _add_code_in(follower, node, label, value)
+        return
+    origins = origins_of(statements, follower.lookup)
+    if origins.volatile:
+        causes = ", ".join(sorted(origins.volatile)).replace("builtins.", "")
+        node.untracked.add(f"{label} differs from run to run ({causes}), so only its definition counts.")
+        add_named_inputs(node, module, origins)
+    elif origins.self_contained and _is_cache(module, name):
+        node.untracked.add(f"{label} is filled by calls, so only its definition counts.")
+    elif origins.self_contained and origins.makes_sets and not isinstance(value, set | frozenset):
+        pass  # it may have the order of a set, which differs between processes
+    else:
+        _add_value(follower, node, label, value)
+        if _was_reassigned(statements, value) and not module.writers(name) and not module.stars:
+            node.untracked.add(
+                f"{label} was changed after import. Tasks import {module.name} afresh, and see the change only "
+                "if a module that they import makes it."
+            )
+        return
+    _add_code_in(follower, node, label, value)
+
+
+def _add_value(follower: CodeFollower, node: Node, label: str, value: object) -> None:
+    opened = value if _goes_by(value, label) else None
+    node.parts.append((label, LiveHasher(follower, node, label, remade=True, opened=opened).digest(value)))
+
+
+def _add_definition(follower: CodeFollower, node: Node, label: str, statement: Statement, value: Any) -> None:
+    """Add what a `def` or a `class` took from outside the source, or what has been put in its place."""
+    syntax, module = statement.node, statement.module
+    if not isinstance(syntax, Definition):
+        return
+
+    def origins(expressions: list[ast.expr]) -> Origins:
+        return origins_of([Statement(module, ast.Expr(ast.Tuple(expressions, ast.Load())))], follower.lookup)
+
+    if syntax.decorator_list:
+        applied = origins([ast.Call(decorator, [ast.Constant(None)], []) for decorator in syntax.decorator_list])
+        if (applied.reads_files or applied.variables) and not applied.volatile and isinstance(syntax, Function):
+            _add_value(follower, node, label, value)
+    elif not _goes_by(value, label) and isinstance(value, FunctionType) and follower.is_followed(value):
+        _add_value(follower, node, label, value)
+    if isinstance(syntax, ast.ClassDef):
+        if isinstance(value, type):
+            _add_members(follower, node, label, statement, value)
+    elif defaults := [each for each in (*syntax.args.defaults, *syntax.args.kw_defaults) if each]:
+        found = origins(defaults)
+        if not found.self_contained and not found.volatile:
+            functions = [inspect.unwrap(each) for each in functions_in(value)]
+            _add_value(follower, node, label, [defaults_of(each) for each in functions if type(each) is FunctionType])
+
+
+def _add_members(follower: CodeFollower, node: Node, label: str, statement: Statement, cls: type) -> None:
+    fields = vars(cls).get("__dataclass_fields__", {})
+    for member in statement.members():
+        for name in member.binds:
+            value = fields[name].default if name in fields else vars(cls).get(name)
+            if isinstance(member.node, Definition):
+                _add_definition(follower, node, f"{label}.{name}", member, value)
+                continue
+            origins = origins_of([member], follower.lookup)
+            is_setting = type(value) in (bool, int, float, str) and not statement.module.stores_attribute(name)
+            if (is_setting or not origins.self_contained) and not origins.volatile and value is not dataclasses.MISSING:
+                _add_value(follower, node, f"{label}.{name}", value)
+
+
+def _add_code_in(follower: CodeFollower, node: Node, label: str, value: Any) -> None:
+    """Follow the functions and classes that were registered in a value, wherever that was done."""
+    if isinstance(value, type):
+        value = [each for name, each in vars(value).items() if type(each) in (dict, list) and name[:2] != "__"]
+    elif callable(value):
+        value = dict(getattr(value, "__dict__", {}).get("registry", {}))
+    found = Node()
+    LiveHasher(follower, found, label, remade=True).digest(value)
+    node.edges |= found.edges
+
+
+def _goes_by(value: object, label: str) -> bool:
+    """Whether it is code that bears the very name that it is bound to."""
+    return callable(value) and label == f"{getattr(value, '__module__', '')}.{getattr(value, '__qualname__', '')}"
+
+
+def _is_cache(module: Module, name: str) -> bool:
+    """A variable that a function both fills and reads, and that nothing fills on import."""
+    readings = [writer.reading for writer in module.writers(name)]
+    reads = any(use.chain[:1] == (name,) and not use.write_only for reading in readings for use in reading.uses)
+    return reads and not module.fillers(name)
+
+
+def _was_reassigned(statements: list[Statement], value: object) -> bool:
+    match statements:
+        case [Statement(node=ast.Assign([ast.Name()], ast.Constant(value=written)))]:
+            return type(written) is not type(value) or written != value
+    return False

@@ -1,0 +1,453 @@
+"""Each case is a project before and after an edit, written once: «before|after». `# name.py` starts another file."""
+
+import random
+import re
+import textwrap
+
+import numpy
+import pytest
+
+from support.fingerprints import fingerprint
+
+# One file each, tried as the pipeline file and as a module that it imports.
+MATTER_ANYWHERE = {
+    "operator": "def f(x): return x «+|-» 1",
+    "int to float": "def f(): return «1|1.0»",
+    "default": "def f(x=«1|2»): return x",
+    "keyword-only default": "def f(*, x=«1|2»): return x",
+    "default from a constant": "K = «1|2»\ndef f(x=K): return x",
+    "parameter kind": "def f(a, «|*, »b): return a",
+    "two calls deep": "def h(): return «1|2»\ndef g(): return h()\ndef f(): return g()",
+    "mutual recursion": "def g(n): return f(n - «1|2»)\ndef f(n): return n and g(n)",
+    "constant": "K = «1|2»\ndef f(): return K",
+    "derived constant": "A = «1|2»\nK = A * 2\ndef f(): return K",
+    "order of a dict": "K = «{'a': 1, 'b': 2}|{'b': 2, 'a': 1}»\ndef f(): return list(K)",
+    "entry of a dict": "K = {'a': {'b': «1|2»}}\ndef f(): return K['a']['b']",
+    "entry set later": "K = {'a': 0}\nK['a'] = «1|2»\ndef f(): return K['a']",
+    "entry through get": "K = {'a': «1|2»}\ndef f(): return K.get('a')",
+    "list filled in a loop": "K = []\nfor i in range(«2|3»): K.append(i)\ndef f(): return K",
+    "list filled through an alias": "K = []\nL = K\nL.append(«1|2»)\ndef f(): return K",
+    "constant in a comprehension": "x = [«1|2»]\ndef f(): return [x for x in x]",
+    "constant in an f-string": "W = «1|2»\ndef f(x): return f'{x:{W}}'",
+    "constant in a nested class": "K = «1|2»\ndef f():\n class C:\n  K = K\n return C.K",
+    "constant hidden from a method": "K = «1|2»\nclass C:\n K = 0\n def m(self): return K\ndef f(): return C().m()",
+    "global declared": "N = «1|2»\ndef f():\n global N\n N += 1\n return N",
+    "branch taken": "FAST = «True|False»\nif FAST:\n def g(): return 1\nelse:\n def g(): return 2\nf = lambda: g()",
+    "redefinition": "def g(): return 1\nold = g\ndef g(): return 2\nh = «old|g»\ndef f(): return h() + g() + old()",
+    "closure value": "def make(k):\n return lambda x: x * k\nf = make(«1|2»)",
+    "closure in a constant": "def make(k):\n return lambda x: x * k\ng = make(«1|2»)\ndef f(): return g(1)",
+    "closures swapped": "def make(k): return lambda: k\ng, h = map(make, «(1, 2)|(2, 1)»)\ndef f(): return g() - h()",
+    "lambdas swapped": "L = [lambda: 1, lambda: 2]\ng, h = «L|L[::-1]»\ndef f(): return g() - h()",
+    "second lambda on a line": "g, f = (lambda: 1), (lambda: «2|3»)",
+    "inner lambda": "f = (lambda: lambda: «1|2»)()",
+    "partial": "from functools import partial\ndef g(a, b): return a\nf = partial(g, b=«1|2»)",
+    "function in a partial": "from functools import partial\ndef g(a): return «1|2»\nf = partial(g, 1)",
+    "function in a table": "def g(): return «1|2»\nT = {'g': g}\ndef f(name): return T[name]()",
+    "decorator": "def d(g):\n return lambda: g() + «1|2»\n@d\ndef f(): return 1",
+    "decorator argument": """
+        import functools
+        def scale(k):
+            return lambda g: functools.wraps(g)(lambda: g() * k)
+        @scale(«1|2»)
+        def f(): return 1""",
+    "under a cache": "import functools\n@functools.cache\ndef g(): return «1|2»\ndef f(): return g()",
+    "itself cached": "import functools\n@functools.lru_cache(4)\ndef f(): return «1|2»",
+    "context manager": "import contextlib\n@contextlib.contextmanager\ndef g(): yield «1|2»\ndef f(): return g()",
+    "vectorised": "import numpy\ng = numpy.vectorize(lambda x: «1|2»)\ndef f(): return g(1)",
+    "dispatch on a type": """
+        import functools
+        @functools.singledispatch
+        def f(x): return 0
+        @f.register
+        def _(x: «int|str»): return 1""",
+    "dispatched body": """
+        import functools
+        @functools.singledispatch
+        def g(x): return 0
+        @g.register
+        def _(x: int): return «1|2»
+        @g.register
+        def _(x: str): return 3
+        def f(): return g(1)""",
+    "registered function": """
+        STEPS = {}
+        def step(g):
+            STEPS[g.__name__] = g
+            return g
+        @step
+        def one(): return «1|2»
+        def f(name): return STEPS[name]()""",
+    "registered subclass": """
+        class Base:
+            kinds = {}
+            def __init_subclass__(cls): Base.kinds[cls.__name__] = cls
+        class One(Base):
+            def run(self): return «1|2»
+        def f(name): return Base.kinds[name]().run()""",
+    "method": "class C:\n def m(self): return «1|2»\ndef f(): return C().m()",
+    "inherited method": "class B:\n def m(self): return «1|2»\nclass C(B): pass\ndef f(): return C().m()",
+    "special method": "class C:\n def __len__(self): return «1|2»\ndef f(): return len(C())",
+    "property": "class C:\n @property\n def p(self): return «1|2»\ndef f(): return C().p",
+    "static to class method": "class C:\n @«static|class»method\n def m(*a): return a\ndef f(): return C.m()",
+    "class attribute": "class C:\n K = «1|2»\ndef f(): return C.K",
+    "class attribute set later": "class C: pass\nC.K = «1|2»\ndef f(): return C.K",
+    "class as the callable": "class f:\n def __init__(self): self.x = «1|2»",
+    "bound method's instance": "class C:\n def __init__(s, k): s.k = k\n def m(s): return s.k\nf = C(«1|2»).m",
+    "bound method's sibling": "class C:\n def n(s): return «1|2»\n def m(s): return s.n()\nf = C().m",
+    "callable instance": "class C:\n def __call__(self): return «1|2»\nf = C()",
+    "class from a factory": "def make(k):\n class C:\n  K = k\n return C\nC = make(«1|2»)\ndef f(): return C.K",
+    "dataclass default": "import dataclasses\n@dataclasses.dataclass\nclass C:\n k: int = «1|2»\ndef f(): return C()",
+    "dataclass fields": "import dataclasses as d\n@d.dataclass\nclass C:\n «a: int; b|b: int; a»: int\nf = C",
+    "dataclass factory": """
+        from dataclasses import dataclass, field
+        @dataclass
+        class C:
+            k: list = field(default_factory=lambda: [«1|2»])
+        def f(): return C()""",
+    "enum value": "import enum\nclass C(enum.Enum):\n A = «1|2»\ndef f(): return C.A.value",
+    "named tuple default": "import typing\nclass C(typing.NamedTuple):\n a: int = «1|2»\ndef f(): return C()",
+    "function attribute": "def g(): return g.k\ng.k = «1|2»\ndef f(): return g()",
+    "array": "import numpy\nW = numpy.array([1, «2|3»])\ndef f(): return W",
+    "pattern": "import re\nP = re.compile('a', «0|re.I»)\ndef f(x): return P.match(x)",
+    "seed": "import numpy\nR = numpy.random.default_rng(«1|2»)\ndef f(): return R.random()",
+    "library function": "from math import «sin|cos» as g\ndef f(): return g(1)",
+    "library": "import «math|cmath» as m\ndef f(): return m.sqrt(1)",
+    "library imported inside": "def f():\n import «math|cmath» as m\n return m.sqrt(1)",
+    "builtin shadowed": "«|def abs(x): return 0»\ndef f(): return abs(1)",
+    "beside a lock": "import threading\nS = {'lock': threading.Lock(), 'k': «1|2»}\ndef f(): return dict(S)",
+    "made by exec": "exec('def g(): return «1|2»')\ndef f(): return g()",
+    "read from a file": "K = open('k.txt').read()\ndef f(): return K\n# k.txt\n«1|2»",
+    "entry read from a file": """
+        import json
+        with open('k.json') as file: K = json.load(file)
+        def f(): return K['a']
+        # k.json
+        {"a": «1|2»}""",
+    "read by a loader that is timed": """
+        import time
+        def load():
+            start = time.time()
+            text = open('k' + '.txt').read()
+            print(time.time() - start)
+            return text
+        K = load()
+        def f(): return K
+        # k.txt
+        «1|2»""",
+    "read by a class that knows the time": """
+        import time
+        class Settings:
+            def __init__(self): self.k = open('k' + '.txt').read()
+            def now(self): return time.time()
+        S = Settings()
+        def f(): return S.k
+        # k.txt
+        «1|2»""",
+    "filled on import": """
+        K = {}
+        def load():
+            if not K: K.update(a=open('k.txt').read())
+        load()
+        def f(): return K
+        # k.txt
+        «1|2»""",
+    "default read from a file": "def f(k=open('k.txt').read()): return k\n# k.txt\n«1|2»",
+    "class attribute read from a file": "class C:\n K = open('k.txt').read()\ndef f(): return C.K\n# k.txt\n«1|2»",
+    "method default read from a file": "class f:\n def m(s, k=open('k.txt').read()): return k\n# k.txt\n«1|2»",
+    "decorator that reads a file": """
+        import functools
+        def scaled(g):
+            k = open('k.txt').read()
+            return functools.wraps(g)(lambda: g() * k)
+        @scaled
+        def f(): return 1
+        # k.txt
+        «1|2»""",
+    "constant shared with resources": "import teamster as tm\nN = «1|2»\n@tm.task(cores=N)\ndef f(): return N",
+    "another decorator called task": "def task(cores): return lambda g: lambda: cores\n@task(cores=«1|2»)\ndef f(): 0",
+    "attribute of a module": "import b\ndef f(): return b.g()\n# b.py\ndef g(): return «1|2»",
+    "constant of a module": "import b\ndef f(): return b.K\n# b.py\nK = «1|2»",
+    "imported constant": "from b import K\ndef f(): return K\n# b.py\nK = «1|2»",
+    "star import": "from b import *\ndef f(): return g()\n# b.py\ndef g(): return «1|2»",
+    "star import that overrides": "K = 0\nfrom b import *\ndef f(): return K\n# b.py\nK = «1|2»",
+    "import inside": "def f():\n from b import g\n return g()\n# b.py\nimport absent\ndef g(): return «1|2»",
+    "import inside, two deep": "def f():\n import b\n b.g()\n# b.py\nfrom c import K\ng = lambda: K\n# c.py\nK = «1|2»",
+    "import by name": "import importlib\ndef f(): return importlib.import_module('b').K\n# b.py\nK = «1|2»",
+    "import by a built name": "import importlib\nf = lambda n: importlib.import_module(f'p.{n}')\n# p/b.py\nK = «1|2»",
+    "fallback import": """
+        try:
+            from absent import g
+        except ImportError:
+            from b import g
+        def f(): return g()
+        # b.py
+        def g(): return «1|2»""",
+    "package": """
+        import p
+        def f(): return p.g()
+        # p/__init__.py
+        from .g import g
+        # p/g.py
+        from . import k
+        def g(): return k.K
+        # p/k.py
+        K = «1|2»""",
+    "relative import inside": """
+        from p.q.b import f
+        # p/__init__.py
+        # p/q/__init__.py
+        # p/q/b.py
+        def f():
+            from ..k import K
+            return K
+        # p/k.py
+        K = «1|2»""",
+    "namespace package": "import p.b\ndef f(): return p.b.K\n# p/b.py\nK = «1|2»",
+    "namespace package inside": "def f():\n import p.q.b\n return p.q.b.K\n# p/q/b.py\nK = «1|2»",
+    "dynamic getattr": "import b\ndef f(name): return getattr(b, name)()\n# b.py\ndef g(): return «1|2»",
+    "module passed on": "import b\ndef g(m): return m.K\ndef f(): return g(b)\n# b.py\nK = «1|2»",
+    "module in a table": "import b\nT = [b]\ndef f(): return T[0].K\n# b.py\nK = «1|2»",
+    "module's __getattr__": "import b\ndef f(): return b.K\n# b.py\ndef __getattr__(name): return «1|2»",
+    "registered from another module": """
+        import b, c
+        def f(name): return b.STEPS[name]()
+        # b.py
+        STEPS = {}
+        def step(g):
+            assert g.__name__ not in STEPS
+            STEPS[g.__name__] = g
+            return g
+        # c.py
+        from b import step
+        @step
+        def one(): return «1|2»""",
+    "configured from another module": """
+        import b, c
+        def f(): return b.get()
+        # b.py
+        K = 0
+        def configure(k):
+            global K
+            K = k
+        def get(): return K
+        # c.py
+        import b
+        b.configure(«1|2»)""",
+    "method patched from another module": """
+        import b, c
+        def f(): return b.C().m()
+        # b.py
+        class C:
+            def m(self): return 0
+        # c.py
+        import b
+        b.C.m = lambda self: «1|2»""",
+    "function patched from another module": """
+        import b, c
+        def f(): return b.g()
+        # b.py
+        def g(): return 0
+        # c.py
+        import b
+        b.g = lambda: «1|2»""",
+    "class attribute set from another module": """
+        import b, c
+        def f(): return b.C.K
+        # b.py
+        class C:
+            K = 0
+        # c.py
+        import b
+        b.C.K = «1|2»""",
+}
+MATTER_IN_A_MODULE = {
+    "library setting": "import random\nrandom.seed(«1|2»)\ndef f(): return random.random()",
+    "setting in another module": """
+        import numpy, b
+        def f(): return numpy.random.rand()
+        # b.py
+        from numpy.random import seed
+        def prepare(): seed(«1|2»)
+        prepare()""",
+    "initializer": "T = None\ndef start():\n global T\n T = «1|2»\ndef f(): return T",
+    "globals()": "def g(): return «1|2»\ndef f(name): return globals()[name]()",
+    "definition of a volatile value": "import time\nT = time.time() + «1|2»\ndef f(): return T",
+}
+HARMLESS_ANYWHERE = {
+    "comments and lines": "«|# note\n\n\n»def f(x):«|  # why»\n return «x+1|(x  +  1)»",
+    "docstrings": "«|'module'»\nclass C:\n «pass|'class'»\ndef f():\n «|'function'»\n return C",
+    "spelling of literals": "def f(): return «'a', 1000, 0.1, 'bc', f'd'|\"a\", 1_000, 1e-1, 'b' 'c', u'd'»",
+    "type hints": "def f(x«|: int»)«| -> int»:\n y«|: int» = x\n return y",
+    "class named only in a hint": "class C:\n K = «1|2»\ndef f(x: C): return x",
+    "order of definitions": "«def g(): return 1|»\ndef f(): return g()\n«|def g(): return 1»",
+    "order of methods": "class f:\n «def a(s): 1|»\n def b(s): return 2\n «|def a(s): 1»",
+    "order of imports": "def f():\n «import os, re|import re; import os»\n return os.sep, re.I",
+    "order of a set": "K = «{'a', 'b'}|{'b', 'a'}»\ndef f(): return K",
+    "unreached function": "def g(): return «1|2»\ndef f(): return 0",
+    "unreached constant": "A, B = 1, 1\nK = «1|2»\ndef f(): return A",
+    "new import": "import math«|, os»\ndef f(): return math.pi",
+    "global with a local's name": "x = «1|2»\ndef f(x): return x, [x for x in x], lambda x: x",
+    "global with an attribute's name": "real = «1|2»\ndef f(x): return x.real",
+    "other lambda on the line": "g, f, h = (lambda: «1|2»), (lambda: 3), (lambda: «4|5»)",
+    "other entry of a dict": "K = {'a': 1, 'b': «1|2»}\ndef f(): return K['a']",
+    "other entry of a file": """
+        import json
+        K = json.load(open('k.json'))
+        def f(): return K['a']
+        # k.json
+        {"a": 1, "b": «1|2»}""",
+    "layout of a file": "import json\nK = json.load(open('k.json'))\nf = lambda: K\n# k.json\n«[1,2]|[1, 2]»",
+    "main block": "K = 1\ndef f(): return K\nif __name__ == '__main__':\n print(K, «1|2»)",
+    "printing": "K = 1\n«|print(K)»\ndef f(): return K",
+    "resources": "import teamster as tm\n@tm.task(cores=«1|2»)\ndef f(): return 1",
+    "resources added": "«|import teamster»\n«|@teamster.task(memory='1GB')»\ndef f(): return 1",
+    "resources on a callee": "from teamster import task as t\n«|@t(gpus=1)»\ndef g(): return 1\ndef f(): return g()",
+    "constant in resources": "import teamster as tm\nN = «1|2»\n@tm.task(cores=N)\ndef f(): return 1",
+    "resources in an alias": "import teamster as tm\ngpu = tm.task(gpus=«1|2»)\n«|@gpu»\ndef f(): return 1",
+    "resources in a partial": """
+        import functools, teamster
+        big = functools.partial(teamster.task, memory='«1|2»GB')
+        @big(cores=«1|2»)
+        def f(): return 1""",
+    "resources from a module": "import b\n«|@b.gpu»\ndef f(): 1\n# b.py\nfrom teamster import task\ngpu = task(gpus=1)",
+    "resources by a call": "import teamster as tm\ndef f(): return 1\n«|f = tm.task(cores=2)(f)»",
+    "resources on a class": "import teamster as tm\n«|@tm.task(cores=2)»\nclass f:\n def __init__(s): s.x = 1",
+    "resources on a cached function": "import teamster, functools\n«|@teamster.task(cores=2)»\n@functools.cache\ndef f(): 1",
+    "resources on a closure": """
+        def make():
+            import teamster as tm
+            @tm.task(cores=«1|2»)
+            def g(): return 1
+            return g
+        g = make()
+        f = g""",
+    "project paths": """
+        import os, pathlib
+        HERE = pathlib.Path(__file__).parent
+        DATA = os.path.join(os.path.dirname(os.path.abspath(__file__)), 'data')
+        def f(): return HERE, DATA, __file__""",
+    "logger": "import logging\nlog = logging.getLogger(__name__)\ndef f(): log.info('x')",
+    "lock": "import threading\nL = threading.Lock()\ndef f():\n with L: return 1",
+    "sibling in a registry": """
+        STEPS = []
+        def step(g):
+            STEPS.append(g)
+            return g
+        @step
+        def g(): return «1|2»
+        @step
+        def f(): return 0""",
+    "other function of a module": "import b\ndef f(): return b.g()\n# b.py\ndef g(): return 1\ndef h(): return «1|2»",
+    "fixed getattr": "import b\nf = lambda: getattr(b, 'g')()\n# b.py\ndef g(): return 1\ndef h(): return «1|2»",
+    "other function, imported inside": "def f():\n import b\n b.g()\n# b.py\ndef g(): return 1\ndef h(): return «1|2»",
+    "a module is loaded or not": "«|import b»\ndef f():\n from b import K\n return K\n# b.py\nK = [1]",
+    "imported another way": "from «b|c» import g\ndef f(): return g()\n# b.py\ndef g(): 1\n# c.py\nfrom b import g",
+    "settings of another library": "import math, random\nrandom.seed(«1|2»)\ndef f(): return math.pi",
+}
+# A slot makes these again on import, so what became of them in the driver does not count.
+HARMLESS_IN_A_MODULE = {
+    "time stamp": "import time, os\nT = time.time()\nNAME = f'{T}-{os.getpid()}'\ndef f(): return NAME",
+    "time from a function": "import time\ndef now(): return time.time_ns()\nT = now()\ndef f(): return T",
+    "time as a default": "import time\ndef f(t=time.time_ns()): return t",
+    "unseeded generator": "import numpy\nR = numpy.random.default_rng()\nW = R.random(3)\ndef f(): return R, W",
+    "generator that was drawn from": """
+        import random
+        R = random.Random(1)
+        def f(): return R.random()
+        # pipeline.py
+        from a import f
+        «|f()»""",
+    "filled cache": """
+        CACHE = {}
+        def f(x):
+            if x not in CACHE: CACHE[x] = x * 2
+            return CACHE[x]
+        # pipeline.py
+        from a import f
+        «|f(1)»""",
+    "lazy global": """
+        _model = None
+        def f():
+            global _model
+            if _model is None: _model = [1]
+            return _model
+        # pipeline.py
+        from a import f
+        «|f()»""",
+    "list of calls": "CALLS = []\ndef f(): CALLS.append(1)\n# pipeline.py\nfrom a import f\n«|f()»",
+    "cache in a default": "def f(x, seen={}): return seen.setdefault(x, x)\n# pipeline.py\nfrom a import f\n«|f(1)»",
+    "cache in a decorator": """
+        import functools
+        def remember(g):
+            known = {}
+            return functools.wraps(g)(lambda x: known.setdefault(x, g(x)))
+        @remember
+        def f(x): return x
+        # pipeline.py
+        from a import f
+        «|f(1)»""",
+    "counter in a class": """
+        class f:
+            made = 0
+            seen = []
+            def __init__(self):
+                f.made += 1
+                self.seen.append(1)
+        # pipeline.py
+        from a import f
+        «|f()»""",
+    "cached property": """
+        import functools
+        class C:
+            @functools.cached_property
+            def p(self): return 1
+        S = C()
+        def f(): return S.p
+        # pipeline.py
+        from a import f
+        «|f()»""",
+}
+HARMLESS_IN_A_SCRIPT = {
+    "another turn of a loop": "for k in «[1]|[1, 2]»:\n g = lambda k=k: k\n if k == 1: f = g",
+    "another option": "import argparse\nargs = argparse.Namespace(a=1, b=«1|2»)\ndef f(): return args.a",
+    "how a value is worked out": "K = «2 * 3|6»\ndef f(): return K",
+    "another closure": "def make(k): return lambda: k\n«|g = make(2)»\nf = make(1)",
+}
+
+
+@pytest.fixture(autouse=True)
+def _unseed():
+    yield
+    random.seed()
+    numpy.random.seed()
+
+
+def cases(anywhere, in_a_module, in_a_script):
+    places = {"a.py": anywhere | in_a_module, "pipeline.py": anywhere | in_a_script}
+    return [
+        pytest.param(file, text, id=f"{name} in {file}")
+        for file, table in places.items()
+        for name, text in table.items()
+    ]
+
+
+def before_and_after(file, text):
+    """The two are in different folders, so each harmless edit is also a move."""
+    for side in (1, 2):
+        version = re.sub("«(.*?)\\|(.*?)»", f"\\{side}", textwrap.dedent(text), flags=re.DOTALL)
+        pieces = [file, *re.split(r"^# (\S+\.\w+)$", version, flags=re.MULTILINE)]
+        yield fingerprint(f"version{side}", dict(zip(pieces[::2], pieces[1::2], strict=True)))
+
+
+@pytest.mark.parametrize(("file", "text"), cases(MATTER_ANYWHERE, MATTER_IN_A_MODULE, {}))
+def test_an_edit_that_matters_changes_the_fingerprint_and_a_part(file, text):
+    before, after = before_and_after(file, text)
+    assert before.digest != after.digest
+    assert before.parts != after.parts
+
+
+@pytest.mark.parametrize(("file", "text"), cases(HARMLESS_ANYWHERE, HARMLESS_IN_A_MODULE, HARMLESS_IN_A_SCRIPT))
+def test_a_harmless_edit_changes_nothing(file, text):
+    before, after = before_and_after(file, text)
+    assert before.parts == after.parts
+    assert before.digest == after.digest

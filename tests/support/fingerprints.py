@@ -1,0 +1,44 @@
+"""Fingerprint small projects in this process, each time as if it had just started."""
+
+import contextlib
+import importlib
+import sys
+import types
+from pathlib import Path
+
+from teamster.fingerprint import Fingerprinter
+from teamster.values import project
+
+from support import write
+
+
+@contextlib.contextmanager
+def loaded(folder, files, name="__pipeline__"):
+    """Write the files and run `pipeline.py`, which by default imports `f` from `a.py`; gives its module."""
+    folder = Path(folder).absolute()
+    for path, text in ({"pipeline.py": "from a import f"} | files).items():
+        write(folder / path, text)
+    path, modules = list(sys.path), dict(sys.modules)
+    sys.path.insert(0, str(folder))
+    importlib.invalidate_caches()
+    script = sys.modules[name] = types.ModuleType(name)
+    script.__file__ = str(folder / "pipeline.py")
+    project.remember(script.__file__)
+    try:
+        with contextlib.chdir(folder):
+            exec(compile(project.source_of(script.__file__), script.__file__, "exec"), vars(script))
+            yield script
+    finally:
+        sys.path[:] = path
+        for added, module in list(sys.modules.items()):
+            if str(folder) in str(getattr(module, "__dict__", {}).get("__spec__")):
+                del sys.modules[added]
+        del sys.modules[name]
+        if name in modules:
+            sys.modules[name] = modules[name]
+
+
+def fingerprint(folder, files, name="__pipeline__", track=()):
+    """The fingerprint of `f` in the project's `pipeline.py`."""
+    with loaded(folder, files, name) as script:
+        return Fingerprinter(Path.cwd(), track).of(script.f)
