@@ -312,7 +312,7 @@ HARMLESS_ANYWHERE = {
     "resources from a module": "import b\n«|@b.gpu»\ndef f(): 1\n# b.py\nfrom teamster import task\ngpu = task(gpus=1)",
     "resources by a call": "import teamster as tm\ndef f(): return 1\n«|f = tm.task(cores=2)(f)»",
     "resources on a class": "import teamster as tm\n«|@tm.task(cores=2)»\nclass f:\n def __init__(s): s.x = 1",
-    "resources on a cached function": "import teamster, functools\n«|@teamster.task(cores=2)»\n@functools.cache\ndef f(): 1",
+    "resources on a cache": "import teamster as t, functools\n«|@t.task(cores=2)»\n@functools.cache\ndef f(): 1",
     "resources on a closure": """
         def make():
             import teamster as tm

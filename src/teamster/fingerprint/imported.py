@@ -67,7 +67,7 @@ class Imported:
             return place.name
         if isinstance(place, Opaque):
             node.edges.add(self._graph.node(place, partial(_build_opaque, place)))
-            return place.name
+            return place.name if place.file else None
         note_external(node, label, place.dotted)
         if home and place.dotted == "builtins.globals":
             self.visit(node, label, home, live)

@@ -152,7 +152,9 @@ class Lookup:
 
     def _inside(self, name: str, chain: Chain, seen: set[tuple[str, str]]) -> Iterator[Place]:
         module = self.module(name)
-        if module is None:
+        if module is None or (isinstance(module, Opaque) and not module.file):
+            if module:  # it counts as it would where it is installed
+                yield module
             if chain and any(f"{package}.".startswith(f"{name}.{chain[0]}.") for package in self._track):
                 yield from self._inside(f"{name}.{chain[0]}", chain[1:], seen)
             else:

@@ -68,6 +68,11 @@ def pandas_content(value: Any) -> dict[str, object] | None:
         return parts | {"columns": value.columns, "values": [_values(column) for _, column in value.items()]}
     if isinstance(value, pandas.MultiIndex):
         return {"levels": [value.get_level_values(level) for level in range(value.nlevels)]}
+    if isinstance(value, pandas.Index) and value.dtype == "int64":  # a RangeIndex is spelled out a block at a time
+        digest, rows = xxhash.xxh3_128(), _BLOCK // 8
+        for start in range(0, len(value), rows):
+            _feed(digest, value[start : start + rows].to_numpy())
+        return {"name": value.name, "integers": digest.hexdigest()}
     if isinstance(value, pandas.Index):
         return {"name": value.name, "freq": getattr(value, "freqstr", None), "values": _values(value)}
     if isinstance(value, pandas.Categorical):

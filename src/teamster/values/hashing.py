@@ -31,7 +31,7 @@ _ATOMS = frozenset({int, float, str, bool, type(None)})
 _SEQUENCES: dict[type, bytes] = {tuple: b"\xc1(", list: b"\xc1["}  # MessagePack never uses the byte C1
 _DIGEST = b"\xc1#"
 _DEEPEST = 1_000_000
-_MOST_REVISITS = 100_000
+_MOST_REVISITS = 20_000
 
 
 class UnhashableValue(TeamsterError):
