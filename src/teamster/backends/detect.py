@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 from teamster.backends.base import NoAnswer
 from teamster.backends.commands import Commands, NotInstalled
@@ -18,10 +19,13 @@ def batch_system_on_path() -> str | None:
 
 def installed(commands: Commands) -> dict[str, str | None]:
     """The backends whose commands are there, each with why it does not answer, or None if it does."""
+    probes = {**_PROBES, **_qsub_family(commands)}
+    with ThreadPoolExecutor() as threads:
+        asked = {backend: threads.submit(commands.run, *probe, timeout=_TIMEOUT) for backend, probe in probes.items()}
     found = {}
-    for backend, probe in {**_PROBES, **_qsub_family(commands)}.items():
+    for backend, answer in asked.items():
         try:
-            reply = commands.run(*probe, timeout=_TIMEOUT)
+            reply = answer.result()
             found[backend] = reply.words if reply.status else None
         except NoAnswer as error:
             found[backend] = str(error)

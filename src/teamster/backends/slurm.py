@@ -102,7 +102,7 @@ class Slurm(BatchBackend):
     node_variable = "SLURMD_NODENAME"
     default_mpi_launcher = (
         "srun --overlap --nodes={nodes} --ntasks={ranks} --ntasks-per-node={ranks_per_node} "
-        "--cpus-per-task={cores_per_rank} --kill-on-bad-exit=1 --export=ALL"
+        "--cpus-per-task={cores_per_rank} --distribution=block --kill-on-bad-exit=1 --export=ALL"
     )
     command_names = ("sbatch", "squeue", "scancel", "sacct", "sinfo", "scontrol", "sacctmgr")
     prefix = "#SBATCH"
