@@ -104,6 +104,7 @@ MATTER_ANYWHERE = {
         class C:
             k: list = field(default_factory=lambda: [«1|2»])
         def f(): return C()""",
+    "struct default": "import msgspec\nclass C(msgspec.Struct):\n k: int = «1|2»\ndef f(): return C()",
     "enum value": "import enum\nclass C(enum.Enum):\n A = «1|2»\ndef f(): return C.A.value",
     "named tuple default": "import typing\nclass C(typing.NamedTuple):\n a: int = «1|2»\ndef f(): return C()",
     "function attribute": "def g(): return g.k\ng.k = «1|2»\ndef f(): return g()",
@@ -221,6 +222,18 @@ MATTER_ANYWHERE = {
         from b import step
         @step
         def one(): return «1|2»""",
+    "data registered from another module": """
+        import b, c
+        def f(name): return b.SIZES[name]
+        # b.py
+        SIZES = {}
+        def declare(name, size):
+            assert name not in SIZES
+            SIZES[name] = size
+        # c.py
+        from b import declare
+        declare('a', «1|2»)""",
+    "member of a collection": "K = [«1|2»]\ndef f(x): return x in K",
     "configured from another module": """
         import b, c
         def f(): return b.get()
@@ -269,6 +282,9 @@ MATTER_IN_A_MODULE = {
         from numpy.random import seed
         def prepare(): seed(«1|2»)
         prepare()""",
+    "constant in a query": "K = «1|2»\ndef f(table): return table.query('a > @K')",
+    "function in a formula": "def scale(x): return «1|2»\ndef f(ols, table): return ols('y ~ scale(x)', table)",
+    "member of a set that was read": "K = list(set(open('k.txt').read()))\ndef f(): return K\n# k.txt\na«b|c»",
     "initializer": "T = None\ndef start():\n global T\n T = «1|2»\ndef f(): return T",
     "globals()": "def g(): return «1|2»\ndef f(name): return globals()[name]()",
     "definition of a volatile value": "import time\nT = time.time() + «1|2»\ndef f(): return T",
@@ -347,6 +363,11 @@ HARMLESS_ANYWHERE = {
 # A slot makes these again on import, so what became of them in the driver does not count.
 HARMLESS_IN_A_MODULE = {
     "time stamp": "import time, os\nT = time.time()\nNAME = f'{T}-{os.getpid()}'\ndef f(): return NAME",
+    "order of a set that was read": """
+        K = list(set(map(int, open('k.txt').read().split())))
+        def f(): return K
+        # k.txt
+        «0 8|8 0»""",
     "time from a function": "import time\ndef now(): return time.time_ns()\nT = now()\ndef f(): return T",
     "time as a default": "import time\ndef f(t=time.time_ns()): return t",
     "unseeded generator": "import numpy\nR = numpy.random.default_rng()\nW = R.random(3)\ndef f(): return R, W",

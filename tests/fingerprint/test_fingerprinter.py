@@ -64,7 +64,7 @@ def f(x, width=3):
 """
 PROJECTS = {
     "module": ({"a.py": VARIED + "ORDER = ORDERED"}, "03d694e5bfbba7d5913e13bf034d25fd"),
-    "script": ({"pipeline.py": VARIED + "ORDER = sorted(ORDERED)"}, "4bf4a61295d530f1ded5e9e601ff4216"),
+    "script": ({"pipeline.py": VARIED + "ORDER = sorted(ORDERED)"}, "90606e2cd5eebee97748f7850c8fba8e"),
 }
 PRINT = """
 import pathlib, teamster.fingerprint
@@ -125,6 +125,9 @@ def test_files_are_found_wherever_code_holds_them(file):
         ("import os\ndef f(): return os.environ['A']", "f uses environment variables"),
         ("import teamster as tm\ndef f(): tm.shell('./a.sh')", "f runs other programs"),
         ("G = [(x for x in 'a')]\ndef f(): return G", "G[0] is a generator"),
+        ("def f(): return open('pipeline.py').read()", "f names the file pipeline.py"),
+        ("import pathlib\nP = pathlib.Path('pipeline.py')\ndef f(): return P", "P names the file pipeline.py"),
+        ("def f(cls): return cls.__subclasses__()", "f uses __subclasses__"),
         ("exec('def f(): return 1')", "f has no source to go by"),
     ],
 )
@@ -143,6 +146,15 @@ def test_what_is_not_followed_is_said(file, source, sentence):
 )
 def test_doubts_about_a_module_are_said(files, sentence):
     assert sentence in "\n".join(fingerprint(".", files).untracked)
+
+
+@pytest.mark.parametrize("index", range(5))
+def test_each_lambda_on_a_line_is_told_from_the_others(index):
+    bodies = ["1", "1.0", "2 * 3", "lambda: 1", "len(__name__)"]
+    together = f"f = [{', '.join(f'lambda: {body}' for body in bodies)}][{index}]"
+    found = fingerprint("one", {"pipeline.py": together})
+    assert found == fingerprint("two", {"pipeline.py": f"f = lambda: {bodies[index]}"})
+    assert found.untracked == []
 
 
 def test_plain_code_leaves_nothing_unsaid():

@@ -7,6 +7,7 @@ import enum
 import fractions
 import functools
 import pickle
+import random
 import re
 import threading
 import tracemalloc
@@ -18,6 +19,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
+import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -149,6 +152,16 @@ def test_hashes_are_equal_exactly_when_values_are_written_alike(one, other):
 
 def test_the_order_of_attributes_is_not_content():
     assert hash_value(Thing(a=1, b=2)) == hash_value(Thing(b=2, a=1))
+
+
+def test_using_a_value_does_not_change_its_hash():
+    matrix, vectorised = scipy.sparse.csr_matrix(([1.0], [0], [0, 1])), np.vectorize(abs, otypes=[int])
+    values = [matrix, vectorised, random.gauss, np.random.rand, scipy.stats.norm(0, 1)]
+    before = list(map(hash_value, values))
+    assert matrix.has_canonical_format
+    for call in (lambda: vectorised(1), random.gauss, np.random.rand, values[-1].rvs):
+        call()
+    assert list(map(hash_value, values)) == before
 
 
 def test_views_that_only_cloudpickle_knows_hash_by_content():

@@ -115,4 +115,6 @@ class Fingerprinter:
                 f"Installed packages are not followed: {', '.join(packages)}. To follow one, name it in "
                 "Pipeline(track=[...])."
             )
-        return CodeFingerprint(combine([own, digest]), parts, sorted(whole.files | node.files), untracked)
+        root = self._follower.root
+        files = sorted(whole.files | node.files, key=lambda file: str(file).removeprefix(f"{root}/"))  # as after a move
+        return CodeFingerprint(combine([own, digest]), parts, files, untracked)

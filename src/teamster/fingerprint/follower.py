@@ -12,7 +12,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from teamster.fingerprint.graph import Graph, Node, combine
-from teamster.fingerprint.imported import Imported, note_external
+from teamster.fingerprint.imported import Imported, note_external, note_files_named
 from teamster.fingerprint.live import LiveHasher
 from teamster.fingerprint.lookup import Lookup
 from teamster.fingerprint.modules import Module
@@ -145,6 +145,7 @@ class Follower:
             meanings = self.imported.link(node, label, None, [use for use in reading.uses if use.module], live=False)
             found = (self._link_global(node, label, variables, use) for use in reading.uses if not use.module)
             meanings += sorted({meaning for each in found for meaning in each})
+        note_files_named(node, label, reading.texts if reading.reads_files else ())
         node.parts.append((label, combine([reading.digest, *meanings])))
 
     def _link_global(self, node: Node, label: str, variables: Namespace, use: Use) -> list[str]:
@@ -169,6 +170,7 @@ class Follower:
     def variable(self, name: str, value: object) -> Node:
         def build(node: Node) -> None:
             node.parts.append((name, LiveHasher(self, node, name).digest(value)))
+            note_files_named(node, name, [value])
 
         self._variables[id(value)] = value  # so that the id stays its own
         return self._graph.node(("variable", name, id(value)), build)

@@ -14,6 +14,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from pathlib import PurePath
 
 from teamster.fingerprint.graph import Graph, Node, combine
 from teamster.fingerprint.lookup import External, Lookup, Opaque, Place, Symbol
@@ -26,9 +27,10 @@ from teamster.values.files import File, digest_file
 from teamster.values.names import is_standard
 
 _DYNAMIC = re.compile(
-    r"builtins\.(eval|exec|__import__)|importlib\.(import_module|util\..*)|runpy\..*|sys\.modules.*|ctypes\..*DLL"
+    r"builtins\.(eval|exec|__import__|__subclasses__)|importlib\.(import_module|util\..*)|runpy\..*|sys\.modules.*|ctypes\..*DLL"
 )
 _RUNS_PROGRAMS = re.compile(r"subprocess\.(run|call|check_.*|Popen)|os\.(system|popen)|teamster\.(shell|mpi)")
+_FILE_NAME = re.compile(r"[^\0\n]{1,500}\.\w{1,8}")
 # Of what a module may set up in Python itself on import, only these can change a result.
 _STANDARD_SETTINGS = re.compile(r"os\.(environ|putenv|chdir).*|(random|decimal|locale|csv|time)\..*")
 _HARMLESS_SETTINGS = re.compile(r"matplotlib\.use|pandas\.options\.display\..*")
@@ -102,8 +104,10 @@ class Imported:
         for statement in symbol.statements:
             for part, reading in _pieces(statement, name, label):
                 meanings = self.link(node, part, module, reading.uses, live)
+                if reading.reads_files and module.is_definition(name):
+                    note_files_named(node, part, reading.texts)
                 digests.setdefault(part, []).extend([reading.digest, *meanings])
-        node.parts += [(part, combine(pieces)) for part, pieces in digests.items()]
+        node.parts += [(part, combine(pieces)) for part, pieces in digests.items() if pieces]
         for writer in module.writers(name):
             node.edges.update(self.symbol(module, bound, live) for bound in writer.binds)
         if name.startswith("__") and name not in module.bindings:
@@ -174,6 +178,16 @@ def note_external(node: Node, label: str, dotted: str) -> None:
         node.untracked.add(f"{label} runs other programs, which are not followed. Pass a script as a tm.File.")
     elif is_environment(dotted):
         node.untracked.add(f"{label} uses environment variables: those read while a task runs are not tracked.")
+
+
+def note_files_named(node: Node, label: str, texts: Iterable[object]) -> None:
+    """A plain path that should have been a `tm.File` is the likeliest way to a stale result."""
+    for text in texts:
+        if isinstance(text, str | PurePath) and _FILE_NAME.fullmatch(str(text)) and os.path.isfile(text):
+            node.untracked.add(
+                f"{label} names the file {text}. Its content counts only as a tm.File in an argument, a variable "
+                "outside the function or a result."
+            )
 
 
 def _pieces(statement: Statement, name: str, label: str) -> Iterator[tuple[str, Reading]]:

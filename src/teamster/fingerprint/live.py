@@ -61,6 +61,8 @@ class LiveHasher(Hasher):
     def parts_of(self, value: Any) -> Parts:
         kind = type(value)
         package = str(kind.__module__).partition(".")[0]
+        if type(value) is Parts:  # taken apart by the caller
+            return value
         if issubclass(kind, ModuleType):
             self._follower.module(value, self._node, self._label)
             return Parts("module", [value.__name__])
@@ -122,7 +124,7 @@ class LiveHasher(Hasher):
         return named_parts("wrapper", {"": maker.partition("._")[0], "__wrapped__": wrapped, **kept})
 
     def counts(self, owner: object, name: str, value: object) -> bool:
-        if name in _COPIED:
+        if name in _COPIED or not super().counts(owner, name, value):
             return False
         if not self._remade:
             return True

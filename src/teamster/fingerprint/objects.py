@@ -20,9 +20,7 @@ _GENERATED = frozenset(
     | {"__weakref__", "__dict__"}
 )
 # Where libraries keep the fields that a class declares.
-_DECLARED = frozenset(
-    {"__slots__", "__pydantic_fields__", "__attrs_attrs__", "__struct_fields__", "__struct_defaults__"}
-)
+_DECLARED = ("__slots__", "__pydantic_fields__", "__attrs_attrs__", "__struct_fields__", "__struct_defaults__")
 
 
 def members_of(cls: type, is_written: Callable[[FunctionType], bool]) -> dict[str, object]:
@@ -35,6 +33,7 @@ def members_of(cls: type, is_written: Callable[[FunctionType], bool]) -> dict[st
         options = vars(cls)["__dataclass_params__"]
         members["__dataclass_params__"] = (options.init, options.repr, options.eq, options.order, options.frozen)
         members["__dataclass_fields__"] = [_field(field) for field in vars(cls)["__dataclass_fields__"].values()]
+    members |= {name: getattr(cls, name) for name in _DECLARED if name in dir(cls) or name in dir(type(cls))}
     for name, value in sorted(vars(cls).items()):
         if name in _GENERATED or name in choices or isinstance(value, MemberDescriptorType | GetSetDescriptorType):
             continue
@@ -44,7 +43,7 @@ def members_of(cls: type, is_written: Callable[[FunctionType], bool]) -> dict[st
         if written or (functions and not name.startswith("_")):
             members[name] = (type(value).__name__, *functions)
         elif name.startswith("_") and name.endswith("_"):
-            if name in _DECLARED or (name.startswith("__") and type(value) in (int, float, str)):
+            if name.startswith("__") and type(value) in (int, float, str) and name not in _DECLARED:
                 members[name] = value
         elif not functions and type(value).__name__ != "_tuplegetter":
             members[name] = value

@@ -5,17 +5,19 @@ from __future__ import annotations
 import ast
 import dataclasses
 import inspect
+import sys
 from types import FunctionType, ModuleType
 from typing import Any
 
 from teamster.fingerprint.graph import Node
-from teamster.fingerprint.imported import add_named_inputs
+from teamster.fingerprint.imported import add_named_inputs, note_files_named
 from teamster.fingerprint.live import CodeFollower, LiveHasher, defaults_of
 from teamster.fingerprint.lookup import Symbol
 from teamster.fingerprint.modules import Module, Statement
 from teamster.fingerprint.objects import functions_in, unmarked
 from teamster.fingerprint.origins import Origins, origins_of
 from teamster.fingerprint.scopes import Definition, Function
+from teamster.values.hashing import Parts
 
 
 def add_remade(follower: CodeFollower, node: Node, symbol: Symbol, value: Any) -> None:
@@ -39,7 +41,10 @@ def add_remade(follower: CodeFollower, node: Node, symbol: Symbol, value: Any) -
     elif origins.self_contained and origins.makes_sets and not isinstance(value, set | frozenset):
         pass  # it may have the order of a set, which differs between processes
     else:
+        if type(value) in (list, tuple, dict) and any(map(_has_the_order_of_a_set, statements)):
+            value = Parts("in no order", value.items() if type(value) is dict else value, ordered=False)
         _add_value(follower, node, label, value)
+        note_files_named(node, label, [value])
         if _was_reassigned(statements, value) and not module.writers(name) and not module.stars:
             node.untracked.add(
                 f"{label} was changed after import. Tasks import {module.name} afresh, and see the change only "
@@ -109,10 +114,33 @@ def _goes_by(value: object, label: str) -> bool:
     return callable(value) and label == f"{getattr(value, '__module__', '')}.{getattr(value, '__qualname__', '')}"
 
 
+def _has_the_order_of_a_set(statement: Statement) -> bool:
+    def is_set(node: ast.expr) -> bool:
+        match node:
+            case ast.Name(name):
+                return isinstance(vars(sys.modules[statement.module.name]).get(name), set | frozenset)
+            case ast.BinOp(left=inner) | ast.Call(ast.Attribute(inner, "union" | "intersection" | "difference")):
+                return is_set(inner)
+            case ast.Call(ast.Name("set" | "frozenset")) | ast.Set() | ast.SetComp():
+                return True
+        return False
+
+    match getattr(statement.node, "value", None):
+        case ast.Call(ast.Name("list" | "tuple"), [source]):
+            return is_set(source)
+        case ast.ListComp(generators=loops) | ast.DictComp(generators=loops):
+            return is_set(loops[0].iter)
+    return False
+
+
 def _is_cache(module: Module, name: str) -> bool:
     """A variable that a function both fills and reads, and that nothing fills on import."""
     readings = [writer.reading for writer in module.writers(name)]
-    reads = any(use.chain[:1] == (name,) and not use.write_only for reading in readings for use in reading.uses)
+    reads = any(
+        use.chain[:1] == (name,) and not use.write_only and not use.searched
+        for reading in readings
+        for use in reading.uses
+    )
     return reads and not module.fillers(name)
 
 

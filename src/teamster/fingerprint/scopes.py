@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -68,6 +69,35 @@ def absolute(module: str, level: int, package: str) -> str:
     if not level:
         return module
     return ".".join(filter(None, [package.rsplit(".", level - 1)[0], module]))
+
+
+def imported_by_call(call: ast.Call, package: str) -> str:
+    """The module in `import_module("a.b")`, the package in `import_module(f"a.{name}")`, or nothing."""
+    if (chain_of(call.func) or ("",))[-1] not in ("import_module", "__import__"):
+        return ""
+    match call.args[:1]:
+        case [ast.Constant(str(module))]:
+            pass
+        case [ast.JoinedStr([ast.Constant(str(start)), *_]) | ast.BinOp(ast.Constant(str(start)))]:
+            module = start.rpartition(".")[0] or ("." if start.startswith(".") else "")
+        case _:
+            return ""
+    return absolute(module.lstrip("."), len(module) - len(module.lstrip(".")), package)
+
+
+def names_in_text(call: ast.Call) -> Iterator[str]:
+    """Names that a library looks up in its caller's globals: `query("a > @LIMIT")`, `ols("y ~ scale(x)")`."""
+    called = getattr(call.func, "attr", getattr(call.func, "id", ""))
+    for argument in (*call.args[:1], *(keyword.value for keyword in call.keywords if keyword.arg == "formula")):
+        for piece in argument.values if isinstance(argument, ast.JoinedStr) else [argument]:
+            if not isinstance(piece, ast.Constant) or not isinstance(text := piece.value, str):
+                continue
+            if called == "evaluate" or (called == "eval" and isinstance(call.func, ast.Name)):
+                yield from re.findall(r"(?<![\w.])[^\W\d]\w*", text)
+            elif called in ("query", "eval"):
+                yield from re.findall(r"@(\w+)", text)
+            elif "~" in text:
+                yield from re.findall(r"(?<![\w.])(\w+)\(", text)
 
 
 def walk_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:

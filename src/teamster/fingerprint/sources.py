@@ -12,6 +12,7 @@ from types import CodeType
 
 from teamster.fingerprint.lookup import parse
 from teamster.fingerprint.scopes import Function
+from teamster.values.names import bytecode
 from teamster.values.project import source_of
 
 Syntax = Function | ast.Lambda
@@ -31,12 +32,12 @@ class _Source:
             with warnings.catch_warnings(action="ignore"):
                 self._compiled = set(_codes(compile(text, file, "exec", flags, dont_inherit=True)))
 
-    def find(self, code: CodeType) -> list[Syntax]:
+    def find(self, code: CodeType) -> Syntax | None:
         if self._compiled is not None and code not in self._compiled:
-            return []
+            return None
         nodes = self._nodes.get((code.co_name, code.co_firstlineno), [])
         if len(nodes) < 2:
-            return nodes
+            return nodes[0] if nodes else None
         spans = [
             ((line, column), (end_line, end_column))
             for line, end_line, column, end_column in code.co_positions()
@@ -50,7 +51,15 @@ class _Source:
             return sum(start <= first and last <= end for first, last in spans), start
 
         best = max(nodes, key=fit)
-        return [best] if fit(best)[0] else []
+        # Python 3.12 gives no position to a lambda that only returns a constant.
+        return best if fit(best)[0] else next((node for node in nodes if _compiles_to(node, code)), None)
+
+
+def _compiles_to(node: Syntax, code: CodeType) -> bool:
+    if not isinstance(node, ast.Lambda):
+        return False
+    made = compile(ast.Expression(node), code.co_filename, "eval").co_consts
+    return any(isinstance(each, CodeType) and repr(bytecode(each)) == repr(bytecode(code)) for each in made)
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:
@@ -70,8 +79,8 @@ class Sources:
             key = (code.co_filename, flags, where)
             if key not in self._sources:
                 self._sources[key] = _load(*key)
-            if (source := self._sources[key]) and (nodes := source.find(code)):
-                return nodes[0]
+            if (source := self._sources[key]) and (node := source.find(code)):
+                return node
         return None
 
 

@@ -21,11 +21,12 @@ from teamster.fingerprint.scopes import (
     Comprehension,
     Function,
     Scope,
-    absolute,
     base_of,
     chain_of,
     does_nothing,
+    imported_by_call,
     imports_of,
+    names_in_text,
     parameters_of,
     scope_of,
 )
@@ -41,7 +42,9 @@ _BLIND_TO_HINTS = frozenset(
     {"abstractmethod", "cache", "cached_property", "classmethod", "contextmanager", "jit", "lru_cache", "njit"}
     | {"property", "setter", "staticmethod", "wraps"}
 )
-_READS_FILES = re.compile(r"open|load.*|read.*|r?glob|iterdir|exists|is_file|is_dir|stat|fromfile|genfromtxt|File")
+_READS_FILES = re.compile(
+    r"open.*|load.*|(im)?read.*|r?glob|iterdir|exists|is_file|is_dir|stat|fromfile|genfromtxt|File"
+)
 _DEEPEST_CALLS = 30_000  # generated formulas nest as deep as the parser allows
 
 
@@ -53,6 +56,7 @@ class Use(NamedTuple):
     write_only: bool = False  # as `cache` in `cache[key] = value`
     deferred: bool = False  # not evaluated until a function is called
     returned: bool = False
+    searched: bool = False  # as `known` in `key in known`
     arguments: int | None = None  # how many it is called with
 
 
@@ -158,7 +162,9 @@ class _Reader:
         self, chain: Chain, *, changes: bool = False, write_only: bool = False, arguments: int | None = None
     ) -> None:
         for use in self._uses(chain):
-            self._reading.uses.add(Use(use.chain, use.module, write_only, self._depth > 0, self._returning, arguments))
+            self._reading.uses.add(
+                Use(use.chain, use.module, write_only, self._depth > 0, self._returning, arguments=arguments)
+            )
             if changes and use.module is None:
                 self._reading.changes.add(chain[0])
 
@@ -191,6 +197,15 @@ class _Reader:
         if base := base_of(node.target):
             self._use(base)
         self._fields(node)
+
+    def _compare(self, node: ast.Compare) -> None:
+        match node:
+            case ast.Compare(left, [ast.In() | ast.NotIn() as operator], [ast.Name(name)]):
+                self._emit([left, operator, name])
+                for use in self._uses((name,)):
+                    self._reading.uses.add(use._replace(deferred=self._depth > 0, searched=True))
+            case _:
+                self._fields(node)
 
     def _constant(self, node: ast.Constant) -> None:
         if isinstance(node.value, str):
@@ -239,6 +254,10 @@ class _Reader:
             self._emit(marked[0] if marked else "task")
             return
         self._words.append("call")
+        for name in names_in_text(node):
+            self._use((name,))
+        if getattr(node.func, "attr", "") == "__subclasses__":
+            self._reading.uses.add(Use(("__subclasses__",), "builtins", deferred=True))
         self._reading.reads_files |= bool(
             _READS_FILES.fullmatch(getattr(node.func, "attr", getattr(node.func, "id", "")))
         )
@@ -249,8 +268,8 @@ class _Reader:
             if changes:
                 self._use(chain, changes=True, write_only=discarded, arguments=arguments)
             self._reading.makes_sets |= chain in (("set",), ("frozenset",))
-            if chain[-1] in ("import_module", "__import__") and node.args:
-                self._imported_by_name(node.args[0])
+            if module := imported_by_call(node, self._package):
+                self._reading.uses.add(Use((), module, deferred=self._depth > 0))
         else:
             if isinstance(node.func, ast.Attribute) and node.func.attr in _CHANGING_METHODS:
                 self._reading.changes.update(
@@ -259,17 +278,6 @@ class _Reader:
             self._emit(node.func)
         self._emit(node.args)
         self._emit(node.keywords)
-
-    def _imported_by_name(self, name: ast.expr) -> None:
-        match name:
-            case ast.Constant(value=str(module)):
-                pass
-            case ast.JoinedStr(values=[ast.Constant(value=str(start)), *_]) | ast.BinOp(ast.Constant(str(start))):
-                module = start.rpartition(".")[0] or ("." if start.startswith(".") else "")
-            case _:
-                return
-        if module := absolute(module.lstrip("."), len(module) - len(module.lstrip(".")), self._package):
-            self._reading.uses.add(Use((), module, deferred=self._depth > 0))
 
     def _names_task(self, node: ast.expr) -> bool:
         chain = chain_of(node)
@@ -282,8 +290,14 @@ class _Reader:
         likely = any(keyword.arg is None or keyword.arg in RESOURCE_CHECKS for keyword in node.keywords)
         return (likely or (chain_of(node.func) or ("",))[-1] == "task") and self._names_task(node.func)
 
-    def _only_marks_a_task(self, node: object) -> bool:
-        return isinstance(node, ast.stmt) and marks_a_task(node, self._calls_task)
+    def _only_marks_a_task(self, statement: object) -> bool:
+        """`f = tm.task(...)(f)`, or the same without the assignment."""
+        match statement:
+            case ast.Assign([ast.Name(name)], ast.Call(args=[ast.Name(marked)]) as call) if name == marked:
+                return self._calls_task(call)
+            case ast.Expr(ast.Call(args=[ast.Name()]) as call):
+                return self._calls_task(call)
+        return False
 
     # Definitions
 
@@ -331,16 +345,6 @@ class _Reader:
         self._words.append(")")
 
 
-def marks_a_task(statement: ast.stmt, calls_task: Callable[[ast.Call], bool]) -> bool:
-    """`f = tm.task(...)(f)`, or the same without the assignment."""
-    match statement:
-        case ast.Assign([ast.Name(name)], ast.Call(args=[ast.Name(marked)]) as call) if name == marked:
-            return calls_task(call)
-        case ast.Expr(ast.Call(args=[ast.Name()]) as call):
-            return calls_task(call)
-    return False
-
-
 _SPECIAL: dict[type, Callable[[_Reader, Any], None]] = {
     ast.AnnAssign: _Reader._annotated,
     ast.AsyncFunctionDef: _Reader._function,
@@ -348,6 +352,7 @@ _SPECIAL: dict[type, Callable[[_Reader, Any], None]] = {
     ast.AugAssign: _Reader._augmented,
     ast.Call: _Reader._call,
     ast.ClassDef: _Reader._class,
+    ast.Compare: _Reader._compare,
     ast.Constant: _Reader._constant,
     ast.Expr: _Reader._expression,
     ast.FunctionDef: _Reader._function,

@@ -1,4 +1,4 @@
-"""What NumPy and pandas values consist of, whatever their layout in memory. Imported only when one turns up."""
+"""What arrays, tables and tensors consist of, whatever their layout in memory. Imported only when one turns up."""
 
 from __future__ import annotations
 
@@ -91,3 +91,19 @@ def pandas_content(value: Any) -> dict[str, object] | None:
 
 def _values(column: Any) -> object:
     return column.to_numpy() if isinstance(column.dtype, sys.modules["numpy"].dtype) else column.array
+
+
+def torch_content(value: Any) -> dict[str, object] | None:
+    """The named parts of a dense tensor, whose pickle holds a memory address; None for anything else."""
+    torch = sys.modules["torch"]
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided:
+        return None
+    if value.is_quantized or value.is_meta or value.is_nested:
+        return None
+    flat = value.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
+    flat = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
+    parts = {"__class__": type(value), "dtype": str(value.dtype), "shape": tuple(value.shape)}
+    return parts | {"requires_grad": value.requires_grad, "data": flat.view(torch.uint8).numpy()}
+
+
+CONTENT = {"numpy": numpy_content, "pandas": pandas_content, "torch": torch_content}

@@ -30,6 +30,10 @@ _encode = msgspec.msgpack.Encoder().encode
 _ATOMS = frozenset({int, float, str, bool, type(None)})
 _SEQUENCES: dict[type, bytes] = {tuple: b"\xc1(", list: b"\xc1["}  # MessagePack never uses the byte C1
 _DIGEST = b"\xc1#"
+# `random.gauss` and SciPy's distributions hold these, whose state is different in every process.
+_SHARED_GENERATORS = (("random", "_inst"), ("numpy.random.mtrand", "_rand"))
+# Attributes that libraries fill in as a value is used: sparse matrices, and `numpy.vectorize`.
+_SCRATCH = frozenset({"_has_sorted_indices", "_has_canonical_format", "_ufunc"})
 _DEEPEST = 1_000_000
 _MOST_REVISITS = 20_000
 
@@ -224,6 +228,9 @@ class Hasher:
             return Parts("set of a subclass", (kind, frozenset(value), getattr(value, "__dict__", None)))
         if issubclass(kind, tuple) and hasattr(kind, "_fields") and not getattr(value, "__dict__", None):
             return named_parts("namedtuple", {"__class__": kind, **dict(zip(kind._fields, value, strict=False))})
+        for module, name in _SHARED_GENERATORS:
+            if value is getattr(sys.modules.get(module), name, self):
+                return Parts("generator of", [module])
         return self._array_parts(value) or self._reduced(value)
 
     def _relative(self, path: str) -> str:
@@ -232,33 +239,37 @@ class Hasher:
                 return path[len(prefix) :] if path != prefix else "./"
         return path
 
-    def _by_name(self, code: Any) -> Parts:
-        name = code_name(code)
+    def _note_name(self, name: str) -> None:
         if self._on_name and not is_standard(name):
             self._on_name(name)
-        if isinstance(code, type) or ("<" not in name and not code.__closure__):
+
+    def _by_name(self, code: Any) -> Parts:
+        name = code_name(code)
+        self._note_name(name)
+        if isinstance(code, type) or "<" not in name:
             return Parts("name", [name])
         # The name of a lambda or a closure does not tell it from its siblings.
         parts = {"__name__": name, "__defaults__": code.__defaults__, "__kwdefaults__": code.__kwdefaults__}
         parts |= captured_by(code)
         module = str(code.__globals__.get("__name__"))
-        if "<" in code.__code__.co_qualname and (is_script(module) or file_of(sys.modules.get(module))):
-            used = {name: code.__globals__[name] for name in names_in(code.__code__) if name in code.__globals__}
-            parts["__code__"] = code.__code__
-            parts |= {name: value for name, value in used.items() if is_script(module) or callable(value)}
-        elif "<" not in name:  # a decorated function that is pickled by name
-            return Parts("name", [name])
+        if is_script(module) or file_of(sys.modules.get(module)):
+            names = names_in(code.__code__)
+            used = {name: code.__globals__[name] for name in names if name in code.__globals__ and name[:2] != "__"}
+            parts |= {"__code__": code.__code__, **used}
+            for imported in filter(file_of, used.values()):
+                for attribute in vars(imported).keys() & names:
+                    self._note_name(f"{imported.__name__}:{attribute}")
         return named_parts("closure", parts)
 
     def _array_parts(self, value: object) -> Parts | None:
         packages = {str(base.__module__).partition(".")[0] for base in type(value).__mro__}
-        if "numpy" not in packages and "pandas" not in packages:
-            return None
-        from teamster.values import arrays
+        for package in ("torch", "pandas", "numpy"):
+            if package in packages:
+                from teamster.values.arrays import CONTENT
 
-        package = "pandas" if "pandas" in packages else "numpy"
-        content = arrays.pandas_content(value) if package == "pandas" else arrays.numpy_content(value)
-        return None if content is None else named_parts(package, content)
+                content = CONTENT[package](value)
+                return None if content is None else named_parts(package, content)
+        return None
 
     def _reduced(self, value: Any) -> Parts:
         """Take an object apart as pickle would."""
@@ -267,11 +278,12 @@ class Hasher:
         except Exception as error:
             return self.unhashable(value, error)
         if isinstance(reduced, str):  # pickled by name
-            owner = getattr(value, "__module__", None) or type(value).__module__
+            owner = getattr(value, "__module__", None)
+            owner = owner if isinstance(owner, str) else type(value).__module__
             if self._on_code and hasattr(value, "__wrapped__"):
                 return Parts("code", [self._on_code(value).hex()])
-            if self._on_name and hasattr(value, "__wrapped__"):
-                self._on_name(code_name(value))
+            if hasattr(value, "__wrapped__"):
+                self._note_name(code_name(value))
             return Parts("global", ["" if is_script(owner) else owner.partition("._")[0], reduced])
         padded: list[Any] = [*reduced, None, None, None]
         maker, arguments, state, items, pairs = padded[:5]
@@ -293,7 +305,7 @@ class Hasher:
 
     def counts(self, owner: object, name: str, value: object) -> bool:
         """Whether an attribute is part of its owner's content."""
-        return True
+        return name not in _SCRATCH
 
     def unhashable(self, value: object, error: Exception) -> Parts:
         where = self.where()
@@ -337,7 +349,7 @@ def _reduce(value: Any) -> Any:
         return reducer(value)
     try:
         return value.__reduce_ex__(4)
-    except TypeError:
+    except Exception:
         import cloudpickle  # it knows dict views, mapping proxies and more
 
         if reducer := cloudpickle.Pickler.dispatch_table.get(type(value)):
