@@ -14,9 +14,16 @@ if TYPE_CHECKING:
     from teamster.model.errors import TeamsterError as TeamsterError
     from teamster.model.pool import Pool as Pool
     from teamster.model.resources import task as task
+    from teamster.pipeline.definition import Pipeline as Pipeline
+    from teamster.pipeline.definition import read as read
+    from teamster.pipeline.targets import Target as Target
+    from teamster.pipeline.targets import cross as cross
+    from teamster.pipeline.targets import each as each
     from teamster.tasks.cluster import Cluster as Cluster
     from teamster.values.files import File as File
+    from teamster.values.formats import Format as Format
     from teamster.worker.context import context as context
+    from teamster.worker.shell import mpi as mpi
     from teamster.worker.shell import shell as shell
 
 __version__ = "0.1.0"
@@ -26,13 +33,20 @@ _HOMES = {
     "Cluster": "tasks.cluster",
     "ConfigError": "model.errors",
     "File": "values.files",
+    "Format": "values.formats",
     "NoPoolFits": "model.errors",
+    "Pipeline": "pipeline.definition",
     "PipelineFailed": "model.errors",
     "Pool": "model.pool",
     "PoolFailed": "model.errors",
+    "Target": "pipeline.targets",
     "TaskDied": "model.errors",
     "TeamsterError": "model.errors",
     "context": "worker.context",
+    "cross": "pipeline.targets",
+    "each": "pipeline.targets",
+    "read": "pipeline.definition",
+    "mpi": "worker.shell",
     "shell": "worker.shell",
     "task": "model.resources",
 }

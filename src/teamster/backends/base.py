@@ -139,6 +139,8 @@ class Backend(ABC):
     """The keys of `[site]`. A backend adds its own to these, which the fleet reads."""
     worker_overhead: int = 256 * MIB
     """Memory that a fitted job adds for the worker itself. `describe` may change it."""
+    one_job: ClassVar[bool] = False
+    """Whether there is no queue: one job has all that `describe` tells of, and stands for every pool."""
     spans_nodes: ClassVar[bool] = False
     """Whether a job may have more than one node."""
     gives_gpu_ids: bool = True

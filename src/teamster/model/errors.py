@@ -9,6 +9,10 @@ class TeamsterError(Exception):
     """The base of every error of Teamster's own."""
 
 
+class TeamsterWarning(UserWarning):
+    """A request is met only in part, or something is amiss that does not stop the work."""
+
+
 class ConfigError(TeamsterError):
     """A setting or a request is wrong."""
 

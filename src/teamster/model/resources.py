@@ -34,6 +34,7 @@ RESOURCE_CHECKS: dict[str, fields.Check] = {
     "dedicated": fields.flag,
     "job_name": fields.line,
     "options": fields.several(fields.line),
+    "echo": fields.flag,
 }
 _ATTRIBUTE = "__teamster_request__"
 
@@ -57,6 +58,8 @@ class Resources:
     dedicated: bool = False
     job_name: str | None = None
     options: tuple[str, ...] = ()
+    echo: bool | None = None
+    """Whether output also goes to the driver. Unless set, that of ranks does."""
 
     @property
     def needs_new_process(self) -> bool:

@@ -30,10 +30,10 @@ _imported_source: dict[str, bytes] = {}
 
 def is_project_file(path: object) -> bool:
     """Python source outside the standard library, installed packages and Teamster. Editable installs count."""
-    return isinstance(path, str) and path.endswith(".py") and not _is_installed(path)
+    return isinstance(path, str) and path.endswith(".py") and not is_installed(path)
 
 
-def _is_installed(path: str) -> bool:
+def is_installed(path: str) -> bool:
     return path.startswith(_NOT_PROJECT) or "/site-packages/" in path or "/dist-packages/" in path
 
 
@@ -51,10 +51,10 @@ def source_of(path: str) -> bytes:
     return _imported_source[path] if path in _imported_source else _read(path)
 
 
-def remember(path: str) -> None:
-    """Note that this process runs the file as it is now."""
+def remember(path: str, source: bytes | None = None) -> None:
+    """Note that this process runs the file as it is now, or else `source` in its place."""
     try:
-        _imported_source[path] = _read(path)
+        _imported_source[path] = _read(path) if source is None else source
     except OSError:  # the import will say so, or it comes from an archive
         _imported_source.pop(path, None)
     ImportWatcher.changes += 1
@@ -90,7 +90,7 @@ class ImportWatcher:
 
     @staticmethod
     def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name in sys.stdlib_module_names or (path and all(_is_installed(f"{folder}/") for folder in path)):
+        if name in sys.stdlib_module_names or (path and all(is_installed(f"{folder}/") for folder in path)):
             return None
         spec = PathFinder.find_spec(name, path, target)
         if spec and spec.origin and is_project_file(spec.origin):
@@ -104,3 +104,9 @@ def watch_imports() -> None:
         for module in list(sys.modules.values()):
             if path := file_of(module):
                 remember(path)
+
+
+def search_path() -> list[str]:
+    """The folders on `sys.path` that are the project's."""
+    folders = (os.path.abspath(folder) for folder in sys.path if isinstance(folder, str))
+    return [folder for folder in dict.fromkeys(folders) if os.path.isdir(folder) and not is_installed(f"{folder}/")]

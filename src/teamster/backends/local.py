@@ -1,0 +1,107 @@
+"""This machine, as a batch system with one node and no queue."""
+
+import os
+import re
+import shlex
+import subprocess
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, ClassVar
+
+import psutil
+
+from teamster.backends.base import TAG_PATTERN, Backend, JobRequest, JobStatus, Refused
+from teamster.model import fields
+from teamster.model.site import Node, Queue, Site
+from teamster.model.units import parse_memory
+
+
+class Local(Backend):
+    name = "local"
+    one_job = True
+    site_checks: ClassVar = {**Backend.site_checks, "cores": fields.at_least(1), "memory": parse_memory}
+
+    def __init__(self, site: Mapping[str, Any], submit_via: str | None = None, where: str = "[site]") -> None:
+        super().__init__(site, submit_via, where)
+        self._children: list[subprocess.Popen[bytes]] = []
+        self._jobs: dict[psutil.Process, str] = {}
+        self._has_looked_around = False
+        self._devices: list[str] | None = None
+
+    def describe(self) -> Site:
+        usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        cores, memory = self.site.get("cores", usable), self.site.get("memory", psutil.virtual_memory().total)
+        return Site({"": Queue((Node(cores, memory, len(self._gpus()), number=1),))})
+
+    def _gpus(self) -> list[str]:
+        if self._devices is None:
+            listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+            if listed is None:
+                with suppress(OSError, subprocess.SubprocessError):
+                    query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+                    listed = subprocess.run(query, capture_output=True, text=True, check=True, timeout=30).stdout
+            self._devices = [device for device in (listed or "").replace(",", " ").split() if device != "-1"]
+        return self._devices
+
+    def script(self, request: JobRequest) -> str:
+        return f"#!/bin/sh\ncd {shlex.quote(str(request.directory))}\nexec {shlex.join(request.command)}\n"
+
+    def submit(self, request: JobRequest, script: Path) -> list[str]:
+        # The driver may itself be a task, or inside a job.
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("TEAMSTER_JOB")}
+        environment = inherited | {"TEAMSTER_STARTED": "", "CUDA_VISIBLE_DEVICES": ",".join(self._gpus())}
+        for index in range(request.count):
+            try:
+                with self.log_file(request, index).open("ab") as log:
+                    child = subprocess.Popen(
+                        request.command,
+                        stdin=subprocess.DEVNULL,
+                        stdout=log,
+                        stderr=log,
+                        cwd=request.directory,
+                        env=environment | {**request.env, "TEAMSTER_INDEX": str(index)},
+                        start_new_session=True,
+                    )
+            except OSError as error:
+                raise Refused(str(error), "never") from None
+            self._children.append(child)
+            self._jobs[psutil.Process(child.pid)] = request.tag
+        return [str(child.pid) for child in self._children[-request.count :]]
+
+    def poll(self) -> list[JobStatus]:
+        if not self._has_looked_around:  # for the jobs of earlier drivers
+            self._has_looked_around = True
+            for process in psutil.process_iter(["cmdline", "uids"]):
+                command = process.info["cmdline"] or [""]
+                ours = process.info["uids"] and process.info["uids"].real == os.getuid()
+                if ours and "teamster.worker" in command and re.fullmatch(TAG_PATTERN, command[-1]):
+                    self._jobs.setdefault(process, command[-1])
+        endings = {child.pid: child.poll() for child in self._children}
+        self._children = [child for child in self._children if endings[child.pid] is None]
+        listing = []
+        for process, tag in list(self._jobs.items()):
+            if _is_alive(process):
+                listing.append(JobStatus(str(process.pid), "running", "running", tag, array=tag))
+            elif process.pid not in endings or endings[process.pid] is not None:
+                status = endings.get(process.pid)
+                words = "ended" if status is None else f"signal {-status}" if status < 0 else f"exit status {status}"
+                listing.append(JobStatus(str(process.pid), "ended", words, tag, array=tag))
+                del self._jobs[process]
+        return listing
+
+    def cancel(self, ids: Sequence[str]) -> None:
+        for process in list(self._jobs):
+            if str(process.pid) in ids:
+                with suppress(psutil.Error):  # psutil checks that the pid has not been reused
+                    process.kill()
+
+    def log_file(self, request: JobRequest, index: int) -> Path:
+        return request.log_folder / f"{request.tag}.{index}.log"
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

@@ -1,0 +1,70 @@
+"""The jobs of earlier runs: taking them over, and cancelling them."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from teamster.backends.base import Backend, JobStatus
+from teamster.fleet import leases
+from teamster.fleet.fleet import Fleet
+from teamster.fleet.leases import Lease, SubmissionRecord
+from teamster.journal.folder import RunFolder
+from teamster.worker import contact as files
+
+
+def claim_abandoned(directory: Path, backends: Iterable[str]) -> list[Lease]:
+    """Take the leases of the runs that have no driver, and whose jobs are all on these backends."""
+    claimed = []
+    for folder, held in leases.leases_in(directory):
+        if not leases.is_live(held) and {record.backend for record in leases.submissions_of(folder)} <= {*backends}:
+            lease = Lease(folder)
+            if lease.take_over(held):
+                claimed.append(lease)
+    return claimed
+
+
+def adopt(
+    fleet: Fleet, folder: RunFolder, records: list[SubmissionRecord], listing: list[JobStatus], keep: float
+) -> int:
+    """Enter a claimed run's live jobs in the ledger, those of a changed pool only to be cancelled. Counts the rest."""
+    ledger, now = fleet.ledger, time.monotonic()
+    adopted = 0
+    for record, alive in _still_queued(records, listing):
+        pool = ledger.pools.get(record.shape.pool)
+        if pool is None or pool.max_tasks or record.recipe != fleet.recipes.digest(pool, record.shape):
+            ledger.strays += alive.values()
+            alive = {}
+        fleet.homes[record.tag] = folder
+        submission = ledger.enter(record.tag, record.shape, record.count, alive, now)
+        for job in submission.jobs:
+            job.id, job.spared_until = alive[job.index], now + max(keep, files.GRACE)
+        adopted += len(alive)
+    return adopted
+
+
+def _still_queued(
+    records: list[SubmissionRecord], listing: list[JobStatus]
+) -> Iterable[tuple[SubmissionRecord, dict[int, str]]]:
+    """Jobs are known by their tag alone: an id may have been given to someone else since."""
+    by_tag: defaultdict[str | None, dict[int, str]] = defaultdict(dict)
+    for status in listing:
+        if status.state != "ended":
+            by_tag[status.tag][status.index] = status.id
+    return [(record, by_tag[record.tag]) for record in records]
+
+
+def cancel_run(folder: RunFolder, backend_named: Callable[[str], Backend]) -> list[str]:
+    """Cancel what is left of a run's jobs, and return their ids. Raises `NoAnswer`."""
+    records = leases.submissions_of(folder)
+    # A job that starts in spite of all this leaves at once.
+    files.save(folder.contact, files.Contact(str(folder.path), closed=True))
+    cancelled = []
+    for name in {record.backend for record in records}:
+        backend = backend_named(name)
+        mine = [record for record in records if record.backend == name]
+        backend.watch(job_id for record in mine for job_id in record.ids)
+        if ids := [job_id for _, alive in _still_queued(mine, backend.poll()) for job_id in alive.values()]:
+            backend.cancel(ids)
+            cancelled += ids
+    return cancelled

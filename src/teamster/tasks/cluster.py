@@ -1,0 +1,156 @@
+"""The cluster, as users see it."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from teamster.model import fields
+from teamster.model.config import Config, anchored, find_config, load_config
+from teamster.model.errors import ConfigError
+from teamster.model.pool import Pool, read_pool
+from teamster.model.resources import Resources, check_request
+from teamster.model.units import parse_time
+from teamster.tasks import control
+from teamster.tasks.control import JobInfo
+from teamster.tasks.dask_face import DaskFace
+from teamster.tasks.driver import Driver
+from teamster.tasks.executor import Executor
+from teamster.tasks.gang import Gang
+from teamster.values import project
+
+
+class Cluster(Executor, DaskFace):
+    """A `concurrent.futures.Executor` that gets each task a job that fits it.
+
+    Settings that are left out come from the nearest `teamster.toml`. It starts when it is first given something to do.
+    """
+
+    def __init__(
+        self,
+        backend: str | None = None,
+        *,
+        pools: Mapping[str, Pool | Mapping[str, Any]] | None = None,
+        defaults: Mapping[str, Any] | None = None,
+        max_jobs: int | None = None,
+        host: str | list[str] | None = None,
+        interface: str | None = None,
+        directory: str | os.PathLike[str] | None = None,
+        keep: str | timedelta | None = None,
+        site: Mapping[str, Any] | None = None,
+        submit_via: str | None = None,
+        initializer: Callable[[], object] | str | None = None,
+        dashboard: bool | None = None,
+        **unknown: Any,
+    ) -> None:
+        settings = {name: value for name, value in locals().items() if name not in ("self", "unknown", "__class__")}
+        super().__init__(Driver(load_config(_project_folder(), settings | unknown)), {})
+
+    def put(self, value: Any) -> Any:
+        """A stand-in for a large argument, which is sent to each worker once. Tasks must not change the value."""
+        return self._driver.packer.share(value)
+
+    def gang(self, n: int, /, *, wait: str | timedelta | float | None = None, **resources: Any) -> Gang:
+        """`n` ranks in one job, each with `resources`. `wait` bounds the time until they are all there."""
+        request = check_request({**resources, "ranks": n}, "gang()")
+        patience = wait if wait is None or isinstance(wait, int | float) else parse_time(wait)
+        task = Resources(**{**self._driver.config.defaults, **request})
+        return Gang(self._driver, task, patience, lambda group: control.why_group(self._driver, group))
+
+    def add_pool(self, name: str, pool: Pool | None = None, /, **settings: Any) -> None:
+        """Declare another pool, as a `Pool` or by its settings."""
+        if name in self._driver.pools:
+            raise ConfigError(f"add_pool(): there is a pool {name!r} already; choose another name")
+        given = (vars(pool) if isinstance(pool, Pool) else fields.table(pool or {})) | settings
+        control.add_pool(self._driver, name, anchored(read_pool(name, given, f"add_pool({name!r})"), Path.cwd()))
+
+    def scale(self, n: int, pool: str | None = None) -> None:
+        """Hold `n` jobs in a pool, whatever the demand, until `adapt`."""
+        jobs = fields.checked({"n": n}, {"n": fields.at_least(0)}, "scale()")["n"]
+        control.scale(self._driver, control.pool_named(self._driver, pool, "scale()"), jobs)
+
+    def adapt(self, pool: str | None = None) -> None:
+        """Let a pool, or all of them, follow the demand again."""
+        control.adapt(self._driver, pool and control.pool_named(self._driver, pool, "adapt()"))
+
+    def wait_for_jobs(
+        self, n: int | None = None, pool: str | None = None, timeout: str | timedelta | float | None = None
+    ) -> None:
+        """Block until `n` jobs are connected: by default as many as `scale` and `min_jobs` ask for."""
+        patience = timeout if timeout is None or isinstance(timeout, int | float) else parse_time(timeout)
+        name = pool and control.pool_named(self._driver, pool, "wait_for_jobs()")
+        control.wait_for_jobs(self._driver, n, name, patience)
+
+    def jobs(self, pool: str | None = None) -> list[JobInfo]:
+        """The jobs that are pending or running."""
+        return control.jobs(self._driver, pool and control.pool_named(self._driver, pool, "jobs()"))
+
+    def why(self) -> str:
+        """What waits, and for what."""
+        return control.why(self._driver)
+
+    def script(self, pool: str | None = None, **resources: Any) -> str:
+        """What would be submitted for one job of a pool; in a fitted one, for a task with `resources`."""
+        name = control.pool_named(self._driver, pool, "script()")
+        return control.script(self._driver, name, check_request(resources, "script()"))
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Take no more tasks, and close once those that there are have finished."""
+        driver = self._driver
+        driver.refuse_new(cancel_futures)
+        if wait:
+            self._finish()
+        else:
+            driver.finish_at_exit = True
+            threading.Thread(target=self._finish, name="teamster-shutdown", daemon=True).start()
+
+    def _finish(self) -> None:
+        try:
+            self._driver.wait_for_tasks()
+        except BaseException as error:
+            self._driver.close(error)
+            raise
+        self._driver.close()
+
+    def close(self) -> None:
+        """Cancel all tasks and jobs."""
+        self._driver.close()
+
+    def __enter__(self) -> Self:
+        self._driver.expect_signals()
+        if any(pool.min_jobs for pool in self._driver.pools.values()) and not self._driver.backend.one_job:
+            self._driver.start()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if error is None:
+            self._finish()
+        else:
+            self._driver.close(error)
+
+    def __repr__(self) -> str:
+        return f"<Cluster on {self._driver.backend.name}, pools: {', '.join(self._driver.pools)}>"
+
+
+def cluster_for(config: Config) -> Cluster:
+    cluster = Cluster.__new__(Cluster)
+    Executor.__init__(cluster, Driver(config), {})
+    return cluster
+
+
+def driver_of(cluster: Cluster) -> Driver:
+    return cluster._driver
+
+
+def _project_folder() -> Path:
+    """The working directory, unless only the running script has a `teamster.toml` at or above it."""
+    script = project.file_of(sys.modules.get("__main__"))
+    if script and not find_config(Path.cwd()) and find_config(Path(script).absolute().parent):
+        return Path(script).absolute().parent
+    return Path.cwd()

@@ -1,0 +1,407 @@
+"""Gives ready calls to workers that have room, in batches, and takes in their outcomes."""
+
+import asyncio
+import itertools
+import sys
+import time
+from bisect import bisect_right
+from collections import defaultdict, deque
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Raw
+from msgspec.msgpack import Ext
+
+from teamster.journal.events import BatchEnded, BatchStarted, Notice, Output, OutputWritten, Size
+from teamster.journal.log import Journal
+from teamster.model.errors import NoPoolFits
+from teamster.model.resources import Resources
+from teamster.tasks import placement
+from teamster.tasks.blobs import LARGEST_INLINE
+from teamster.tasks.crews import Running, Worker
+from teamster.tasks.ready import Line, ReadyQueue
+from teamster.tasks.routes import Routes
+from teamster.tasks.work import Sink, Work
+from teamster.values import wire
+from teamster.worker.messages import Abort, Batch, Death, Echo, Orphan, Rank, Report, Share, Span, encode
+
+if TYPE_CHECKING:
+    from teamster.engine.engine import Engine
+
+
+class Dispatcher:
+    def __init__(self, routes: Routes, journal: Journal, spawn: Callable[[Coroutine[Any, Any, None]], object]) -> None:
+        self.routes, self.journal, self.spawn = routes, journal, spawn
+        self.ready = ReadyQueue()
+        self.workers: dict[str, Worker] = {}
+        self.engine: Engine
+        self.on_demand: Callable[[], None]
+        """Called when there may be call for other jobs."""
+        self.on_line: Callable[[Line], BaseException | None]
+        """Called for each new line. Returns why none of its pools can run it, if that is so."""
+        self.on_death: Callable[[Running, Death | None, Report | None], None]
+        self.on_gang: Callable[[Line, Worker], None]
+        self.paused = True
+        """Until the jobs of an earlier run have told what they are still running."""
+        self.began = time.time()
+        self._open: defaultdict[str, dict[Worker, None]] = defaultdict(dict)
+        """By pool: the workers with a free core, the last to have had a batch at the end."""
+        self._cores: defaultdict[str, int] = defaultdict(int)
+        self._holders: dict[Line, int] = {}
+        self._freed: dict[Worker, None] = {}
+        self._due = False
+        self._numbers = itertools.count()
+        self._warned: set[str] = set()
+        self._orphans: dict[str, Running] = {}
+        self._leftovers: dict[str, Any] = {}
+        """Results of orphans that ended before their call was submitted again."""
+
+    # Calls
+
+    def submit(self, work: Work, front: bool = False) -> None:
+        if work.info.key and (self._orphans or self._leftovers) and self._claim(work):
+            return
+        line = self.ready.lines.get(self.ready.key_of(work)) or self._new_line(work)
+        if line:
+            if not line.waiting:
+                self.on_demand()
+            self.ready.push(line, work, front)
+            self.dispatch_soon()
+
+    def _new_line(self, work: Work) -> Line | None:
+        try:
+            route = self.routes.route(work.task, work.label)
+        except NoPoolFits as error:
+            work.sink._fail(work, error)
+            return None
+        if route.warning and work.info.group not in self._warned:
+            self._warned.add(work.info.group)
+            self.journal.write(Notice(text=route.warning, level="warning"))
+        line = self.ready.line_for(work, route)
+        if refusal := self.on_line(line):
+            self.ready.forget_if_done(line)
+            work.sink._fail(work, refusal)
+            return None
+        return line
+
+    def again(self, works: list[Work]) -> None:
+        """Put calls back at the front of the queue, in their order."""
+        for work in reversed(works):
+            if work.sink._postpone(work):
+                self.submit(work, front=True)
+
+    def recall(self, sink: Sink, works: list[Work], running: bool) -> None:
+        """Drop these waiting calls, or all of the sink's if none is named. With `running`, kill them too."""
+        for work in works:
+            self.ready.remove(work)
+        for line in [] if works else list(self.ready.lines.values()):
+            self.ready.remove_all(line, sink)
+        for worker in self.workers.values() if running else ():
+            for run in worker.batches.values():
+                position = run.done + run.failed
+                for work in run.works:
+                    if work.sink is sink:
+                        self.engine.tell(worker.address, Abort(run.id, position))
+                    position += len(work.rows)
+        self._release_holders()
+        self.on_demand()
+
+    # Workers
+
+    def add_worker(self, worker: Worker, orphans: list[Orphan]) -> None:
+        self.workers[worker.address] = worker
+        self._cores[worker.shape.pool] += worker.shape.worker_cores
+        for orphan in orphans:
+            run = Running(next(self._numbers), worker, orphan.share, time.monotonic(), id=orphan.batch, orphan=orphan)
+            run.label, run.calls = orphan.info.label or orphan.info.group, 1
+            worker.take(orphan.share)
+            worker.batches[run.id] = self._orphans[orphan.info.key or ""] = run
+            self._journal_start(run, orphan.info.group, Resources(cores=orphan.share.cores), orphan.info.label, 1)
+        self.has_room(worker)
+
+    def remove_worker(self, worker: Worker) -> None:
+        del self.workers[worker.address]
+        self._cores[worker.shape.pool] -= worker.shape.worker_cores
+        self._open[worker.shape.pool].pop(worker, None)
+        self._freed.pop(worker, None)
+        self._hold(worker, None)
+        for run in list(worker.batches.values()):
+            self.lose(run, None)
+
+    def lose(self, run: Running, death: Death | None) -> None:
+        """A batch will send no last report."""
+        self._end(run, Report(run.id, 0, b"", 0, final=True, seconds=time.monotonic() - run.started))
+        self.on_death(run, death, None)
+
+    def has_room(self, worker: Worker) -> None:
+        if worker.address in self.workers:
+            self._freed[worker] = None
+            self.dispatch_soon()
+
+    # Placing
+
+    def dispatch_soon(self) -> None:
+        if not self._due and not self.paused:
+            self._due = True
+            asyncio.get_running_loop().call_soon(self._dispatch)
+
+    def _dispatch(self) -> None:
+        self._due = False
+        now = time.monotonic()
+        freed, self._freed = self._freed, {}
+        stirred, self.ready.stirred = self.ready.stirred, set()
+        for worker in freed:
+            self._open[worker.shape.pool].pop(worker, None)
+            self._open[worker.shape.pool][worker] = None
+            self._fill(worker, now)
+        for pool in stirred:
+            # The last used go first, so that the others can idle out. A full one leaves the dict, so it is not copied.
+            candidates, visited = self._open[pool], []
+            while candidates and self.ready.has_work_for(pool):
+                worker = next(reversed(candidates))
+                self._fill(worker, now)
+                if worker in candidates:
+                    del candidates[worker]
+                    visited.append(worker)
+            candidates.update(dict.fromkeys(reversed(visited)))
+
+    def _fill(self, worker: Worker, now: float) -> None:
+        held_for = None
+        while worker.cores > 0 and worker.crew.takes_tasks:
+            line, held_for = placement.choose(worker, self.ready.in_order_for(worker.shape), self._holders, now)
+            if line is None:
+                break
+            if line.route.task.ranks:
+                self.on_gang(line, worker)
+            else:
+                self._start_next(worker, line)
+            self.ready.forget_if_done(line)
+        else:
+            self._open[worker.shape.pool].pop(worker, None)
+        self._hold(worker, held_for)
+
+    def _hold(self, worker: Worker, line: Line | None) -> None:
+        if before := worker.held_for:
+            self._holders[before] -= 1
+            if not self._holders[before]:
+                del self._holders[before]
+        if line:
+            self._holders[line] = self._holders.get(line, 0) + 1
+        worker.held_for = line
+
+    def _release_holders(self) -> None:
+        """Let workers go on that were making room for calls that no longer wait."""
+        if any(not line.waiting for line in self._holders):
+            for worker in self.workers.values():
+                if worker.held_for and not worker.held_for.waiting:
+                    self._hold(worker, None)
+                    self.has_room(worker)
+
+    def _start_next(self, worker: Worker, line: Line) -> None:
+        crew, task = worker.crew, line.route.task
+        lanes = sum(self._cores[shape.pool] for shape in line.route.shapes) // task.cores
+        works = self.ready.take(line, min(placement.batch_size(line, lanes), crew.tasks_left or sys.maxsize))
+        self._release_holders()
+        if works:
+            share = worker.share_for(task)
+            worker.take(share)
+            run = self.launch(worker, works, task, share, placement.PATIENCE * placement.time_slice(lanes))
+            run.line, line.running[run.number] = line, run.started
+            if crew.tasks_left is not None:
+                crew.tasks_left -= run.calls
+                self.on_demand()
+
+    def launch(
+        self,
+        worker: Worker,
+        works: list[Work],
+        task: Resources,
+        share: Share,
+        patience: float,
+        rank: Rank | None = None,
+    ) -> Running:
+        first, now = works[0], time.monotonic()
+        run = Running(next(self._numbers), worker, share, now, works=deque(works), label=first.label)
+        run.id, run.calls = run.number, sum(len(work.rows) for work in works)
+        run.on_new_job, worker.crew.untouched = worker.crew.is_new(now), False
+        snapshot = first.code.snapshot
+        blobs = {snapshot.blob}
+        spans = []
+        for work in works:
+            code = work.code
+            blobs.add(code.blob)
+            blobs.update(work.blobs)
+            spans.append(
+                Span(work.serial, work.first, code.blob.key, code.reusable, work.rows, work.info, work.attempt)
+            )
+        batch = Batch(
+            run.id,
+            run.calls,
+            Raw(encode(spans)),
+            inline={blob.key: blob.data for blob in blobs if len(blob.data) <= LARGEST_INLINE},
+            blobs=[blob.key for blob in blobs if len(blob.data) > LARGEST_INLINE],
+            snapshot=snapshot.blob.key,
+            epoch=snapshot.epoch,
+            share=share,
+            pool=self._pool_name(worker, task),
+            patience=patience,
+            timeout=task.timeout,
+            fresh=task.needs_new_process,
+            echo=bool(rank) if task.echo is None else task.echo,
+            rank=rank,
+        )
+        worker.batches[run.id] = run
+        run.dask_key = self.engine.run_batch(worker.address, first.info.group, run.id, encode(batch))
+        self._journal_start(run, first.info.group, task, first.info.label if run.calls == 1 else None, first.attempt)
+        return run
+
+    @staticmethod
+    def _pool_name(worker: Worker, task: Resources) -> str:
+        stands_for_all = worker.crew.fleet.backend.one_job and worker.shape.pool not in task.pool
+        return task.pool[0] if task.pool and stands_for_all else worker.shape.pool
+
+    def _journal_start(self, run: Running, group: str, task: Resources, label: str | None, attempt: int) -> None:
+        size = Size(task.cores, task.memory, task.gpus.number, task.duration)
+        job, pool = run.worker.crew.job.token, run.worker.shape.pool
+        self.journal.write(
+            BatchStarted(
+                batch=run.number,
+                group=group,
+                calls=run.calls,
+                pool=pool,
+                job=job,
+                size=size,
+                label=label,
+                attempt=attempt,
+            )
+        )
+
+    # Outcomes
+
+    def take_report(self, run: Running, report: Report, large: bytes | None) -> None:
+        if report.outputs:
+            self._journal_outputs(run, report)
+        values = wire.decode_outcomes(report.count, report.outcomes)
+        plain = Ext not in map(type, values)
+        if not plain:
+            values = [wire.open_outcome(v.code, memoryview(v.data)) if type(v) is Ext else v for v in values]
+        if large is not None:
+            values.append(wire.open_outcome(large[-1], memoryview(large)[:-1]))
+        plain = (plain and large is None) or wire.Raised not in map(type, values)
+        if run.orphan and not run.works:
+            self._unclaimed(run, report, values if plain else [])
+            return
+        retries = self._settle(run, values, plain)
+        unstarted = self._take_back(run, run.calls - report.kept) if report.kept < run.calls else []
+        if report.final:
+            self._end(run, report)
+        self.again(retries + unstarted)
+        if report.death:
+            self.on_death(run, report.death, report)
+
+    def _settle(self, run: Running, values: list[Any], plain: bool) -> list[Work]:
+        """Give outcomes to their sinks. Returns the calls that raised and have retries left."""
+        retries, position = [], 0
+        while position < len(values):
+            count = min(len(run.works[0].rows), len(values) - position)
+            if not plain:
+                stretch = values[position : position + count]
+                count = next((max(n, 1) for n, value in enumerate(stretch) if type(value) is wire.Raised), count)
+            work = run.works[0].split(count)
+            if work is run.works[0]:
+                run.works.popleft()
+            if plain or type(values[position]) is not wire.Raised:
+                run.done += count
+                work.sink._deliver(work, values[position : position + count])
+            else:
+                run.failed += 1
+                if work.failures < work.task.retries and not run.formation:
+                    work.failures, work.attempt = work.failures + 1, work.attempt + 1
+                    retries.append(work)
+                else:
+                    work.sink._fail(work, values[position].error)
+            position += count
+        return retries
+
+    def _take_back(self, run: Running, count: int) -> list[Work]:
+        run.calls -= count
+        if run.worker.crew.tasks_left is not None:
+            run.worker.crew.tasks_left += count
+        works = []
+        while count:
+            work = run.works.pop()
+            if len(work.rows) > count:
+                run.works.append(work.split(len(work.rows) - count))
+            works.append(work)
+            count -= len(work.rows)
+        return works[::-1]
+
+    def _end(self, run: Running, report: Report) -> None:
+        worker, finished = run.worker, run.done + run.failed
+        del worker.batches[run.id]
+        self.engine.release(run.dask_key)
+        if run.orphan:
+            self._orphans.pop(run.orphan.info.key or "", None)
+        if not run.formation:
+            worker.give_back(run.share, time.monotonic())
+            self.has_room(worker)
+        if line := run.line:
+            del line.running[run.number]
+            timing = line.timing
+            if run.done and report.time and not report.death:
+                if timing.mean is None:
+                    self.on_demand()
+                timing.add(finished, report.seconds)
+                timing.batch_limit = 2 * finished if report.crowded else timing.batch_limit and 2 * timing.batch_limit
+            self.ready.forget_if_done(line)
+        self.journal.write(
+            BatchEnded(
+                batch=run.number,
+                done=run.done,
+                failed=run.failed,
+                seconds=report.seconds,
+                cpu_seconds=report.cpu_seconds,
+                peak_memory=report.peak_memory,
+            )
+        )
+        if not worker.crew.takes_tasks:
+            self.on_demand()
+
+    def _journal_outputs(self, run: Running, report: Report) -> None:
+        starts = list(itertools.accumulate((len(work.rows) for work in run.works), initial=run.done + run.failed))
+        labels = [work.label for work in run.works] or [run.label]
+        outputs = [
+            Output(labels[min(max(bisect_right(starts, position) - 1, 0), len(labels) - 1)], report.log, start, end)
+            for position, start, end in report.outputs
+        ]
+        self.journal.write(OutputWritten(batch=run.number, outputs=outputs))
+
+    def echo(self, run: Running, echo: Echo) -> None:
+        mark = f"rank {run.rank}" if run.formation else run.label if run.calls == 1 else run.line and run.line.group
+        print("".join(f"[{mark}] {line}\n" for line in echo.text.split("\n")), end="", flush=True)
+
+    # What an earlier driver left running
+
+    def _claim(self, work: Work) -> bool:
+        key = work.info.key or ""
+        if key in self._leftovers:
+            work.sink._deliver(work, [self._leftovers.pop(key)])
+            return True
+        run = self._orphans.get(key)
+        if run and not run.works:
+            if work.sink._begin(work):
+                run.works.append(work)
+                self.journal.write(Notice(text=f"{work.label} is still running from an earlier run, and goes on"))
+            return True
+        for run in self._orphans.values():  # the same branch with another fingerprint is of no use any more
+            if run.label == work.info.label and not run.works:
+                self.engine.tell(run.worker.address, Abort(run.id, 0))
+        return False
+
+    def _unclaimed(self, run: Running, report: Report, values: list[Any]) -> None:
+        if report.final:
+            # What ended before this run began is in the store, unless the user has since removed it from there.
+            if values and run.orphan and report.time >= self.began - 1:
+                self._leftovers[run.orphan.info.key or ""] = values[0]
+            run.done = len(values)
+            self._end(run, report)

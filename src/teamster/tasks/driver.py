@@ -1,0 +1,347 @@
+"""The door between the user's threads and the event loop that runs a cluster."""
+
+import asyncio
+import concurrent.futures
+import itertools
+import threading
+from collections import deque
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import cloudpickle
+import msgspec
+
+from teamster.backends import open_backend
+from teamster.engine.addresses import hosts_to_listen_on
+from teamster.journal.folder import RunFolder
+from teamster.journal.log import Journal
+from teamster.model.config import Config
+from teamster.model.errors import TeamsterError
+from teamster.model.pool import Pool
+from teamster.model.resources import Resources
+from teamster.model.routing import DEFAULT_POOL
+from teamster.tasks import lifetime
+from teamster.tasks.blobs import Blobs
+from teamster.tasks.futures import TaskFuture
+from teamster.tasks.packing import Code, Packer, Parcel, pack, result_blob
+from teamster.tasks.record import RunRecord
+from teamster.tasks.snapshots import Snapshots
+from teamster.tasks.work import Sink, Work
+from teamster.worker.messages import CallInfo
+
+if TYPE_CHECKING:
+    from teamster.tasks.session import Session
+
+Result = TypeVar("Result")
+POSTS_PER_TURN = 20_000
+
+
+class Driver:
+    """Starts nothing until it is first asked to run something."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.backend = open_backend(config)
+        self.pools = dict(config.pools) or {DEFAULT_POOL: Pool()}
+        self.record = RunRecord(config)
+        self.blobs = Blobs(lambda key: self.post(self.session.forget, key) if self.is_started else None)
+        self.snapshots = Snapshots(self.blobs)
+        self.packer = Packer(self.blobs, self.snapshots)
+        self.next_serial = itertools.count().__next__
+        self.session: Session
+        self.loop: asyncio.AbstractEventLoop
+        self.is_started = False
+        self.refusal: BaseException | None = None
+        """Why it takes no more tasks."""
+        self.finish_at_exit = False
+        self._lock = threading.RLock()
+        self._thread: threading.Thread | None = None
+        self._posts: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        self._post_is_due = False
+        self._unsettled: set[Sink] = set()
+        self._all_settled = threading.Event()
+        self._callbacks = ThreadPoolExecutor(1, "teamster-callbacks")
+        self._stop: Future[BaseException | None] = Future()
+        self._closed = threading.Event()
+        if config.initializer is not None:
+            parcel = Parcel([], [], set())
+            self.snapshots.initializer = pack(config.initializer, parcel, "The initializer")
+            named = [config.initializer.partition(":")[0]] if isinstance(config.initializer, str) else []
+            self.snapshots.current([*parcel.imports, *named])
+
+    @property
+    def folder(self) -> RunFolder:
+        return self.record.open()[0]
+
+    @property
+    def journal(self) -> Journal:
+        return self.record.open()[1]
+
+    @property
+    def has_ended(self) -> bool:
+        return self._stop.done()
+
+    def expect_signals(self) -> None:
+        """From now until `close`, SIGTERM unwinds the program. Only the main thread can arrange that."""
+        lifetime.register(self._at_exit)
+
+    # Submitting
+
+    def prepare(self, function: Callable[..., Any]) -> Code:
+        """Pickle a function once for many calls, and pin the modules that they run against."""
+        return self.packer.code(function)
+
+    def submit(
+        self,
+        code: Code,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        resources: Resources,
+        info: CallInfo,
+        on_done: Callable[[TaskFuture[Any]], None] | None = None,
+    ) -> TaskFuture[Any]:
+        future, work, parcel = self.make_call(code, args, kwargs, resources, info, on_done)
+        self.enqueue(work, parcel)
+        return future
+
+    def make_call(
+        self,
+        code: Code,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        resources: Resources,
+        info: CallInfo,
+        on_done: Callable[[TaskFuture[Any]], None] | None = None,
+    ) -> tuple[TaskFuture[Any], Work, Parcel | None]:
+        row, size, parcel = self.packer.row(args, kwargs, info.group)
+        future: TaskFuture[Any] = TaskFuture(self, resources, on_done)
+        future._work = work = Work(code, [row], resources, info, future, self.next_serial(), 0, size)
+        self.opened(future)
+        return future, work, parcel
+
+    def enqueue(self, work: Work, parcel: Parcel | None, deliver: Callable[[Work], None] | None = None) -> None:
+        """Pass calls to the event loop, once the futures among their arguments have their results."""
+        if not self.is_started:
+            self._start_with(work, lambda: self.enqueue(work, parcel, deliver))
+            return
+        deliver = deliver or self.session.submit
+        own = work.code.parcel
+        if parcel is None and not own.blobs:
+            self.post(deliver, work)
+            return
+        parcel = parcel or own
+        work.blobs = tuple({*own.blobs, *parcel.blobs})
+        if parcel.imports - own.imports and not work.info.key:
+            work.code = replace(work.code, snapshot=self.snapshots.current(parcel.imports))
+        if awaited := {*own.futures, *parcel.futures}:
+            self._after(awaited, work, deliver)
+        else:
+            self.post(deliver, work)
+
+    def _start_with(self, work: Work, enqueue: Callable[[], None]) -> None:
+        try:
+            self.start(enqueue)
+        except Exception:
+            self.settled(work.sink)
+            raise
+
+    def _after(self, awaited: set[Future[Any]], work: Work, deliver: Callable[[Work], None]) -> None:
+        depth = 1 + max(getattr(future, "_depth", 0) for future in awaited)
+        work.info = msgspec.structs.replace(work.info, depth=depth)
+        if isinstance(work.sink, TaskFuture):
+            work.sink._depth = depth
+
+        def arrived(future: Future[Any]) -> None:
+            if future not in awaited:  # another has failed
+                return
+            awaited.remove(future)
+            try:
+                blob = result_blob(future)
+                blob.data = blob.data or cloudpickle.dumps(future.result())
+                self.blobs.offer(blob)
+            except BaseException as error:
+                awaited.clear()
+                if future.cancelled() and isinstance(work.sink, TaskFuture):
+                    work.sink.cancel()
+                else:
+                    work.sink._fail(work, error)
+            else:
+                if not awaited and work.sink._postpone(work):
+                    deliver(work)
+
+        for future in list(awaited):
+            future.add_done_callback(lambda done: self.post(arrived, done))
+
+    def check(self, resources: Resources, what: str = "the task") -> None:
+        """Raise `NoPoolFits` if that is what submitting such a task would come to."""
+
+        async def route() -> None:
+            self.session.dispatcher.routes.route(resources, what)
+
+        self.call(route)
+
+    # What sinks ask for
+
+    def opened(self, sink: Sink) -> None:
+        self._unsettled.add(sink)
+        if self.refusal:
+            self.settled(sink)
+            raise self.refusal.with_traceback(None)
+
+    def settled(self, sink: Sink) -> None:
+        self._unsettled.discard(sink)
+        if not self._unsettled:
+            self._all_settled.set()
+
+    def recall(self, sink: Sink, works: list[Work], running: bool = False) -> None:
+        if self.is_started:
+            self.post(self.session.recall, sink, works, running)
+
+    def run_callbacks(self, callbacks: Callable[[], None]) -> None:
+        """A user's callback may block, or wait for another task, so it never runs on the event loop."""
+        if threading.current_thread() is self._thread:
+            with suppress(RuntimeError):  # the interpreter is exiting
+                self._callbacks.submit(callbacks)
+                return
+        callbacks()
+
+    # The event loop
+
+    def post(self, function: Callable[..., object], *args: Any) -> None:
+        """Call `function` on the event loop. Posts keep their order, and many share one wake-up."""
+        self._posts.append((function, args))
+        if not self._post_is_due:
+            self._post_is_due = True
+            with suppress(RuntimeError):  # it has closed
+                self.loop.call_soon_threadsafe(self._take_posts)
+
+    def _take_posts(self) -> None:
+        self._post_is_due = False
+        for _ in range(min(len(self._posts), POSTS_PER_TURN)):
+            function, args = self._posts.popleft()
+            if not self._stop.done():
+                function(*args)
+        if self._posts:
+            self.loop.call_soon(self._take_posts)
+
+    def call(self, errand: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
+        """Run `errand()` on the event loop once the site is known, and wait for it."""
+
+        async def when_planned() -> Result:
+            await self.session.is_planned.wait()
+            return await errand()
+
+        self.start()
+        if not self._stop.done():
+            outcome = asyncio.run_coroutine_threadsafe(when_planned(), self.loop)
+            try:
+                concurrent.futures.wait([outcome, self._stop], return_when="FIRST_COMPLETED")  # type: ignore[arg-type]
+                if outcome.done() and not outcome.cancelled():
+                    return outcome.result()
+            finally:
+                with suppress(RuntimeError):
+                    outcome.cancel()
+        raise self._stop.result() or RuntimeError("the cluster is closed")
+
+    def start(self, then: Callable[[], None] = lambda: None) -> None:
+        with self._lock:
+            if self.is_started:
+                then()
+                return
+            if self.refusal:
+                raise self.refusal.with_traceback(None)
+            from teamster.tasks.session import Session
+
+            hosts = hosts_to_listen_on(self.config, this_machine_only=self.backend.name == "local")
+            self.session = Session(
+                self.config, self.backend, self.pools, self.folder, self.journal, self.blobs, self._break
+            )
+            self.loop = asyncio.new_event_loop()
+            self._thread = threading.Thread(target=self._run, args=(hosts,), name="teamster-driver", daemon=True)
+            self._thread.start()
+            self.is_started = True
+            self.expect_signals()
+            self.record.mention_batch_system()
+            then()
+            # While the site is being asked about itself. In another thread it could deadlock with the user's imports.
+            try:
+                import_module("teamster.engine.plain")
+            finally:
+                self.post(self.session.dask_is_imported.set)
+
+    def _run(self, hosts: list[str]) -> None:
+        async def serve() -> None:
+            self.loop.set_exception_handler(self._on_loop_error)
+            self.session.spawn(self.session.start(hosts))
+            await asyncio.wrap_future(self._stop)
+            self._abandon_all(self._stop.result())
+            await self.session.close()
+
+        try:
+            with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
+                runner.run(serve())
+        finally:
+            self._closed.set()
+
+    def _on_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        """A fault in a callback of ours ends the run, which would otherwise hang. Dask looks after its own."""
+        callback = getattr(context.get("handle"), "_callback", None)
+        if "exception" in context and getattr(callback, "__module__", "").startswith("teamster."):
+            self._break(context["exception"])
+
+    def _break(self, error: BaseException) -> None:
+        if not isinstance(error, TeamsterError):
+            error, cause = TeamsterError(f"the cluster's driver failed: {error!r}"), error
+            error.__cause__ = cause
+        self._end(error)
+
+    def _end(self, error: BaseException | None) -> None:
+        with suppress(concurrent.futures.InvalidStateError):
+            self.refusal = self.refusal or error or RuntimeError("cannot schedule new tasks after shutdown")
+            self._stop.set_result(error)
+
+    def _abandon_all(self, error: BaseException | None) -> None:
+        for sink in list(self._unsettled):
+            sink._abandon(error)
+
+    # Ending
+
+    def refuse_new(self, cancel_waiting: bool) -> None:
+        self.refusal = self.refusal or RuntimeError("cannot schedule new tasks after shutdown")
+        for sink in list(self._unsettled) if cancel_waiting else ():
+            sink.cancel()
+
+    def wait_for_tasks(self) -> None:
+        """Also for the callbacks of their futures, and for the tasks that those submit."""
+        while True:
+            self._all_settled.clear()
+            if self._unsettled:
+                self._all_settled.wait(1)
+                continue
+            if not threading.current_thread().name.startswith("teamster-callbacks"):
+                with suppress(RuntimeError):
+                    self._callbacks.submit(int).result()
+            if not self._unsettled:
+                return
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Cancel all tasks and jobs. `error` is what ends the run, for its record."""
+        with self._lock:
+            self._end(None)
+        if self.is_started:
+            self._closed.wait()
+        self._abandon_all(self._stop.result())
+        self._callbacks.shutdown(wait=False)
+        lifetime.unregister(self._at_exit)
+        self.record.close(error or self._stop.result())
+
+    def _at_exit(self) -> None:
+        try:
+            if self.finish_at_exit:
+                self.wait_for_tasks()
+        finally:
+            self.close()

@@ -1,0 +1,51 @@
+"""Closes open clusters when the program ends, however it is asked to."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable
+from concurrent.futures import thread  # noqa: F401 (its exit hook is then registered before ours, and runs after)
+from types import FrameType
+
+_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
+_closers: list[Callable[[], None]] = []
+_owner = os.getpid()
+
+
+def register(close: Callable[[], None]) -> None:
+    global _owner
+    if _owner != os.getpid():
+        _owner = os.getpid()
+        _closers.clear()
+    if close not in _closers:
+        _closers.append(close)
+    # SIGTERM and SIGHUP are to unwind the program as Ctrl-C does, unless it has plans of its own for them.
+    if threading.current_thread() is threading.main_thread():
+        for number in _SIGNALS:
+            if signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, _exit)
+
+
+def unregister(close: Callable[[], None]) -> None:
+    if close in _closers:
+        _closers.remove(close)
+    if not _closers and threading.current_thread() is threading.main_thread():
+        for number in _SIGNALS:
+            if signal.getsignal(number) is _exit:
+                signal.signal(number, signal.SIG_DFL)
+
+
+def _exit(number: int, frame: FrameType | None) -> None:
+    if os.getpid() != _owner:  # a forked child, such as one of a multiprocessing pool
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+    raise SystemExit(128 + number)
+
+
+def _close_all() -> None:
+    while _closers and os.getpid() == _owner:
+        _closers.pop()()
+
+
+# Unlike `atexit`, this runs while threads can still be started, which Dask and the batch commands need.
+threading._register_atexit(_close_all)  # type: ignore[attr-defined]

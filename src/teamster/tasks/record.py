@@ -1,0 +1,64 @@
+"""A run's folder and journal, made when first needed, and what the user hears of it when nothing shows progress."""
+
+import logging
+import os
+import sys
+import threading
+import warnings
+from contextlib import suppress
+
+from teamster.journal.events import Event, Notice, RunEnded, RunStarted, TaskLost
+from teamster.journal.folder import RunFolder
+from teamster.journal.log import Journal
+from teamster.model.config import Config
+from teamster.model.errors import TeamsterWarning
+
+logger = logging.getLogger("teamster")
+
+
+class RunRecord:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._opened: tuple[RunFolder, Journal] | None = None
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def open(self) -> tuple[RunFolder, Journal]:
+        with self._lock:
+            if self._opened is None:
+                folder = RunFolder.create(self._config.directory)
+                journal = Journal(folder.journal)
+                host, backend = os.uname().nodename, self._config.backend
+                journal.write(RunStarted(backend=backend, host=host, pid=os.getpid(), command=list(sys.argv)))
+                journal.listeners.append(self._tell_user)
+                self._opened = folder, journal
+            return self._opened
+
+    def _tell_user(self, event: Event) -> None:
+        if not isinstance(event, Notice | TaskLost) or len(self.open()[1].listeners) > 1:
+            return
+        if isinstance(event, TaskLost):
+            if event.remedy:
+                logger.warning("teamster: %s; %s", event.message.partition("\n")[0], event.remedy)
+        elif event.level == "info":
+            logger.warning("teamster: %s", event.text)
+        else:
+            with suppress(TeamsterWarning):  # where warnings are errors, this thread is no place to raise one
+                warnings.warn_explicit(event.text, TeamsterWarning, "teamster", 0)
+
+    def mention_batch_system(self) -> None:
+        """A user who has not chosen a backend may be on a login node."""
+        if "backend" not in self._config.origins:
+            from teamster.backends.detect import batch_system_on_path
+
+            if found := batch_system_on_path():
+                text = f"using this machine, though {found} is installed; `teamster init` sets up the cluster"
+                self.open()[1].write(Notice(text=text))
+
+    def close(self, error: BaseException | None) -> None:
+        with self._lock:
+            was_closed, self._closed = self._closed, True
+        if self._opened and not was_closed:
+            interrupted = isinstance(error, KeyboardInterrupt | SystemExit)
+            self._opened[1].write(RunEnded(outcome="interrupted" if interrupted else "failed" if error else "finished"))
+            self._opened[1].close()

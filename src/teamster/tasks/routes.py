@@ -1,0 +1,40 @@
+"""Routes tasks among the backend's pools and the driver's own machine."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Literal
+
+from teamster.model.errors import NoPoolFits
+from teamster.model.resources import DRIVER_POOL, Resources
+from teamster.model.routing import MachineRouter, Route, Router
+from teamster.model.shape import Shape
+
+
+class Routes:
+    def __init__(self, main: Router, driver: MachineRouter | None) -> None:
+        """`driver` is None where the backend is the driver's machine already."""
+        self.main, self._driver = main, driver
+
+    def route(self, task: Resources, what: str) -> Route:
+        """Raises `NoPoolFits`."""
+        if self._driver is None or DRIVER_POOL not in task.pool:
+            return self.main.route(task, what)
+        others = tuple(name for name in task.pool if name != DRIVER_POOL)
+        if not others:
+            return self._driver.route(task, what)
+        shapes: list[Shape] = []
+        for router, names in ((self.main, others), (self._driver, task.pool)):
+            with suppress(NoPoolFits):
+                route = router.route(replace(task, pool=names), what)
+                shapes += [] if route.warning else route.shapes  # a pool that can honour it whole is worth the wait
+        if not shapes:
+            return self._driver.route(task, what)
+        return Route(task, tuple(shapes))
+
+    def stretch(
+        self, task: Resources, size: Literal["memory", "duration"], now: float, wanted: float
+    ) -> Resources | None:
+        others = tuple(name for name in task.pool if name != DRIVER_POOL)
+        router = self._driver if self._driver and task.pool and not others else self.main
+        route = router.stretch(replace(task, pool=others), size, now, wanted)
+        return replace(task, memory=route.task.memory, duration=route.task.duration) if route else None

@@ -1,0 +1,150 @@
+"""How arguments and outcomes travel between the driver and a slot.
+
+Both are MessagePack values, so that a million of them are read in one call. A row of arguments is an atom (the only
+argument), a list of atoms, or an `Ext` with a pickle of `(args, kwargs)`. An outcome is an atom or an `Ext`. Each
+pickle stands alone: no two calls share an object, and one that cannot be read spoils only its own call.
+"""
+
+import io
+import pickle
+import sys
+import traceback
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import cloudpickle
+from msgspec import EncodeError, msgpack
+
+from teamster.model.errors import TeamsterError
+
+ATOMS = frozenset({int, float, str, bytes, bool, type(None)})
+UNENCODABLE = (OverflowError, UnicodeEncodeError, EncodeError)
+"""Raised for the few atoms that MessagePack cannot hold: huge numbers and strings, and lone surrogates."""
+
+PICKLED = 1
+FAILED = 2
+IN_BLOB = 3
+"""The data is the key of a blob that has the pickle."""
+LONGEST_TRACEBACK = 50_000
+
+
+class RemoteTraceback(Exception):
+    """Set as the cause of a task's exception, to show where it was raised."""
+
+
+def fetch_blob(key: str, shared: bool) -> Any:
+    """Stands in a pickle for a `put` value or another task's result."""
+    return blob_reader(key, shared)
+
+
+def _outside_a_slot(key: str, shared: bool) -> Any:
+    raise TeamsterError("a value from put() or a future can be unpickled only in a task of its own cluster")
+
+
+blob_reader: Callable[[str, bool], Any] = _outside_a_slot
+
+script_namespaces: list[dict[str, Any]] = []
+"""The globals of the functions unpickled by value since this was last cleared."""
+
+
+def new_script_namespace(names: dict[str, Any]) -> dict[str, Any]:
+    script_namespaces.append(names)
+    return names
+
+
+class _ResultPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: object) -> Any:
+        # Sent back by value, a class of the script would replace the driver's own methods with copies.
+        if isinstance(value, type) and value.__module__.startswith("__") and "<locals>" not in value.__qualname__:
+            return _script_class, (value.__module__, value.__qualname__, cloudpickle.dumps(value))
+        return super().reducer_override(value)
+
+
+def _script_class(module: str, name: str, definition: bytes) -> Any:
+    try:
+        return reduce(getattr, name.split("."), sys.modules[module])
+    except (AttributeError, KeyError):
+        return pickle.loads(definition)
+
+
+def pickle_result(value: object) -> bytes:
+    buffer = io.BytesIO()
+    _ResultPickler(buffer).dump(value)
+    return buffer.getvalue()
+
+
+def pickle_failure(error: BaseException) -> bytes:
+    # The first frame is the slot's own loop.
+    lines = traceback.format_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
+    text = "".join(lines)
+    if len(text) > LONGEST_TRACEBACK:
+        text = f"{text[: LONGEST_TRACEBACK // 2]}\n[...]\n{text[-LONGEST_TRACEBACK // 2 :]}"
+    return pickle.dumps((_pickle_exception(error), text))
+
+
+def _pickle_exception(error: BaseException) -> bytes | None:
+    for form in (error, _Rebuilt(error, vars(error)), _Rebuilt(error, {})):
+        try:
+            data = pickle_result(form)
+            copy = pickle.loads(data)
+            if type(copy) is type(error) and (form is not error or str(copy) == str(error)):
+                return data
+        except Exception:
+            continue
+    return None
+
+
+class _Rebuilt:
+    """Pickles an exception without calling its constructor, whose arguments are often not its `args`."""
+
+    def __init__(self, error: BaseException, state: dict[str, Any]) -> None:
+        self.parts = (type(error), error.args, state)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, self.parts
+
+
+def _rebuild(kind: type[BaseException], args: tuple[Any, ...], state: dict[str, Any]) -> BaseException:
+    error = kind.__new__(kind)
+    error.args = args
+    vars(error).update(state)
+    return error
+
+
+def unpickle_failure(data: bytes | memoryview) -> BaseException:
+    pickled, text = pickle.loads(data)
+    error: BaseException
+    try:
+        error = pickle.loads(pickled)
+    except Exception:
+        summary = text.rstrip().rpartition("\n")[2]
+        error = TeamsterError(f"the task raised an exception that cannot be sent to the driver: {summary}")
+    error.__cause__ = RemoteTraceback(f"in the task:\n\n{text.rstrip()}")
+    return error
+
+
+def decode_outcomes(count: int, outcomes: bytes) -> list[Any]:
+    """Outcomes are written one after another; with an array's header in front they are one list."""
+    decoded: list[Any] = msgpack.decode(b"\xdd" + count.to_bytes(4, "big") + outcomes)
+    return decoded
+
+
+class Raised:
+    """An outcome that is an exception."""
+
+    __slots__ = ("error",)
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+
+def open_outcome(code: int, data: bytes | memoryview) -> Any:
+    """The value in an `Ext` outcome, or `Raised`."""
+    if code == FAILED:
+        return Raised(unpickle_failure(data))
+    try:
+        return pickle.loads(data)
+    except Exception as error:
+        error.add_note("The task finished, but the driver could not unpickle its result.")
+        return Raised(error)

@@ -1,0 +1,98 @@
+"""Measuring memory, and choosing whom to stop when a job runs short."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import psutil
+
+from teamster.model.units import MIB
+
+Holder = TypeVar("Holder")
+
+
+def is_near(used: int, limit: int) -> bool:
+    return used > limit - max(limit // 25, 16 * MIB)
+
+
+def furthest_over(usage: Mapping[Holder, tuple[int, int]]) -> Holder | None:
+    """Of holders with (used, reserved), the one that exceeds its reservation by most, if any does."""
+    excess = {holder: used - reserved for holder, (used, reserved) in usage.items() if used > reserved}
+    return max(excess, key=excess.__getitem__, default=None)
+
+
+class Family:
+    """A process and its descendants."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self._members: list[psutil.Process] = []
+        with suppress(psutil.Error):
+            self._members = [psutil.Process(pid)]
+
+    def find_children(self) -> None:
+        """This reads every process of the machine, so it is called less often than `memory`."""
+        with suppress(psutil.Error, IndexError):
+            self._members[1:] = self._members[0].children(recursive=True)
+
+    def memory(self, exact: bool = False) -> int:
+        """Bytes that the kernel cannot reclaim. The quick figure counts twice what forked children share."""
+        total = 0
+        for member in self._members:
+            with suppress(psutil.Error):
+                info = member.memory_info()
+                private = info.rss - getattr(info, "shared", 0)
+                if exact and len(self._members) > 1:
+                    private = min(private, getattr(member.memory_full_info(), "pss", private))
+                total += private
+        return total
+
+    def forget_peak(self) -> None:
+        with suppress(OSError):
+            Path(f"/proc/{self.pid}/clear_refs").write_bytes(b"5")
+
+    def peak(self) -> int:
+        """The first process's highest resident size since `forget_peak`, where the kernel keeps it."""
+        return _number_after("VmHWM:", [Path(f"/proc/{self.pid}/status")]) * 1024
+
+    def offer_to_kernel(self, first: bool) -> None:
+        """If the kernel must kill, it should take a slot rather than the supervisor, and this one if `first`."""
+        with suppress(OSError):
+            Path(f"/proc/{self.pid}/oom_score_adj").write_bytes(b"1000" if first else b"500")
+
+
+class ControlGroup:
+    """This process's memory cgroup, of either version. Without one, it knows nothing."""
+
+    def __init__(self) -> None:
+        self._folders: list[Path] = []
+        with suppress(OSError):
+            for line in Path("/proc/self/cgroup").read_text().splitlines():
+                _, controllers, path = line.split(":", 2)
+                if "memory" in controllers.split(",") or not controllers:
+                    self._folders.append(Path("/sys/fs/cgroup", controllers, path.lstrip("/")))
+
+    def limit(self) -> int | None:
+        files = [
+            above / name
+            for folder in self._folders
+            for above in (folder, *folder.parents)
+            for name in ("memory.max", "memory.limit_in_bytes")
+        ]
+        limits = [_number_after("", [file]) for file in files]
+        return min((limit for limit in limits if 0 < limit < psutil.virtual_memory().total), default=None)
+
+    def kills(self) -> int:
+        """How many processes the kernel has killed here for want of memory."""
+        names = ("memory.events", "memory.oom_control")
+        return _number_after("oom_kill ", [folder / name for folder in self._folders for name in names])
+
+
+def _number_after(label: str, files: Iterable[Path]) -> int:
+    for file in files:
+        with suppress(OSError, ValueError):
+            for line in file.read_text().splitlines():
+                if line.startswith(label):
+                    return int(line.removeprefix(label).split()[0])
+    return 0

@@ -1,0 +1,292 @@
+"""A slot: the child process that runs calls, one at a time, in its main thread."""
+
+import faulthandler
+import fcntl
+import os
+import pickle
+import resource
+import socket
+import sys
+import time
+import traceback
+import zlib
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import msgspec
+from msgspec.msgpack import Ext
+
+from teamster.values import wire
+from teamster.worker.board import INTERRUPTED, OUTPUT_START, PROGRESS, SIZE, STOP, Board
+from teamster.worker.context import Context, acting_as
+from teamster.worker.messages import Batch, Began, Finished, Snapshot, Span, Wrote, encode
+from teamster.worker.snapshot_import import SnapshotFinder
+
+_SPANS = msgspec.msgpack.Decoder(list[Span])
+
+
+class Setting(msgspec.Struct):
+    """What the supervisor tells a slot once, at its start."""
+
+    name: str
+    job_id: str
+    node: str
+    gpus: list[str]
+    blob_folder: str
+    task_folder: str
+    channel: int
+    board: int
+    lifeline: int
+
+
+class _BatchCutShort(Exception):
+    def __init__(self, large: bytes | None = None, refused_memory: str | None = None) -> None:
+        self.large, self.refused_memory = large, refused_memory
+
+
+class Slot:
+    def __init__(self, setting: Setting) -> None:
+        self.setting = setting
+        self.channel = socket.socket(fileno=setting.channel).makefile("rwb")
+        self.board = Board(setting.board)
+        self.log = os.dup(1)  # a task may close or redirect its own
+        self.finder = SnapshotFinder()
+        self.snapshot_key: str | None = None
+        self.directory = "."
+        self.initialized: dict[str, Any] | None = None
+        """What the initializer assigned to the script's globals, once it has run."""
+        self.shared: dict[str, Any] = {}
+        self.batch: Batch
+        self.span: Span
+        self.span_start = 0
+
+    def serve(self) -> None:
+        wire.blob_reader = self._load
+        decode = msgspec.msgpack.Decoder(Batch).decode
+        with acting_as(self._describe, self.setting.name):
+            while header := self.channel.read(8):
+                self.batch = decode(self.channel.read(int.from_bytes(header, "big")))
+                self._run_batch()
+
+    def _run_batch(self) -> None:
+        for key in [key for key in self.shared if not os.path.exists(os.path.join(self.setting.blob_folder, key))]:
+            del self.shared[key]
+        self.span_start = 0
+        self.began: tuple[float, float] | None = None
+        ending = _BatchCutShort()
+        try:
+            for span in _SPANS.decode(self.batch.spans):
+                self.span = span
+                self._run_span()
+        except _BatchCutShort as cut:
+            ending = cut
+        wall, cpu = self.began or _clocks()
+        wall_now, cpu_now = _clocks()
+        self._send(encode(Finished(wall_now - wall, cpu_now - cpu, ending.large is not None, ending.refused_memory)))
+        if ending.large is not None:
+            self._send(ending.large)
+
+    def _run_span(self) -> None:
+        cells = self.board.cells
+        if cells[STOP] and self.span_start:
+            raise _BatchCutShort
+        output_start = cells[OUTPUT_START]
+        try:
+            function = self._function()
+            if self.began is None:
+                self.began = _clocks()
+                if self.batch.timeout:
+                    self._send(encode(Began()))
+            self._call_each(function)
+        finally:
+            for stream in (sys.__stdout__, sys.__stderr__):
+                if stream and not stream.closed:
+                    stream.flush()
+            if (output_end := os.lseek(self.log, 0, os.SEEK_CUR)) > output_start:
+                self._send(encode(Wrote(self.span_start, output_start, output_end)))
+                cells[OUTPUT_START] = output_end
+        self.span_start += len(self.span.rows)
+
+    def _call_each(self, function: Callable[..., Any]) -> None:
+        """The inner loop: what is added here is paid a million times a second."""
+        cells, memory, atoms = self.board.cells, self.board.memory, wire.ATOMS
+        done, end = self.board.progress()
+        for row in self.span.rows:
+            if cells[STOP] and done:
+                raise _BatchCutShort
+            try:
+                kind = type(row)
+                if kind is list:
+                    value = function(*row)
+                elif kind is Ext:
+                    args, kwargs = self._arguments(row)
+                    value = function(*args, **kwargs)
+                    del args, kwargs
+                else:
+                    value = function(row)
+                try:
+                    outcome = encode(value) if type(value) in atoms else None
+                except wire.UNENCODABLE:
+                    outcome = None
+                if outcome is None or len(outcome) > SIZE - end:
+                    outcome = _fit(wire.PICKLED, _pickle_result(value), end)
+                del value
+            except _BatchCutShort:
+                raise
+            except BaseException as error:
+                outcome = _fit(wire.FAILED, self._failure(error), end)
+            start, end = end, end + len(outcome)
+            memory[start:end] = outcome
+            done += 1
+            cells[PROGRESS] = done << 32 | end
+
+    def _failure(self, error: BaseException) -> bytes:
+        if self.board.cells[INTERRUPTED]:
+            traceback.print_exception(error)
+            os._exit(1)
+        if isinstance(error, MemoryError) and _address_space_is_limited():
+            raise _BatchCutShort(refused_memory="".join(traceback.format_exception(error, limit=-3)))
+        if isinstance(error, ModuleNotFoundError):
+            error.add_note(f"The task ran {sys.executable} on {self.setting.node}, with sys.path = {sys.path}")
+        if self.span.info.key:  # the pipeline may want to start nothing new
+            self.board.cells[STOP] = 1
+        return wire.pickle_failure(error)
+
+    def _function(self) -> Callable[..., Any]:
+        """The span's function or, if it cannot be had, one that fails every call with the reason."""
+        try:
+            if self.span_start == 0 or self.initialized is None:
+                self._prepare()
+            function: Callable[..., Any] = self._load(self.span.function, self.span.reusable)
+        except BaseException as error:
+            reason, frames = error, error.__traceback__
+
+            def function(*args: object, **kwargs: object) -> None:
+                raise reason.with_traceback(frames)
+
+        return function
+
+    def _prepare(self) -> None:
+        if self.snapshot_key != self.batch.snapshot:
+            snapshot = msgspec.msgpack.decode(self._blob(self.batch.snapshot), type=Snapshot)
+            self.finder.use(snapshot)
+            self.directory = snapshot.directory
+            os.chdir(self.directory)
+            if self.initialized is None:
+                self.initialized = _initialize(snapshot.initializer)
+            self.snapshot_key = self.batch.snapshot
+        os.chdir(self.directory)
+
+    def _arguments(self, row: Ext) -> Any:
+        if row.code == wire.IN_BLOB:
+            return self._load(bytes(row.data).decode(), False)
+        return self._unpickle(memoryview(row.data))
+
+    def _load(self, key: str, shared: bool) -> Any:
+        if not shared:
+            return self._unpickle(self._blob(key))
+        if key not in self.shared:
+            self.shared[key] = self._unpickle(self._blob(key))
+        return self.shared[key]
+
+    def _unpickle(self, data: bytes | bytearray | memoryview) -> Any:
+        value = pickle.loads(data)
+        while wire.script_namespaces:
+            wire.script_namespaces.pop().update(self.initialized or {})
+        return value
+
+    def _blob(self, key: str) -> bytes:
+        if key in self.batch.inline:
+            return self.batch.inline[key]
+        with open(os.path.join(self.setting.blob_folder, key), "rb") as file:
+            return file.read()
+
+    def _describe(self) -> Context:
+        batch, span, rank = self.batch, self.span, self.batch.rank
+        index = span.first + self.board.progress()[0] - self.span_start
+        seed = span.info.seed
+        if seed is None:  # an odd multiplier gives every call of a map a seed of its own
+            seed = (zlib.crc32(span.serial.to_bytes(8, "big")) + index * 2654435761) % 2**32
+        return Context(
+            pool=batch.pool,
+            job_id=self.setting.job_id,
+            cores=batch.share.cores,
+            memory=batch.share.memory,
+            gpus=list(self.setting.gpus),
+            attempt=span.attempt,
+            _seed=(seed + rank.rank) % 2**32 if rank else seed,
+            rank=rank.rank if rank else 0,
+            size=rank.size if rank else 1,
+            local_rank=rank.local_rank if rank else 0,
+            hosts=list(rank.hosts) if rank else [self.setting.node],
+            _directory=span.info.directory or os.path.join(self.setting.task_folder, f"{span.serial}.{index}"),
+            _launcher=rank.launcher if rank else [],
+        )
+
+    def _send(self, frame: bytes) -> None:
+        self.channel.write(len(frame).to_bytes(8, "big"))
+        self.channel.write(frame)
+        self.channel.flush()
+
+
+def _fit(code: int, data: bytes, end: int) -> bytes:
+    """An outcome for the board. One that does not fit ends the batch, and goes by the channel."""
+    if len(data) + 8 > SIZE - end:
+        raise _BatchCutShort(large=data + bytes([code]))
+    return encode(Ext(code, data))
+
+
+def _pickle_result(value: object) -> bytes:
+    try:
+        return wire.pickle_result(value)
+    except Exception as error:
+        error.add_note(f"The task finished, but its result (a {type(value).__name__}) cannot be pickled.")
+        raise
+
+
+def _initialize(pickled: bytes | None) -> dict[str, Any]:
+    """Run the initializer. A script's functions each bring their own globals, so return what it assigned there."""
+    if pickled is None:
+        return {}
+    try:
+        initializer = pickle.loads(pickled)
+        if isinstance(initializer, str):
+            module, _, name = initializer.partition(":")
+            initializer = import_module(module)
+            for part in name.split("."):
+                initializer = getattr(initializer, part)
+        namespaces = [(names, dict(names)) for names in wire.script_namespaces]
+        wire.script_namespaces.clear()
+        initializer()
+    except BaseException as error:
+        error.add_note("This was raised by the cluster's initializer.")
+        raise
+    return {
+        name: value
+        for names, before in namespaces
+        for name, value in names.items()
+        if not name.startswith("__") and (before.get(name) is not value or isinstance(value, dict | list | set))
+    }
+
+
+def _address_space_is_limited() -> bool:
+    limits = (resource.RLIMIT_AS, resource.RLIMIT_DATA)
+    return any(resource.getrlimit(limit)[0] != resource.RLIM_INFINITY for limit in limits)
+
+
+def _clocks() -> tuple[float, float]:
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.perf_counter(), time.process_time() + children.ru_utime + children.ru_stime
+
+
+def main() -> None:
+    setting = msgspec.json.decode(sys.argv.pop(), type=Setting)
+    for descriptor in (setting.channel, setting.board, setting.lifeline):
+        os.set_inheritable(descriptor, False)
+    # When the supervisor dies this pipe closes, and the kernel ends the whole process group with SIGIO.
+    fcntl.fcntl(setting.lifeline, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(setting.lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    faulthandler.enable()
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    Slot(setting).serve()

@@ -1,0 +1,114 @@
+"""A slot, as its supervisor holds it."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from teamster.worker import board
+from teamster.worker.messages import FromSlot
+from teamster.worker.slot import Setting
+
+_DECODER: msgspec.msgpack.Decoder[FromSlot] = msgspec.msgpack.Decoder(FromSlot)
+_TAIL_BYTES = 2000
+
+
+class SlotKind(NamedTuple):
+    """What is fixed when a slot starts. A batch can reuse only a slot of its kind."""
+
+    epoch: int
+    threads: int
+    gpus: tuple[str, ...]
+    rank: tuple[int, int] | None
+
+
+class SlotProcess:
+    def __init__(self, number: int, kind: SlotKind, log: Path) -> None:
+        self.number, self.kind, self.log = number, kind, log
+        self.process: asyncio.subprocess.Process
+
+    async def start(self, environment: Mapping[str, str], **setting: Any) -> None:
+        self._log = os.open(self.log, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+        os.lseek(self._log, 0, os.SEEK_END)
+        self._socket, theirs = socket.socketpair()
+        lifeline, self._lifeline = os.pipe()
+        with theirs, tempfile.TemporaryFile() as shared, open(lifeline, "rb"):
+            shared.truncate(board.SIZE)
+            self.board = board.Board(shared.fileno())
+            descriptors: dict[str, Any] = {"channel": theirs.fileno(), "board": shared.fileno(), "lifeline": lifeline}
+            self.process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-c", "from teamster.worker.slot import main; main()"),
+                msgspec.json.encode(Setting(**setting, **descriptors)),
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                env=environment,
+                pass_fds=list(descriptors.values()),
+                process_group=0,
+            )
+        self._reader, self._writer = await asyncio.open_connection(sock=self._socket, limit=2**22)
+        self.gone = asyncio.create_task(self._bury())
+
+    async def _bury(self) -> int:
+        status = await self.process.wait()
+        self._signal_group(signal.SIGKILL)  # what a task started ends with it
+        with suppress(OSError):  # a child that left the group may still hold the other end
+            self._socket.shutdown(socket.SHUT_RD)
+        return status
+
+    @property
+    def alive(self) -> bool:
+        return self.process.returncode is None
+
+    def send(self, frame: bytes) -> None:
+        self._writer.write(len(frame).to_bytes(8, "big") + frame)
+
+    async def receive_frame(self) -> bytes | None:
+        """None once the slot has died."""
+        try:
+            return await self._reader.readexactly(int.from_bytes(await self._reader.readexactly(8), "big"))
+        except (asyncio.IncompleteReadError, OSError):
+            return None
+
+    async def receive(self) -> FromSlot | None:
+        frame = await self.receive_frame()
+        return None if frame is None else _DECODER.decode(frame)
+
+    def signal(self, number: int) -> None:
+        if self.alive:
+            self._signal_group(number)
+
+    def _signal_group(self, number: int) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, number)
+
+    async def close(self, grace: float = 0.0) -> None:
+        """End the process. Given time, it exits by itself, and so flushes the files that tasks left open."""
+        if grace and self.alive:
+            with suppress(OSError):
+                self._writer.write_eof()
+            await asyncio.wait([self.gone], timeout=grace)
+        self.signal(signal.SIGKILL)
+        await self.gone
+        self._writer.close()
+        os.close(self._lifeline)
+        os.close(self._log)
+
+    def log_end(self) -> int:
+        return os.lseek(self._log, 0, os.SEEK_CUR)
+
+    def read_log(self, start: int, end: int) -> bytes:
+        return os.pread(self._log, max(end - start, 0), start)
+
+    def log_tail(self, since: int) -> str:
+        end = self.log_end()
+        return self.read_log(max(since, end - _TAIL_BYTES), end).decode(errors="replace")
