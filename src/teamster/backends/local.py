@@ -32,7 +32,7 @@ class Local(Backend):
     def describe(self) -> Site:
         usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         cores, memory = self.site.get("cores", usable), self.site.get("memory", psutil.virtual_memory().total)
-        return Site({"": Queue((Node(cores, memory, len(self._gpus()), number=1),))})
+        return Site({"": Queue((Node(cores, int(memory), len(self._gpus()), number=1),))})
 
     def _gpus(self) -> list[str]:
         if self._devices is None:

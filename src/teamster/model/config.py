@@ -32,7 +32,7 @@ CLUSTER_CHECKS: dict[str, fields.Check] = {
     "host": fields.several(fields.line),
     "interface": fields.line,
     "directory": fields.text,
-    "keep": parse_time,
+    "keep": lambda value: float(parse_time(value)),
     "site": fields.table,
     "submit_via": fields.line,
     "initializer": _initializer,

@@ -40,7 +40,7 @@ def fit(name: str, pool: Pool, task: Resources, site: Site, overhead: int, spans
     shapes, reasons = [], []
     for node in sorted(queue.nodes or [Node()], key=lambda node: (node.memory or 0, node.cores or 0)):
         try:
-            shapes.append(_on_node(name, pool, task, node, overhead)._replace(walltime=walltime))
+            shapes.append(_on_node(name, pool, task, node, overhead))
         except Lacks as lack:
             reasons.append(str(lack))
     if not shapes:
@@ -53,7 +53,7 @@ def fit(name: str, pool: Pool, task: Resources, site: Site, overhead: int, spans
     known = [node.number for node in queue.nodes]
     if known and None not in known and shape.nodes > (total := sum(filter(None, known))):
         raise Lacks(f"would need {shape.nodes} nodes, and its queue has {total}")
-    return shape
+    return shape._replace(memory=shape.memory and int(shape.memory), walltime=walltime and float(walltime))
 
 
 def _pool_lacks(pool: Pool, task: Resources, queue: Queue) -> list[str]:

@@ -61,6 +61,11 @@ class Resources:
     echo: bool | None = None
     """Whether output also goes to the driver. Unless set, that of ranks does."""
 
+    def __post_init__(self) -> None:
+        for name, plain in (("memory", int), ("duration", float), ("timeout", float)):
+            if (amount := getattr(self, name)) is not None:  # `Bytes` and `Seconds` cannot be encoded
+                object.__setattr__(self, name, plain(amount))
+
     @property
     def needs_new_process(self) -> bool:
         # A process keeps the devices that CUDA first saw, and the memory it took on them.
