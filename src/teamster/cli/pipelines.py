@@ -1,1 +1,204 @@
 """Commands that run a pipeline and manage its store."""
+
+import json
+import sys
+from dataclasses import asdict, is_dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from teamster.cli.app import DEFAULT_FILE, EXIT_FAILED, AsJson, BackendName, PipelineFile, app
+from teamster.model.errors import ConfigError, TeamsterError
+from teamster.model.units import counted, format_memory
+
+if TYPE_CHECKING:
+    from teamster.pipeline.survey import Explanation
+    from teamster.pipeline.upkeep import Cleaning
+    from teamster.store.layout import Layout
+
+Name = Annotated[str, typer.Argument(metavar="NAME", help="A target, or a branch such as 'align[S017]'.")]
+Names = Annotated[list[str], typer.Argument(metavar="NAME...", help="Targets, or branches such as 'align[S017]'.")]
+
+
+@app.command()
+def run(
+    targets: Annotated[list[str] | None, typer.Argument(metavar="[TARGET]...", help="All, unless named.")] = None,
+    file: PipelineFile = DEFAULT_FILE,
+    backend: BackendName = None,
+    errors: Annotated[
+        str | None, typer.Option(metavar="stop|continue|omit", help="What a failure does to the rest of the run.")
+    ] = None,
+    keep: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Leave idle jobs for so long, for the next run to adopt.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", "-n", help="Say what would be built, and why.")] = False,
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the dry run as JSON.")] = False,
+) -> None:
+    """Build what is outdated."""
+    from teamster.model.fields import checked
+    from teamster.pipeline.loading import load_pipeline
+    from teamster.pipeline.targets import check_errors
+
+    errors = checked({"--errors": errors}, {"--errors": check_errors}, "teamster run").get("--errors")
+    if as_json and not dry_run:
+        raise ConfigError("--json goes with --dry-run. For a run's outcome as JSON, use `teamster status --json`")
+    pipeline = load_pipeline(file)
+    config = pipeline._config({"backend": backend, "keep": keep}, "teamster run")
+    if dry_run:
+        from teamster.pipeline.survey import survey
+
+        _show_survey(survey(pipeline, targets or (), config), as_json)
+    else:
+        from teamster.pipeline.run import run_pipeline
+
+        run_pipeline(pipeline, targets or (), config, errors=errors, quiet=quiet)
+
+
+def _show_survey(targets: "list[Explanation]", as_json: bool) -> None:
+    if as_json:
+        print(json.dumps([asdict(target) for target in targets], indent=2))
+        return
+    outdated = [target for target in targets if target.state != "current"]
+    for target in outdated:
+        target.untracked = target.warnings = []
+        print(target)
+    if outdated:
+        print(f"{len(targets) - len(outdated):,} of {counted(len(targets), 'target')} up to date.")
+    else:
+        print("Everything is up to date.")
+
+
+@app.command()
+def read(name: Name, file: PipelineFile = DEFAULT_FILE, as_json: AsJson = False) -> None:
+    """Print the value of a target or branch."""
+    import pprint
+
+    from teamster.store.reading import read_stored
+    from teamster.values.files import File
+
+    value = read_stored(_store_of(file), name, {})
+    if not as_json:
+        print(value if isinstance(value, str | File) else pprint.pformat(value, width=120, sort_dicts=False))
+        return
+    try:
+        print(json.dumps(_jsonable(value), indent=2))
+    except (TypeError, RecursionError) as error:
+        raise TeamsterError(f"`{name}` cannot be printed as JSON: {error}. Use tm.read in Python") from None
+
+
+def _jsonable(value: Any) -> Any:
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, dict):
+        keys = [",".join(map(str, key)) if isinstance(key, tuple) else str(key) for key in value]
+        return dict(zip(keys, map(_jsonable, value.values()), strict=True))
+    if isinstance(value, list | tuple | set | frozenset):
+        return [_jsonable(part) for part in value]
+    if is_dataclass(value) and not isinstance(value, type):
+        return _jsonable(asdict(value))
+    for method in ("__fspath__", "isoformat", "tolist", "to_dict"):
+        if hasattr(value, method):
+            return _jsonable(getattr(value, method)())
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+@app.command()
+def invalidate(names: Names, file: PipelineFile = DEFAULT_FILE, as_json: AsJson = False) -> None:
+    """Have targets or branches built anew by the next run."""
+    from teamster.pipeline import upkeep
+
+    counts = upkeep.invalidate(_store_of(file), names)
+    if as_json:
+        print(json.dumps(counts, indent=2))
+        return
+    for name, count in counts.items():
+        print(f"`{name}`: {counted(count, 'result')} invalidated.")
+
+
+@app.command()
+def accept(names: Names, file: PipelineFile = DEFAULT_FILE, as_json: AsJson = False) -> None:
+    """Keep the results of targets or branches after a harmless edit."""
+    from teamster.pipeline import upkeep
+    from teamster.pipeline.loading import load_pipeline
+
+    outcome = upkeep.accept(load_pipeline(file), names)
+    if as_json:
+        print(json.dumps({name: {"accepted": a, "outdated": o} for name, (a, o) in outcome.items()}, indent=2))
+        return
+    for name, (accepted, outdated) in outcome.items():
+        if accepted or outdated:
+            rest = f"; {outdated:,} with no result to keep will be built" if outdated else ""
+            print(f"`{name}`: {counted(accepted, 'result')} accepted{rest}.")
+        else:
+            print(f"`{name}` is up to date already.")
+
+
+@app.command()
+def clean(
+    file: PipelineFile = DEFAULT_FILE,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Free it without asking.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", "-n", help="Only show what would be freed.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Free the results of earlier code and arguments, and the folders of old runs."""
+    from teamster.pipeline import upkeep
+    from teamster.pipeline.definition import find_store
+    from teamster.pipeline.loading import load_pipeline
+
+    # A notebook's project has no file to load.
+    pipeline = load_pipeline(file) if file.exists() or file != DEFAULT_FILE else None
+    layout = find_store([pipeline._root]) if pipeline else _store_of(file)
+    delete = yes and not dry_run
+    cleaning = upkeep.clean(layout, pipeline, delete)
+    if as_json:
+        print(json.dumps({**asdict(cleaning), "total_bytes": cleaning.total_bytes, "freed": delete}, indent=2))
+    elif not cleaning:
+        print("There is nothing to free.")
+    else:
+        _show_cleaning(cleaning, "Freed" if delete else "Would free")
+        if delete or dry_run:
+            return
+        if not sys.stdin.isatty():
+            print("Nothing was deleted. To free it, run `teamster clean --yes`.")
+        elif typer.confirm("Free it?"):
+            print(f"Freed {format_memory(upkeep.clean(layout, pipeline, delete=True).total_bytes)}.")
+
+
+def _show_cleaning(cleaning: "Cleaning", verb: str) -> None:
+    from teamster.pipeline.progress import some_of
+
+    print(f"{verb} {format_memory(cleaning.total_bytes)}:")
+    if cleaning.results or cleaning.value_bytes:
+        targets = f" of {some_of(list(cleaning.results))}" if cleaning.results else ""
+        print(
+            f"  {counted(sum(cleaning.results.values()), 'old result')}{targets}: {format_memory(cleaning.value_bytes)}"
+        )
+    if cleaning.work_folders:
+        print(f"  {counted(cleaning.work_folders, 'folder')} of old branches: {format_memory(cleaning.work_bytes)}")
+    if cleaning.run_folders:
+        print(f"  {counted(cleaning.run_folders, 'folder')} of old runs: {format_memory(cleaning.run_bytes)}")
+
+
+@app.command()
+def debug(
+    name: Name,
+    file: PipelineFile = DEFAULT_FILE,
+    step: Annotated[bool, typer.Option("--step", help="Stop at the function's first line.")] = False,
+) -> None:
+    """Replay a target or branch here, with its real inputs, under pdb."""
+    from teamster.pipeline.debug import debug as replay
+    from teamster.pipeline.loading import load_pipeline
+
+    if not replay(load_pipeline(file), name, step):
+        raise typer.Exit(EXIT_FAILED)
+    print("It raised nothing here. Its result was not stored.", file=sys.stderr)
+
+
+def _store_of(file: Path) -> "Layout":
+    """Found without running the file."""
+    from teamster.pipeline.definition import find_store
+
+    folder = (file if file.is_dir() else file.parent).absolute()
+    return find_store([folder, *(folder.parents if file == DEFAULT_FILE and not file.exists() else ())])

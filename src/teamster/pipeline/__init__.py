@@ -1,1 +1,1 @@
-"""The graph of targets, what is outdated, and the run."""
+"""Pipelines: the graph, what is outdated, and the run."""

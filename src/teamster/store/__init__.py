@@ -1,1 +1,1 @@
-"""Results and their records, safe on a shared file system."""
+"""Values and the records of how they were made. docs/store.md describes the format."""

@@ -1,0 +1,82 @@
+"""Replaying a target or branch in this process."""
+
+import bdb
+import pdb
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from teamster.model.errors import ConfigError, TeamsterError
+from teamster.pipeline.building import Builder
+from teamster.pipeline.definition import Pipeline
+from teamster.pipeline.node import Node, describe_error
+from teamster.pipeline.orders import Orders
+from teamster.pipeline.requests import Requests
+from teamster.pipeline.survey import look_over
+from teamster.store.reading import split_name
+from teamster.store.records import State
+from teamster.worker.context import Context, acting_as
+
+
+def debug(pipeline: Pipeline, name: str, step: bool) -> bool:
+    """Call the function with its real inputs, and open pdb where it raises. Returns whether it succeeded."""
+    target, label = split_name(name)
+    node = look_over(pipeline, [target]).nodes[target]
+    session, function = node.session, node.target._function
+    if function is None:
+        raise ConfigError(f"`{target}` is a list of files, and calls no function")
+    position = _position(node, label)
+    orders = Orders(node, split=False)
+    order, call = orders.order, orders.call(position)
+    resources = Requests(node, session.config.defaults).asked_by(position)
+    context = Context(
+        cores=resources.cores, memory=resources.memory, _seed=call.seed, _directory=orders.directory(call.key)
+    )
+    succeeded = False
+
+    def watched(*args: Any, **kwargs: Any) -> None:
+        nonlocal succeeded
+        succeeded = _call_under_pdb(function, args, kwargs, step)
+
+    print(f"Replaying `{node.name_at(position)}`", file=sys.stderr)
+    with session.in_project(), acting_as(lambda: context):
+        Builder(session.store.layout, session.project, "", session.lag, watched).call_function(order, call)
+    return succeeded
+
+
+def _call_under_pdb(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], step: bool) -> bool:
+    try:
+        if step:
+            pdb.runcall(function, *args, **kwargs)
+        else:
+            function(*args, **kwargs)
+    except bdb.BdbQuit:
+        return False
+    except (Exception, SystemExit) as error:
+        below = (error.__traceback__ and error.__traceback__.tb_next) or error.__traceback__
+        traceback.print_exception(type(error), error, below)
+        pdb.post_mortem(below)
+        return False
+    return True
+
+
+def _position(node: Node, label: str | None) -> int:
+    """The named branch, or else the first that failed, or else the first that is outdated."""
+    if node.errors and not node.opened:
+        raise TeamsterError(f"`{node.name}` fails before its function is called: {describe_error(node.errors[0])}")
+    if label is not None and not node.branched:
+        raise ConfigError(f"`{node.name}` has no branches; leave out [{label}]")
+    position = None
+    if node.opened and node.recipe_id:
+        last = node.last_manifest
+        failed = {last.keys[position] for position in last.errors or ()} if last else set()
+        known = [position for position, key in enumerate(node.keys) if key]
+        known.sort(key=lambda position: (node.keys[position] not in failed, node.states[position] != State.OUTDATED))
+        position = next(iter(known), None) if label is None else node.position_of(label)
+    if position is None or not node.keys[position]:
+        raise TeamsterError(
+            f"the inputs of `{node.name}` are not all up to date, or it has no branches. "
+            f"`teamster why {node.name}` tells more"
+        )
+    return position

@@ -1,0 +1,59 @@
+"""Hashing what the user wrote into a pipeline: arguments, and the files and code among them."""
+
+from teamster.pipeline.calls import Hole
+from teamster.pipeline.digests import digest_of
+from teamster.pipeline.session import Session
+from teamster.store.records import TrackedFile
+from teamster.store.tracking import path_of, shown_as
+from teamster.values.files import File
+from teamster.values.names import is_script
+
+
+class Postponed(Exception):
+    """A worker has to hash a file or take a value apart first. The message says which."""
+
+
+class Ingredients:
+    """Collects what it meets in all that it hashes."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.files: list[TrackedFile] = []
+        self.holes: list[Hole] = []
+        self.code: dict[bytes, dict[str, bytes]] = {}
+        """The parts of each fingerprint."""
+        self.from_script: list[object] = []
+        self.code_files: list[TrackedFile] = []
+        self.untracked: dict[str, None] = {}
+        self.unhashed: list[bytes] = []
+
+    def digest(self, value: object) -> bytes:
+        return digest_of(value, self._session.project, self._on_file, self.on_code, holes=self.holes)
+
+    def on_code(self, code: object) -> bytes:
+        fingerprint = self._session.fingerprinter.of(code)
+        if fingerprint.digest not in self.code:
+            self.code[fingerprint.digest] = fingerprint.parts
+            self.from_script += [code] * is_script(str(getattr(code, "__module__", "builtins")))
+            self.untracked |= dict.fromkeys(fingerprint.untracked)
+        files = [self._tracked(file) for file in fingerprint.files]
+        self.code_files += files
+        return fingerprint.digest + b"".join(file.digest or b"?" for file in files)
+
+    def check_complete(self) -> None:
+        if self.unhashed:
+            raise Postponed(unhashed_reason(self.unhashed[0]))
+
+    def _on_file(self, file: File) -> bytes:
+        self.files.append(self._tracked(file))
+        return self.files[-1].digest
+
+    def _tracked(self, file: File) -> TrackedFile:
+        path = path_of(file, self._session.project)
+        if (found := self._session.files.current(path)) is None:
+            self.unhashed.append(path)
+        return found or TrackedFile(path)
+
+
+def unhashed_reason(path: bytes) -> str:
+    return f"{shown_as(path)} may have changed; it is large, so a job will have to hash it"

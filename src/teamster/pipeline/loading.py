@@ -1,0 +1,54 @@
+"""Loading a pipeline from its file, as the commands do."""
+
+import os
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+
+import cloudpickle
+
+from teamster.model.errors import ConfigError, TeamsterError
+from teamster.pipeline.definition import Pipeline
+from teamster.values import project
+
+MODULE = "__pipeline__"
+"""Not `__main__`, so the file's guarded part stays out. Its functions travel by value, as a script's do."""
+
+
+def load_pipeline(file: Path) -> Pipeline:
+    """Run the file as `python` would, from its own folder, which stays the working directory."""
+    file = Path(os.path.abspath(file / "pipeline.py" if file.is_dir() else file))
+    if not file.is_file():
+        raise ConfigError(f"there is no {file}. Go to the pipeline's folder, or name its file with -f")
+    os.chdir(file.parent)
+    sys.path.insert(0, str(file.parent))
+    module = sys.modules[MODULE] = ModuleType(MODULE)
+    cloudpickle.register_pickle_by_value(module)
+    module.__file__ = str(file)
+    project.remember(str(file))
+    Pipeline._loading, arguments, sys.argv = file, sys.argv, [str(file)]
+    try:
+        exec(compile(project.source_of(str(file)), str(file), "exec", dont_inherit=True), vars(module))
+    except TeamsterError as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
+        raise ConfigError(f"{file}, line {lines[-1]}: {error}") from error
+    except Exception as error:
+        below = error.__traceback__ and error.__traceback__.tb_next
+        trace = "".join(traceback.format_exception(type(error), error, below)).rstrip()
+        raise ConfigError(f"{file} cannot be loaded:\n{trace}") from error
+    finally:
+        Pipeline._loading, sys.argv = None, arguments
+    return _pipeline_in(vars(module), file)
+
+
+def _pipeline_in(namespace: dict[str, object], file: Path) -> Pipeline:
+    if isinstance(named := namespace.get("pipeline"), Pipeline):
+        return named
+    found = {id(value): (name, value) for name, value in namespace.items() if isinstance(value, Pipeline)}
+    if not found:
+        raise ConfigError(f"{file} defines no pipeline; write `pipeline = tm.Pipeline()` at its top level")
+    if len(found) > 1:
+        names = ", ".join(f"`{name}`" for name, _ in found.values())
+        raise ConfigError(f"{file} defines several pipelines ({names}); call the one to use `pipeline`")
+    return found.popitem()[1][1]

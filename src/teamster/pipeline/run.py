@@ -1,0 +1,407 @@
+"""A run: walk the graph, have what is outdated built, and record what comes back."""
+
+from __future__ import annotations
+
+import functools
+import os
+import queue
+import time
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING, Any
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from teamster.model.config import Config
+from teamster.model.errors import ConfigError, TeamsterError
+from teamster.model.units import format_time
+from teamster.pipeline.dispatch import Dispatcher
+from teamster.pipeline.ingredients import Ingredients
+from teamster.pipeline.node import Node
+from teamster.pipeline.opening import CODE, own_parts
+from teamster.pipeline.progress import Reporter, failure_of
+from teamster.pipeline.requests import need_of
+from teamster.pipeline.session import Session, Ticket
+from teamster.pipeline.targets import Target
+from teamster.pipeline.walk import Walk
+from teamster.store.compaction import close_run
+from teamster.store.index import Store
+from teamster.store.lag import LAG_VARIABLE, lag_left, refresh, wait_for
+from teamster.store.layout import Layout
+from teamster.store.records import Result, State, StoreError, encode, recipe_of
+from teamster.store.shelf import DamagedValue, Writer
+from teamster.store.tracking import Sight, shown_as
+
+if TYPE_CHECKING:
+    from teamster.pipeline.definition import Pipeline
+    from teamster.tasks.cluster import Cluster
+    from teamster.tasks.driver import Driver
+
+_TICK_SECONDS = 0.25
+_MOST_IN_FLIGHT = 30_000
+_ALWAYS_IN_FLIGHT = 500
+"""So many branches of each target are submitted whatever the others have, since they may wait for other pools."""
+_REST_BETWEEN_WALKS = 5
+"""As a multiple of the time that a walk takes."""
+
+_decode_result = msgpack.Decoder(Result).decode
+
+
+def run_pipeline(
+    pipeline: Pipeline,
+    names: Iterable[str | Target],
+    config: Config,
+    *,
+    cluster: Cluster | None = None,
+    errors: str | None = None,
+    quiet: bool = False,
+) -> None:
+    from teamster.display import progress
+    from teamster.tasks.cluster import Cluster, cluster_for, driver_of
+
+    if cluster is not None and not isinstance(cluster, Cluster):
+        raise ConfigError(f"run(): cluster: a {type(cluster).__name__} is not a tm.Cluster")
+    targets = pipeline._select(names)
+    with Store.leased(Layout.under(config.directory)) as store, ExitStack() as stack:
+        driver = driver_of(stack.enter_context(cluster_for(config)) if cluster is None else cluster)
+        with progress(driver.journal, quiet=quiet):
+            run_on(driver, pipeline, targets, store, errors, borrowed=cluster is not None)
+
+
+def run_on(
+    driver: Driver, pipeline: Pipeline, targets: list[Target], store: Store, errors: str | None, borrowed: bool = False
+) -> None:
+    run = Run(Session(pipeline, driver.config, store, errors), targets, driver)
+    try:
+        run.to_the_end()
+    except (Exception, KeyboardInterrupt, SystemExit):
+        # A cluster of the run's own is about to be closed, which ends its calls or keeps them as it should.
+        run.abandon(abort=borrowed and not driver.config.keep)
+        raise
+    if run.failures:
+        raise failure_of(run.walk.nodes.values(), run.failures) from next(iter(run.failures.values()))
+
+
+class Run:
+    """Everything happens in the calling thread, save `_heard`."""
+
+    def __init__(self, session: Session, targets: list[Target], driver: Driver) -> None:
+        self._session = session
+        self._store = session.store
+        self._targets = targets
+        self._reporter = Reporter(driver.journal)
+        self._dispatcher = Dispatcher(session, driver, self._reporter)
+        self.walk = Walk(session, targets)
+        self.failures: dict[str, BaseException] = {}
+        self._inbox: queue.SimpleQueue[tuple[Callable[[Any, Any], None], Any, Any]] = queue.SimpleQueue()
+        self._chores: dict[bytes, Any] = {}
+        self._unseen: list[tuple[Ticket, Result, float]] = []
+        """Results whose files do not show here yet, each with its deadline."""
+        self._stopping = False
+        self._repaired: set[bytes] = set()
+        self._victims: set[tuple[bytes, bytes]] = set()
+        self._segments: set[str] = set()
+        self._recorded: set[str] = set()
+        self._next_tick = self._next_walk = 0.0
+
+    def to_the_end(self) -> None:
+        session = self._session
+        self._reporter.planned(self.walk.nodes.values())
+        self._take_in()
+        self._first_steps()
+        self._refuse_misfits()
+        while True:
+            self._dispatch()
+            busy = session.running or self._chores
+            if session.walk_again and not self._stopping and (not busy or time.monotonic() >= self._next_walk):
+                self.walk = Walk(session, self._targets)
+                self._first_steps()
+            elif busy:
+                self._listen()
+            else:
+                break
+        self._record_the_rest()
+        close_run(self._store, self._segments)
+
+    def abandon(self, abort: bool) -> None:
+        """Keep what has been built. What is still running stores itself, for the next run to take in."""
+        self._stop()
+        for future in self._futures() if abort else ():
+            future.abort()
+        with suppress(StoreError):
+            self._record_the_rest()
+            self._store.flush()
+
+    def _take_in(self) -> None:
+        session = self._session
+        for result in self._store.take_in():
+            for file in result.value.files:
+                if not file.temporary and (patience := lag_left(result.built, session.lag)):
+                    shown = lambda file=file: session.files.see_output(file) is not Sight.BEHIND  # noqa: E731
+                    wait_for(shown, session.project.absolute(file.path), patience)
+
+    def _first_steps(self) -> None:
+        start = time.monotonic()
+        self._recorded.clear()
+        self.walk.touched.update(self.walk.nodes)
+        self._advance()
+        self._next_walk = time.monotonic() + _REST_BETWEEN_WALKS * (time.monotonic() - start)
+
+    def _refuse_misfits(self) -> None:
+        """Before any job: a target that is sure to be built, fits no pool and would stop the run, stops it now."""
+        for node in self.walk.nodes.values() if self.walk.outdated else ():
+            if node.finished or node.options["errors"] != "stop" or node.target._function is None:
+                continue
+            if (error := self._dispatcher.misfit(node)) and (node.todo or _has_new_code(node)):
+                self._fail_whole(node, error)
+
+    def _fail_whole(self, node: Node, error: BaseException) -> None:
+        self.failures[node.name] = node.errors[0] = error
+        node.verdict = State.FAILED
+        self._reporter.failed(node.name, node.name, error)
+        self._stop()
+
+    def _advance(self) -> None:
+        walk = self.walk
+        walk.advance()
+        for node, position in walk.failures:
+            name, error = node.name if node.verdict else node.name_at(position), node.errors[position]
+            self.failures[name] = error
+            self._reporter.failed(node.name, name, error)
+            if node.options["errors"] == "stop" and not self._stopping:
+                self._stop()
+        walk.failures.clear()
+
+    def _dispatch(self) -> None:
+        walk, running = self.walk, self._session.running
+        while True:
+            self._advance()
+            if self._stopping:
+                return
+            for node in list(walk.outdated.values()):
+                while node.todo and (len(running) < _MOST_IN_FLIGHT or node.in_flight < _ALWAYS_IN_FLIGHT):
+                    if self._stopping or walk.failures:
+                        break
+                    self._submit(node, node.todo.popleft())
+                if not node.todo:
+                    del walk.outdated[node.name]
+            if not walk.failures:
+                break
+        self._start_chores()
+
+    def _submit(self, node: Node, position: int) -> None:
+        ticket = Ticket(node, position, node.keys[position])
+        try:
+            ticket.future = self._dispatcher.build(ticket, functools.partial(self._heard, self._branch_ended, ticket))
+        except Exception as error:
+            return self._branch_failed(ticket, error)
+        self._session.running[ticket.key] = ticket
+        node.in_flight += 1
+        if self._stopping:
+            ticket.future._withdraw()
+
+    def _start_chores(self) -> None:
+        session = self._session
+        for path in [path for path in session.files.wanted if path not in self._chores]:
+            self._start_chore(path, self._file_hashed, functools.partial(self._dispatcher.hash, path))
+        for key, node in list(session.splits.items()):
+            if isinstance(node, Node) and key not in self._chores:
+                self._start_chore(key, self._value_split, functools.partial(self._dispatcher.split, node))
+
+    def _start_chore(self, name: bytes, then: Callable[[bytes, Any], None], submit: Callable[[Any], Any]) -> None:
+        def ended(name: bytes, future: Any) -> None:
+            del self._chores[name]
+            if not future.cancelled():
+                then(name, future.exception() or future.result())
+                self._session.walk_again = True
+
+        try:
+            self._chores[name] = submit(functools.partial(self._heard, ended, name))
+        except Exception as error:
+            then(name, error)
+            self._session.walk_again = True
+
+    def _heard(self, then: Callable[[Any, Any], None], about: object, future: Any) -> None:
+        """On the driver's event loop, before it starts anything else."""
+        self._inbox.put((then, about, future))
+        if isinstance(about, Ticket) and not self._stopping and not future.cancelled():
+            error = future.exception()
+            if error is not None and not isinstance(error, DamagedValue) and about.node.options["errors"] == "stop":
+                self._stop()
+
+    def _stop(self) -> None:
+        self._stopping = True
+        for future in self._futures():
+            future._withdraw()
+
+    def _futures(self) -> list[Any]:
+        return [ticket.future for ticket in list(self._session.running.values())] + list(self._chores.values())
+
+    def _listen(self) -> None:
+        with suppress(queue.Empty):
+            message = self._inbox.get(timeout=max(0.0, self._next_tick - time.monotonic()))
+            self._session.files.look_again()
+            for _ in range(self._inbox.qsize()):
+                message[0](*message[1:])
+                message = self._inbox.get_nowait()
+            message[0](*message[1:])
+        if time.monotonic() >= self._next_tick:
+            unseen, self._unseen = self._unseen, []
+            for ticket, result, deadline in unseen:
+                self._confirm(ticket, result, deadline)
+            self._advance()
+            self._record_progress()
+            self._store.flush()
+            self._next_tick = time.monotonic() + _TICK_SECONDS
+
+    def _branch_ended(self, ticket: Ticket, future: Any) -> None:
+        node = ticket.node
+        if future.cancelled():
+            self._retire(ticket)
+            if not self._stopping:
+                self._branch_failed(ticket, TeamsterError("it was cancelled, since its cluster was closed"))
+            return
+        used = future._resources
+        if used is not ticket.asked and (need := need_of(node.branch_at(ticket.position), ticket.asked, used)):
+            self._store.note_need(node.name, need)
+        try:
+            result = self._keep(node, future.result())
+        except BaseException as error:
+            if error is not future.exception() and not isinstance(error, StoreError):
+                raise
+            self._retire(ticket)
+            return self._branch_failed(ticket, error)
+        for warning in result.warnings:
+            self._reporter.warned(node.name, node.name_at(ticket.position), warning)
+        if result.spoiled:
+            text = f"`{node.name_at(ticket.position)}`: {result.spoiled}, so the next run will build it again"
+            self._reporter.say(node.name, text, "warning")
+        self._confirm(ticket, result, time.monotonic() + self._session.lag)
+
+    def _keep(self, node: Node, encoded: bytes) -> Result:
+        result = _decode_result(encoded)
+        if node.options["storage"] == "driver":
+            with Writer(self._store.layout, f"{self._store.token}-driver") as writer:
+                result = writer.move(result, lambda value: None if value.place else value.data)
+                writer.record(node.name, encode(result))
+        for value in result.values():
+            if value.place and value.place.segment.startswith(self._store.token):
+                self._segments.add(value.place.segment)
+        self._store.add(node.name, result)
+        return result
+
+    def _confirm(self, ticket: Ticket, result: Result, deadline: float) -> None:
+        """A branch is done once this machine sees its files. From then on, a missing one was really deleted."""
+        try:
+            unseen = self._first_unseen(ticket, result)
+            if unseen and time.monotonic() > deadline:
+                raise TeamsterError(
+                    f"it wrote {unseen}, which does not show on {os.uname().nodename} even after "
+                    f"{format_time(self._session.lag)}. Outputs must be on a file system that the driver shares. "
+                    f"If that file system is only slow, raise {LAG_VARIABLE}"
+                )
+        except TeamsterError as error:
+            self._retire(ticket)
+            return self._branch_failed(ticket, error)
+        if unseen:
+            refresh(unseen)
+            self._unseen.append((ticket, result, deadline))
+            return
+        self._retire(ticket)
+        self._session.built.add(ticket.key)
+        if self._is_current(ticket):
+            self.walk.succeed(ticket.node, ticket.position, ticket.key)
+
+    def _first_unseen(self, ticket: Ticket, result: Result) -> str | None:
+        session, place = self._session, result.value.place
+        if place and not place.segment and not os.path.exists(path := self._store.layout.file_of(place)):
+            return path
+        for file in result.value.files:
+            sight = session.files.see_output(file)
+            if sight is Sight.BEHIND and not file.temporary:
+                return session.project.absolute(file.path)
+            if sight is Sight.CHANGED:
+                problem = f"{shown_as(file.path)} changed after it was returned; does another task write it too?"
+                self._reporter.warned(ticket.node.name, ticket.node.name_at(ticket.position), problem)
+        return None
+
+    def _retire(self, ticket: Ticket) -> None:
+        del self._session.running[ticket.key]
+        ticket.node.in_flight -= 1
+        ticket.future = None
+
+    def _is_current(self, ticket: Ticket) -> bool:
+        """If not, the present walk has yet to reach the branch, and will find its outcome then."""
+        return self.walk.nodes[ticket.node.name] is ticket.node
+
+    def _branch_failed(self, ticket: Ticket, error: BaseException) -> None:
+        if isinstance(error, DamagedValue) and self._repair(ticket.key, ticket.node.upstream, error):
+            return
+        self._session.failed[ticket.key] = error
+        if self._is_current(ticket):
+            self.walk.fail(ticket.node, ticket.position, error)
+        else:
+            self.failures[ticket.node.name_at(ticket.position)] = error
+
+    def _repair(self, victim: bytes, suspects: list[Node], error: DamagedValue) -> bool:
+        """Have whatever made a damaged value built again, unless this very run made it."""
+        session = self._session
+        if error.checksum not in self._repaired:
+            for node in suspects:
+                for result in [node.results[key] for key in node.keys if key in node.results]:
+                    damaged = any(value.place and value.place.checksum == error.checksum for value in result.values())
+                    if damaged and result.key not in session.built:
+                        self._store.add(node.name, replace(result, spoiled="its stored value is damaged"))
+                        self._reporter.say(node.name, f"a stored value of `{node.name}` is damaged", "warning")
+                        self._repaired.add(error.checksum)
+        repairing = error.checksum in self._repaired and (victim, error.checksum) not in self._victims
+        self._victims.add((victim, error.checksum))  # each is given one more try
+        session.walk_again |= repairing
+        return repairing
+
+    def _file_hashed(self, path: bytes, outcome: bytes | BaseException) -> None:
+        self._session.files.hashed(path, outcome)
+
+    def _value_split(self, key: bytes, outcome: bytes | BaseException) -> None:
+        node = self._session.splits.pop(key)
+        assert isinstance(node, Node)
+        if not isinstance(outcome, BaseException):
+            self._keep(node, outcome)
+            self._store.look_again()
+        elif not (isinstance(outcome, DamagedValue) and self._repair(key, [node], outcome)):
+            self._session.splits[key] = outcome
+
+    def _record_progress(self) -> None:
+        touched, self.walk.touched = self.walk.touched, {}
+        for node in touched.values():
+            self._reporter.progress(node)
+            if node.finished:
+                self._record(node)
+
+    def _record_the_rest(self) -> None:
+        self._record_progress()
+        for node in self.walk.nodes.values():
+            self._record(node)
+
+    def _record(self, node: Node) -> None:
+        if node.name in self._recorded:
+            return
+        self._recorded.add(node.name)
+        self._dispatcher.forget(node)
+        if node.listing == []:
+            patterns = ", ".join(node.target._patterns)
+            self._reporter.warned(node.name, node.name, f"no file matches {patterns} in {self._session.project.root}")
+        if manifest := node.manifest():
+            self._store.set_manifest(node.name, manifest)
+
+
+def _has_new_code(node: Node) -> bool:
+    """Whether no stored result of a target that has not opened can be of use, whatever comes from upstream."""
+    if node.opened or node.options["rerun"] == "always" or not node.results:
+        return not node.opened
+    if node.options["rerun"] == "never" or node.options["version"] is not None:
+        return False
+    code = own_parts(node, Ingredients(node.session)).parts[CODE]
+    recipes = map(node.session.store.recipe, {recipe_of(key) for key in node.results})
+    return all(recipe is not None and recipe.parts.get(CODE) != code for recipe in recipes)

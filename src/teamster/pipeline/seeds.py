@@ -1,0 +1,69 @@
+"""Seeding `random` and NumPy for one call, and telling afterwards whether the seed can have mattered."""
+
+import random
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any, Self
+
+from xxhash import xxh32_intdigest
+
+from teamster.worker import context
+
+_NUMPY_RANDOM = "numpy.random"
+
+
+def seed_of(target: str, branch: bytes) -> int:
+    """It has 32 bits, which is all that NumPy's legacy generator and scikit-learn accept."""
+    return xxh32_intdigest(target.encode() + b"\0" + branch)
+
+
+class Seeded:
+    """NumPy is slow to import, so if the call is the first to use it, it is seeded as it is imported."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._numpy_start: object = None
+        self.used = False
+
+    def __enter__(self) -> Self:
+        self._reads = context.seed_reads
+        random.seed(self._seed)
+        self._start = random.getstate()
+        if module := sys.modules.get(_NUMPY_RANDOM):
+            self._seed_numpy(module)
+        else:
+            sys.meta_path.insert(0, self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+        drawn = random.getstate() != self._start or _numpy_state() != self._numpy_start
+        self.used = drawn or context.seed_reads != self._reads
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target) if name == _NUMPY_RANDOM else None
+        if spec is not None:
+            loader: Any = spec.loader
+            execute = loader.exec_module
+
+            def execute_and_seed(module: ModuleType) -> None:
+                del loader.exec_module
+                execute(module)
+                self._seed_numpy(module)
+
+            loader.exec_module = execute_and_seed
+        return spec
+
+    def _seed_numpy(self, module: ModuleType) -> None:
+        module.seed(self._seed)
+        self._numpy_start = _numpy_state()
+
+
+def _numpy_state() -> object:
+    if (module := sys.modules.get(_NUMPY_RANDOM)) is None:
+        return None
+    state = module.get_state(legacy=False)["state"]
+    return [getattr(part, "tobytes", part.__str__)() for part in state.values()]

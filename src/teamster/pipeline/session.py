@@ -1,0 +1,80 @@
+"""A pipeline together with its store, for the length of one run or one survey."""
+
+from __future__ import annotations
+
+import os
+from contextlib import AbstractContextManager, chdir, nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from teamster.fingerprint import Fingerprinter
+from teamster.model.config import Config
+from teamster.model.resources import Request, request_of
+from teamster.pipeline.digests import combine
+from teamster.pipeline.file_cache import FileCache
+from teamster.pipeline.targets import DEFAULT_OPTIONS, Target
+from teamster.store.index import Store
+from teamster.store.lag import longest_lag
+from teamster.store.pickling import Project, classes_in
+from teamster.store.records import Value
+from teamster.store.shelf import Loader
+
+if TYPE_CHECKING:
+    from teamster.pipeline.definition import Pipeline
+    from teamster.pipeline.node import Node
+
+
+@dataclass(slots=True)
+class Ticket:
+    """A branch that is being built. A new walk points it to its own node."""
+
+    node: Node
+    position: int
+    key: bytes
+    asked: Any = None
+    future: Any = None
+
+
+class Session:
+    """What outlasts a walk: caches, and what this run has done. Keys are unique across targets."""
+
+    def __init__(self, pipeline: Pipeline, config: Config, store: Store, errors: str | None = None) -> None:
+        self.pipeline = pipeline
+        self.config = config
+        self.store = store
+        self.project = Project(pipeline._root, classes_in(pipeline._namespace))
+        self.lag = longest_lag()
+        self.loader = Loader(store.layout, self.project, self.lag)
+        self.fingerprinter = Fingerprinter(pipeline._root, pipeline._track)
+        self.files = FileCache(store, self.project, hash_everything=config.backend == "local")
+        self._options = DEFAULT_OPTIONS | pipeline._options | ({"errors": errors} if errors else {})
+        self._code_of_names: dict[tuple[str, ...], bytes] = {}
+        self.watched: dict[str, object] = {}
+        self.built: set[bytes] = set()
+        self.failed: dict[bytes, BaseException] = {}
+        self.running: dict[bytes, Ticket] = {}
+        self.needed: set[bytes] = set()
+        """Results whose temporary files are gone, and wanted."""
+        self.splits: dict[bytes, Node | BaseException] = {}
+        """Results that a worker should take apart, or why it could not."""
+        self.walk_again = False
+
+    def options(self, target: Target) -> dict[str, Any]:
+        return self._options | target._options
+
+    def request(self, target: Target) -> Request:
+        """All but the cluster's defaults."""
+        own = request_of(target._function) if target._function else {}
+        return {**self.pipeline._request, **own, **target._request}
+
+    def identity(self, value: Value) -> bytes:
+        """What a value is to those who use it: its content, and the code of the classes in it."""
+        if not value.names:
+            return value.digest
+        if value.names not in self._code_of_names:
+            self._code_of_names[value.names] = combine([self.fingerprinter.named(name).digest for name in value.names])
+        return combine(value.digest, self._code_of_names[value.names])
+
+    def in_project(self) -> AbstractContextManager[object]:
+        """For the user's functions that the driver calls, so that paths mean to them what they mean to tasks."""
+        return nullcontext() if os.path.samefile(".", self.project.root) else chdir(self.project.root)

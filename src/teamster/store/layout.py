@@ -1,0 +1,111 @@
+"""The names of what is in a store."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
+
+from teamster.journal.folder import publish
+from teamster.store.records import Place, StoreError
+
+FORMAT = 1
+DRAFT = ".draft-"
+_WORK_FOLDER = re.compile(r".*/store/work/[^/]+/[0-9a-f]{32}(?:/|$)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Layout:
+    path: Path
+
+    @classmethod
+    def under(cls, directory: Path) -> "Layout":
+        return cls(Path(os.path.abspath(directory / "store")))
+
+    @property
+    def index(self) -> Path:
+        return self.path / "index"
+
+    @property
+    def segments(self) -> Path:
+        return self.path / "segments"
+
+    @property
+    def values(self) -> Path:
+        return self.path / "values"
+
+    @property
+    def work(self) -> Path:
+        return self.path / "work"
+
+    def file_of(self, place: Place) -> str:
+        return (
+            f"{self.path}/segments/{place.segment}" if place.segment else f"{self.path}/values/{place.checksum.hex()}"
+        )
+
+    def work_of(self, target: str) -> str:
+        plain = re.sub(r"[^\w-]", "_", target, flags=re.ASCII)[:100]
+        return f"{self.path}/work/{plain if plain == target else f'{plain}.{xxh3_64_hexdigest(target.encode())}'}"
+
+    def check_format(self) -> bool:
+        """Whether there is a store. One that a later version wrote is refused."""
+        marker = self.path / "format.json"
+        try:
+            version = int(json.loads(marker.read_bytes())["format"])
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except OSError as error:
+            raise StoreError(f"{marker} cannot be read: {error.strerror}") from None
+        except (ValueError, KeyError, TypeError):
+            raise StoreError(
+                f"{marker} is damaged. If this version of Teamster made the store, delete that file and run again"
+            ) from None
+        if version > FORMAT:
+            raise StoreError(
+                f"the store in {self.path} has format {version}, which is newer than this Teamster's ({FORMAT}). "
+                "Upgrade Teamster, or set `directory` to another folder"
+            )
+        return True
+
+    def create(self) -> None:
+        exists = self.check_format()
+        with self.writing():
+            self.segments.mkdir(parents=True, exist_ok=True)
+            self.values.mkdir(exist_ok=True)
+            if not exists:
+                publish(self.path / ".gitignore", b"*\n")
+                publish(self.path / "format.json", json.dumps({"format": FORMAT}).encode() + b"\n")
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise self.cannot_write(error) from None
+
+    def cannot_write(self, error: OSError) -> StoreError:
+        return StoreError(
+            f"cannot write to the store in {self.path}: {error.strerror or error}. What was stored before is safe. "
+            "Make room (see `teamster clean`), or set `directory` to a folder that the driver and the jobs can write"
+        )
+
+
+def work_folder_name(key: bytes) -> str:
+    return xxh3_128_hexdigest(key)
+
+
+def inside_work_folder(path: str) -> str | None:
+    """The rest of a path that leads into some branch's own folder."""
+    match = _WORK_FOLDER.match(path) if "/store/work/" in path else None
+    return path[match.end() :] if match else None
+
+
+def names_in(folder: Path | str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []

@@ -1,0 +1,175 @@
+"""What a store holds. These are its format: each is an array, to which only fields with defaults may be added."""
+
+import enum
+
+from msgspec import Raw, Struct, msgpack
+
+from teamster.model.errors import TeamsterError
+
+DIGEST_SIZE = 16
+BRANCH_SIZE = 8
+LONGEST_MESSAGE = 2000
+
+encode = msgpack.Encoder().encode
+
+
+class StoreError(TeamsterError):
+    """The store cannot be opened, read or written."""
+
+
+class Record(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False):
+    pass
+
+
+class TrackedFile(Record, frozen=True):
+    """A file's content at one time. A missing file has no digest."""
+
+    path: bytes
+    """Relative to the project, if it is inside."""
+    digest: bytes = b""
+    size: int = 0
+    marks: bytes = b""
+    changed_ns: int = 0
+    temporary: bool = False
+
+
+class Place(Record, frozen=True):
+    """Where a value's bytes are: in a segment or, without one, in the file that is named for their checksum."""
+
+    checksum: bytes
+    size: int
+    segment: str = ""
+    offset: int = 0
+
+
+class Value(Record, frozen=True):
+    digest: bytes
+    """Of the content, however it is stored."""
+    data: bytes = b""
+    """The bytes themselves, if there is no `place`."""
+    place: Place | None = None
+    files: tuple[TrackedFile, ...] = ()
+    names: tuple[str, ...] = ()
+    """The classes and functions in it, whose code matters to whatever uses it."""
+    format: bytes = b""
+    """Empty for pickle; else a format's name, or the pickled function that reads it."""
+
+
+class Elements(Record, frozen=True):
+    """A value taken apart, so that each branch over it loads only its own element."""
+
+    values: tuple[Value, ...] = ()
+    ids: tuple[bytes, ...] = ()
+    labels: tuple[str, ...] | None = None
+    keys: bytes | None = None
+    """Those of a dict, as a pickled list."""
+    refusal: str = ""
+    """Why it has no elements."""
+
+
+class Result(Record, frozen=True):
+    key: bytes
+    """The recipe's id; for a branch, also the branch's id and the digest of each of its elements."""
+    value: Value
+    built: float
+    seconds: float = 0.0
+    used_seed: bool = False
+    sources: tuple[tuple[bytes, bytes], ...] = ()
+    """The path and digest of each file in a branch's elements."""
+    warnings: tuple[str, ...] = ()
+    elements: Elements | None = None
+    spoiled: str = ""
+    """Why a run must not reuse it."""
+    origin: bytes = b""
+    """The key that it was built under, if that was another."""
+
+    def values(self) -> tuple[Value, ...]:
+        return (self.value, *self.elements.values) if self.elements else (self.value,)
+
+
+def recipe_of(key: bytes) -> bytes:
+    return key[:DIGEST_SIZE]
+
+
+def branch_of(key: bytes) -> bytes:
+    return key[DIGEST_SIZE : DIGEST_SIZE + BRANCH_SIZE]
+
+
+def inputs_of(key: bytes) -> bytes:
+    return key[DIGEST_SIZE + BRANCH_SIZE :]
+
+
+class Recipe(Record, frozen=True):
+    """What an id was made from, each part under the words that name it to the user. Only explanations read it."""
+
+    parts: dict[str, bytes]
+    code: bytes = b""
+    """The id of another recipe, which has the parts of the code. Many targets may share it."""
+
+
+class State(enum.IntEnum):
+    """How a branch stands. An unbranched target has one branch."""
+
+    WAITING = 0
+    OUTDATED = 1
+    DONE = 2
+    FAILED = 3
+    BLOCKED = 4
+    LEFT_OUT = 5
+    """It failed, or what it was to be made from did, under `errors="omit"`."""
+
+
+class Manifest(Record, frozen=True):
+    """A target as the last run left it."""
+
+    root: bytes
+    """The project's folder, relative to the store."""
+    file: bytes
+    """The name of the pipeline's file, if it has one."""
+    keys: list[bytes]
+    states: bytes
+    branched: bool = False
+    labels: list[str] | None = None
+    dict_keys: bytes | None = None
+    errors: dict[int, str] | None = None
+    failure: str = ""
+    """Why the last run could not even work out its branches."""
+
+
+class Need(Record, frozen=True):
+    """What a branch turned out to need, when that was more than it asked for."""
+
+    branch: bytes
+    asked_memory: int | None
+    memory: int | None
+    asked_duration: float | None
+    duration: float | None
+
+
+class Ledger(Record, frozen=True):
+    """How much of the segments is in the index."""
+
+    taken: dict[str, int]
+    """For each segment that may still grow, the offset up to which it was taken in."""
+    sealed: list[str]
+    """Segments that are kept only for the values in them."""
+    compact_size: int = 0
+
+
+class Entry(Struct, array_like=True):
+    """The content of one frame. The body is decoded only when it is wanted."""
+
+    kind: str
+    name: str
+    body: Raw
+
+
+def entry(kind: str, name: str, body: object) -> bytes:
+    return encode((kind, name, body))
+
+
+def storable(text: str, longest: int = LONGEST_MESSAGE) -> str:
+    """Text of a bounded length, without the lone surrogates that odd file names bring."""
+    if len(text) > longest:
+        text = f"{text[:longest]}... ({len(text):,} characters in all)"
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,109 @@
+"""A stand-in for the cluster, for what a real one cannot show: every order of events, and no cost per run.
+
+Calls go through the real pickles, builder and store, in this process, one each time that the run waits.
+"""
+
+import pickle
+import queue
+import random
+from concurrent.futures import Future
+from types import SimpleNamespace
+from unittest import mock
+
+import cloudpickle
+
+from teamster.pipeline import run as running
+from teamster.store.index import Store
+from teamster.store.layout import Layout
+from teamster.worker.context import Context, acting_as
+
+
+class Killed(BaseException):
+    """The driver dies without a chance to write anything."""
+
+
+class _Call(Future):
+    def _withdraw(self):
+        self.cancel()
+
+    abort = _withdraw
+
+
+class Bench:
+    """`before_call(bench)` may raise, or change things. `choose` picks the next among the waiting calls."""
+
+    def __init__(self, seed=None, before_call=None, choose=None, **settings):
+        self.settings = settings
+        self.before_call = before_call
+        self.choose = choose or (random.Random(seed).choice if seed is not None else lambda calls: calls[0])
+        self.events = []
+        self.journal = SimpleNamespace(write=self.events.append)
+        self.waiting = []
+        self.ran = []
+
+    def run(self, pipeline, *names, errors=None):
+        """Returns the names of the branches that were called, sorted."""
+        self.config = pipeline._config(self.settings)
+        self.waiting, self.ran = [], []
+        bench = self
+
+        class Inbox(queue.Queue):
+            def get(self, block=True, timeout=None):
+                if block and self.empty() and bench.waiting:
+                    bench.run_one()
+                return super().get(block, timeout)
+
+        with mock.patch.object(running.queue, "SimpleQueue", Inbox), Store.leased(layout_of(pipeline)) as store:
+            running.run_on(self, pipeline, pipeline._select(names), store, errors)
+        return self.built
+
+    @property
+    def built(self):
+        return sorted(call.info.label for call in self.ran if call.info.label)
+
+    @property
+    def notices(self):
+        return [event.text for event in self.events if hasattr(event, "text")]
+
+    def run_one(self):
+        if self.before_call:
+            self.before_call(self)
+        self.waiting = [call for call in self.waiting if not call.done()]
+        if not self.waiting:
+            return
+        self.waiting.remove(call := self.choose(self.waiting))
+        self.ran.append(call)
+        call.set_running_or_notify_cancel()
+        context = Context(_seed=call.info.seed or 0, _directory=call.info.directory or ".")
+        try:
+            with acting_as(lambda: context, f"slot{len(self.ran) % 3}"):
+                result = pickle.loads(call.code)(*call.args)
+        except Exception as error:
+            call.set_exception(error)
+        else:
+            call.set_result(result)
+
+    def prepare(self, function):
+        return cloudpickle.dumps(function)
+
+    def check(self, resources, what):
+        pass
+
+    def submit(self, code, args, kwargs, resources, info, on_done):
+        call = _Call()
+        call.code, call.args, call.info, call._resources = code, args, info, resources
+        call.add_done_callback(on_done)
+        self.waiting.append(call)
+        return call
+
+
+def run(pipeline, *names, errors=None, **options):
+    return Bench(**options).run(pipeline, *names, errors=errors)
+
+
+def layout_of(pipeline):
+    return Layout.under(pipeline._config().directory)
+
+
+def files_in(folder):
+    return sorted(path for path in folder.rglob("*") if path.is_file())
