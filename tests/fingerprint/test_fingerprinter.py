@@ -64,7 +64,7 @@ def f(x, width=3):
 """
 PROJECTS = {
     "module": ({"a.py": VARIED + "ORDER = ORDERED"}, "03d694e5bfbba7d5913e13bf034d25fd"),
-    "script": ({"pipeline.py": VARIED + "ORDER = sorted(ORDERED)"}, "90606e2cd5eebee97748f7850c8fba8e"),
+    "script": ({"pipeline.py": VARIED + "ORDER = sorted(ORDERED)"}, "7b18c015a4ec049c5903468bac30f803"),
 }
 PRINT = """
 import pathlib, teamster.fingerprint
@@ -170,6 +170,16 @@ def test_the_environment_on_import_counts_unless_it_is_the_batch_system(monkeypa
         files = {"a.py": caller, "b.py": f"import os\nK = int(os.environ.get({variable!r}, 1))"}
         digests.add(fingerprint(value, files).digest)
     assert len(digests) == 1 + matters
+
+
+@pytest.mark.parametrize("file", ["a.py", "pipeline.py"])
+def test_of_a_copy_of_the_environment_only_the_changes_count(monkeypatch, file):
+    def made(session, threads):
+        monkeypatch.setenv("SESSION", session)
+        source = f"import os\nENV = dict(os.environ, THREADS='{threads}')\ndef f(): return ENV"
+        return fingerprint(f"{session}{threads}", {file: source}).digest
+
+    assert made("a", 1) == made("b", 1) != made("b", 2)
 
 
 def test_a_module_imported_inside_a_function_is_read_not_run():

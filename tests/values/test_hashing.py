@@ -123,9 +123,9 @@ def test_a_value_keeps_its_hash_through_pickle():
 
 
 def test_hashes_never_change_since_stores_keep_them():
-    assert hash_value(python_values()).hex() == "3af5f5b87863ffe82257588092d7112c"
+    assert hash_value(python_values()).hex() == "8a59436a6ab9913989ffa97b5de1aac4"
     table = pd.DataFrame({"a": [1, 2], "b": [0.5, None], "c": pd.Series(["x", None], dtype=object)})
-    assert hash_value([np.arange(6.0).reshape(2, 3), np.int32(1), table]).hex() == "a4fea0e71fd205d42620a71cceb69c77"
+    assert hash_value([np.arange(6.0).reshape(2, 3), np.int32(1), table]).hex() == "d7898e39acaa925b2fdcc3723d1ac5d1"
 
 
 @pytest.mark.parametrize("seed", ["1", "2"])

@@ -167,13 +167,13 @@ class Follower:
         node.edges.add(self.variable(spelled((name, *steps)), value))
         return []
 
-    def variable(self, name: str, value: object) -> Node:
+    def variable(self, name: str, value: object, opened: bool = False) -> Node:
         def build(node: Node) -> None:
-            node.parts.append((name, LiveHasher(self, node, name).digest(value)))
+            node.parts.append((name, LiveHasher(self, node, name, opened=value if opened else None).digest(value)))
             note_files_named(node, name, [value])
 
         self._variables[id(value)] = value  # so that the id stays its own
-        return self._graph.node(("variable", name, id(value)), build)
+        return self._graph.node(("variable", name, id(value), opened), build)
 
 
 def is_pipeline(value: object) -> bool:

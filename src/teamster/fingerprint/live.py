@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import io
+import os
 import sys
 from pathlib import Path
 from types import FunctionType, MappingProxyType, ModuleType
@@ -34,6 +35,7 @@ class CodeFollower(Protocol):
     def by_name(self, code: object, node: Node) -> str | None: ...
     def by_value(self, function: FunctionType, node: Node) -> bytes: ...
     def module(self, module: ModuleType, node: Node, label: str) -> object: ...
+    def variable(self, name: str, value: object, opened: bool = False) -> Node: ...
     def is_followed(self, code: FunctionType | type) -> bool: ...
 
 
@@ -58,6 +60,9 @@ class LiveHasher(Hasher):
         self._node.files.add(file)
         return b""
 
+    def plain_token(self, value: object) -> bytes | None:
+        return None if _is_environment(value) else super().plain_token(value)
+
     def parts_of(self, value: Any) -> Parts:
         kind = type(value)
         package = str(kind.__module__).partition(".")[0]
@@ -73,6 +78,9 @@ class LiveHasher(Hasher):
             return parts
         if package in _PLUMBING or (isinstance(value, io.IOBase) and value in (sys.stdout, sys.stderr)):
             return Parts("plumbing", ())
+        if _is_environment(value):
+            self._node.untracked.add(f"{self._label} holds the whole environment, which is not tracked.")
+            return Parts("environment", [{name: text for name, text in value.items() if os.getenv(name) != text}])
         if self._remade and package in ("random", "numpy") and kind.__name__ in _GENERATORS:
             return Parts("generator", ())  # the statement that seeds it counts
         if package == "teamster" and kind.__name__ in ("Pipeline", "Target", "Cluster"):
@@ -89,6 +97,9 @@ class LiveHasher(Hasher):
             return None
         if code is not self._opened and (name := self._follower.by_name(code, self._node)):
             return Parts("name", [name])
+        if is_class and code is not self._opened and "<" not in code.__qualname__:
+            self._node.edges.add(self._follower.variable(code.__qualname__, code, opened=True))
+            return Parts("name", [code.__qualname__])
         if is_class:
             members = members_of(code, self._is_written)
             return named_parts("class", {"__qualname__": code.__qualname__, **members})
@@ -154,6 +165,13 @@ def defaults_of(function: FunctionType) -> dict[str, object]:
     code, defaults = function.__code__, function.__defaults__ or ()
     positional = zip(reversed(code.co_varnames[: code.co_argcount]), reversed(defaults), strict=False)
     return dict(positional) | (function.__kwdefaults__ or {})
+
+
+def _is_environment(value: object) -> bool:
+    """`os.environ`, or a copy with a few changes such as one makes for a subprocess."""
+    if type(value) is not dict or "PATH" not in value or not all(type(text) is str for text in value.values()):
+        return value is os.environ
+    return len(value.items() & os.environ.items()) > len(os.environ) / 2
 
 
 def _is_setting(value: Any) -> bool:

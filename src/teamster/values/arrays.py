@@ -1,4 +1,4 @@
-"""What arrays, tables and tensors consist of, whatever their layout in memory. Imported only when one turns up."""
+"""What arrays, tables and tensors consist of, whatever their layout in memory. It imports none of the libraries."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ def numpy_content(value: Any) -> dict[str, object] | None:
     if isinstance(value, numpy.dtype):
         return {"dtype": [(name, value[name]) for name in value.names] if value.names else str(value)}
     if isinstance(value, numpy.generic):
-        return {"scalar": numpy.asarray(value)}
+        plain = value.dtype.char in "?bBhHiIlLqQefd"
+        return {"scalar": value.item(), "dtype": value.dtype.str} if plain else {"scalar": numpy.asarray(value)}
     if not isinstance(value, numpy.ndarray):
         return None
     if type(value) not in (numpy.ndarray, numpy.memmap):

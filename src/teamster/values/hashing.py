@@ -12,23 +12,24 @@ import enum
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import chain
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import msgspec
 from xxhash import xxh3_128, xxh3_128_digest
 
 from teamster.model.errors import TeamsterError
+from teamster.values.arrays import CONTENT
 from teamster.values.files import File
 from teamster.values.names import bytecode, code_name, is_script, is_standard, names_in
 from teamster.values.project import file_of
 
 _encode = msgspec.msgpack.Encoder().encode
 _ATOMS = frozenset({int, float, str, bool, type(None)})
-_SEQUENCES: dict[type, bytes] = {tuple: b"\xc1(", list: b"\xc1["}  # MessagePack never uses the byte C1
+_FLAT: dict[type, bytes] = {tuple: b"\xc1(", list: b"\xc1[", dict: b"\xc1{"}  # MessagePack never uses the byte C1
 _DIGEST = b"\xc1#"
 # `random.gauss` and SciPy's distributions hold these, whose state is different in every process.
 _SHARED_GENERATORS = (("random", "_inst"), ("numpy.random.mtrand", "_rand"))
@@ -70,14 +71,17 @@ def _prefixes(root: Path | None) -> tuple[str, ...]:
 
 
 def _plain_token(value: Any, prefixes: tuple[str, ...]) -> bytes | None:
-    """The quick way, for a number, a text, or a flat sequence of them."""
+    """The quick way, for a number, a text, or a flat collection of them."""
     kind = type(value)
     try:
         if kind in _ATOMS:
             return None if kind is str and f"{value}/".startswith(prefixes) else _encode(value)
-        if kind in _SEQUENCES and _ATOMS.issuperset(map(type, value)):
-            token = _SEQUENCES[kind] + _encode(value)
-            if 47 in token and any(type(item) is str and f"{item}/".startswith(prefixes) for item in value):  # a slash
+        if kind not in _FLAT:
+            return None
+        items = [*value, *value.values()] if kind is dict else value
+        if _ATOMS.issuperset(map(type, items)):
+            token = _FLAT[kind] + _encode(value)
+            if 47 in token and any(type(item) is str and f"{item}/".startswith(prefixes) for item in items):  # a slash
                 return None
             return token if len(token) < 64 else _DIGEST + xxh3_128_digest(token)
     except (OverflowError, UnicodeEncodeError):
@@ -134,7 +138,7 @@ class Hasher:
         self._revisits = 0
 
     def digest(self, value: object) -> bytes:
-        stack, prefixes = self._stack, self._prefixes
+        stack = self._stack
         outside = _Frame(None, Parts("", [value]), 0, 0)
         stack.append(outside)
         while not outside.tokens:
@@ -142,7 +146,7 @@ class Hasher:
             for part in frame.rest:
                 if not frame.parts.ordered:
                     self._forget_cycles(frame)
-                token = _plain_token(part, prefixes) or self._enter(part, frame)
+                token = self.plain_token(part) or self._enter(part, frame)
                 if token is None:
                     break
                 frame.tokens.append(token)
@@ -151,6 +155,10 @@ class Hasher:
                     self._leave()
         stack.clear()
         return xxh3_128_digest(outside.tokens[0])
+
+    def plain_token(self, value: object) -> bytes | None:
+        """None for a value that has to go through `parts_of`."""
+        return _plain_token(value, self._prefixes)
 
     def _enter(self, value: object, outer: _Frame) -> bytes | None:
         """The token of a value that was met before; else start on it."""
@@ -262,14 +270,10 @@ class Hasher:
         return named_parts("closure", parts)
 
     def _array_parts(self, value: object) -> Parts | None:
-        packages = {str(base.__module__).partition(".")[0] for base in type(value).__mro__}
-        for package in ("torch", "pandas", "numpy"):
-            if package in packages:
-                from teamster.values.arrays import CONTENT
-
-                content = CONTENT[package](value)
-                return None if content is None else named_parts(package, content)
-        return None
+        if (package := _array_package(cast(Hashable, type(value)))) is None:
+            return None
+        content = CONTENT[package](value)
+        return None if content is None else named_parts(package, content)
 
     def _reduced(self, value: Any) -> Parts:
         """Take an object apart as pickle would."""
@@ -338,6 +342,12 @@ def captured_by(function: FunctionType) -> dict[str, object]:
         except ValueError:
             continue
     return captured
+
+
+@functools.lru_cache(maxsize=1024)
+def _array_package(kind: type) -> str | None:
+    packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
+    return next((package for package in ("torch", "pandas", "numpy") if package in packages), None)
 
 
 def _is_attributes(state: Any) -> bool:
