@@ -1,1 +1,55 @@
 """Commands that set up and check a site."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from teamster.cli.app import EXIT_FAILED, BackendName, app
+
+
+@app.command()
+def init(
+    backend: Annotated[str | None, typer.Option(help="The batch system, where several answer.")] = None,
+    submit_via: Annotated[
+        str | None, typer.Option(metavar="PREFIX", help='Run its commands through this, such as "ssh login1".')
+    ] = None,
+) -> None:
+    """Find the batch system, and write a teamster.toml for it."""
+    from teamster.sites.first_config import write_config
+
+    text = write_config(Path.cwd(), backend, submit_via)
+    print(f"{text}\nWrote this to teamster.toml. Next: teamster doctor")
+
+
+@app.command()
+def doctor(
+    pools: Annotated[list[str] | None, typer.Argument(metavar="[POOL]...", help="All, unless named.")] = None,
+    backend: BackendName = None,
+    wait: Annotated[str, typer.Option(metavar="TIME", help="How long the jobs may take to start.")] = "10m",
+) -> None:
+    """Send one small job through each pool, and report every step."""
+    from teamster.model.config import load_config
+    from teamster.model.fields import checked, positive_time
+    from teamster.sites.doctor import examine
+
+    patience = checked({"--wait": wait}, {"--wait": positive_time}, "teamster doctor")["--wait"]
+    config = load_config(Path.cwd(), {"backend": backend}, "teamster doctor")
+    if not examine(config, pools or (), patience, lambda text: print(text, flush=True)):
+        raise typer.Exit(EXIT_FAILED)
+
+
+@app.command()
+def script(
+    pool: Annotated[str | None, typer.Argument(metavar="POOL", help="Needed where there are several.")] = None,
+    backend: BackendName = None,
+) -> None:
+    """Print the job script that a pool would submit."""
+    from teamster.model.config import load_config
+    from teamster.model.errors import ConfigError
+    from teamster.tasks.cluster import cluster_for
+
+    config = load_config(Path.cwd(), {"backend": backend}, "teamster script")
+    if pool is None and len(config.pools) > 1:
+        raise ConfigError(f"there are several pools; name one of {', '.join(config.pools)}")
+    print(cluster_for(config).script(pool), end="")

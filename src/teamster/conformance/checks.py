@@ -1,0 +1,156 @@
+"""Each check drives a `Cluster` as a user would, and asks the backend only to see what is really in the queue."""
+
+import os
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from teamster.backends.base import Backend, JobStatus
+from teamster.model.errors import PoolFailed, TaskDied
+from teamster.model.pool import Pool
+from teamster.model.units import MIB
+from teamster.tasks.cluster import Cluster
+from teamster.worker.context import context
+
+Value = TypeVar("Value")
+PATIENCE = 240.0
+
+
+class Violation(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Bench:
+    cluster: Cluster
+    pools: Mapping[str, Pool]
+    backend: Backend
+    folder: Path
+    """Shared with the jobs."""
+
+    def queue(self) -> dict[str, JobStatus]:
+        return {job.id: job for job in self.backend.poll() if job.state != "ended"}
+
+    def ids(self, pool: str) -> set[str]:
+        return {job.id for job in self.cluster.jobs(pool) if job.id}
+
+    def variant(self, name: str, **changes: Any) -> None:
+        """Declare a pool on the queue of `cpu`."""
+        kept = ("queue", "account", "setup", "env", "python", "options", "skip_options", "template")
+        settings = {key: value for key, value in vars(self.pools["cpu"]).items() if key in kept}
+        self.cluster.add_pool(name, **settings | {"cores": 1, "max_jobs": 1} | changes)
+
+
+def expect(holds: object, complaint: str) -> None:
+    if not holds:
+        raise Violation(complaint)
+
+
+def eventually(condition: Callable[[], Value], what: str) -> Value:
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        expect(time.monotonic() < deadline, f"waited in vain until {what}")
+        time.sleep(0.5)
+    return value
+
+
+def routing(bench: Bench) -> None:
+    futures = {"cpu": bench.cluster.submit(_place), "gpu": bench.cluster.using(gpus=1).submit(_place)}
+    for name, future in futures.items():
+        pool, job_id, devices = future.result(PATIENCE)
+        expect(pool == name, f"the task for pool {name} ran in {pool}")
+        expect(job_id in bench.ids(name), f"job {name} calls itself {job_id}, but was submitted as {bench.ids(name)}")
+        listed = bench.queue().get(job_id or "")
+        expect(listed and listed.tag, f"job {job_id} is not listed with its tag: {listed}")
+        expect(
+            listed and bench.pools[name].queue in (None, listed.queue), f"job {job_id} is in the wrong queue: {listed}"
+        )
+        if bench.backend.gives_gpu_ids:
+            expect(len(devices) == (name == "gpu"), f"the task in pool {name} was given the GPUs {devices}")
+
+
+def array(bench: Bench) -> None:
+    bench.cluster.scale(6, pool="waiting")
+    ids = eventually(lambda: len(held := bench.ids("waiting")) == 6 and held, "six jobs were submitted") or set()
+    listed = [job for job in bench.queue().values() if job.id in ids]
+    expect(len(listed) == 6 and {job.state for job in listed} == {"pending"}, f"not six pending jobs: {listed}")
+    expect(len({job.array for job in listed}) == 1, f"not one array: {listed}")
+    expect(sorted(job.index for job in listed) == list(range(6)), f"not numbered from 0: {listed}")
+
+    bench.cluster.scale(2, pool="waiting")
+    eventually(lambda: len(ids & bench.queue().keys()) <= 2, "four of the six jobs had left the queue")
+    left = ids & bench.queue().keys()
+    expect(len(left) == 2 and left == bench.ids("waiting"), f"{left} are left, and the pool has {bench.ids('waiting')}")
+
+
+def limit(bench: Bench) -> None:
+    count, gate = bench.pools["limited"].max_jobs or 10, bench.folder / "gate"
+    # A name of its own keeps each job out of the others' array, which some limits would count as one.
+    views = [bench.cluster.using(pool="limited", dedicated=True, job_name=f"limit{n}") for n in range(count)]
+    futures = [view.submit(_wait_for, str(gate)) for view in views]
+    try:
+        eventually(
+            lambda: "site's limit" in bench.cluster.why() or any(map(Future.done, futures)), "the limit held a job back"
+        )
+        queued = len(bench.ids("limited"))
+    finally:
+        gate.touch()
+    job_ids = {future.result(PATIENCE) for future in futures}
+    expect(queued < count, f"all {count} jobs were in the queue at once; raise max_jobs above the limit")
+    expect(len(job_ids) == count, f"{count} dedicated tasks ran in the jobs {job_ids}")
+
+
+def memory(bench: Bench) -> None:
+    bench.variant("small", memory=bench.pools["cpu"].memory or "500MB")
+    _expect_death(bench.cluster.using(pool="small", grow=False).submit(_outgrow), "memory")
+
+
+def walltime(bench: Bench) -> None:
+    bench.variant("short", memory=bench.pools["cpu"].memory, walltime="1m")
+    _expect_death(bench.cluster.using(pool="short").submit(time.sleep, 2 * PATIENCE), "walltime")
+
+
+def setup(bench: Bench) -> None:
+    bench.variant("broken", setup=["ls /no/such/folder"])
+    error = bench.cluster.using(pool="broken").submit(_place).exception(PATIENCE)
+    expect(isinstance(error, PoolFailed), f"expected PoolFailed, and got {error!r}")
+    expect("ls: " in str(error), f"the error does not quote the shell: {error}")
+
+
+CHECKS: dict[str, tuple[Callable[[Bench], None], tuple[str, ...]]] = {
+    "routing": (routing, ("cpu", "gpu")),
+    "array": (array, ("waiting",)),
+    "memory": (memory, ("cpu",)),
+    "walltime": (walltime, ("cpu",)),
+    "setup": (setup, ("cpu",)),
+    "limit": (limit, ("limited",)),
+}
+"""Each with the pools that it needs."""
+
+
+def _expect_death(future: Future[Any], cause: str) -> None:
+    error = future.exception(PATIENCE)
+    expect(isinstance(error, TaskDied) and error.cause == cause, f"expected a death by {cause}, and got {error!r}")
+
+
+def _place() -> tuple[str, str | None, list[str]]:
+    return context().pool, context().job_id, context().gpus
+
+
+def _wait_for(gate: str) -> str | None:
+    folder, name = os.path.split(gate)
+    while name not in os.listdir(folder):
+        time.sleep(0.2)
+    return context().job_id
+
+
+def _outgrow() -> None:
+    """Take twice the job's memory, slowly enough for a system that only polls, and then wait to be caught."""
+    held = []
+    for _ in range(2 * (context().memory or 0) // (50 * MIB)):
+        held.append(b"x" * (50 * MIB))
+        time.sleep(0.1)
+    time.sleep(PATIENCE / 2)

@@ -1,0 +1,1 @@
+"""Getting started at a site: writing its settings, and checking them."""

@@ -1,0 +1,193 @@
+"""`teamster doctor`: one small job through each pool, with every step reported."""
+
+import os
+import platform
+import textwrap
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from teamster.journal.events import Event, JobsChanged, JobsSubmitted
+from teamster.journal.folder import RunFolder
+from teamster.model.config import Config
+from teamster.model.errors import ConfigError, TaskDied, TeamsterError
+from teamster.model.fields import suggest
+from teamster.model.pool import Pool
+from teamster.model.routing import DEFAULT_POOL
+from teamster.model.units import format_time
+from teamster.sites import diagnosis
+from teamster.sites.diagnosis import SHARED, STEPS, Failure
+from teamster.sites.probe import Findings, probe, shortfall, summary
+from teamster.tasks.cluster import Cluster, cluster_for, driver_of
+from teamster.worker import contact
+
+_FILE_SYSTEM_LAG = 60.0
+_SHORTEST_SECRET = 6  # blanking shorter values would garble the report
+
+
+@dataclass
+class Visit:
+    """One pool's first job, as far as it has come."""
+
+    pool: str
+    question: Path
+    future: "Future[Findings]" = field(default_factory=Future)
+    submitted: JobsSubmitted | None = None
+    states: dict[str, JobsChanged] = field(default_factory=dict)
+    latest: JobsChanged | None = None
+
+    def hear(self, event: Event) -> None:
+        if isinstance(event, JobsSubmitted) and event.pool == self.pool and not self.submitted:
+            self.submitted = event
+        elif isinstance(event, JobsChanged) and self.submitted and f"{self.submitted.tag}.0" in event.jobs:
+            self.states.setdefault(event.state, event)
+            self.latest = event
+
+    @property
+    def is_over(self) -> bool:
+        return self.future.done() or ("running" not in self.states and bool({"ending", "ended"} & self.states.keys()))
+
+
+def examine(config: Config, names: Sequence[str], patience: float, say: Callable[[str], None]) -> bool:
+    """Report through `say`, each pool as soon as it is known. Returns whether all is well."""
+    pools = dict(config.pools) or {DEFAULT_POOL: Pool()}
+    for name in names:
+        if name not in pools:
+            raise ConfigError(f"there is no pool {name!r}; {suggest(name, pools)}")
+    pools = {name: Pool(**vars(pools[name]) | {"min_jobs": 0}) for name in names or pools}
+    secrets = {
+        value: name for pool in pools.values() for name, value in pool.env.items() if len(value) >= _SHORTEST_SECRET
+    }
+    # In a folder of its own it cannot adopt the jobs that a run has kept, nor pass for the last run.
+    own = replace(
+        config,
+        pools=pools if config.pools else {},
+        directory=config.directory / "doctor",
+        keep=0.0,
+        max_jobs=None,
+        defaults={},
+        initializer=None,
+    )
+    cluster = cluster_for(own)
+    driver = driver_of(cluster)
+    versions = ", ".join(f"{name} {version}" for name, version in contact.versions().items())
+    say(f"{versions}, on {platform.platform()}")
+    via = " through submit_via" if config.submit_via else ""
+    say(f"backend {config.backend}{via}, settings from {config.file or 'no file'}")
+
+    well = True
+    try:
+        driver.expect_signals()
+        visits = [
+            _send(cluster, name, pool)
+            for name, pool in ({config.backend: Pool()} if driver.backend.one_job else pools).items()
+        ]
+        deadline = time.monotonic() + patience
+        while visits:
+            for visit in [visit for visit in visits if visit.is_over or time.monotonic() > deadline]:
+                visits.remove(visit)
+                passed, failure = _judge(visit, cluster, patience)
+                visit.future.cancel()
+                report = "\n".join(_report(visit.pool, passed, failure))
+                for value, name in secrets.items():
+                    report = report.replace(value, f"${name}")
+                say(report)
+                well &= failure is None
+            time.sleep(0.1)
+    finally:
+        cluster.close()
+    say("\nAll is well." if well else f"\nSomething failed. The scripts and logs are in {driver.folder.path}")
+    return well
+
+
+def _send(cluster: Cluster, name: str, pool: Pool) -> Visit:
+    driver = driver_of(cluster)
+    visit = Visit(name, driver.folder.path / f"{name}.question")
+    visit.question.write_text(os.urandom(8).hex())
+    driver.journal.listeners.append(visit.hear)
+    gpus = 1 if pool.gpus or pool.max_gpus else 0
+    # Two cores where the pool leaves it open, since one would not try the site's way of asking for several.
+    several = not pool.cores and not gpus and not driver.backend.one_job and (pool.max_cores or 1) > 1
+    memory = None if pool.memory or pool.max_memory is None or pool.max_memory < 2**29 else "256MB"
+    try:
+        executor = cluster.using(pool=name, cores=1 + several, memory=memory, gpus=gpus, grow=False)
+        visit.future = executor.submit(probe, str(visit.question))
+    except TeamsterError as error:
+        visit.future.set_exception(error)
+    return visit
+
+
+def _judge(visit: Visit, cluster: Cluster, patience: float) -> tuple[dict[str, str], Failure | None]:
+    """The steps that passed, each with a remark, and the one that failed."""
+    driver, job = driver_of(cluster), visit.submitted
+    error = visit.future.exception() if visit.future.done() else None
+    if job is None:
+        if error:
+            return {}, diagnosis.refused(str(error))
+        advice = "Try again when the batch system answers and you have fewer jobs, or raise --wait."
+        return {}, Failure("accepted", cluster.why(), advice)
+    passed = {"accepted": f"job {job.jobs[0]}"}
+    record = contact.load(contact.exit_file(driver.folder, f"{job.tag}.0"), contact.ExitRecord)
+    log = _log(driver.folder, job.tag)
+    if start := visit.states.get("starting") or visit.states.get("running"):
+        passed["started"] = f"after {format_time(max(start.time - job.time, 0))}"
+
+    if "running" not in visit.states:
+        reason = visit.latest.reason if visit.latest else ""
+        if visit.is_over:
+            failure = diagnosis.ended_early(reason, record.reason if record else None, log, str(driver.config.base))
+        elif start:
+            advice = "Look for a slow `setup` line, check `host` and `interface`, or raise --wait."
+            failure = Failure("connected", f"not within {format_time(patience)}\n{log or ''}".strip(), advice)
+        else:
+            waiting = f"still pending after {format_time(patience)}: {reason or 'no reason given'}"
+            failure = Failure("started", waiting, "Change the pool's `queue` or sizes, or raise --wait.")
+        # Only a worker that left a record is known to have come through the steps before its own.
+        reached = (
+            STEPS[: STEPS.index(failure.step)] if record else STEPS[:1] if failure.step == "started" else STEPS[:2]
+        )
+        return {step: passed.get(step, "") for step in reached}, failure
+
+    passed |= {"environment": "", "versions": "the driver's", "store visible": "", "connected": ""}
+    if error or not visit.future.done():
+        lacks_memory = isinstance(error, TaskDied) and error.cause == "memory"
+        advice = "Raise the pool's `memory`." if lacks_memory else "Check the pool's `setup`, `env` and `walltime`."
+        return passed, Failure(
+            "resources as asked", str(error or f"the task did not end within {format_time(patience)}"), advice
+        )
+    found = visit.future.result()
+    passed |= {
+        "environment": found.python,
+        "store visible": str(driver.config.directory.parent),
+        "connected": f"from {found.node}",
+    }
+    if found.store_error or not _is_answered(visit.question):
+        return passed, Failure("store visible", found.store_error or "the job's file never showed here", SHARED)
+    if not driver.backend.one_job and (lack := shortfall(job.size, found, driver.backend.gives_gpu_ids)):
+        return passed, Failure("resources as asked", lack[0], f"Check the pool's {lack[1]}.")
+    return passed | {"resources as asked": summary(job.size, found, driver.backend.gives_gpu_ids)}, None
+
+
+def _report(pool: str, passed: dict[str, str], failure: Failure | None) -> Iterator[str]:
+    yield f"\npool {pool}"
+    for step in STEPS:
+        if failure and step == failure.step:
+            yield f"  FAILED  {step}"
+            yield textwrap.indent(f"{failure.evidence}\n{failure.advice.replace('POOL', pool)}", " " * 12)
+        elif step in passed:
+            yield f"  ok      {step:20}{passed[step]}".rstrip()
+        else:
+            yield f"  -       {step:20}not reached"
+
+
+def _log(folder: RunFolder, tag: str) -> str | None:
+    return next((file.read_text(errors="replace") for file in sorted(folder.logs.glob(f"{tag}.*log"))), None)
+
+
+def _is_answered(question: Path) -> bool:
+    answer, deadline = Path(f"{question}.answer"), time.monotonic() + _FILE_SYSTEM_LAG
+    while answer.name not in os.listdir(answer.parent) and time.monotonic() < deadline:
+        time.sleep(0.5)
+    return answer.exists() and answer.read_bytes() == question.read_bytes()

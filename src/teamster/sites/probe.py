@@ -1,0 +1,70 @@
+"""The task that `teamster doctor` runs, and the judging of what it finds."""
+
+import os
+import resource
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from teamster.journal.events import Size
+from teamster.model.units import MIB, counted, format_memory
+from teamster.worker.context import context
+from teamster.worker.memory import ControlGroup
+
+_CORE_COUNTS = ("SLURM_CPUS_ON_NODE", "NSLOTS", "NCPUS", "PBS_NUM_PPN", "LSB_DJOB_NUMPROC")
+
+
+@dataclass(frozen=True)
+class Findings:
+    node: str
+    python: str
+    cores: int | None
+    """The least that the batch system or the kernel grants; None if neither bounds it."""
+    memory: int | None
+    devices: list[str]
+    store_error: str | None
+
+
+def probe(question: str) -> Findings:
+    """Answer the driver's file with one beside it, and look around."""
+    store_error = None
+    try:
+        Path(f"{question}.answer").write_bytes(Path(question).read_bytes())
+    except OSError as error:
+        store_error = str(error)
+    cores = [int(count) for name in _CORE_COUNTS if (count := os.environ.get(name, "")).isdigit()]
+    if hasattr(os, "sched_getaffinity") and (usable := len(os.sched_getaffinity(0))) < (os.cpu_count() or 0):
+        cores.append(usable)
+    limits = [ControlGroup().limit() or 0, resource.getrlimit(resource.RLIMIT_AS)[0]]
+    limits.append(int(os.environ.get("SLURM_MEM_PER_NODE") or 0) * MIB)
+    return Findings(
+        node=context().hosts[0],
+        python=sys.executable,
+        cores=min(cores, default=None),
+        memory=min((limit for limit in limits if limit > 0), default=None),
+        devices=[device for device in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if device],
+        store_error=store_error,
+    )
+
+
+def shortfall(asked: Size, found: Findings, gives_gpu_ids: bool) -> tuple[str, str] | None:
+    """What the job lacks, and the settings to look at."""
+    overrides = "`options`, `skip_options` and `template`"
+    if found.cores and found.cores < asked.cores:
+        return f"asked for {counted(asked.cores, 'core')}, and may use {found.cores}", f"`cores`, {overrides}"
+    if found.memory and asked.memory and found.memory < 0.95 * asked.memory:
+        lack = f"asked for {format_memory(asked.memory)}, and may use {format_memory(found.memory)}"
+        return lack, f"`memory`, {overrides}, and [site] memory_per"
+    if asked.gpus and gives_gpu_ids and not found.devices:
+        return f"asked for {counted(asked.gpus, 'GPU')}, and CUDA_VISIBLE_DEVICES names none", f"`gpus`, {overrides}"
+    return None
+
+
+def summary(asked: Size, found: Findings, gives_gpu_ids: bool) -> str:
+    parts = [counted(asked.cores, "core"), format_memory(asked.memory) if asked.memory else "the site's default memory"]
+    if asked.gpus:
+        parts.append(counted(asked.gpus, "GPU"))
+    if asked.gpus and not gives_gpu_ids:
+        told = "; the job was told its devices, so set [site] gpu_ids = true" if found.devices else ""
+        parts[-1] += f" (by count only{told})"
+    return ", ".join(parts)
