@@ -90,6 +90,8 @@ class BatchStarted(Event, kw_only=True):
     size: Size
     label: str | None = None
     """The name of the branch, if the batch is that one call."""
+    labels: list[str] = field(default_factory=list)
+    """The names of the branches in their order, if it has several."""
     attempt: int = 1
 
 
