@@ -2,11 +2,11 @@
 
 import sys
 
-from teamster.cli import inspecting, pipelines, sites
+from teamster.cli import cancelling, inspecting, pipelines, sites
 from teamster.cli.app import EXIT_FAILED, EXIT_INTERRUPTED, EXIT_USAGE, app
 from teamster.model.errors import ConfigError, TeamsterError
 
-__all__ = ["inspecting", "main", "pipelines", "sites"]
+__all__ = ["cancelling", "inspecting", "main", "pipelines", "sites"]
 
 
 def main() -> None:

@@ -2,15 +2,22 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
-from teamster.backends.base import Backend, JobStatus
-from teamster.fleet import leases
+import msgspec
+
+from teamster.backends import backend_class
+from teamster.backends.base import JobStatus, NoAnswer
+from teamster.fleet import leases, timing
 from teamster.fleet.fleet import Fleet
 from teamster.fleet.leases import Lease, SubmissionRecord
-from teamster.journal.folder import RunFolder
+from teamster.journal.folder import RunFolder, publish
+from teamster.model.config import Config
 from teamster.worker import contact as files
+
+_ACCESS = "access.json"
 
 
 def claim_abandoned(directory: Path, backends: Iterable[str]) -> list[Lease]:
@@ -54,17 +61,36 @@ def _still_queued(
     return [(record, by_tag[record.tag]) for record in records]
 
 
-def cancel_run(folder: RunFolder, backend_named: Callable[[str], Backend]) -> list[str]:
-    """Cancel what is left of a run's jobs, and return their ids. Raises `NoAnswer`."""
-    records = leases.submissions_of(folder)
-    # A job that starts in spite of all this leaves at once.
+class _Access(msgspec.Struct):
+    """How a run reached its batch system, which the settings at hand when it is cancelled may not tell."""
+
+    backend: str
+    site: dict[str, Any]
+    submit_via: str | None
+
+
+def note_access(folder: RunFolder, config: Config) -> None:
+    access = _Access(config.backend, dict(config.site), config.submit_via)
+    publish(folder.jobs / _ACCESS, msgspec.json.encode(access, enc_hook=str))
+
+
+def cancel_run(folder: RunFolder) -> list[str]:
+    """Cancel what is left of a run's jobs, see that they have gone, and return their ids. Raises `NoAnswer`."""
+    records, access = leases.submissions_of(folder), files.load(folder.jobs / _ACCESS, _Access)
+    # A job that starts in spite of all this leaves at once, and a driver that still lives gives up.
     files.save(folder.contact, files.Contact(str(folder.path), closed=True))
-    cancelled = []
+    cancelled: dict[str, None] = {}
     for name in {record.backend for record in records}:
-        backend = backend_named(name)
+        settings = (access.site, access.submit_via) if access and access.backend == name else ({}, None)
+        backend = backend_class(name)(*settings)
         mine = [record for record in records if record.backend == name]
-        backend.watch(job_id for record in mine for job_id in record.ids)
-        if ids := [job_id for _, alive in _still_queued(mine, backend.poll()) for job_id in alive.values()]:
-            backend.cancel(ids)
-            cancelled += ids
-    return cancelled
+        backend.watch([job_id for record in mine for job_id in record.ids])
+        deadline, pause = time.monotonic() + timing.CLOSE_PATIENCE, 0.1
+        while left := [job_id for _, alive in _still_queued(mine, backend.poll()) for job_id in alive.values()]:
+            if time.monotonic() > deadline:
+                raise NoAnswer(f"{', '.join(left[:10])} did not leave the queue")
+            if new := [job_id for job_id in left if job_id not in cancelled]:
+                backend.cancel(new)
+                cancelled |= dict.fromkeys(new)
+            time.sleep(pause := min(2 * pause, 2.0))
+    return list(cancelled)

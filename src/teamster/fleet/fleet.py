@@ -74,7 +74,8 @@ class Fleet:
             self._woken.clear()
             if not await self._step():
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._woken.wait(), 0.5)
+                    async with asyncio.timeout(0.5):
+                        await self._woken.wait()
 
     async def _step(self) -> bool:
         """Run the most pressing command, if any is due."""
@@ -153,7 +154,8 @@ class Fleet:
         verdict = Verdict(job.cause, job.reason)
         if job.id and job.cause is None and job.state == "ended":
             with suppress(NoAnswer, ConfigError, TimeoutError):
-                told = await asyncio.wait_for(in_thread(self.backend.explain, job.id), ACCOUNTING_PATIENCE)
+                async with asyncio.timeout(ACCOUNTING_PATIENCE):
+                    told = await in_thread(self.backend.explain, job.id)
                 verdict = told if told and (told.cause or not verdict.words) else verdict
         submission, home = job.submission, self.homes.get(job.submission.tag, self._folder)
         request = self.recipes.request(

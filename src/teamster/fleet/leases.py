@@ -95,3 +95,9 @@ def _birth(pid: int) -> str | None:
         return None if dead else str(round(100 * (process.create_time() - psutil.boot_time())))
     except psutil.Error:
         return None
+
+
+def driver_of(folder: RunFolder) -> RunFolder:
+    """The run whose driver has this one's jobs now: itself, or one that adopted them."""
+    contact = files.load(folder.contact, files.Contact)
+    return RunFolder(folder.path.with_name(Path(contact.driver).name)) if contact else folder

@@ -79,16 +79,17 @@ def load_config(base: Path, arguments: Mapping[str, Any] | None = None, where: s
 
     settings: dict[str, Any] = {"directory": base / ".teamster"}
     origins: dict[str, str] = {}
+    meant_for: dict[str, str | None] = {}
     for origin, folder, values in layers:
         layer = _check_layer(values, origin, folder)
         if "defaults" in layer:
             layer["defaults"] = settings.get("defaults", {}) | layer["defaults"]
-        if layer.get("backend", "") not in ("", settings.get("backend", layer.get("backend"))):
-            # These describe the batch system that was just overridden.
-            settings.pop("site", None)
-            settings.pop("submit_via", None)
         settings |= layer
         origins |= dict.fromkeys(layer, origin)
+        meant_for |= dict.fromkeys(layer.keys() & {"site", "submit_via"}, settings.get("backend"))
+    for key, backend in meant_for.items():
+        if backend not in (None, settings.get("backend")):  # it describes a batch system that has been overridden
+            del settings[key]
     return Config(base=base, file=file, origins=origins, **settings)
 
 

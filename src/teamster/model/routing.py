@@ -61,7 +61,8 @@ class Router:
 
     def plain_shape(self, pool: str, defaults: Resources) -> Shape:
         """The job that a pool starts when no task has asked for one."""
-        bare = Resources(pool=(pool,))
+        bound = self.pools[pool].max_gpus
+        bare = Resources(pool=(pool,), gpus=Gpus(1 if bound else 0))
         try:
             return self.route(replace(bare, cores=defaults.cores, memory=defaults.memory)).shapes[0]
         except NoPoolFits:

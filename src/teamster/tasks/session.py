@@ -18,6 +18,7 @@ from teamster.journal.events import Notice, Wait, Waiting
 from teamster.journal.folder import RunFolder
 from teamster.journal.log import Journal
 from teamster.model.config import Config
+from teamster.model.errors import TeamsterError
 from teamster.model.pool import Pool
 from teamster.model.resources import DRIVER_POOL, Resources
 from teamster.model.routing import MachineRouter, Router
@@ -37,6 +38,7 @@ from teamster.worker.messages import Death, Echo, Ending, Forget, FreePort, Hell
 REUNION_PATIENCE = 20.0
 """How long adopted jobs that are running have to connect, before tasks that they may be running go elsewhere."""
 WAITS_INTERVAL = 1.0
+CANCEL_INTERVAL = 2.0
 
 
 def router_for(backend: Backend, pools: dict[str, Pool], site: Site) -> Router:
@@ -65,6 +67,7 @@ class Session:
         self._fleets: list[Fleet] = []
         self._early: list[Work] | None = []
         """Calls that wait for the start to end."""
+        self._may_keep = True
         self._sent_blobs: set[str] = set()
         self._waits: list[Wait] = []
         self.is_planned = asyncio.Event()
@@ -85,11 +88,13 @@ class Session:
     async def start(self, hosts: list[str]) -> None:
         for folder in (self._folder.jobs, self._folder.logs):
             folder.mkdir()
+        adoption.note_access(self._folder, self.config)
         self._leases.append(leases.Lease(self._folder))
         self._leases[0].take_new()
         self._write_contact(starting=True)
         self._plan(await self._describe(), await in_thread(self._local.describe) if self._local else Site())
         self.spawn(self._keep_leases())
+        self.spawn(self._heed_cancel())
         adopted = await self._adopt()
         self.is_planned.set()
         if not adopted:
@@ -199,6 +204,14 @@ class Session:
             for lease in self._leases:
                 await in_thread(lease.renew)
 
+    async def _heed_cancel(self) -> None:
+        while True:
+            await asyncio.sleep(CANCEL_INTERVAL)
+            contact = await in_thread(files.load, self._folder.contact, files.Contact)
+            if contact and contact.closed:
+                self._may_keep = False
+                raise TeamsterError("this run was cancelled with `teamster cancel`")
+
     async def _record_waits(self) -> None:
         while True:
             await asyncio.sleep(WAITS_INTERVAL)
@@ -301,7 +314,7 @@ class Session:
             self.dispatcher.paused = True
             self.dispatcher.on_death = lambda *_: None
         queued = sum(job.state != "ending" for fleet in self._fleets for job in fleet.ledger.jobs.values())
-        keeping = bool(self.config.keep and queued)
+        keeping = bool(self._may_keep and self.config.keep and queued)
         with suppress(OSError):
             self._write_contact(closed=not keeping)
         if keeping:

@@ -62,7 +62,8 @@ class Staffing:
             self._woken.clear()
             await asyncio.sleep(10 * (time.monotonic() - began))  # however large the cluster, most time is for tasks
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._woken.wait(), REVIEW_INTERVAL)
+                async with asyncio.timeout(REVIEW_INTERVAL):
+                    await self._woken.wait()
             await asyncio.sleep(GATHERING)
 
     def review(self) -> None:

@@ -1,0 +1,43 @@
+# Each target sets up what it needs, in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL ?= --editable .
+WORKERS ?= 5
+
+.PHONY: demo test lint bench lock
+
+demo: $(VENV)/.product
+	$(BIN)/teamster run --file examples/stdlib/pipeline.py --backend local
+	@cat examples/stdlib/report.md
+
+# Most tests wait for jobs rather than compute, so more run at once than there are cores.
+test: $(VENV)/.tools
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup $(TESTS)
+
+lint: $(VENV)/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.tools
+	$(BIN)/python benchmarks/run.py $(CASES)
+
+lock: $(VENV)/.tools
+	$(BIN)/uv pip compile --quiet pyproject.toml --group dev --universal --python-version 3.11 \
+		--no-header --no-annotate --output-file requirements.lock
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Teamster needs Python 3.11 or later: make PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet uv
+
+# Compiled ahead, because every worker and slot is a new process.
+$(VENV)/.product: pyproject.toml requirements.lock | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(VENV) --compile-bytecode --constraint requirements.lock $(INSTALL)
+	@touch $@
+
+$(VENV)/.tools: $(VENV)/.product
+	$(BIN)/uv pip install --quiet --python $(VENV) --compile-bytecode --requirement requirements.lock
+	@touch $@
