@@ -164,6 +164,62 @@ MATTER_ANYWHERE = {
         def f(): return 1
         # k.txt
         «1|2»""",
+    "class attribute read later": "class C: pass\nC.K = open('k.txt').read()\nf = lambda: C.K\n# k.txt\n«1|2»",
+    "class attribute read by a method": """
+        class C:
+            K = None
+            @classmethod
+            def load(cls): cls.K = open('k.txt').read()
+        C.load()
+        def f(): return C.K
+        # k.txt
+        «1|2»""",
+    "class attribute from another": "class C:\n A = «1|2»\n B = A + 1\ndef f(): return C.B",
+    "field default read from a file": """
+        import typing
+        class f(typing.NamedTuple):
+            k: str = open('k.txt').read()
+        # k.txt
+        «1|2»""",
+    "branch chosen by a file": """
+        if int(open('k.txt').read()):
+            def f(): return 1
+        else:
+            def f(): return 2
+        # k.txt
+        «0|1»""",
+    "entry beside a time stamp": """
+        import json, time
+        K = json.load(open('k' + '.json'))
+        K['time'] = time.time()
+        def f(): return K['a']
+        # k.json
+        {"a": «1|2»}""",
+    "file chosen by the machine": """
+        import socket
+        K = open('k.' + (socket.gethostname() and 'txt')).read()
+        def f(): return K
+        # k.txt
+        «1|2»""",
+    "default of getattr": "import b\nD = «1|2»\ndef f(): return getattr(b, 'K', D)\n# b.py\nJ = 1",
+    "function called get": "import b\ndef f(): return b.get('a')\n# b.py\ndef get(key): return «1|2»",
+    "import into a class": "class f:\n from b import g\n# b.py\ndef g(self): return «1|2»",
+    "import into globals": "def g():\n global b\n import b\ndef f(): return g() or b.K\n# b.py\nK = «1|2»",
+    "import inside for its effect": "def f():\n import b, c\n b.K\n# b.py\nK = {}\n# c.py\nimport b\nb.K[0] = «1|2»",
+    "registry imported inside": """
+        def f(name):
+            from p import STEPS
+            return STEPS[name]()
+        # p/__init__.py
+        from .b import STEPS
+        from . import c
+        # p/b.py
+        STEPS = {}
+        def step(g): STEPS[g.__name__] = g
+        # p/c.py
+        from .b import step
+        @step
+        def one(): return «1|2»""",
     "constant shared with resources": "import teamster as tm\nN = «1|2»\n@tm.task(cores=N)\ndef f(): return N",
     "another decorator called task": "def task(cores): return lambda g: lambda: cores\n@task(cores=«1|2»)\ndef f(): 0",
     "attribute of a module": "import b\ndef f(): return b.g()\n# b.py\ndef g(): return «1|2»",
@@ -286,6 +342,7 @@ MATTER_IN_A_MODULE = {
     "function in a formula": "def scale(x): return «1|2»\ndef f(ols, table): return ols('y ~ scale(x)', table)",
     "member of a set that was read": "K = list(set(open('k.txt').read()))\ndef f(): return K\n# k.txt\na«b|c»",
     "initializer": "T = None\ndef start():\n global T\n T = «1|2»\ndef f(): return T",
+    "its own module": "import sys\ndef g(): return «1|2»\ndef f(name): return getattr(sys.modules[__name__], name)",
     "globals()": "def g(): return «1|2»\ndef f(name): return globals()[name]()",
     "definition of a volatile value": "import time\nT = time.time() + «1|2»\ndef f(): return T",
 }
@@ -306,6 +363,12 @@ HARMLESS_ANYWHERE = {
     "global with an attribute's name": "real = «1|2»\ndef f(x): return x.real",
     "other lambda on the line": "g, f, h = (lambda: «1|2»), (lambda: 3), (lambda: «4|5»)",
     "other entry of a dict": "K = {'a': 1, 'b': «1|2»}\ndef f(): return K['a']",
+    "other entry, through get": "K = {'a': 1, 'b': «1|2»}\ndef f(): return K.get('a')",
+    "other entry set later": "K = {'a': 1}\nK['b'] = «1|2»\ndef f(): return K['a']",
+    "other setting in a class": "class C:\n A = 1\n B = «1|2»\ndef f(): return C.A",
+    "other constant of a pair": "A, B = 1, «2|3»\ndef f(): return A",
+    "making a folder": "import pathlib\nOUT = pathlib.Path('out')\n«|OUT.mkdir()»\ndef f(): return OUT",
+    "project path in a command": "import os\nRUN = f'sort {os.path.dirname(__file__)}/a'\ndef f(): return RUN",
     "other entry of a file": """
         import json
         K = json.load(open('k.json'))

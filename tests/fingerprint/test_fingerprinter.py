@@ -272,6 +272,17 @@ def test_a_class_in_a_result_is_found_by_its_name(file, name):
     assert named("one", 1, 1) == named("two", 1, 2) != named("three", 2, 1)
 
 
+def test_a_class_in_a_result_counts_with_what_its_module_read():
+    def named(k):
+        files = {"a.py": "K = open('k' + '.txt').read()\nclass f:\n def m(self): return K", "k.txt": k}
+        with loaded(k, files) as script:
+            fingerprinter = Fingerprinter(Path.cwd())
+            fingerprinter.of(script.f)
+            return fingerprinter.named("a:f").digest
+
+    assert named("1") != named("2")
+
+
 def test_a_fingerprint_does_not_depend_on_those_made_before_it():
     source = """
         def pair():

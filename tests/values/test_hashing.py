@@ -244,6 +244,8 @@ def test_paths_in_the_project_count_as_relative():
     one, other = Path("/one"), Path("/some/other")
     assert hash_value(inside(one), one) == hash_value(inside(other), other)
     assert hash_value(tm.File("/one/a"), one) == hash_value(tm.File("./a", temporary=True), one)
+    assert hash_value("cat /one/a", one) == hash_value("cat /some/other/a", other)
+    assert hash_value("/mnt/one/a", one) == hash_value("/mnt/one/a", other)
     assert hash_value("/one/a", one) != hash_value("a", one)
     assert hash_value(Path("/one2/a"), one) == hash_value(Path("/one2/a"))
 

@@ -58,6 +58,8 @@ class Fingerprinter:
                     node.untracked.add(f"{top}, which a result holds, is no longer defined.")
             elif top.isidentifier() and module:
                 self._follower.imported.link(node, name, None, [Use((top,), module)], live=False)
+                if reach(node.edges).guessed and (live := self._follower.imported.reached_live(module, top)):
+                    node.edges = {live}
             self._fingerprints[name] = (self._finish(b"", node), name)
         return self._fingerprints[name][0]
 

@@ -18,7 +18,7 @@ from teamster.fingerprint.lookup import Lookup
 from teamster.fingerprint.modules import Module
 from teamster.fingerprint.objects import narrow, unmarked
 from teamster.fingerprint.remade import add_remade
-from teamster.fingerprint.scopes import Chain, spelled
+from teamster.fingerprint.scopes import Chain, spelled, without_get
 from teamster.fingerprint.sources import Sources
 from teamster.fingerprint.syntax import Reading, Use, read
 from teamster.model.resources import task
@@ -145,6 +145,7 @@ class Follower:
             meanings = self.imported.link(node, label, None, [use for use in reading.uses if use.module], live=False)
             found = (self._link_global(node, label, variables, use) for use in reading.uses if not use.module)
             meanings += sorted({meaning for each in found for meaning in each})
+        self.imported.follow_imports(node, reading)
         note_files_named(node, label, reading.texts if reading.reads_files else ())
         node.parts.append((label, combine([reading.digest, *meanings])))
 
@@ -163,7 +164,7 @@ class Follower:
             return [f"{'.'.join(use.chain)}={each}" for each in self.module(value, node, label, use.chain[1:])]
         if use.write_only and type(value) in (dict, list, set):
             return []
-        steps, value = narrow(value, use.chain[1:])
+        steps, value = narrow(value, without_get(use.chain[1:]))
         node.edges.add(self.variable(spelled((name, *steps)), value))
         return []
 

@@ -19,6 +19,7 @@ class Node:
     files: set[File] = field(default_factory=set)
     untracked: set[str] = field(default_factory=set)
     packages: set[str] = field(default_factory=set)
+    guessed: bool = False  # made from the source alone, where a live value could tell more
     build: Callable[[Node], None] | None = None  # fills in the rest when it is first reached
 
     def absorb(self, other: Node) -> None:
@@ -27,11 +28,15 @@ class Node:
         self.files |= other.files
         self.untracked |= other.untracked
         self.packages |= other.packages
+        self.guessed |= other.guessed
 
 
 class Graph:
     def __init__(self) -> None:
         self._nodes: dict[Hashable, Node] = {}
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._nodes
 
     def node(self, key: Hashable, build: Callable[[Node], None]) -> Node:
         if key not in self._nodes:

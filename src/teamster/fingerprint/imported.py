@@ -16,12 +16,13 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import PurePath
 
+from teamster.fingerprint.effects import Effects
 from teamster.fingerprint.graph import Graph, Node, combine
 from teamster.fingerprint.lookup import External, Lookup, Opaque, Place, Symbol
 from teamster.fingerprint.modules import Module, Statement
 from teamster.fingerprint.objects import narrow
 from teamster.fingerprint.origins import Origins, is_environment, origins_of
-from teamster.fingerprint.scopes import Chain, Function
+from teamster.fingerprint.scopes import Chain, Function, without_get
 from teamster.fingerprint.syntax import Reading, Use
 from teamster.values.files import File, digest_file
 from teamster.values.names import is_standard
@@ -31,9 +32,6 @@ _DYNAMIC = re.compile(
 )
 _RUNS_PROGRAMS = re.compile(r"subprocess\.(run|call|check_.*|Popen)|os\.(system|popen)|teamster\.(shell|mpi)")
 _FILE_NAME = re.compile(r"[^\0\n]{1,500}\.\w{1,8}")
-# Of what a module may set up in Python itself on import, only these can change a result.
-_STANDARD_SETTINGS = re.compile(r"os\.(environ|putenv|chdir).*|(random|decimal|locale|csv|time)\..*")
-_HARMLESS_SETTINGS = re.compile(r"matplotlib\.use|pandas\.options\.display\..*")
 
 
 class Imported:
@@ -41,7 +39,7 @@ class Imported:
         self._graph = graph
         self._lookup = lookup
         self._add_value = add_value
-        self._settings: dict[Module, dict[str, list[Statement]]] = {}
+        self._effects = Effects(lookup)
 
     def link(self, node: Node, label: str, home: Module | None, uses: Iterable[Use], live: bool) -> list[str]:
         """Lead a node to all that it uses, and tell what each name stands for."""
@@ -71,10 +69,10 @@ class Imported:
             node.edges.add(self._graph.node(place, partial(_build_opaque, place)))
             return place.name if place.file else None
         note_external(node, label, place.dotted)
-        if home and place.dotted == "builtins.globals":
+        if home and place.dotted in ("builtins.globals", "sys.modules"):
             self.visit(node, label, home, live)
         elif home and not place.dotted.startswith("builtins."):
-            node.edges.add(self._setup(home, place.dotted.partition(".")[0], live))
+            node.edges.add(self._on_import(home, place.dotted.partition(".")[0], live))
         return place.dotted
 
     def _has_own_meaning(self, symbol: Symbol) -> bool:
@@ -89,9 +87,10 @@ class Imported:
 
     def symbol(self, module: Module, name: str, live: bool, steps: Chain = ()) -> Node:
         """A top-level name. Of settings that no function changes, just the entry that `steps` lead to."""
-        if not steps or module.is_definition(name) or module.imports.get(name) or module.writers(name):
+        steps = without_get(steps)
+        if not steps or module.imports.get(name) or module.writers(name):
             steps = ()
-        elif live and name in (variables := _variables(module)):
+        elif live and name in (variables := _variables(module)) and not module.is_definition(name):
             steps = narrow(variables[name], steps)[0]
         else:
             steps = module.entry(name, steps)[0]
@@ -104,6 +103,7 @@ class Imported:
         for statement in symbol.statements:
             for part, reading in _pieces(statement, name, label):
                 meanings = self.link(node, part, module, reading.uses, live)
+                self.follow_imports(node, reading)
                 if reading.reads_files and module.is_definition(name):
                     note_files_named(node, part, reading.texts)
                 digests.setdefault(part, []).extend([reading.digest, *meanings])
@@ -114,11 +114,22 @@ class Imported:
             return
         if live and name in _variables(module):
             self._add_value(node, symbol, narrow(_variables(module)[name], symbol.rest)[1])
-        elif not live and add_named_inputs(node, module, origins_of(_computing(symbol), self._lookup)):
-            node.untracked.add(
-                f"{label} is worked out when a function imports {module.name}, so only the files and variables that "
-                "it names outright are tracked. Import the module at the top to track its value."
-            )
+        elif not live:
+            origins = origins_of(_computing(symbol), self._lookup)
+            node.guessed = not origins.self_contained or module.is_container(name) or bool(module.writers(name))
+            if origins.reads_outside:
+                add_named_inputs(node, module, origins)
+                node.untracked.add(
+                    f"{label} is worked out when a function imports {module.name}, so only the files and variables "
+                    "that it names outright are tracked. Import the module at the top to track its value."
+                )
+
+    def reached_live(self, module: str, name: str) -> Node | None:
+        """A name's node with its live values, if some target has led there through imports at the top."""
+        home = self._lookup.module(module)
+        if isinstance(home, Module) and (Symbol(home, name), True) in self._graph:
+            return self.symbol(home, name, live=True)
+        return None
 
     def _build_module(self, module: Module, live: bool, node: Node) -> None:
         """A module that is passed around, or searched with `getattr`, counts with all that it holds."""
@@ -131,40 +142,24 @@ class Imported:
         self.link(node, module.name, None, [Use((), name) for name in inside], False)
         node.parts.append((module.name, combine(meanings)))
 
-    def _setup(self, module: Module, package: str, live: bool) -> Node:
-        """What importing a module sets up in a library, as `numpy.random.seed(0)` does."""
+    def follow_imports(self, node: Node, reading: Reading) -> None:
+        """An import inside a function may fill a registry or change a setting, which no live value then shows."""
+        modules = (self._lookup.module(name) for name in reading.imports)
+        node.edges.update(self._on_import(module, None, False) for module in modules if isinstance(module, Module))
+
+    def _on_import(self, module: Module, package: str | None, live: bool) -> Node:
+        """What importing a module sets up in a library or, without one, in the project's other modules."""
 
         def build(node: Node) -> None:
-            label = f"{module.name} (its settings for {package})"
+            label = f"{module.name} (its settings for {package or 'other modules'})"
             pieces: list[bytes | str] = []
-            for statement in self._settings_of(module).get(package, ()):
+            for statement in self._effects.on_library(module, package) if package else self._effects.on_others(module):
                 pieces += [statement.reading.digest, *self.link(node, label, module, statement.reading.uses, live)]
             if pieces:
                 node.parts.append((label, combine(pieces)))
-            node.edges.update(self._setup(other, package, live) for other in self._lookup.imported_by(module))
+            node.edges.update(self._on_import(other, package, live) for other in self._lookup.imported_by(module))
 
-        return self._graph.node(("setup", module, package, live), build)
-
-    def _settings_of(self, module: Module) -> dict[str, list[Statement]]:
-        if module not in self._settings:
-            settings = self._settings[module] = {}
-            for statement in module.statements:
-                for package in {dotted.partition(".")[0] for dotted in self._set_by(statement, set())}:
-                    settings.setdefault(package, []).append(statement)
-        return self._settings[module]
-
-    def _set_by(self, statement: Statement, seen: set[Statement]) -> Iterator[str]:
-        """What a statement changes in libraries, also through functions that it calls for their effect."""
-        for chain in statement.actions:
-            for place in self._lookup.places(statement.module, Use(chain)):
-                if isinstance(place, External) and not _HARMLESS_SETTINGS.fullmatch(place.dotted):
-                    if not is_standard(place.dotted) or _STANDARD_SETTINGS.fullmatch(place.dotted):
-                        yield place.dotted
-                elif isinstance(place, Symbol):
-                    for called in set(place.module.bindings.get(place.name, ())) - seen:
-                        seen.add(called)
-                        for node in called.node.body if isinstance(called.node, Function) else ():
-                            yield from self._set_by(Statement(place.module, node), seen)
+        return self._graph.node(("import", module, package, live), build)
 
 
 def note_external(node: Node, label: str, dotted: str) -> None:
@@ -217,16 +212,14 @@ def _computing(symbol: Symbol) -> Iterator[Statement]:
             yield statement
 
 
-def add_named_inputs(node: Node, module: Module, origins: Origins) -> bool:
-    """With no live value to go by, track the files and environment variables that the statements spell out.
-
-    Tells whether they read any at all.
-    """
+def add_named_inputs(node: Node, module: Module, origins: Origins) -> list[File]:
+    """With no live value to go by, track the files and environment variables that the statements spell out."""
     texts = [text for text in origins.texts if text and "\0" not in text] if origins.reads_files else []
     paths = (os.path.join(folder, text) for text in texts for folder in ("", os.path.dirname(module.file)))
-    node.files.update(File(os.path.abspath(path)) for path in paths if os.path.isfile(path))
+    files = [File(os.path.abspath(path)) for path in paths if os.path.isfile(path)]
+    node.files.update(files)
     node.parts += [(f"${name}", combine([os.environ[name]])) for name in origins.variables if name in os.environ]
-    return origins.reads_files or bool(origins.variables)
+    return files
 
 
 def _build_opaque(opaque: Opaque, node: Node) -> None:

@@ -6,6 +6,7 @@ import functools
 import inspect
 import io
 import os
+import re
 import sys
 from pathlib import Path
 from types import FunctionType, MappingProxyType, ModuleType
@@ -23,6 +24,7 @@ _COPIED = frozenset({"__module__", "__doc__", "__annotations__", "__type_params_
 _SETTINGS = (bool, int, float, str, type(None))
 # No result depends on the state of these.
 _PLUMBING = frozenset({"_thread", "threading", "logging", "loguru", "structlog", "tqdm", "rich"})
+_CACHE = re.compile(r"_.*(cache|memo)")
 _GENERATORS = frozenset({"Random", "RandomState", "Generator", "SeedSequence"})
 
 
@@ -141,7 +143,7 @@ class LiveHasher(Hasher):
             return True
         if isinstance(inspect.getattr_static(type(owner), name, None), functools.cached_property):
             return False
-        return not (("cache" in name.lower() or name.endswith("memo")) and isinstance(value, dict | type(None)))
+        return not (_CACHE.fullmatch(name) and isinstance(value, dict | type(None)))
 
     def unhashable(self, value: object, error: Exception) -> Parts:
         kind = type(value).__qualname__

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 
 from teamster.fingerprint.modules import Module, Statement
-from teamster.fingerprint.scopes import Chain, chain_of, spelled
+from teamster.fingerprint.scopes import Chain, chain_of, modules_run_by, spelled, walk_scope
 from teamster.fingerprint.syntax import Use
 from teamster.model.errors import ConfigError
 from teamster.values.names import is_standard
@@ -80,7 +80,8 @@ class Lookup:
         tracked = any(f"{name}.".startswith(f"{package}.") for package in self._track)
         if not tracked and parent and not self.module(parent) and not self._is_namespace(parent):
             return None
-        spec = self._locate(name)
+        above = self._modules.get(parent)
+        spec = None if isinstance(above, Module) and not above.folders else self._locate(name)
         if spec is None:
             return None if is_standard(name) else Opaque(name, "was not found")
         folders = list(spec.submodule_search_locations or ())
@@ -190,16 +191,9 @@ class Lookup:
     def imported_by(self, module: Module) -> list[Module]:
         """The followed modules that importing one imports in turn."""
         names = [module.name.rpartition(".")[0]] if "." in module.name else []
-        names += module.stars
-        for imports in module.imports.values():
-            for imported in imports:
-                names.append(imported.module)
-                parent = self.module(imported.module)
-                if imported.chain and isinstance(parent, Module) and parent.folders:
-                    names.append(f"{imported.module}.{imported.chain[0]}")
-        for statement in module.statements:
-            if isinstance(statement.node, ast.Import):
-                names += [alias.name for alias in statement.node.names]
+        for node in walk_scope(statement.node for statement in module.statements):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names += modules_run_by(node, module.package)
         return [found for name in dict.fromkeys(names) if isinstance(found := self.module(name), Module)]
 
 

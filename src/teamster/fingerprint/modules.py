@@ -20,8 +20,11 @@ from teamster.fingerprint.scopes import (
 )
 from teamster.fingerprint.syntax import NOTHING, Reading, Use, read
 
-# Calls that only report, so that what they are given is the same afterwards.
-_REPORTING = frozenset({"print", "pprint", "debug", "info", "warn", "warning", "error", "exception", "critical", "log"})
+# Calls that leave what they are given as it was, as far as any result goes.
+_REPORTING = frozenset(
+    {"print", "pprint", "debug", "info", "warn", "warning", "error", "exception", "critical", "log"}
+    | {"addHandler", "makedirs", "mkdir", "setFormatter", "setLevel"}
+)
 _CONTAINERS = frozenset({"Counter", "OrderedDict", "defaultdict", "deque", "dict", "list", "set"})
 
 
@@ -108,7 +111,7 @@ class Module:
                 yield from self._flatten(node.body, (*guards, node.test))
                 yield from self._flatten(node.orelse, (*guards, ast.UnaryOp(ast.Not(), node.test)))
             elif not does_nothing(node):
-                yield Statement(self, node, guards)
+                yield from (Statement(self, each, guards) for each in _one_by_one(node))
 
     def read(self, nodes: Sequence[ast.AST]) -> Reading:
         return read(nodes, self.package, lambda use: self._is_task(self, use))
@@ -122,18 +125,21 @@ class Module:
         return self._definers[name]
 
     def entry(self, name: str, steps: Chain) -> tuple[Chain, list[Statement]]:
-        """As `definers`, but of a dict that is written out, only the entry that the steps lead to."""
-        statements = self.definers(name)
-        match statements:
-            case [Statement(node=ast.Assign([ast.Name()], value) | ast.AnnAssign(value=ast.expr() as value)) as only]:
-                taken = 0
-                while taken < len(steps) and (inner := _entries(value).get(steps[taken])):
-                    value, taken = inner, taken + 1
-                if taken:
-                    return steps[:taken], [
-                        Statement(self, ast.Assign([ast.Name(name, ast.Store())], value), only.guards)
-                    ]
-        return (), statements
+        """As `definers`, but without what concerns only other entries than the one that the steps lead to."""
+        statements = [each for each in self.definers(name) if not _stores_elsewhere(each.node, (name, *steps))]
+        if len(statements) != 1:
+            return (), statements
+        value: ast.AST = statements[0].node
+        if isinstance(value, ast.AnnAssign | ast.Assign) and list(map(chain_of, _targets(value))) == [(name,)]:
+            value = value.value or value
+        taken = 0
+        while taken < len(steps) and (inner := _entries(value).get(steps[taken])):
+            if isinstance(value, ast.ClassDef) and self.stores_attribute(steps[taken]):
+                break
+            value, taken = inner, taken + 1
+        if not taken or not isinstance(value, ast.expr):
+            return (), statements
+        return steps[:taken], [Statement(self, ast.Assign([ast.Name(name, ast.Store())], value), statements[0].guards)]
 
     def is_definition(self, name: str) -> bool:
         """Whether only `def` and `class` bind a name."""
@@ -191,12 +197,49 @@ class Module:
         return touchers
 
 
-def _entries(value: ast.expr) -> dict[str, ast.expr]:
+def _one_by_one(node: ast.stmt) -> Iterator[ast.stmt]:
+    """`ROWS, COLUMNS = 10, 20` as two statements."""
+    match node:
+        case ast.Assign([ast.Tuple(names)], ast.Tuple(values)) if len(names) == len(values) and all(
+            isinstance(name, ast.Name) and isinstance(value, ast.Constant | ast.UnaryOp)
+            for name, value in zip(names, values, strict=True)
+        ):
+            for name, value in zip(names, values, strict=True):
+                yield ast.copy_location(ast.Assign([name], value), name)
+        case _:
+            yield node
+
+
+def _targets(node: ast.Assign | ast.AnnAssign) -> Sequence[ast.expr]:
+    return node.targets if isinstance(node, ast.Assign) else [node.target]
+
+
+def _stores_elsewhere(node: ast.stmt, chain: Chain) -> bool:
+    """As `CONFIG["b"] = 1` does, when it is `CONFIG["a"]` that matters."""
+    match node:
+        case ast.Assign([ast.Subscript() as target]) if (stored := chain_of(target)) and stored[0] == chain[0]:
+            return any(one != other and one[0] == other[0] == "[" for one, other in zip(stored, chain, strict=False))
+    return False
+
+
+def _entries(value: ast.AST) -> dict[str, ast.expr]:
     match value:
         case ast.Dict(keys, values) if all(isinstance(key, ast.Constant) for key in keys):
             return {f"[{getattr(key, 'value', None)!r}]": inner for key, inner in zip(keys, values, strict=True)}
         case ast.Call(ast.Name("dict"), [], keywords) if all(keyword.arg for keyword in keywords):
             return {f"[{keyword.arg!r}]": keyword.value for keyword in keywords}
+        case ast.ClassDef(bases=[], keywords=[], decorator_list=[], body=body):  # a class of settings
+            assignments = [each for each in body if isinstance(each, ast.Assign | ast.AnnAssign)]
+            named = [each.id for each in walk_scope(body) if isinstance(each, ast.Name)]
+            own = scope_of(body, "")[0].keys()
+            return {
+                target.id: each.value
+                for each in assignments
+                if isinstance(target := _targets(each)[0], ast.Name) and each.value and named.count(target.id) == 1
+                if not any(
+                    getattr(node, "id", "") in own or isinstance(node, ast.Lambda) for node in ast.walk(each.value)
+                )
+            }
     return {}
 
 

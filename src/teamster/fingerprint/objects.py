@@ -8,7 +8,7 @@ import dataclasses
 import enum
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, SimpleNamespace
 from typing import Any
 
@@ -86,8 +86,11 @@ def narrow(value: Any, steps: Chain) -> tuple[Chain, object]:
     """Of plain settings, take only the entry that code spells out, as in `CONFIG["alpha"]` or `args.alpha`."""
     for taken, step in enumerate(steps):
         kind = type(value)
+        entries: Mapping[str, Any]
         if step.startswith("["):
             key, entries = ast.literal_eval(step[1:-1]), value if kind is dict else {}
+        elif kind is type:
+            key, entries = step, {} if step[:2] == "__" or hasattr(vars(value).get(step), "__get__") else vars(value)
         else:
             plain = kind in (SimpleNamespace, argparse.Namespace) or hasattr(kind, "__dataclass_fields__")
             declared = getattr(kind, "__dataclass_fields__", (step,))

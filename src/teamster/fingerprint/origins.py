@@ -49,6 +49,10 @@ class Origins:
         return not self.reads_files and all(_PURE.fullmatch(call) for call in self.calls)
 
     @property
+    def reads_outside(self) -> bool:
+        return self.reads_files or bool(self.variables)
+
+    @property
     def variables(self) -> list[str]:
         """What may be the names of environment variables that it reads, save those of the batch system."""
         return sorted(self.texts - self.volatile) if any(map(is_environment, self.calls)) else []

@@ -24,18 +24,31 @@ def add_remade(follower: CodeFollower, node: Node, symbol: Symbol, value: Any) -
     """Add what import read from files or the environment, and what other modules put there."""
     module, name, label, statements = symbol.module, symbol.name, symbol.label, symbol.statements
     value = unmarked(value)
+    guards = [guard for statement in module.bindings.get(name, ()) for guard in statement.guards]
+    chosen = bool(guards) and _is_read_in(_origins(follower, module, guards))
     if isinstance(value, ModuleType):
+        if not module.imports.get(name):
+            _add_value(follower, node, label, value)
+        elif chosen:
+            _add_value(follower, node, label, value.__name__)
         return
-    if module.is_definition(name):
+    if module.is_definition(name) and not symbol.rest:
         for statement in module.bindings[name]:
             _add_definition(follower, node, label, statement, value)
+        changes = [statement for statement in statements if not isinstance(statement.node, Definition)]
+        if chosen or _is_read_in(origins_of(changes, follower.lookup)):
+            _add_value(follower, node, label, value)
         _add_code_in(follower, node, label, value)
         return
     origins = origins_of(statements, follower.lookup)
     if origins.volatile:
         causes = ", ".join(sorted(origins.volatile)).replace("builtins.", "")
+        if not add_named_inputs(node, module, origins) and origins.reads_files:
+            _add_value(
+                follower, node, label, value
+            )  # better to rerun than to miss an edit to a file that we cannot name
+            return
         node.untracked.add(f"{label} differs from run to run ({causes}), so only its definition counts.")
-        add_named_inputs(node, module, origins)
     elif origins.self_contained and _is_cache(module, name):
         node.untracked.add(f"{label} is filled by calls, so only its definition counts.")
     elif origins.self_contained and origins.makes_sets and not isinstance(value, set | frozenset):
@@ -54,6 +67,14 @@ def add_remade(follower: CodeFollower, node: Node, symbol: Symbol, value: Any) -
     _add_code_in(follower, node, label, value)
 
 
+def _origins(follower: CodeFollower, module: Module, expressions: list[ast.expr]) -> Origins:
+    return origins_of([Statement(module, ast.Expr(ast.Tuple(expressions, ast.Load())))], follower.lookup)
+
+
+def _is_read_in(origins: Origins) -> bool:
+    return origins.reads_outside and not origins.volatile
+
+
 def _add_value(follower: CodeFollower, node: Node, label: str, value: object) -> None:
     opened = value if _goes_by(value, label) else None
     node.parts.append((label, LiveHasher(follower, node, label, remade=True, opened=opened).digest(value)))
@@ -64,13 +85,9 @@ def _add_definition(follower: CodeFollower, node: Node, label: str, statement: S
     syntax, module = statement.node, statement.module
     if not isinstance(syntax, Definition):
         return
-
-    def origins(expressions: list[ast.expr]) -> Origins:
-        return origins_of([Statement(module, ast.Expr(ast.Tuple(expressions, ast.Load())))], follower.lookup)
-
     if syntax.decorator_list:
-        applied = origins([ast.Call(decorator, [ast.Constant(None)], []) for decorator in syntax.decorator_list])
-        if (applied.reads_files or applied.variables) and not applied.volatile and isinstance(syntax, Function):
+        calls: list[ast.expr] = [ast.Call(decorator, [ast.Constant(None)], []) for decorator in syntax.decorator_list]
+        if isinstance(syntax, Function) and _is_read_in(_origins(follower, module, calls)):
             _add_value(follower, node, label, value)
     elif not _goes_by(value, label) and isinstance(value, FunctionType) and follower.is_followed(value):
         _add_value(follower, node, label, value)
@@ -78,7 +95,7 @@ def _add_definition(follower: CodeFollower, node: Node, label: str, statement: S
         if isinstance(value, type):
             _add_members(follower, node, label, statement, value)
     elif defaults := [each for each in (*syntax.args.defaults, *syntax.args.kw_defaults) if each]:
-        found = origins(defaults)
+        found = _origins(follower, module, defaults)
         if not found.self_contained and not found.volatile:
             functions = [inspect.unwrap(each) for each in functions_in(value)]
             _add_value(follower, node, label, [defaults_of(each) for each in functions if type(each) is FunctionType])
@@ -93,6 +110,9 @@ def _add_members(follower: CodeFollower, node: Node, label: str, statement: Stat
                 _add_definition(follower, node, f"{label}.{name}", member, value)
                 continue
             origins = origins_of([member], follower.lookup)
+            if _is_read_in(origins) and (name not in vars(cls) or hasattr(value, "__get__")):
+                _add_value(follower, node, label, cls)  # a library has moved the default elsewhere
+                continue
             is_setting = type(value) in (bool, int, float, str) and not statement.module.stores_attribute(name)
             if (is_setting or not origins.self_contained) and not origins.volatile and value is not dataclasses.MISSING:
                 _add_value(follower, node, f"{label}.{name}", value)

@@ -44,6 +44,11 @@ def spelled(chain: Chain) -> str:
     return ".".join(chain).replace(".[", "[")
 
 
+def without_get(steps: Chain) -> Chain:
+    """Of a dict, `.get("alpha")` needs no more than `["alpha"]` does."""
+    return steps[:-2] + steps[-1:] if steps[-2:-1] == ("get",) and steps[-1].startswith("[") else steps
+
+
 def base_of(node: ast.AST) -> Chain | None:
     """The dotted name that an expression starts with: `a.b` for `a.b[i].c()`."""
     while (chain := chain_of(node)) is None:
@@ -63,6 +68,15 @@ def imports_of(node: ast.Import | ast.ImportFrom, package: str) -> Iterator[tupl
         else:
             top = alias.name.partition(".")[0]
             yield top, Import(top)
+
+
+def modules_run_by(node: ast.Import | ast.ImportFrom, package: str) -> Iterator[str]:
+    """The modules that a statement imports, among them names that may turn out not to be modules."""
+    if isinstance(node, ast.Import):
+        yield from (alias.name for alias in node.names)
+    else:
+        yield (module := absolute(node.module or "", node.level, package))
+        yield from (f"{module}.{alias.name}" for alias in node.names if alias.name != "*")
 
 
 def absolute(module: str, level: int, package: str) -> str:

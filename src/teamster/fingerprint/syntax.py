@@ -26,6 +26,7 @@ from teamster.fingerprint.scopes import (
     does_nothing,
     imported_by_call,
     imports_of,
+    modules_run_by,
     names_in_text,
     parameters_of,
     scope_of,
@@ -65,6 +66,7 @@ class Reading:
     digest: bytes = b""
     uses: set[Use] = field(default_factory=set)
     changes: set[str] = field(default_factory=set)  # globals that it rebinds or changes in place
+    imports: set[str] = field(default_factory=set)  # inside functions
     texts: set[str] = field(default_factory=set)
     stored_attributes: set[str] = field(default_factory=set)  # of anything but `self`
     makes_sets: bool = False
@@ -137,13 +139,20 @@ class _Reader:
     def _sequence(self, nodes: list[Any]) -> None:
         kept = [node for node in nodes if not does_nothing(node) and not self._only_marks_a_task(node)]
         for importing, run in groupby(kept, lambda node: isinstance(node, ast.Import | ast.ImportFrom)):
-            if importing:  # formatters sort, merge and split these
-                self._words += sorted(
-                    {f"{name}={tuple(to)}" for node in run for name, to in imports_of(node, self._package)}
-                )
+            if importing:
+                self._imports(list(run))
                 continue
             for node in run:
                 self._emit(node)
+
+    def _imports(self, statements: list[ast.Import | ast.ImportFrom]) -> None:
+        bound = {pair for statement in statements for pair in imports_of(statement, self._package)}
+        self._words += sorted(f"{name}={tuple(to)}" for name, to in bound)  # formatters sort, merge and split these
+        for statement in statements if self._depth else ():
+            self._reading.imports.update(modules_run_by(statement, self._package))
+        for _, declared, of_class in self._scopes[-1:]:  # there is no telling how other code uses these
+            escaping = (to for name, to in bound if of_class or name in declared)
+            self._reading.uses.update(Use(to.chain, to.module, deferred=self._depth > 0) for to in escaping)
 
     # Names
 
@@ -262,6 +271,8 @@ class _Reader:
             _READS_FILES.fullmatch(getattr(node.func, "attr", getattr(node.func, "id", "")))
         )
         if chain := chain_of(node.func):
+            if chain[1:][-1:] == ("get",) and node.args and isinstance(key := getattr(node.args[0], "value", 0), str):
+                chain = (*chain, f"[{key!r}]")
             changes = len(chain) > 1 and chain[-1] in _CHANGING_METHODS
             arguments = len(node.args) + len(node.keywords)
             self._name(node.func, chain, write_only=changes and discarded, arguments=arguments)

@@ -11,6 +11,7 @@ import copyreg
 import enum
 import functools
 import os
+import re
 import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import chain
@@ -70,18 +71,29 @@ def _prefixes(root: Path | None) -> tuple[str, ...]:
     return tuple({f"{form(root)}/" for form in (os.path.abspath, os.path.realpath)} - {"//"})
 
 
+@functools.lru_cache(maxsize=16)
+def _pattern(prefixes: tuple[str, ...]) -> re.Pattern[str]:
+    """The project's folder, where a path starts with it: also inside a command line or a URL."""
+    folders = "|".join(re.escape(prefix[:-1]) for prefix in sorted(prefixes, key=len, reverse=True))
+    return re.compile(rf"(?<![\w.~-])(?:{folders or '(?!)'})(?![\w.~-])")
+
+
+def _mentions(text: str, prefixes: tuple[str, ...]) -> bool:
+    return any(prefix[:-1] in text for prefix in prefixes) and _pattern(prefixes).search(text) is not None
+
+
 def _plain_token(value: Any, prefixes: tuple[str, ...]) -> bytes | None:
     """The quick way, for a number, a text, or a flat collection of them."""
     kind = type(value)
     try:
         if kind in _ATOMS:
-            return None if kind is str and f"{value}/".startswith(prefixes) else _encode(value)
+            return None if kind is str and "/" in value and _mentions(value, prefixes) else _encode(value)
         if kind not in _FLAT:
             return None
         items = [*value, *value.values()] if kind is dict else value
         if _ATOMS.issuperset(map(type, items)):
             token = _FLAT[kind] + _encode(value)
-            if 47 in token and any(type(item) is str and f"{item}/".startswith(prefixes) for item in items):  # a slash
+            if 47 in token and any(type(item) is str and _mentions(item, prefixes) for item in items):  # a slash
                 return None
             return token if len(token) < 64 else _DIGEST + xxh3_128_digest(token)
     except (OverflowError, UnicodeEncodeError):
@@ -213,8 +225,8 @@ class Hasher:
         if kind is int:
             return Parts(f"int {value:x}", ())
         if kind is str:
-            relative = self._relative(value)
-            return Parts(f"{'str' if relative is value else 'rooted'} {relative}", ())
+            pieces = _pattern(self._prefixes).split(value)
+            return Parts("rooted", pieces) if len(pieces) > 1 else Parts(f"str {value}", ())
         if kind in (bytes, bytearray, memoryview):
             layout = (value.format, value.shape) if kind is memoryview else ()
             data = value.tobytes() if kind is memoryview and not value.c_contiguous else value
