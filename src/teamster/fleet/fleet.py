@@ -1,18 +1,18 @@
 """The loop that polls one batch system and carries out the planner's decisions, one command at a time."""
 
 import asyncio
-import itertools
-import os
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
 
 from teamster.backends.base import Backend, JobStatus, NoAnswer, Refused, Verdict
 from teamster.fleet import leases, timing
+from teamster.fleet.endings import Ending, tail_of
+from teamster.fleet.health import MISHAP, is_misused, is_senseless
 from teamster.fleet.jobs import Job, Submission
 from teamster.fleet.ledger import Ledger
+from teamster.fleet.pace import PollClock
 from teamster.fleet.planner import plan
 from teamster.fleet.requests import Recipes
 from teamster.fleet.threads import in_thread
@@ -23,24 +23,9 @@ from teamster.model.errors import ConfigError
 from teamster.model.shape import Shape
 from teamster.worker import contact as files
 
-LOG_TAIL_BYTES = 2000
+STEP_INTERVAL = 0.5
 ACCOUNTING_PATIENCE = 10.0
-
-
-@dataclass(frozen=True)
-class Ending:
-    """All that can be learnt of how a job ended."""
-
-    verdict: Verdict
-    record: files.ExitRecord | None
-    log: Path
-    log_tail: str
-
-    def __str__(self) -> str:
-        tail = "".join(f"\n    {line}" for line in self.log_tail.splitlines())
-        return f"the batch system says {self.verdict.words or 'nothing'}" + (
-            f"\n  The end of {self.log}:{tail}" if tail else f"\n  It left no output in {self.log}"
-        )
+_MISHAPS = ("cancelled", "preempted", "node")
 
 
 class Fleet:
@@ -55,45 +40,45 @@ class Fleet:
         """What the last poll said, if it failed."""
         self._folder, self._journal = folder, journal
         self._woken = asyncio.Event()
-        self._polled_at = 0.0
-        self._poll_interval = timing.FIRST_POLL
-        self._must_poll = bool(ledger.site.limits)
+        self._polls = PollClock()
+        self._has_listed = False
+        self._counted_at: float | None = None
+        """When the user's other jobs were last looked for, unless a refusal has since belied the count."""
         self._submitting: asyncio.Task[None] | None = None
-        self._announced: set[str] = set()
 
     def wake(self) -> None:
         self._woken.set()
 
     def hurry(self) -> None:
         """Something is about to change in the queue."""
-        self._poll_interval = timing.FIRST_POLL
+        self._polls.hurry()
         self.wake()
 
     async def run(self) -> None:
         while True:
             self._woken.clear()
+            began = time.monotonic()
             if not await self._step():
+                await asyncio.sleep(10 * (time.monotonic() - began))  # however many jobs, most time is for tasks
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(0.5):
+                    async with asyncio.timeout(STEP_INTERVAL):
                         await self._woken.wait()
 
     async def _step(self) -> bool:
         """Run the most pressing command, if any is due."""
         ledger, now = self.ledger, time.monotonic()
         decided = plan(ledger, now)
-        # The user's other jobs count against the site's limits, so the figures must be fresh.
-        stale = decided.submit and (self._must_poll or (ledger.site.limits and now - self._polled_at > 10))
         self.held_back = decided.held_back
         for job in decided.cancel:
             ledger.dismiss(job, now)
         for job in decided.drain:
             ledger.drain(job, now)
         self.publish()
-        if ids := ledger.due_cancels(now):
-            await self._cancel(ids)
-        elif (stale and not self.silence) or self._poll_is_due(now):
+        if (due := ledger.due_cancels(now)) or ledger.strays:
+            await self._cancel(due)
+        elif self._poll_is_due(now) or (decided.submit and self._must_count_others(decided.submit[0][0], now)):
             await self.poll()
-        elif decided.submit and not (self.silence and stale):
+        elif decided.submit:
             # Closing must learn the ids, so it waits for this rather than interrupt it.
             self._submitting = asyncio.create_task(self._submit(*decided.submit[0]))
             await asyncio.shield(self._submitting)
@@ -102,53 +87,86 @@ class Fleet:
         self.publish()
         return True
 
-    def _poll_is_due(self, now: float) -> bool:
-        waited = now - self._polled_at
-        if waited < timing.FIRST_POLL or not (self.ledger.jobs or self.ledger.wants):
-            return False
-        if waited >= self._poll_interval:
-            return True
-        watching = (job.state in ("submitting", "starting", "ending") for job in self.ledger.jobs.values())
-        return not self.silence and waited >= timing.SLOWEST_POLL_WHILE_WATCHING and any(watching)
+    # Polling
 
-    async def poll(self) -> list[JobStatus] | None:
+    def _must_count_others(self, shape: Shape, now: float) -> bool:
+        is_stale = self._counted_at is None or now - self._counted_at > timing.FRESH_LISTING
+        return is_stale and not self.silence and bool(self.ledger.limits_on(shape))
+
+    def _poll_is_due(self, now: float) -> bool:
+        ledger = self.ledger
+        has_news = ledger.jobs or self.held_back or now - ledger.lost_at < timing.LATE_ARRIVAL
+        if not (has_news and self._polls.may_poll(now)):
+            return False
+        watching = any(
+            job.state in ("submitting", "starting", "ending") and now - job.since < timing.WATCHING
+            for job in ledger.jobs.values()
+        )
+        return self._polls.is_due(now, watching)
+
+    async def poll(self) -> None:
+        ledger, began = self.ledger, time.monotonic()
         listing = await self.list_jobs()
-        self._poll_interval = min(self._poll_interval * timing.POLL_BACKOFF, timing.SLOWEST_POLL)
         if listing is None:
-            return None
-        ledger, others = self.ledger, len(self.ledger.others)
-        failed = ledger.observe(listing, time.monotonic())
+            if self._cannot_poll:
+                self._stop_unwatched()
+            return
+        failed = defaultdict(list)
+        # Counted from the start of a slow poll, a job's time left errs on the safe side.
+        for job in ledger.observe(listing, began):
+            failed[job.shape].append(job)
         moved = any(job.state != "pending" for job in ledger.changed)
-        missed = any(job.absences for job in ledger.jobs.values() if job.state not in ("running", "draining"))
-        if moved or missed or (self.held_back and len(ledger.others) != others):
-            self._poll_interval = timing.FIRST_POLL
-        for shape, jobs in itertools.groupby(failed, lambda job: job.shape):
-            await self._count_failures(shape, list(jobs))
-        return listing
+        if moved or any(0 < job.absences < timing.ABSENCES for job in ledger.jobs.values()):
+            self._polls.hurry()
+        for shape, jobs in failed.items():
+            await self._count_failures(shape, jobs)
+        ledger.judge(time.monotonic())
 
     async def list_jobs(self) -> list[JobStatus] | None:
+        began, listing = time.monotonic(), None
         try:
             listing = await in_thread(self.backend.poll)
         except (NoAnswer, ConfigError) as error:
-            if self.silence is None:
-                text = f"{self.backend.name} does not answer, and will be asked again; work goes on: {error}"
-                self._journal.write(Notice(text=text, level="warning"))
             self.silence = str(error)
-            return None
-        finally:
-            self._polled_at = time.monotonic()
-        self.silence, self._must_poll = None, False
+        else:
+            self.silence, self._has_listed = None, True
+        self._counted_at = time.monotonic()
+        self._polls.polled(began, self._counted_at, listing is not None)
+        if self._polls.failures == timing.SILENT_POLLS and not self._cannot_poll:
+            self._warn(f"{self.backend.name} does not answer, and will be asked again; work goes on: {self.silence}")
         return listing
 
+    @property
+    def _cannot_poll(self) -> bool:
+        """A command that has worked once is having an outage, whatever it says now."""
+        return not self._has_listed and self._polls.failures >= timing.SILENT_POLLS and is_misused(self.silence or "")
+
+    def _stop_unwatched(self) -> None:
+        """Without a listing, a job that failed would be waited for for ever."""
+        working = {job.shape for job in self.ledger.jobs.values() if job.state == "running"}
+        for shape in self.ledger.wants.keys() - working:
+            self.ledger.stop(shape, f"its jobs cannot be listed: {self.silence}", time.monotonic())
+        self.on_change([])
+
     async def _count_failures(self, shape: Shape, jobs: list[Job]) -> None:
-        suspects = [job for job in jobs if job.cause not in ("cancelled", "preempted", "node")]
+        # An adopted job may have been leaving already.
+        suspects = [job for job in jobs if job.cause not in _MISHAPS and not job.spared_until]
         job = (suspects or jobs)[-1]
-        ending = await self.ending_of(job)
-        # A job that was cancelled while pending may simply vanish. That is no fault of the pool, unless it goes on.
-        innocent = not suspects or ending.verdict.cause in ("cancelled", "preempted", "node")
-        innocent |= not (job.reason or ending.log_tail or ending.verdict.words)
-        weight = 0.25 if innocent else len(suspects)
-        self.ledger.failed_to_start(shape, f"job {job.id}; {ending}", time.monotonic(), weight)
+        ending, now = await self.ending_of(job), time.monotonic()
+        if job.id is None and not ending.log_tail:
+            self._count_lost_submission(shape, job.submission.doubt or "", now)
+            return
+        # A job that was cancelled while pending may simply vanish.
+        has_evidence = job.reason or ending.log_tail or ending.verdict.words
+        at_fault = bool(suspects and has_evidence and ending.verdict.cause not in _MISHAPS)
+        weight, ran = len(suspects) if at_fault else MISHAP, at_fault and bool(ending.log_tail)
+        self.ledger.failed_to_start(shape, f"job {job.id or job.token}; {ending}", now, weight, ran)
+
+    def _count_lost_submission(self, shape: Shape, words: str, now: float) -> None:
+        if is_senseless(words):
+            self.ledger.failed_to_start(shape, f"submitting made no job: {words}", now)
+        elif self.ledger.health[shape].unanswered == timing.START_FAILURES:
+            self._warn(f"submissions for pool {shape.pool!r} get no answer, and will be made again: {words}")
 
     async def ending_of(self, job: Job) -> Ending:
         verdict = Verdict(job.cause, job.reason)
@@ -163,7 +181,9 @@ class Fleet:
         )
         log = self.backend.log_file(request, job.index)
         record = await in_thread(files.load, files.exit_file(home, job.token), files.ExitRecord)
-        return Ending(verdict, record, log, await in_thread(_tail, log))
+        return Ending(verdict, record, log, await in_thread(tail_of, log))
+
+    # Submitting and cancelling
 
     async def _submit(self, shape: Shape, count: int) -> None:
         ledger = self.ledger
@@ -172,16 +192,19 @@ class Fleet:
             ids = await in_thread(self._write_and_submit, submission)
         except Refused as refusal:
             ledger.refused(submission, refusal, time.monotonic())
-            self._must_poll = bool(ledger.site.limits)
+            self._counted_at = None
+            throttle = ledger.throttles.get(ledger.queue_of(shape))
+            if throttle and throttle.pauses == timing.START_FAILURES and not (ledger.jobs or ledger.others):
+                self._warn(f"pool {shape.pool!r} is refused though you have no jobs, and will try again: {refusal}")
         except (ConfigError, OSError) as error:
             ledger.refused(submission, Refused(str(error), "never"), time.monotonic())
         except NoAnswer as error:
             ledger.unanswered(submission, str(error), time.monotonic())
         else:
             ledger.accepted(submission, ids, time.monotonic())
-        self._poll_interval = timing.FIRST_POLL
-        if len(ledger.jobs) <= count:
-            self._polled_at = max(self._polled_at, time.monotonic() - timing.FIRST_POLL / 2)
+        self._polls.hurry()
+        if len(ledger.jobs) <= count:  # the first jobs need a moment before there is anything to see
+            self._polls.last = max(self._polls.last, time.monotonic() - timing.FIRST_POLL / 2)
         self.on_change([])
 
     def _write_and_submit(self, submission: Submission) -> list[str]:
@@ -201,24 +224,38 @@ class Fleet:
             files.save(leases.record_file(folder, tag), record)
         return record.ids
 
-    async def _cancel(self, ids: list[str]) -> None:
-        with suppress(NoAnswer, ConfigError):  # the ledger asks again for as long as they are listed
+    async def _cancel(self, jobs: list[Job]) -> bool:
+        """Strays too. Those that survive it are found again by the next poll."""
+        ids, self.ledger.strays = [*(job.id for job in jobs if job.id), *dict.fromkeys(self.ledger.strays)], []
+        try:
             await in_thread(self.backend.cancel, ids)
-        self._poll_interval = timing.FIRST_POLL
+            answered = True
+        except (NoAnswer, ConfigError):
+            answered = False
+        self.ledger.cancel_sent(jobs, answered, time.monotonic())
+        if jobs:
+            self._polls.hurry()
+        return answered
+
+    # Telling
+
+    def _warn(self, text: str) -> None:
+        self._journal.write(Notice(text=text, level="warning"))
 
     def publish(self) -> None:
         """Tell the journal and the listener what has changed."""
         jobs, self.ledger.changed = list(self.ledger.changed), {}
-        for submission in {job.submission: None for job in jobs if job.submission.tag not in self._announced}:
-            ids = {job.index: job.id for job in (*submission.jobs, *jobs) if job.submission is submission and job.id}
-            if ids:
-                self._announced.add(submission.tag)
-                shape, tag = submission.shape, submission.tag
-                size = Size(shape.cores, shape.memory, shape.gpus.number, shape.walltime)
-                adopted = tag in self.homes
-                self._journal.write(
-                    JobsSubmitted(tag=tag, pool=shape.pool, size=size, nodes=shape.nodes, jobs=ids, adopted=adopted)
-                )
+        unannounced: defaultdict[Submission, dict[int, str]] = defaultdict(dict)
+        for job in jobs:
+            if job.id and not job.is_announced:
+                job.is_announced, unannounced[job.submission][job.index] = True, job.id
+        for submission, ids in unannounced.items():
+            shape, tag = submission.shape, submission.tag
+            size = Size(shape.cores, shape.memory, shape.gpus.number, shape.walltime)
+            adopted = tag in self.homes
+            self._journal.write(
+                JobsSubmitted(tag=tag, pool=shape.pool, size=size, nodes=shape.nodes, jobs=ids, adopted=adopted)
+            )
         alike: dict[tuple[object, ...], JobsChanged] = {}
         for job in jobs:
             event = JobsChanged(jobs=[], state=job.state, reason=job.reason, expected_start=job.expected_start)
@@ -228,6 +265,8 @@ class Fleet:
         if jobs:
             self.on_change(jobs)
 
+    # Closing
+
     async def settle(self) -> None:
         """Wait for a submission in flight. `run` must have been cancelled."""
         if self._submitting:
@@ -235,31 +274,26 @@ class Fleet:
         self.publish()
 
     async def empty(self) -> bool:
-        """Cancel every job, and see that they have gone."""
-        ledger, deadline = self.ledger, time.monotonic() + timing.CLOSE_PATIENCE
+        """Cancel every job, and see that they have gone. False if any may be left."""
+        ledger, now = self.ledger, time.monotonic()
+        deadline, pause = now + timing.CLOSE_PATIENCE, 0.05
         for job in ledger.jobs.values():
-            ledger.dismiss(job, time.monotonic())
-            job.cancel_at = min(job.cancel_at or 0.0, time.monotonic() + 1.0)
+            ledger.dismiss(job, now)
+            job.cancel_at = min(job.cancel_at or now, now + 1.0)
+        cancelled: set[Job] = set()
         # A submission that was given up for lost may have arrived since.
-        unsure = any(submission.doubt is not None for submission in ledger.submissions.values())
-        pause = 0.05
-        while (ledger.jobs or ledger.strays or unsure) and time.monotonic() < deadline:
-            if ids := ledger.due_cancels(time.monotonic()):
-                await self._cancel(ids)
+        is_empty = not (ledger.jobs or ledger.strays or now - ledger.lost_at < timing.LATE_ARRIVAL)
+        while not is_empty and time.monotonic() < deadline:
+            if ((due := ledger.due_cancels(time.monotonic())) or ledger.strays) and await self._cancel(due):
+                cancelled.update(due)
             await asyncio.sleep(pause)
             pause = min(2 * pause, 2.0)
             if (listing := await self.list_jobs()) is not None:
                 ledger.observe(listing, time.monotonic())
-                unsure = False
+                is_empty = not (ledger.jobs or ledger.strays)
+            elif self._polls.failures >= timing.SILENT_POLLS:  # the cancel command's word has to do
+                is_empty = cancelled.issuperset(ledger.jobs.values())
+                if self._cannot_poll and cancelled.issuperset(job for job in ledger.jobs.values() if job.id):
+                    break
         self.publish()
-        return not ledger.jobs
-
-
-def _tail(log: Path) -> str:
-    try:
-        os.scandir(log.parent).close()  # opening a folder makes NFS notice its new files
-        with log.open("rb") as file:
-            file.seek(max(log.stat().st_size - LOG_TAIL_BYTES, 0))
-            return file.read().decode(errors="replace").strip()
-    except OSError:
-        return ""
+        return is_empty and time.monotonic() - ledger.lost_at >= timing.LATE_ARRIVAL

@@ -15,7 +15,7 @@ class Submission:
     shape: Shape
     size: int
     made: float
-    jobs: list["Job"] = field(default_factory=list)
+    jobs: dict["Job", None] = field(default_factory=dict)
     """Those that have not ended."""
     doubt: str | None = None
     """What the submit command said, while it is unknown whether it worked."""
@@ -30,6 +30,9 @@ class Job:
     """When it entered its state."""
     state: JobState = "submitting"
     id: str | None = None
+    id_is_its_own: bool = False
+    """Only its worker has told the id. The batch system's spelling may differ, and then replaces it."""
+    is_announced: bool = False
     reason: str = ""
     """Why it waits or how it ended, in the batch system's words."""
     expected_start: float | None = None
@@ -49,6 +52,8 @@ class Job:
     idle_since: float | None = None
     spent: bool = False
     """It can take none of the waiting tasks, for want of time or by `max_tasks`, so it is no supply."""
+    expiring: bool = False
+    """It is so near its end that its successor is due."""
 
     @property
     def token(self) -> str:

@@ -1,17 +1,22 @@
 """Demand and what the ledger knows go in; what to submit, cancel and drain comes out. It changes nothing."""
 
 import heapq
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import islice
 
-from teamster.fleet.jobs import Job
-from teamster.fleet.ledger import Health, Ledger, Want
+from teamster.fleet import timing
+from teamster.fleet.jobs import Job, Submission
+from teamster.fleet.ledger import Ledger, Want
 from teamster.model.pool import DEFAULT_MAX_JOBS
 from teamster.model.shape import Shape
 from teamster.model.site import Limit
 from teamster.model.units import counted
+
+TRIES_ACROSS_QUEUES = 2
+"""A learnt limit may be shared by all queues. Their wanted jobs give way until so many tries have been in vain."""
 
 
 @dataclass
@@ -26,7 +31,7 @@ class Plan:
     """Why a shape gets fewer jobs than it wants."""
 
 
-@dataclass
+@dataclass(eq=False)
 class _Group:
     """The jobs of one shape."""
 
@@ -43,11 +48,21 @@ class _Group:
     """Those whose place will be free in a moment."""
     finishing: int = 0
     """Those that leave when their tasks end."""
-    arrays: set[str] = field(default_factory=set)
+    arrays: list[Submission] = field(default_factory=list)
+    caps: list["_Cap"] = field(default_factory=list)
     granted: int = 0
 
+    @property
+    def share(self) -> int:
+        """The places that it has for its tasks."""
+        return self.supply + self.finishing + self.granted
 
-@dataclass
+    @property
+    def missing(self) -> int:
+        return self.want.jobs - self.supply - self.granted
+
+
+@dataclass(eq=False)
 class _Cap:
     """A bound on the jobs of some groups together."""
 
@@ -55,8 +70,8 @@ class _Cap:
     room: int
     words: str
     counts: str = "jobs"
-    rivals: list[_Group] = field(default_factory=list)
-    """Other groups whose idle jobs may be using up the room."""
+    rivals: list[_Group] | None = None
+    """The groups that may be using up the room, if there are more than those that it bounds."""
 
 
 def plan(ledger: Ledger, now: float) -> Plan:
@@ -64,45 +79,42 @@ def plan(ledger: Ledger, now: float) -> Plan:
     groups = _gather(ledger, result)
     for group in groups:
         _shrink(group, ledger.pools[group.shape.pool].idle_timeout, now, result)
-    caps = _caps(ledger, groups, now)
-    caps_of = defaultdict(list)
-    for cap in caps:
+    for cap in _caps(ledger, groups, now):
         for group in cap.groups:
-            caps_of[group.shape].append(cap)
+            group.caps.append(cap)
 
     short = []
     for group in groups:
-        if group.supply < group.want.jobs:
-            health = ledger.health.get(group.shape, Health())
-            if now >= health.not_before:
+        if group.missing > 0:
+            health = ledger.health[group.shape]
+            if now >= health.not_before and group.shape not in ledger.suspicions:
                 short.append(group)
             elif health.trouble:
                 result.held_back[group.shape] = f"backing off, because {health.trouble}"
-    _share_out(short, caps_of, ledger.max_array)
+    # Among equals, the one that has gone longest without a submission is first.
+    short.sort(key=lambda group: (group.share, ledger.health[group.shape].accepted_at or -math.inf))
+    _share_out(short, ledger)
 
-    relieved: set[int] = set()
-    for group in sorted(short, key=lambda group: group.supply):
-        if group.granted and len(result.submit) + 1 <= ledger.submit_credit(now):
+    relieved: set[_Cap] = set()
+    for group in short:
+        if group.granted and len(result.submit) + 1 <= ledger.credit.left(now):
             result.submit.append((group.shape, group.granted))
-        full = [cap for cap in caps_of[group.shape] if cap.room <= 0]
-        if full and group.supply + group.granted < group.want.jobs:
-            result.held_back[group.shape] = full[0].words
-            if not group.supply + group.granted and id(full[0]) not in relieved:
-                relieved.add(id(full[0]))
-                _give_way(full[0], group, result)
+        if group.missing and (full := next((cap for cap in group.caps if cap.room <= 0), None)):
+            result.held_back[group.shape] = full.words
+            if group.want.for_tasks and not group.granted and full not in relieved:
+                relieved.add(full)
+                _give_way(full, group, now, result)
     return result
 
 
 def _gather(ledger: Ledger, result: Plan) -> list[_Group]:
     groups = {shape: _Group(shape, want) for shape, want in ledger.wants.items()}
     for submission in ledger.submissions.values():
-        if not submission.jobs:
-            continue
         if submission.shape not in groups:
             groups[submission.shape] = _Group(submission.shape, Want())
         group = groups[submission.shape]
         group.queued += len(submission.jobs)
-        group.arrays.add(submission.tag)
+        group.arrays.append(submission)
         for job in submission.jobs:
             state = job.state
             group.unstarted += job.started is None
@@ -112,6 +124,8 @@ def _gather(ledger: Ledger, result: Plan) -> list[_Group]:
                 if job.idle_since is not None:
                     result.drain.append(job)
                     group.leaving += 1
+                else:
+                    group.finishing += 1
                 continue
             elif state == "running":
                 (group.busy if job.idle_since is None else group.idle).append(job)
@@ -127,36 +141,47 @@ def _gather(ledger: Ledger, result: Plan) -> list[_Group]:
 
 def _shrink(group: _Group, idle_timeout: float, now: float, result: Plan) -> None:
     """Pending jobs go first, the newest first; then idle ones, the longest idle first."""
-    before, want = group.supply, group.want
-
-    def take(jobs: list[Job], down_to: int, may_go: Callable[[Job], bool]) -> list[Job]:
-        going = dict.fromkeys(islice(filter(may_go, reversed(jobs)), max(group.supply - down_to, 0)))
-        if going:
-            jobs[:] = [job for job in jobs if job not in going]
-            group.supply -= len(going)
-        return list(going)
+    want = group.want
 
     def has_idled(job: Job) -> bool:
-        return now - (job.idle_since or 0) >= idle_timeout and now >= job.spared_until
+        return want.held or (now - (job.idle_since or 0) >= idle_timeout and now >= job.spared_until)
 
-    result.cancel += take(group.pending, want.peak, lambda job: want.held or now >= job.spared_until)
-    # A job that runs is worth more than one that waits, so pending ones are no reason to let it go.
-    running_wanted = want.jobs + len(group.pending)
-    if group.supply > running_wanted:
+    surplus = group.supply - want.peak
+    result.cancel += _take(group, group.pending, surplus, lambda job: want.held or now >= job.spared_until)
+    # A job that runs is worth more than one that does not yet, so those are no reason to let it go.
+    if (surplus := len(group.idle) + len(group.busy) - want.jobs) > 0:
         group.idle.sort(key=lambda job: -(job.idle_since or 0))
-        result.drain += take(group.idle, running_wanted, lambda job: want.held or has_idled(job))
+        result.drain += (idle := _take(group, group.idle, surplus, has_idled))
         if want.held:  # steady work would never leave a job idle, so the surplus finishes what it has and goes
-            result.drain += take(group.busy, running_wanted, lambda job: True)
-    group.leaving += before - group.supply
+            result.drain += _take(group, group.busy, surplus - len(idle))
+
+
+def _take(group: _Group, jobs: list[Job], most: int, may_go: Callable[[Job], bool] | None = None) -> list[Job]:
+    """Take jobs out of the group's supply, from the end of one of its lists."""
+    going = dict.fromkeys(islice(filter(may_go, reversed(jobs)), max(most, 0)))
+    if going:
+        jobs[:] = [job for job in jobs if job not in going]
+        group.supply -= len(going)
+        if jobs is group.busy:
+            group.finishing += len(going)
+        else:
+            group.leaving += len(going)
+    return list(going)
 
 
 def _caps(ledger: Ledger, groups: list[_Group], now: float) -> list[_Cap]:
     def cap_on(members: list[_Group], most: int, words: str) -> _Cap:
         return _Cap(members, most - sum(group.queued for group in members), words)
 
+    by_pool, by_queue, by_limit = defaultdict(list), defaultdict(list), defaultdict(list)
+    for group in groups:
+        by_pool[group.shape.pool].append(group)
+        by_queue[ledger.queue_of(group.shape)].append(group)
+        for limit in ledger.limits_on(group.shape):
+            by_limit[limit].append(group)
+
     caps = []
-    for name in {group.shape.pool for group in groups}:
-        members = [group for group in groups if group.shape.pool == name]
+    for name, members in by_pool.items():
         most = ledger.pools[name].max_jobs
         if most is None:
             held = sum(group.want.jobs for group in members if group.want.held)
@@ -164,13 +189,14 @@ def _caps(ledger: Ledger, groups: list[_Group], now: float) -> list[_Cap]:
         caps.append(cap_on(members, most, f"it is at its max_jobs of {most}"))
     if ledger.max_jobs:
         caps.append(cap_on(groups, ledger.max_jobs, f"all pools together are at the max_jobs of {ledger.max_jobs}"))
-    for limit in ledger.site.limits:
-        members = [g for g in groups if limit.queues is None or ledger.queue_of(g.shape) in limit.queues]
-        caps.append(_site_cap(limit, members, ledger))
+    # A limit of none is left for the batch system to put into words.
+    caps += [_site_cap(limit, members, ledger) for limit, members in by_limit.items() if limit.most]
     for queue, throttle in ledger.throttles.items():
-        members = [group for group in groups if ledger.queue_of(group.shape) == queue]
         words = f"the site's limit refuses more jobs for now, so submissions back off: {throttle.words}"
-        caps.append(_Cap(members, throttle.allowance(now), words, rivals=groups))
+        rivals = groups if throttle.pauses <= TRIES_ACROSS_QUEUES else None
+        caps.append(
+            _Cap(by_queue[queue], throttle.allowance(now), words, "arrays" if throttle.by_array else "jobs", rivals)
+        )
     return caps
 
 
@@ -192,17 +218,17 @@ def _site_cap(limit: Limit, members: list[_Group], ledger: Ledger) -> _Cap:
     return _Cap(members, limit.most - ours - theirs, words, limit.counts)
 
 
-def _share_out(groups: list[_Group], caps_of: dict[Shape, list[_Cap]], max_array: int) -> None:
+def _share_out(groups: list[_Group], ledger: Ledger) -> None:
     """Grant the room that there is, always to the group with the fewest jobs."""
-    turns = [(group.supply, place) for place, group in enumerate(groups)]
+    turns = [(group.share, place) for place, group in enumerate(groups)]
     heapq.heapify(turns)
     while turns:
         _, place = heapq.heappop(turns)
         group = groups[place]
-        by_job = [cap for cap in caps_of[group.shape] if cap.counts != "arrays"]
-        by_array = [] if group.granted else [cap for cap in caps_of[group.shape] if cap.counts == "arrays"]
+        by_job = [cap for cap in group.caps if cap.counts != "arrays"]
+        by_array = [] if group.granted else [cap for cap in group.caps if cap.counts == "arrays"]
         room = min(cap.room for cap in by_job)
-        missing = min(group.want.jobs - group.supply, max_array) - group.granted
+        missing = min(group.missing, ledger.max_array[group.shape.pool] - group.granted)
         if min(room, missing, *(cap.room for cap in by_array)) <= 0:
             continue
         step = min(missing, max(1, room // (2 * len(turns) + 1)))
@@ -211,24 +237,46 @@ def _share_out(groups: list[_Group], caps_of: dict[Shape, list[_Cap]], max_array
             cap.room -= step
         for cap in by_array:
             cap.room -= 1
-        heapq.heappush(turns, (group.supply + group.granted, place))
+        heapq.heappush(turns, (group.share, place))
 
 
-def _give_way(cap: _Cap, starving: _Group, result: Plan) -> None:
-    """Free one place under `cap` for a group that has no job at all."""
-    others = [group for group in cap.groups if group is not starving]
-    if any(group.leaving for group in cap.rivals or cap.groups):
+def _give_way(cap: _Cap, needy: _Group, now: float, result: Plan) -> None:
+    """Make room under a full cap for a group whose tasks wait."""
+    rivals = cap.rivals or cap.groups
+    donors = sorted((group for group in rivals if group is not needy), key=lambda group: -group.share)
+    if cap.counts == "arrays":
+        if not needy.share:
+            _give_up_an_array(donors, result)
         return
-    richest = sorted(others, key=lambda group: -group.supply)
-    if cap.counts != "pending":
-        for group in richest + [group for group in cap.rivals if group is not starving]:
-            if group.idle and not (group.want.held and group.supply == 1):
-                result.drain.append(group.idle.pop())
-                return
-    for group in richest:
-        if group.pending and (group.supply > 1 or not group.want.jobs):
-            result.cancel.append(group.pending.pop())
-            return
-    can_spare = richest and richest[0].supply > 1 and richest[0].busy
-    if can_spare and cap.counts != "pending" and not any(group.finishing for group in cap.groups):
-        result.drain.append(richest[0].busy.pop())
+    leaving = sum(group.leaving for group in rivals)
+    lacking = needy.missing - leaving
+    # Any group that is short gets the places of jobs that have had nothing to do for a while.
+    for group in donors if cap.counts == "jobs" else ():
+        most = min(lacking, group.supply - group.want.peak)
+        spare = _take(group, group.idle, most, lambda job: now - (job.idle_since or 0) >= timing.SHRINK_DELAY)
+        result.drain += spare
+        lacking, leaving = lacking - len(spare), leaving + len(spare)
+    if not needy.share and not leaving:
+        _give_up_a_job(donors, cap.counts == "pending", result)
+
+
+def _give_up_a_job(donors: list[_Group], pending_only: bool, result: Plan) -> None:
+    """An idle job goes, or else a pending one; or else a busy one, once its tasks have ended."""
+    able = [group for group in donors if group.supply > 1 or not group.want.for_tasks]
+    if not pending_only and (group := next((group for group in able if group.idle), None)):
+        result.drain += _take(group, group.idle, 1)
+    elif group := next((group for group in able if group.pending), None):
+        result.cancel += _take(group, group.pending, 1)
+    elif not pending_only and able and not able[0].finishing:
+        result.drain += _take(able[0], able[0].busy, 1)
+
+
+def _give_up_an_array(donors: list[_Group], result: Plan) -> None:
+    """Only the last job of a submission frees its place, so the smallest goes whole."""
+    able = [array for group in donors if len(group.arrays) > 1 or not group.want.for_tasks for array in group.arrays]
+    # Counting only the jobs that stay keeps the choice on the one that is going already.
+    staying = ([job for job in array.jobs if job.state not in ("draining", "ending")] for array in able)
+    decided = {*result.cancel, *result.drain}
+    for job in min(staying, key=len, default=[]):
+        if job.state in ("pending", "running") and job not in decided:
+            (result.cancel if job.state == "pending" else result.drain).append(job)

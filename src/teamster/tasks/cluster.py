@@ -83,7 +83,8 @@ class Cluster(Executor, DaskFace):
         """Block until `n` jobs are connected: by default as many as `scale` and `min_jobs` ask for."""
         patience = timeout if timeout is None or isinstance(timeout, int | float) else parse_time(timeout)
         name = pool and control.pool_named(self._driver, pool, "wait_for_jobs()")
-        control.wait_for_jobs(self._driver, n, name, patience)
+        count = fields.checked({"n": n}, {"n": fields.at_least(0)}, "wait_for_jobs()").get("n")
+        control.wait_for_jobs(self._driver, count, name, patience)
 
     def jobs(self, pool: str | None = None) -> list[JobInfo]:
         """The jobs that are pending or running."""

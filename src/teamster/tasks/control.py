@@ -1,6 +1,7 @@
 """Looking at a cluster's jobs and setting their number, from the user's threads."""
 
 import asyncio
+import sys
 import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -16,6 +17,9 @@ from teamster.tasks.driver import Driver
 
 if TYPE_CHECKING:
     from teamster.tasks.staffing import Staffing
+
+NOTHING_ASKED = 5.0
+"""Waiting for jobs without a timeout fails once none has been asked for in so many seconds."""
 
 
 @dataclass(frozen=True)
@@ -89,8 +93,11 @@ def wait_for_jobs(driver: Driver, count: int | None, pool: str | None, patience:
 
         staffing, began = driver.session.staffing, time.monotonic()
         kept = _kept_jobs(staffing, pool)
-        wanted = (sum(kept.values()) or 1) if count is None else count
-        shapes = [staffing.plain_shape(name) for name in kept]
+        most = _most_jobs(staffing, pool)
+        if count and count > most and not driver.backend.one_job:
+            raise ConfigError(f"wait_for_jobs({count}) could never end, since max_jobs allows {most}; change either")
+        wanted = min((sum(kept.values()) or 1) if count is None else count, most)
+        shapes, asked_at = [staffing.plain_shape(name) for name in kept], began
         while True:
             crews = [crew for job, crew in staffing.crews.items() if pool in (None, job.shape.pool)]
             if (there := sum(crew.is_complete and crew.job.state == "running" for crew in crews)) >= wanted:
@@ -98,6 +105,10 @@ def wait_for_jobs(driver: Driver, count: int | None, pool: str | None, patience:
             for shape in shapes:
                 if refusal := staffing.refusal([shape]):
                     raise refusal
+            if staffing.loads or staffing.fleets[0].ledger.jobs or _kept_jobs(staffing, pool):
+                asked_at = time.monotonic()
+            elif patience is None and time.monotonic() - asked_at > NOTHING_ASKED:
+                raise ConfigError("wait_for_jobs(): no job is asked for; call scale() first, or submit tasks")
             if patience is not None and time.monotonic() - began > patience:
                 queued = staffing.fleets[0].ledger.jobs.values()
                 reasons = [
@@ -108,9 +119,15 @@ def wait_for_jobs(driver: Driver, count: int | None, pool: str | None, patience:
                     f"{there} of {counted(wanted, 'job')} connected after {format_time(patience)}; "
                     + ("; ".join(reasons) or "none is asked for: call scale() first")
                 )
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(0.05 + len(crews) * 1e-5)
 
     driver.call(wait)
+
+
+def _most_jobs(staffing: "Staffing", pool: str | None) -> int:
+    ledger = staffing.fleets[0].ledger
+    by_pool = sum(each.max_jobs or sys.maxsize for name, each in ledger.pools.items() if pool in (None, name))
+    return min(by_pool, ledger.max_jobs or sys.maxsize)
 
 
 def _kept_jobs(staffing: "Staffing", pool: str | None) -> dict[str, int]:

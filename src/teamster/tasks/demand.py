@@ -24,9 +24,11 @@ class Load(NamedTuple):
     """Expected of each; None if unknown."""
 
 
-def jobs_wanted(shape: Shape, loads: Iterable[Load], busy: int, stalled: float, max_tasks: int | None) -> int:
-    """`busy` jobs of this shape have tasks already, and none has ended for `stalled` seconds."""
-    places = seconds = blind = 0.0
+def jobs_wanted(
+    shape: Shape, loads: Iterable[Load], busy: int, stalled: float, max_tasks: int | None, expiring: int = 0
+) -> int:
+    """`busy` jobs of this shape have tasks, `expiring` ones need successors, and no task has ended for `stalled` s."""
+    places = seconds = blind = used_up = 0.0
     for load in loads:
         at_once = min(shape.tasks_at_once(load.task), max_tasks or math.inf)
         places += load.waiting / at_once
@@ -35,13 +37,13 @@ def jobs_wanted(shape: Shape, loads: Iterable[Load], busy: int, stalled: float, 
             blind += calls / at_once
         else:
             seconds += calls * load.seconds / at_once
+            used_up += calls / (max_tasks or math.inf)
     if not places:
         return busy
     enough_for_all = busy + math.ceil(places - 1e-9)
     if shape.dedicated:
         return enough_for_all
     ramp = BLIND_JOBS * 2 ** min(int(stalled / BLIND_DOUBLING), 20)
-    worthwhile = math.ceil(seconds / WORTH_A_JOB + min(blind, ramp) - 1e-9)
-    if max_tasks:  # however short the tasks, each job ends after a few
-        worthwhile = max(worthwhile, BLIND_JOBS)
-    return min(enough_for_all, max(worthwhile, 1))
+    # However short the tasks, `max_tasks` uses up so many jobs, and they may as well go in one array.
+    worthwhile = math.ceil(max(seconds / WORTH_A_JOB, used_up) + min(blind, ramp) - 1e-9)
+    return min(enough_for_all, max(worthwhile, 1) + expiring)
