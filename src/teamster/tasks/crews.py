@@ -13,7 +13,7 @@ from teamster.tasks.work import Work
 from teamster.worker.messages import Orphan, Share, warning_time
 
 if TYPE_CHECKING:
-    from teamster.tasks.gangs import Formation
+    from teamster.tasks.formation import Formation
 
 NEW_FOR = 30.0
 """A job that has run nothing counts as new for so long: no job of its shape will ever have more time left."""

@@ -43,8 +43,11 @@ def choose(worker: Worker, lines: Iterable[Line], holders: dict[Line, int], now:
         if fits and (held_for is None or _is_harmless(worker, line, held_for, now)):
             return Choice(line, held_for)
         others = holders.get(line, 0) - (worker.held_for is line)
-        if not fits and could_fit and held_for is None and others < line.waiting and worker.batches:
-            held_for = line
+        if not fits and could_fit and held_for is None:
+            if line.route.task.ranks:  # it needs room on several workers at one time
+                held_for = line if any(member.batches for member in worker.crew.workers) else None
+            elif others < line.waiting and worker.batches:
+                held_for = line
     return Choice(None, held_for)
 
 
@@ -78,18 +81,22 @@ def gang_shares(worker: Worker, line: Line) -> list[tuple[Worker, int, Share]] |
     if not shape.dedicated:  # as few nodes as hold it
         most = max(most, shape.tasks_at_once(task) // shape.workers)
     places, left = [], task.ranks
-    for member in sorted(crew.workers, key=lambda member: member.node):
+    for member in sorted(crew.workers, key=lambda member: (member.holds, _in_node_order(member))):
         if count := min(most, left):
-            left -= count
             one = member.share_for(task)
             memory = one.memory and min(one.memory * count, shape.worker_memory or one.memory * count)
             tags = tuple((tag, min(amount * count, dict(shape.tags)[tag])) for tag, amount in one.tags)
             gpus = min(one.gpus * count, shape.worker_gpus)
             share = Share(min(task.cores * count, shape.worker_cores), memory, gpus, tags)
-            if not member.has_room(share):
-                return None
-            places.append((member, count, share))
-    return places
+            if member.has_room(share):
+                left -= count
+                places.append((member, count, share))
+    # srun fills nodes in this order too, so that an MPI program's ranks land on the places held for them.
+    return None if left else sorted(places, key=lambda place: (-place[1], _in_node_order(place[0])))
+
+
+def _in_node_order(worker: Worker) -> tuple[int, str]:
+    return len(worker.node), worker.node  # c9 before c10
 
 
 def time_slice(lanes: int) -> float:

@@ -33,7 +33,7 @@ from teamster.tasks.staffing import Staffing
 from teamster.tasks.waits import waits_of
 from teamster.tasks.work import Sink, Work
 from teamster.worker import contact as files
-from teamster.worker.messages import Death, Echo, Ending, Forget, FreePort, Hello, Report, ToDriver
+from teamster.worker.messages import Death, Echo, Ending, Forget, Hello, Present, Report, ToDriver
 
 REUNION_PATIENCE = 20.0
 """How long adopted jobs that are running have to connect, before tasks that they may be running go elsewhere."""
@@ -135,7 +135,7 @@ class Session:
         dispatcher = self.dispatcher = Dispatcher(Routes(main, own), self._journal, self.spawn)
         self.staffing = Staffing(dispatcher, self._fleets, Resources(**self.config.defaults))
         coroner = Coroner(dispatcher, self._folder)
-        self.gangs = Gangs(dispatcher, coroner)
+        self.gangs = Gangs(dispatcher, coroner, self.staffing)
         dispatcher.on_demand, dispatcher.on_death, dispatcher.on_gang = (
             self.staffing.wake,
             coroner.on_death,
@@ -243,27 +243,6 @@ class Session:
             for address in self.dispatcher.workers:
                 self.engine.tell(address, Forget([key]))
 
-    async def cancel_unwanted(self) -> None:
-        """See the jobs go that were for one gang or task alone, and that nothing wants any more."""
-        deadline = time.monotonic() + timing.CLOSE_PATIENCE
-        await asyncio.sleep(0)  # a recall may be just behind
-        self.staffing.review()
-        going = [
-            (fleet, job)
-            for fleet in self._fleets
-            for job in fleet.ledger.jobs.values()
-            if job.shape.dedicated
-            and job.shape not in self.staffing.loads
-            and not (job.has_connected and job.idle_since is None)
-        ]
-        for fleet, job in going:
-            if job in self.staffing.crews:
-                self.staffing.dismiss(self.staffing.crews[job])
-            fleet.ledger.dismiss(job, time.monotonic())
-        while any(job.state != "ended" and not fleet.silence for fleet, job in going) and time.monotonic() < deadline:
-            self._fleets[0].hurry()
-            await asyncio.sleep(0.05)
-
     # What the engine passes on
 
     def blob(self, key: str) -> bytes:
@@ -286,8 +265,8 @@ class Session:
                     run.formation.review()
             case Echo() if worker and (run := worker.batches.get(message.batch)):
                 self.dispatcher.echo(run, message)
-            case FreePort():
-                self.gangs.port_found(message)
+            case Present() if worker:
+                self.gangs.answered(worker, message)
             case Ending() if worker:
                 worker.crew.leaving_by_signal |= not worker.crew.leaving
                 worker.crew.leaving = True

@@ -13,10 +13,6 @@ if TYPE_CHECKING:
     from teamster.tasks.ready import Line
 
 
-HOLD = object()
-"""The only row of a work that asks for a gang to keep, rather than for one call on it."""
-
-
 class Sink(Protocol):
     """Takes the outcomes of calls. These methods are called on the driver's event loop."""
 

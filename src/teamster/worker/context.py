@@ -26,6 +26,7 @@ class Context:
     """The nodes of the task's gang, in the order of its ranks, each once."""
     _directory: str = field(default=".", repr=False)
     _launcher: list[str] = field(default_factory=list, repr=False)
+    _devices: list[list[str]] = field(default_factory=list, repr=False)
 
     @property
     def seed(self) -> int:

@@ -68,7 +68,11 @@ class Rank(Struct):
     local_size: int
     hosts: list[str]
     master: tuple[str, int]
-    launcher: list[str]
+    resumes: bool
+    """Whether it has had a call, so that only the process which ran that will do."""
+    launcher: list[str] = []
+    devices: list[list[str]] = []
+    """The GPUs of every rank. Only rank 0, which starts MPI programs, gets these two."""
 
 
 class Batch(Struct, tag=True):
@@ -169,13 +173,20 @@ class TimeLeft(Struct, tag=True):
     seconds: float
 
 
-class FindPort(Struct, tag=True):
+class Muster(Struct, tag=True):
+    """Set aside `gpus` for each of a gang's ranks on this worker, and answer."""
+
     gang: int
+    first_rank: int
+    ranks: int
+    gpus: int
 
 
-class FreePort(Struct, tag=True):
+class Present(Struct, tag=True):
     gang: int
     port: int
+    """One that is free on this node."""
+    devices: list[list[str]]
 
 
 class Disband(Struct, tag=True):
@@ -208,8 +219,8 @@ class Finished(Struct, tag=True):
     """The traceback of a `MemoryError` under an address-space limit."""
 
 
-ToDriver = Hello | Report | Ending | Echo | FreePort
-ToWorker = Abort | Forget | TimeLeft | FindPort | Disband | Leave
+ToDriver = Hello | Report | Ending | Echo | Present
+ToWorker = Abort | Forget | TimeLeft | Muster | Disband | Leave
 FromSlot = Began | Wrote | Finished
 
 OPERATION = "teamster"

@@ -65,6 +65,7 @@ class Runner:
         self._numbers: set[int] = set()
         self._gpus_of: dict[Execution | tuple[int, int], list[str]] = {}
         """A rank keeps its GPUs from one call to the next."""
+        self._disbanding: set[asyncio.Task[None]] = set()
         self._blob_folder = tempfile.TemporaryDirectory(prefix="teamster-")
         self._blobs: dict[str, asyncio.Task[None]] = {}
         self._aborted_early: set[int] = set()
@@ -88,27 +89,50 @@ class Runner:
             return
         self.executions[batch.id] = execution
         holder = (batch.rank.gang, batch.rank.rank) if batch.rank else execution
-        if holder not in self._gpus_of:
-            taken = {gpu for gpus in self._gpus_of.values() for gpu in gpus}
-            self._gpus_of[holder] = [gpu for gpu in self.premises.gpus or () if gpu not in taken][: batch.share.gpus]
         try:
-            await self._run(execution, self._gpus_of[holder])
+            await self._run(execution, self.gpus_for(holder, batch.share.gpus))
         finally:
             self._gpus_of.pop(execution, None)
             del self.executions[batch.id]
+
+    def gpus_for(self, holder: Execution | tuple[int, int], count: int) -> list[str]:
+        if holder not in self._gpus_of:
+            taken = {gpu for gpus in self._gpus_of.values() for gpu in gpus}
+            self._gpus_of[holder] = [gpu for gpu in self.premises.gpus or () if gpu not in taken][:count]
+        return self._gpus_of[holder]
 
     def disband(self, gang: int | None = None) -> None:
         """Free the slots and GPUs of a gang's ranks, or of all gangs'."""
         ranks = [holder for holder in self._gpus_of if isinstance(holder, tuple) and gang in (holder[0], None)]
         for rank in ranks:
             del self._gpus_of[rank]
-        self.spawn(self._evict([slot for slot in self._idle if slot.kind.rank in ranks], EXIT_GRACE))
+        leaving = self.spawn(self._evict([slot for slot in self._idle if slot.kind.rank in ranks], EXIT_GRACE))
+        self._disbanding.add(leaving)
+        leaving.add_done_callback(self._disbanding.discard)
+
+    def _death_between_calls(self, execution: Execution) -> Death | None:
+        """A new process would lack what the rank's earlier calls left in the old one."""
+        rank = execution.batch.rank
+        if not rank or not rank.resumes:
+            return None
+        slot = next((slot for slot in self._idle if slot.kind.rank == (rank.gang, rank.rank)), None)
+        if slot is None:
+            return Death("crash", "its process ended, between two calls")
+        if (status := slot.process.returncode) is None:
+            return None
+        death = self._explain(execution, status)
+        return Death(death.cause, f"{death.evidence}, between two calls", blameless=death.blameless)
 
     async def _run(self, execution: Execution, gpus: list[str]) -> None:
         batch = execution.batch
         try:
             for key in batch.blobs:
                 await self._have_blob(key)
+            if self._disbanding and (gpus or batch.rank):  # the old ranks still hold their devices and ports
+                await asyncio.wait(self._disbanding)
+            if death := self._death_between_calls(execution):
+                execution.give_up(death)
+                return
             slot = await self._slot_for(batch, gpus)
         except Exception as error:
             execution.give_up(Death("unknown", f"the worker could not start it: {error!r}", blameless=True))

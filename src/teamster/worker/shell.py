@@ -8,7 +8,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Iterable, Mapping
-from typing import IO
+from typing import IO, Any
 
 from teamster.model.errors import ConfigError, TeamsterError
 from teamster.worker.context import context
@@ -41,9 +41,14 @@ def mpi(command: str, /, **values: object) -> str:
     """As `shell`, for an MPI program: rank 0 starts it on every rank of the task, through the site's launcher."""
     here = context()
     line = substitute(command, values)
+    if here.rank:
+        return ""
     if not here._launcher:
         raise ConfigError("mpi() needs to know how many ranks to start; run it in a task with using(ranks=N)")
-    return _run(f"{shlex.join(here._launcher)} {line}") if here.rank == 0 else ""
+    from teamster.worker import mpi_launch
+
+    with mpi_launch.guarded() as (preamble, options):
+        return _run(f"{shlex.join(mpi_launch.launch_words(here))} {line.lstrip()}", preamble, **options)
 
 
 def substitute(command: str, values: Mapping[str, object]) -> str:
@@ -97,14 +102,15 @@ def _words(name: str, value: object) -> list[str]:
     return words
 
 
-def _run(line: str) -> str:
+def _run(line: str, preamble: str = "", **options: Any) -> str:
     with subprocess.Popen(
-        ["bash", "-e", "-o", "pipefail", "-c", _FIND_MODULE + line],
+        ["bash", "-e", "-o", "pipefail", "-c", _FIND_MODULE + preamble + line],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
         errors="replace",
+        **options,
     ) as process:
         assert process.stdout and process.stderr
         last_errors: deque[str] = deque(maxlen=_ERROR_LINES)

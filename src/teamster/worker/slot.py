@@ -222,6 +222,7 @@ class Slot:
             hosts=list(rank.hosts) if rank else [self.setting.node],
             _directory=span.info.directory or os.path.join(self.setting.task_folder, f"{span.serial}.{index}"),
             _launcher=rank.launcher if rank else [],
+            _devices=rank.devices if rank else [],
         )
 
     def _send(self, frame: bytes) -> None:

@@ -17,12 +17,12 @@ from teamster.worker.messages import (
     Death,
     Disband,
     Ending,
-    FindPort,
     Forget,
-    FreePort,
     Hello,
     Leave,
+    Muster,
     Orphan,
+    Present,
     Report,
     TimeLeft,
     ToDriver,
@@ -177,8 +177,10 @@ class Supervisor:
                 self._runner.forget(order.blobs)
             case TimeLeft():
                 self._set_time_left(order.seconds)
-            case FindPort() if self._link:
-                self._link.send(FreePort(order.gang, self._link.free_port()))
+            case Muster() if self._link:
+                ranks = range(order.first_rank, order.first_rank + order.ranks)
+                devices = [self._runner.gpus_for((order.gang, rank), order.gpus) for rank in ranks]
+                self._link.send(Present(order.gang, self._link.free_port(), devices))
             case Disband():
                 self._runner.disband(order.gang)
             case Leave():
