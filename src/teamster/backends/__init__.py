@@ -11,6 +11,7 @@ from teamster.model.fields import suggest
 ENTRY_POINTS = "teamster.backends"
 _BUILT_IN = {
     "local": "local:Local",
+    "allocation": "allocation:Allocation",
     "slurm": "slurm:Slurm",
     "sge": "sge:GridEngine",
     "pbs": "pbs:Pbs",

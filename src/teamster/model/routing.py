@@ -118,6 +118,8 @@ class MachineRouter(Router):
         if task.gpus.number * per_node > shape.gpus.number:
             has = counted(shape.gpus.number, "GPU") if shape.gpus else "no GPUs"
             raise NoPoolFits(f"{what} asks for {task}, but {place} has {has}. Ask for less, or use a batch system")
+        if task.duration and task.duration > (self.site.queue(None).max_walltime or math.inf):
+            raise NoPoolFits(f"{what} asks for {task}, but the allocation has less time left. Hold a longer one")
         met = replace(
             task,
             cores=min(task.cores, shape.cores),
