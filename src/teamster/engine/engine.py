@@ -1,20 +1,29 @@
 """The Dask scheduler in the driver, and the client through which batches become Dask tasks."""
 
 import asyncio
+import contextvars
+import getpass
 import logging
+import socket
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import dask
 import msgspec
 from distributed import Client, Future, Scheduler, SchedulerPlugin
 from distributed.protocol.serialize import Serialized, deserialize, to_serialize
+from distributed.utils import format_dashboard_link
 
+from teamster.backends.base import Backend
 from teamster.engine.dask_log import logging_to
+from teamster.engine.internals import OWN_CLIENT, stay_in_process
 from teamster.engine.keys import make_keys
+from teamster.engine.options import dask_options
 from teamster.engine.scheduler import PoolScheduler
 from teamster.journal.folder import RunFolder
-from teamster.model.errors import ConfigError
+from teamster.model.config import Config
+from teamster.model.errors import ConfigError, TeamsterError
+from teamster.model.pool import Pool
 from teamster.worker.contact import security
 from teamster.worker.link import run_batch
 from teamster.worker.messages import OPERATION, ToDriver, ToWorker, encode
@@ -25,6 +34,10 @@ DASHBOARD_PORT = 8787
 
 class Listener(Protocol):
     """Workers are known by their Dask address."""
+
+    config: Config
+    backend: Backend
+    pools: dict[str, Pool]
 
     def worker_said(self, address: str, message: ToDriver, large: bytes | None) -> None: ...
     def worker_lost(self, address: str) -> None: ...
@@ -38,32 +51,52 @@ class Engine:
     def __init__(self, folder: RunFolder, listener: Listener, on_error: Callable[[BaseException], None]) -> None:
         self._folder, self._listener, self._on_error = folder, listener, on_error
         self._log = logging_to(folder.logs / "dask.log")
+        self.backend, self.pools, self.options = listener.backend, listener.pools, dask_options(listener.config)
+        self.notices: list[tuple[str, Literal["info", "warning"]]] = []
+        """For the user, until they are taken."""
         self.scheduler: PoolScheduler
         self.batches: dict[str, tuple[str, int, Future[Any]]] = {}
         """By Dask key: the worker and id of each batch that Dask has."""
 
     async def start(self, hosts: list[str], dashboard: bool) -> None:
         self._log.__enter__()
+        stay_in_process()
         make_keys(self._folder)
         self.security = security(self._folder)
         if dashboard:
             _require_bokeh()
         quiet: dict[str, object] = {} if dashboard else {"distributed.scheduler.http.routes": []}
+        port, http_port = self.options.port, _free_port(self.options.dashboard_port) if dashboard else 0
         with dask.config.set(quiet):
             self.scheduler = PoolScheduler(
-                host=[f"tls://[{host}]:0" if ":" in host else f"tls://{host}:0" for host in hosts],
+                host=[f"tls://[{host}]:{port}" if ":" in host else f"tls://{host}:{port}" for host in hosts],
                 security=self.security,
                 dashboard=dashboard,
-                dashboard_address=f"127.0.0.1:{_free_dashboard_port() if dashboard else 0}",
+                dashboard_address=f"127.0.0.1:{http_port}",
                 plugins=[_Watcher(self)],
+                **self.options.scheduler,
             )
+        self.scheduler.on_shutdown = lambda: self._on_error(TeamsterError("the cluster was shut down through Dask"))
         self.scheduler.handlers["teamster_blob"] = lambda key: to_serialize(self._listener.blob(key))
         self.scheduler.stream_handlers[OPERATION] = self._receive
-        await self.scheduler
+        try:
+            await self.scheduler
+        except RuntimeError as error:
+            if not (port and isinstance(error.__cause__, OSError)):
+                raise
+            raise ConfigError(f"cannot listen on port {port} ({error.__cause__}); choose another, or none") from None
+        http_port = self.scheduler.http_server.port
+        self.dashboard_link = format_dashboard_link("127.0.0.1", http_port)
+        if dashboard:
+            text = (
+                f"Dask's dashboard is at {self.dashboard_link}, open to everyone on this machine. From your own, run: "
+                f"ssh -N -L {http_port}:127.0.0.1:{http_port} {getpass.getuser()}@{socket.gethostname()}"
+            )
+            self.notices.append((text, "info"))
         self.addresses = [listener.contact_address for listener in self.scheduler.listeners]
         await self.scheduler.listen("inproc://")  # type: ignore[no-untyped-call]
         in_process = self.scheduler.listeners[-1].contact_address
-        self._client = await Client(in_process, asynchronous=True, set_as_default=False, name="teamster")
+        self._client = await Client(in_process, asynchronous=True, set_as_default=False, name=OWN_CLIENT)
         self._client.scheduler_comm.interval = 0  # each batch is sent to a slot that is waiting for it
 
     def _receive(self, worker: str, data: bytes, large: Serialized | None = None) -> None:
@@ -76,7 +109,10 @@ class Engine:
     def run_batch(self, address: str, name: str, batch: int, payload: bytes) -> str:
         """Returns the task's key, which is to be released when the batch is over."""
         key = f"{name}-{self._folder.key}{batch:08x}"
-        future = self._client.submit(run_batch, payload, key=key, workers=[address], priority=10**9)
+        # The context that was current in the user's thread may be inside `dask.annotate`.
+        future = contextvars.Context().run(
+            self._client.submit, run_batch, payload, key=key, workers=[address], priority=10**9
+        )
         self.batches[key] = address, batch, future
         return key
 
@@ -99,7 +135,8 @@ class Engine:
             if hasattr(self, "_client"):
                 await self._client.close()
             if hasattr(self, "scheduler"):
-                await asyncio.wait_for(self.scheduler.close(reason="teamster"), 30)
+                async with asyncio.timeout(30):
+                    await self.scheduler.close(reason="teamster")
         finally:
             self._log.__exit__(None, None, None)
 
@@ -134,12 +171,11 @@ def _require_bokeh() -> None:
     logging.getLogger("bokeh").setLevel(logging.ERROR)
 
 
-def _free_dashboard_port() -> int:
-    """Dask's usual port if it is free, else any."""
-    import socket
-
+def _free_port(wanted: int | None) -> int:
+    """That port, or Dask's usual one, if it is free; else any."""
+    port = DASHBOARD_PORT if wanted is None else wanted
     try:
-        socket.create_server(("127.0.0.1", DASHBOARD_PORT)).close()
+        socket.create_server(("127.0.0.1", port)).close()
     except OSError:
         return 0
-    return DASHBOARD_PORT
+    return port

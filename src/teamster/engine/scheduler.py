@@ -1,19 +1,382 @@
-"""Where Teamster leans on the inside of Dask's scheduler."""
+"""Where Teamster leans on the inside of Dask's scheduler: which worker gets a plain task, and when.
 
+Dask hands a task with resources to a worker at once, so the first worker takes them all. Here such a task stays in
+the state `no-worker`, in a line with its like, until a worker has room for it. Tasks with no resources are placed by
+Dask's own rules, among the workers that are open to them.
+"""
+
+import asyncio
+import pickle
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+from operator import attrgetter
 from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
-from distributed import Scheduler
+from dask.typing import Key
+from distributed import Scheduler, SchedulerPlugin
+from distributed.collections import HeapSet
+from distributed.core import Status
+from distributed.scheduler import Recs, TaskPrefix, TaskState, WorkerState, decide_worker
+
+from teamster.engine import internals
+from teamster.engine.internals import is_batch, is_bookkeeping
+from teamster.engine.needs import POOL, Need, check_resources, pool_of
+from teamster.model.errors import TaskDied
+from teamster.model.resources import DRIVER_POOL
+
+WALLTIME_ENDS = 3
+"""A plain task fails once so many jobs have reached their walltime while it ran."""
+_READY = ("no-worker", "queued", "processing")
+_OURS = "teamster"
+
+
+class Tally:
+    """The ready and running tasks of one need."""
+
+    def __init__(self, need: Need) -> None:
+        self.need = need
+        self.total = 0
+        self.by_name: Counter[TaskPrefix] = Counter()
+        self.line: HeapSet[TaskState] = HeapSet(key=attrgetter("priority"))
+        """Those in the state `no-worker`."""
 
 
 class PoolScheduler(Scheduler):
     def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
         self.expected_to_leave: set[str] = set()
         """Workers whose job is ending. Their loss is not held against the plain Dask tasks on them."""
+        self.out_of_time: set[WorkerState] = set()
+        self.reserved: set[WorkerState] = set()
+        """Those that are kept for tasks that ask for what they offer."""
+        self.stopped: set[WorkerState] = set()
+        """Those that get no more plain tasks."""
+        self.tallies: dict[Need, Tally] = {}
+        self.scatters: set[asyncio.Future[None]] = set()
+        """One for each `scatter` that waits for a worker."""
+        self.settle_resources: Callable[[dict[str, float]], dict[str, float]] = dict
+        self.on_ready: Callable[[], None] = lambda: None
+        self.on_restart: Callable[[float], Awaitable[None]]
+        self.on_shutdown: Callable[[], None] = lambda: None
+        self._open_pools: set[str] = set()
+        self._counted: dict[TaskState, Tally] = {}
+        self._pinned: set[TaskState] = set()
+        """In the state `no-worker`, and not for want of a job."""
+        self._admitted: dict[WorkerState, set[TaskState]] = {}
+        self._chosen: tuple[TaskState, WorkerState] | None = None
+        self._admission_is_due = False
+        self._walltime_ends: WeakKeyDictionary[TaskState, int] = WeakKeyDictionary()
+        super().__init__(extensions=internals.extensions(), **options)
+        self.no_workers_timeout = None  # having none is how every pool starts
+        self.add_plugin(_Counter(self))
+        self._confirm_steal = self.stream_handlers.get("steal-response")
+        self.stream_handlers["steal-response"] = self._recall_answered
+
+    # Which workers are open to what
+
+    def set_open_pools(self, pools: set[str]) -> None:
+        """These pools' workers take any task, though they offer GPUs or tags."""
+        if pools != self._open_pools:
+            self._open_pools = pools
+            for worker in self.workers.values():
+                self._classify(worker)
+                self._look_again(worker)
+
+    def set_stopped(self, worker: WorkerState, stopped: bool) -> None:
+        """A stopped worker also gives back the plain tasks that it has not begun."""
+        if stopped == (worker in self.stopped):
+            return
+        (self.stopped.add if stopped else self.stopped.discard)(worker)
+        self._look_again(worker)
+        for task in worker.processing if stopped else ():
+            if not _is_pinned(task):
+                self.worker_send(worker.address, {"op": "steal-request", "key": task.key, "stimulus_id": _OURS})
+
+    def _recall_answered(self, *, key: Key, state: str, stimulus_id: str, worker: str | None = None) -> None:
+        if stimulus_id != _OURS and self._confirm_steal:
+            self._confirm_steal(key=key, state=state, stimulus_id=stimulus_id, worker=worker)
+        elif key in self.tasks and state in ("ready", "constrained", "waiting"):
+            self._reschedule(key, worker, stimulus_id=_OURS)
+
+    def add_resources(self, worker: str, resources: dict[str, float] | None = None) -> Literal["OK"]:
+        answer = super().add_resources(worker, resources)
+        self._classify(self.workers[worker])
+        self._admit_soon()
+        return answer
+
+    def _classify(self, worker: WorkerState) -> None:
+        pool = pool_of(worker.resources)
+        special = pool == DRIVER_POOL or (pool is not None and len(worker.resources) > 1)
+        (self.reserved.add if special and pool not in self._open_pools else self.reserved.discard)(worker)
+
+    def _look_again(self, worker: WorkerState) -> None:
+        self.check_idle_saturated(worker)
+        if worker.status == Status.running:
+            self.transitions(self.bulk_schedule_unrunnable_after_adding_worker(worker), _OURS)
+            self.stimulus_queue_slots_maybe_opened(stimulus_id=_OURS)
+
+    def _is_open(self, worker: WorkerState) -> bool:
+        return worker not in self.reserved and worker not in self.stopped
+
+    def workers_for(self, need: Need) -> set[WorkerState]:
+        """Those that take such tasks, whether or not they have room just now."""
+        if not need:
+            return self.running - self.reserved - self.stopped
+        own_machine = POOL + DRIVER_POOL
+        return {
+            worker
+            for worker in self.running - self.stopped
+            if all(worker.resources.get(name, 0) >= amount for name, amount in need)
+            and (own_machine not in worker.resources or own_machine in dict(need))
+        }
+
+    def check_idle_saturated(self, ws: WorkerState, occ: float = -1.0) -> None:
+        """Dask's queue and its stealing both feed idle workers only."""
+        super().check_idle_saturated(ws, occ)
+        if not self._is_open(ws):
+            self.idle.pop(ws.address, None)
+            self.idle_task_count.discard(ws)
+
+    def valid_workers(self, ts: TaskState) -> set[WorkerState] | None:
+        if _is_pinned(ts):
+            return super().valid_workers(ts)
+        if not (ts.resource_restrictions or self.reserved or self.stopped):
+            return super().valid_workers(ts)
+        valid = self._keepers_of_inputs(ts) or self.workers_for(_need_of(ts))
+        preferred = super().valid_workers(ts)
+        return (preferred and preferred & valid) or valid
+
+    def _keepers_of_inputs(self, task: TaskState) -> set[WorkerState]:
+        """Gathering or renaming results is done where they are, and is never worth a job of its own."""
+        if not (self.reserved or self.stopped) or task.resource_restrictions or not is_bookkeeping(task):
+            return set()
+        keepers = {worker for source in task.dependencies for worker in source.who_has or ()} & self.running
+        if any(map(self._is_open, keepers)):
+            return set()
+        return keepers - self.stopped or (set() if self.workers_for(()) else keepers)
+
+    def is_rootish(self, ts: TaskState) -> bool:
+        return super().is_rootish(ts) and not self._keepers_of_inputs(ts)
+
+    def decide_worker_rootish_queuing_disabled(self, ts: TaskState) -> WorkerState | None:
+        worker = super().decide_worker_rootish_queuing_disabled(ts)
+        return worker if worker is None or self._is_open(worker) else self.decide_worker_non_rootish(ts)
+
+    def decide_worker_non_rootish(self, ts: TaskState) -> WorkerState | None:
+        if self._chosen and self._chosen[0] is ts:
+            return self._chosen[1]
+        if not _is_pinned(ts) and (ts.resource_restrictions or (ts.loose_restrictions and not self.workers_for(()))):
+            return None
+        return super().decide_worker_non_rootish(ts)
+
+    def bulk_schedule_unrunnable_after_adding_worker(self, ws: WorkerState) -> Recs:
+        """As Dask's, without reading through the lines."""
+        tasks = [task for task in self._pinned if (valid := self.valid_workers(task)) is None or ws in valid]
+        if self._is_open(ws) and () in self.tallies:
+            tasks += self.tallies[()].line
+        return {task.key: "processing" for task in sorted(tasks, key=attrgetter("priority"), reverse=True)}
+
+    # Lines
+
+    def note(self, task: TaskState) -> None:
+        """Keep the tallies true after a task has changed its state."""
+        state, tally = task.state, self._counted.get(task)
+        if tally is None and state in _READY and not _is_pinned(task) and not self._keepers_of_inputs(task):
+            need = _need_of(task)
+            if need not in self.tallies:
+                self.tallies[need] = Tally(need)
+                self.on_ready()
+            tally = self._counted[task] = self.tallies[need]
+            tally.total += 1
+            tally.by_name[task.prefix] += 1
+        if tally is None:
+            (self._pinned.add if state == "no-worker" else self._pinned.discard)(task)
+        elif state == "no-worker":
+            tally.line.add(task)
+            self._admit_soon()
+        else:
+            tally.line.discard(task)
+        if tally is not None and state not in _READY:
+            del self._counted[task]
+            tally.total -= 1
+            tally.by_name[task.prefix] -= 1
+            if not tally.by_name[task.prefix]:
+                del tally.by_name[task.prefix]
+
+    def stimulus_queue_slots_maybe_opened(self, *, stimulus_id: str) -> None:
+        super().stimulus_queue_slots_maybe_opened(stimulus_id=stimulus_id)
+        self._admit_soon()
+
+    def _exit_processing_common(self, ts: TaskState) -> WorkerState | None:
+        if ts.processing_on in self._admitted:
+            self._admitted[ts.processing_on].discard(ts)
+            self._admit_soon()
+        return super()._exit_processing_common(ts)
+
+    def _admit_soon(self) -> None:
+        if not self._admission_is_due and any(need and tally.line for need, tally in self.tallies.items()):
+            self._admission_is_due = True
+            asyncio.get_running_loop().call_soon(self._admit)
+
+    def _admit(self) -> None:
+        self._admission_is_due = False
+        lines = [tally for need, tally in self.tallies.items() if need and tally.line]
+        saved: dict[WorkerState, set[str]] = {}  # so that small tasks cannot starve an earlier, larger one
+        for tally in sorted(lines, key=lambda tally: tally.line.peek().priority or ()):
+            need, names = tally.need, {name for name, _ in tally.need}
+            able = {worker for worker in self.workers_for(need) if names.isdisjoint(saved.get(worker, ()))}
+            roomy = {worker for worker in able if self._has_room(worker, need)}
+            while tally.line and roomy:
+                task = tally.line.peek()
+                worker = decide_worker(task, self.running, roomy, partial(self.worker_objective, task))
+                assert worker is not None
+                self._admitted.setdefault(worker, set()).add(task)
+                self._chosen = task, worker
+                self.transitions({task.key: "processing"}, _OURS)
+                self._chosen = None
+                if not self._has_room(worker, need):
+                    roomy.remove(worker)
+            if tally.line and able:
+                nearest = min(able, key=lambda worker: (sum(worker.used_resources[n] for n in names), worker.address))
+                saved.setdefault(nearest, set()).update(names)
+
+    def _has_room(self, worker: WorkerState, need: Need) -> bool:
+        admitted = self._admitted.get(worker, set())
+        return len(admitted) - len(admitted & worker.long_running) < worker.nthreads and all(
+            worker.used_resources[name] + amount <= worker.resources[name] + 1e-9 for name, amount in need
+        )
+
+    def waiting(self, tally: Tally) -> int:
+        """How many have no thread yet."""
+        if tally.need:
+            return len(tally.line)
+        placed = tally.total - len(tally.line) - len(self.queued)
+        threads = sum(
+            min(len(worker.processing), worker.nthreads + len(worker.long_running))
+            for worker in self.workers.values()
+            if worker not in self.reserved
+        )
+        return tally.total - min(placed, threads)
+
+    def fail_waiting(self, need: Need, error: Exception) -> None:
+        tasks = list(self.tallies[need].line) if need in self.tallies else []
+        if not need:
+            tasks += self.queued
+            for scatter in self.scatters:
+                if not scatter.done():
+                    scatter.set_exception(error)
+        self._fail(tasks, error)
+
+    def _fail(self, tasks: Iterable[TaskState], error: Exception) -> None:
+        pickled, consequences = pickle.dumps(error), {}
+        for task in tasks:
+            details = {"exception": pickled, "exception_text": repr(error), "cause": task.key}
+            consequences |= self.transition(task.key, "erred", _OURS, **details)
+        self.transitions(consequences, _OURS)
+
+    # What clients ask for
+
+    async def update_graph(self, client: str, expr_ser: Any, **details: Any) -> None:  # type: ignore[override]
+        await super().update_graph(client, internals.keeping_annotations(expr_ser), **details)
+
+    def _create_taskstate_from_graph(self, **graph: Any) -> dict[str, float]:
+        everywhere = (graph["global_annotations"] or {}).get("resources", {})
+        for resources in {
+            id(each): each for each in graph["annotations_by_type"].get("resources", {}).values()
+        }.values():
+            check_resources(resources or {})
+        if not callable(everywhere):
+            check_resources(everywhere)
+        return super()._create_taskstate_from_graph(**graph)
+
+    def _apply_annotations(self, tasks: Iterable[TaskState], *args: Any, **kwargs: Any) -> set[Key]:
+        annotated = super()._apply_annotations(tasks, *args, **kwargs)
+        restricted = [self.tasks[key] for key in annotated if self.tasks[key].resource_restrictions]
+        for task in restricted:
+            asked = {name: amount for name, amount in (task.resource_restrictions or {}).items() if amount}
+            task.resource_restrictions = self.settle_resources(asked) or None
+        if restricted:
+            internals.send_data_with_its_users(tasks)
+        return annotated
+
+    async def scatter(  # type: ignore[override]
+        self, data: dict[Key, Any], workers: Iterable[str] | None, broadcast: bool = False, **details: Any
+    ) -> list[Key]:
+        """Data is a reason to start a job, when there is none."""
+        if workers is None:
+            self.scatters.add(refusal := asyncio.get_running_loop().create_future())
+            try:
+                while not (takers := self.running - self.stopped):
+                    if (await asyncio.wait([refusal], timeout=0.1))[0]:
+                        refusal.result()
+            finally:
+                self.scatters.remove(refusal)
+            workers = [worker.address for worker in (takers if broadcast else takers - self.reserved or takers)]
+        return await super().scatter(data, workers, broadcast=broadcast, **details)
+
+    async def restart(
+        self, *, client: str | None = None, timeout: float = 30, wait_for_workers: bool = True, stimulus_id: str
+    ) -> None:
+        """Forget every plain task and replace every worker. Teamster's own tasks go on."""
+        for each in list(self.clients.values()):
+            keys = [task.key for task in each.wants_what if not is_batch(task)]
+            self.client_releases_keys(keys=keys, client=each.client_key, stimulus_id=stimulus_id)
+            if not each.client_key.startswith(f"Client-{internals.OWN_CLIENT}-"):
+                self.client_send(each.client_key, {"op": "restart"})
+        for plugin in list(self.plugins.values()):
+            plugin.restart(self)
+        await self.on_restart(timeout if wait_for_workers else 0)
+
+    # Endings
 
     async def remove_worker(
         self, address: str, *, stimulus_id: str, expected: bool = False, close: bool = True
     ) -> Literal["OK", "already-removed"]:
         expected |= address in self.expected_to_leave
         self.expected_to_leave.discard(address)
-        return await super().remove_worker(address, stimulus_id=stimulus_id, expected=expected, close=close)
+        worker = self.workers.get(address)
+        if worker in self.out_of_time:
+            self._fail_what_never_ends(worker)
+        try:
+            return await super().remove_worker(address, stimulus_id=stimulus_id, expected=expected, close=close)
+        finally:
+            if worker is not None:
+                self._admitted.pop(worker, None)
+                for group in (self.reserved, self.stopped, self.out_of_time):
+                    group.discard(worker)
+
+    def _fail_what_never_ends(self, worker: WorkerState) -> None:
+        for task in [task for task in worker.processing if not is_batch(task)]:
+            self._walltime_ends[task] = ends = self._walltime_ends.get(task, 0) + 1
+            if ends >= WALLTIME_ENDS and task.state == "processing":
+                text = f"{ends} jobs reached their walltime while the Dask task {task.key!r} ran"
+                self._fail([task], TaskDied(f"{text}; give its pool a longer `walltime`", "walltime"))
+
+    async def close(self, timeout: float | None = None, reason: str = "unknown") -> None:
+        """When a client or Dask itself asks for the end, the jobs must go first."""
+        if reason == _OURS or self.status != Status.running:
+            await super().close(timeout, reason)
+        else:
+            self.on_shutdown()
+            await self.finished()
+
+
+class _Counter(SchedulerPlugin):
+    name = "teamster-tallies"
+
+    def __init__(self, scheduler: PoolScheduler) -> None:
+        self._scheduler = scheduler
+
+    def transition(self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
+        if start in _READY or finish in _READY:
+            self._scheduler.note(self._scheduler.tasks[key])
+
+
+def _need_of(task: TaskState) -> Need:
+    return tuple(sorted(task.resource_restrictions.items())) if task.resource_restrictions else ()
+
+
+def _is_pinned(task: TaskState) -> bool:
+    """To certain workers, as batches and the outputs of a shuffle are."""
+    return bool(task.worker_restrictions or task.host_restrictions) and not task.loose_restrictions

@@ -125,4 +125,5 @@ class Link:
     async def close(self) -> None:
         """Send what is left to send, and leave."""
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._worker.close(timeout=2, executor_wait=False, reason="teamster"), 30)
+            async with asyncio.timeout(30):
+                await self._worker.close(timeout=2, executor_wait=False, reason="teamster")
