@@ -109,6 +109,8 @@ class PoolScheduler(Scheduler):
         pool = pool_of(worker.resources)
         special = pool == DRIVER_POOL or (pool is not None and len(worker.resources) > 1)
         (self.reserved.add if special and pool not in self._open_pools else self.reserved.discard)(worker)
+        if pool and not worker.resources[POOL + pool]:  # its job is dedicated to one of Teamster's own tasks
+            self.stopped.add(worker)
 
     def _look_again(self, worker: WorkerState) -> None:
         self.check_idle_saturated(worker)

@@ -58,7 +58,7 @@ class Recipes:
             gpus=shape.gpus.number,
             walltime=shape.walltime,
             processes=shape.processes,
-            resources={**dict(shape.tags), f"pool-{shape.pool}": shape.worker_cores},
+            resources={**dict(shape.tags), f"pool-{shape.pool}": 0 if shape.dedicated else shape.worker_cores},
             path=project.search_path(),
             own_variables=[*(name for name in pool.env if name != "CUDA_VISIBLE_DEVICES"), *assigned],
             gives_gpu_ids=backend.gives_gpu_ids,
