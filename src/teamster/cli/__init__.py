@@ -1,5 +1,6 @@
 """The `teamster` command. Each module adds its commands to `app`, and imports what they need when they run."""
 
+import io
 import sys
 
 from teamster.cli import cancelling, inspecting, pipelines, sites
@@ -10,6 +11,8 @@ __all__ = ["cancelling", "inspecting", "main", "pipelines", "sites"]
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale cannot spell is no reason to fail
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="teamster")
     except TeamsterError as error:

@@ -1,1 +1,105 @@
-"""Commands that look at runs."""
+"""Commands that look at runs. They change nothing, so they are safe from another terminal while a run goes on."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from teamster.cli.app import DEFAULT_FILE, AsJson, PipelineFile, app, complete_name
+
+Directory = Annotated[
+    Path | None, typer.Option(metavar="FOLDER", help="Where the runs are, if the program set `directory` itself.")
+]
+RunName = Annotated[str | None, typer.Option("--run", metavar="ID", help="A run that `teamster history` lists.")]
+_NAME_HELP = "A target, a branch such as 'align[S017]', or a function."
+
+
+@app.command()
+def status(
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep it up to date until the run ends.")] = False,
+    run: RunName = None,
+    file: PipelineFile = DEFAULT_FILE,
+    directory: Directory = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the run that is going on, or else the last one."""
+    from teamster.cli.runs import Runs
+    from teamster.cli.status import show_status
+
+    show_status(Runs(file, directory), run, watch, as_json)
+
+
+@app.command()
+def why(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help=_NAME_HELP, autocompletion=complete_name)] = None,
+    file: PipelineFile = DEFAULT_FILE,
+    directory: Directory = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say why something waits, or why it is outdated."""
+    from teamster.cli.runs import Runs
+    from teamster.cli.why import show_why
+
+    show_why(Runs(file, directory), name, as_json)
+
+
+@app.command()
+def logs(
+    name: Annotated[str, typer.Argument(metavar="NAME", help=_NAME_HELP, autocompletion=complete_name)],
+    follow: Annotated[bool, typer.Option("--follow", "-F", help="Go on printing until it has finished.")] = False,
+    run: RunName = None,
+    file: PipelineFile = DEFAULT_FILE,
+    directory: Directory = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print what a task wrote, in the last run that ran it."""
+    from teamster.cli.logs import show_logs
+    from teamster.cli.runs import Runs
+
+    show_logs(Runs(file, directory), name, run, follow, as_json)
+
+
+@app.command()
+def history(
+    limit: Annotated[int, typer.Option("--limit", "-n", min=1, metavar="N", help="How many runs to list.")] = 20,
+    file: PipelineFile = DEFAULT_FILE,
+    directory: Directory = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the latest runs."""
+    from teamster.cli.runs import Runs
+    from teamster.cli.status import show_history
+
+    show_history(Runs(file, directory), limit, as_json)
+
+
+@app.command()
+def graph(
+    format: Annotated[str, typer.Option(metavar="mermaid|dot", help="The language to write it in.")] = "mermaid",
+    run: RunName = None,
+    file: PipelineFile = DEFAULT_FILE,
+    directory: Directory = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print the graph of targets, coloured by state."""
+    from teamster.cli.drawing import show_graph
+    from teamster.cli.runs import Runs
+
+    show_graph(Runs(file, directory), run, format, as_json)
+
+
+@app.command()
+def report(
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Where to write it. [default: report.html]")
+    ] = None,
+    run: RunName = None,
+    file: PipelineFile = DEFAULT_FILE,
+    directory: Directory = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print its figures as JSON.")] = False,
+) -> None:
+    """Write a web page about a run: its timeline, failures, use, and what to ask for next time."""
+    from teamster.cli.drawing import write_report
+    from teamster.cli.runs import Runs
+
+    write_report(Runs(file, directory), run, output, as_json)

@@ -1,55 +1,53 @@
-"""Progress, as it happens."""
+"""Progress, as it happens. Its modules are imported when they are needed, since `teamster status` uses few of them."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from teamster.journal.events import Event, Notice, TargetProgress, TaskLost, Wait
+from teamster.journal.events import Wait
 from teamster.journal.log import Journal
-from teamster.model.units import counted
 
 Result = TypeVar("Result")
 
 
 @contextmanager
 def progress(journal: Journal, quiet: bool = False) -> Iterator[None]:
-    """Show a run on standard error for as long as the block lasts."""
+    """Show a run on standard error for as long as the block lasts. With `quiet`, show only its warnings."""
+    from teamster.display.board import BOARD
+    from teamster.display.subjects import PipelineSubject
 
-    def show(event: Event) -> None:
-        if isinstance(event, Notice) and (event.level != "info" or not quiet):
-            print(f"teamster: {event.text}", file=sys.stderr)
-        elif isinstance(event, TaskLost) and event.remedy and not quiet:
-            print(f"teamster: {event.message.splitlines()[0]}; {event.remedy}", file=sys.stderr)
-        elif isinstance(event, TargetProgress) and event.total == event.built + event.skipped and not quiet:
-            print(f"{event.target}: {event.built} built, {event.skipped} up to date", file=sys.stderr)
-
-    journal.listeners.append(show)
+    BOARD.add(subject := PipelineSubject(journal, quiet))
     try:
         yield
     finally:
-        journal.listeners.remove(show)
+        BOARD.remove(subject)
 
 
 def map_progress(
     journal: Journal, start: Callable[[], Iterator[Result]], tally: Callable[[], tuple[str, int, int | None]]
 ) -> Iterator[Result]:
-    """Start a `map`, and show its progress while its results are taken."""
-    results = start()
+    """Start a `map`, and show its progress until its calls have finished or its results are abandoned."""
+    from teamster.display.board import BOARD
+    from teamster.display.subjects import MapSubject
+
+    BOARD.add(subject := MapSubject(journal, tally))
+    try:
+        results = start()
+    except BaseException:
+        BOARD.remove(subject)
+        raise
+    subject.is_submitted = True
 
     def shown() -> Iterator[Result]:
-        with progress(journal):
+        try:
             yield from results
-            name, finished, _ = tally()
-            print(f"{name}: {counted(finished, 'call')}", file=sys.stderr)
+        finally:
+            BOARD.remove(subject)
 
     return shown()
 
 
 def explain_waits(waits: list[Wait]) -> str:
-    lines = [
-        f"{wait.group}: {counted(wait.tasks, 'task')} waiting for pool {pool}: {reason}"
-        for wait in waits
-        for pool, reason in wait.pools.items()
-    ]
-    return "\n".join(lines) or "Nothing is waiting."
+    from teamster.display.waits import explain
+
+    return explain(waits)

@@ -1,0 +1,117 @@
+"""Finding a project's runs, and telling whether the driver of one is still there."""
+
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from teamster.cli.app import DEFAULT_FILE
+from teamster.journal.folder import RunFolder
+from teamster.journal.state import RunState
+from teamster.model.config import load_config
+from teamster.model.errors import ConfigError, TeamsterError
+
+if TYPE_CHECKING:
+    from teamster.pipeline.definition import Pipeline
+
+_CLOCK_SLACK = 5.0
+
+
+class Runs:
+    """Found without running the pipeline's file, which a program that only uses `Cluster` does not have."""
+
+    def __init__(self, file: Path, directory: Path | None) -> None:
+        if file != DEFAULT_FILE and not file.exists():
+            raise ConfigError(f"there is no {file.absolute()}. Name a pipeline's file or a project's folder with -f")
+        if directory and not directory.is_dir():
+            raise ConfigError(f"--directory: there is no folder {directory.absolute()}")
+        here = Path(os.path.abspath(file if file.is_dir() else file.parent))
+        self.project = here
+        self.directory = directory.absolute() if directory else load_config(here).directory
+        for folder in (here, *here.parents) if not (directory or file.exists()) else ():
+            if ((found := load_config(folder).directory) / "runs").is_dir() or (folder / DEFAULT_FILE).is_file():
+                self.project, self.directory = folder, found
+                break
+        self.file = self.project / (file.name if file.is_file() else DEFAULT_FILE)
+        self.folders = RunFolder.all_in(self.directory)[::-1]
+        """The latest first."""
+
+    @property
+    def none_yet(self) -> str:
+        return f"no run has been recorded in {self.directory}"
+
+    def named(self, name: str) -> RunFolder:
+        found = [folder for folder in self.folders if folder.name.startswith(name) or folder.key.startswith(name)]
+        if len(found) != 1:
+            problem = f"{name!r} fits {len(found)} runs" if found else f"there is no run {name!r} in {self.directory}"
+            raise ConfigError(f"{problem}; `teamster history` lists them")
+        return found[0]
+
+    def live(self) -> list[RunState]:
+        """The latest first. Only the latest run can be live without a lease: it may not have needed a job yet."""
+        leased = {path.parent for path in self.directory.glob("runs/*/lease.*") if path.name != "lease.free"}
+        folders = [folder for place, folder in enumerate(self.folders) if place == 0 or folder.path in leased]
+        return [run for run in (read_run(folder) for folder in folders if not _has_ended(folder)) if run.is_live]
+
+    def current(self, name: str | None) -> RunState | None:
+        """The named one, or else the latest that is live, or else the latest."""
+        if name is not None:
+            return read_run(self.named(name))
+        return next(iter(self.live()), None) or next(self.each(), None)
+
+    def each(self, keep_batches: bool = False) -> Iterator[RunState]:
+        return (read_run(folder, keep_batches) for folder in self.folders)
+
+    def pipeline(self) -> "Pipeline | None":
+        """Loading it changes the working directory."""
+        if not self.file.is_file():
+            return None
+        from teamster.pipeline.loading import load_pipeline
+
+        return load_pipeline(self.file)
+
+
+def read_run(folder: RunFolder, keep_batches: bool = False) -> RunState:
+    run = RunState(folder.journal, keep_batches)
+    refresh(run)
+    return run
+
+
+def refresh(run: RunState) -> None:
+    try:
+        run.catch_up()
+        if run.is_live and not _driver_lives(run):
+            run.catch_up()  # it may have ended in good order just now
+            if run.is_live:
+                run.end("died")
+    except OSError as error:
+        raise TeamsterError(f"{run.journal} cannot be read: {error.strerror}") from None
+
+
+def _has_ended(folder: RunFolder) -> bool:
+    """A glance at the last line, which saves reading a long journal twice."""
+    try:
+        with folder.journal.open("rb") as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - 200, 0))
+            return b'\n{"event":"RunEnded"' in file.read()
+    except OSError:
+        return True
+
+
+def _driver_lives(run: RunState) -> bool:
+    import psutil
+
+    from teamster.fleet import leases
+
+    start, held = run.start, list(run.journal.parent.glob("lease.*"))
+    for lease in held:
+        if lease.name.startswith(f"lease.{start.pid}.") and lease.name.endswith(f".{start.host}"):
+            return leases.is_live(lease)
+    if start.host != os.uname().nodename:
+        return time.time() - run.journal.stat().st_mtime < leases.SILENCE
+    try:
+        process = psutil.Process(start.pid)
+        return process.status() != psutil.STATUS_ZOMBIE and process.create_time() < start.time + _CLOCK_SLACK
+    except psutil.Error:
+        return False

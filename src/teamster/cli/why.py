@@ -1,0 +1,138 @@
+"""`teamster why`: the journal knows why something waits, and the pipeline why it is outdated."""
+
+import time
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from teamster.cli.output import print_json, remark
+from teamster.cli.runs import Runs
+from teamster.display.reasons import meanings_of
+from teamster.display.tables import command_of, headline
+from teamster.display.text import harmless
+from teamster.display.waits import NOTHING, Chains, outcome_lines
+from teamster.journal.state import RunState
+from teamster.journal.summary import TargetSummary, summarize, summarize_pools, summarize_targets
+from teamster.model.errors import ConfigError, TeamsterError
+from teamster.model.fields import suggest
+from teamster.model.units import counted
+
+if TYPE_CHECKING:
+    from teamster.pipeline.survey import Explanation
+
+
+class Answer:
+    """The same findings, for people and as JSON."""
+
+    def __init__(self) -> None:
+        self.paragraphs: list[str] = []
+        self.fields: dict[str, list[Any]] = {"explanations": [], "runs": []}
+
+    def explained(self, explanations: "list[Explanation]") -> None:
+        self.fields["explanations"] += [asdict(explanation) for explanation in explanations]
+
+    def of_run(self, run: RunState, targets: list[TargetSummary]) -> None:
+        names = {target.name for target in targets}
+        waits = [wait for wait in run.waits if wait.group in names]
+        pools = [pool for pool in summarize_pools(run) if any(pool.name in wait.pools for wait in waits)]
+        meanings = {reason: meanings_of(reason) for pool in pools for reason in pool.reasons}
+        self.fields["runs"].append(
+            {
+                "run": run.name,
+                "state": run.outcome,
+                "targets": targets,
+                "waits": waits,
+                "pools": pools,
+                "meanings": meanings,
+            }
+        )
+
+
+def show_why(runs: Runs, name: str | None, as_json: bool) -> None:
+    answer, live = Answer(), runs.live()
+    if name is not None:
+        _of_name(answer, runs, live, name)
+    elif live:
+        for run in live:
+            chains = Chains(run, time.time())
+            answer.of_run(run, chains.unfinished())
+            answer.paragraphs.append(_title(run, len(live)) + chains.of_everything())
+    else:
+        _of_pipeline(answer, runs)
+    text = harmless("\n\n".join(answer.paragraphs))
+    if as_json:
+        print_json({**answer.fields, "text": text})
+    else:
+        print(text)
+
+
+def _title(run: RunState, live_runs: int) -> str:
+    return f"Run {run.name} ({command_of(summarize(run, 0))}):\n" if live_runs > 1 else ""
+
+
+def _of_pipeline(answer: Answer, runs: Runs) -> None:
+    last = runs.current(None)
+    if last and last.outcome == "died":
+        answer.paragraphs.append(f"The last run is over: {headline(summarize(last, 0))}.")
+    pipeline = runs.pipeline()
+    if pipeline is None:
+        answer.paragraphs.append(f"{NOTHING} " + ("No run is going on." if last else f"So far {runs.none_yet}."))
+        return
+    from teamster.pipeline.survey import survey
+
+    explanations = survey(pipeline)
+    answer.explained(explanations)
+    outdated = [explanation for explanation in explanations if explanation.state != "current"]
+    for explanation in outdated:
+        explanation.untracked = explanation.warnings = []
+    current = f"{len(explanations) - len(outdated):,} of {counted(len(explanations), 'target')} up to date."
+    ending = f"No run is going on. {current if outdated else 'Everything is up to date.'}"
+    answer.paragraphs.append("\n".join([*map(str, outdated), ending]))
+
+
+def _of_name(answer: Answer, runs: Runs, live: list[RunState], name: str) -> None:
+    group = name.partition("[")[0].strip()
+    holders = [run for run in live if group in run.groups]
+    problem: TeamsterError | None = None
+    pipeline = None
+    if not holders or any(run.groups[group].progress for run in holders):
+        try:
+            pipeline = runs.pipeline()
+        except ConfigError as error:  # the file may be in the middle of an edit
+            if not holders:
+                raise
+            problem = error
+    is_current = False
+    if pipeline is not None and group in pipeline:
+        try:
+            explanation = pipeline.why(name)
+        except TeamsterError as error:
+            if not holders or (isinstance(error, ConfigError) and name != group):
+                raise
+            problem = error
+        else:
+            answer.explained([explanation])
+            answer.paragraphs.append(str(explanation))
+            is_current = explanation.state == "current"
+    if problem:
+        remark(f"only the run is explained, since {problem}")
+
+    for run in holders:
+        chains = Chains(run, time.time())
+        answer.of_run(run, [target for _, target in chains.reached_from(group)])
+        if not is_current:
+            answer.paragraphs.append(_title(run, len(live)) + chains.of(group))
+    if not answer.paragraphs:
+        _of_earlier_run(answer, runs, group, list(pipeline or ()))
+
+
+def _of_earlier_run(answer: Answer, runs: Runs, group: str, known: list[str]) -> None:
+    for run in runs.each():
+        if targets := summarize_targets(run, [group], time.time()):
+            answer.of_run(run, targets)
+            title = f"No run that is going on has `{group}`. In run {run.name}:"
+            answer.paragraphs.append("\n".join([title, *outcome_lines(run, targets[0])]))
+            return
+        known += run.groups
+    if not known:
+        raise ConfigError(f"there is no {runs.file}, and {runs.none_yet}. Go to the project's folder, or use -f")
+    raise ConfigError(f"there is no target {group!r}; {suggest(group, set(known))}")

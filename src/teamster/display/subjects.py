@@ -1,0 +1,160 @@
+"""What progress is shown of: a pipeline's run, or a `map`."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from weakref import WeakKeyDictionary
+
+from msgspec.structs import replace
+
+from teamster.display.tables import by_state, pool_words, table, target_words
+from teamster.display.text import Line, first_line
+from teamster.journal.events import Event, Notice, TaskLost
+from teamster.journal.log import Journal
+from teamster.journal.state import RunState
+from teamster.journal.summary import TargetState, TargetSummary, seconds_left, summarize_pools, summarize_targets
+from teamster.model.units import counted, format_time
+
+Tally = Callable[[], tuple[str, int, int | None]]
+
+_STATES: WeakKeyDictionary[Journal, RunState] = WeakKeyDictionary()
+"""A cluster that runs one thing after another has its journal read only once."""
+
+
+class Subject:
+    """Only `hear` is called on the driver's event loop."""
+
+    def __init__(self, journal: Journal, quiet: bool) -> None:
+        self.journal, self.quiet = journal, quiet
+        self.began = time.time()
+        self.targets: list[TargetSummary] = []
+        self._run = _STATES.setdefault(journal, RunState(journal.path))
+        self._heard: deque[Notice | TaskLost] = deque()
+
+    def hear(self, event: Event) -> None:
+        if isinstance(event, Notice | TaskLost):
+            self._heard.append(event)
+
+    def messages(self) -> list[Line]:
+        lines: list[Line] = []
+        while self._heard:
+            event = self._heard.popleft()
+            if isinstance(event, TaskLost):
+                if event.remedy and not self.quiet:
+                    lines.append([("teamster: ", "yellow"), (f"{first_line(event.message)}; {event.remedy}", "")])
+            elif event.level != "info" or not self.quiet:
+                lines.append([("teamster: ", "dim" if event.level == "info" else "yellow"), (event.text, "")])
+        return lines
+
+    def look(self) -> None:
+        if not self.quiet:
+            with suppress(OSError):  # a run goes on even if its folder was deleted
+                self._run.catch_up()
+            self.targets = self._targets(time.time())
+
+    def _targets(self, now: float) -> list[TargetSummary]:
+        raise NotImplementedError
+
+    def last_words(self) -> list[Line]:
+        raise NotImplementedError
+
+    @property
+    def is_over(self) -> bool:
+        return False
+
+    @property
+    def is_at_work(self) -> bool:
+        """Until then nothing is drawn, so a run with nothing to do stays quick."""
+        return bool(self.targets and (self._run.jobs or self._run.waits))
+
+    def table(self, most: int, final: bool = False) -> list[Line]:
+        pools = [pool for pool in summarize_pools(self._run) if (pool.pending or pool.running) and not final]
+        return table([_stopped(target) for target in self.targets] if final else self.targets, pools, True, most)
+
+    def news(self) -> list[Line]:
+        """For a log: what has finished since it was last asked."""
+        return []
+
+    def bulletin(self) -> list[Line]:
+        """For a log: what is going on."""
+        lines = [_named(target) for target in self.targets if target.state in ("running", "queued")][:20]
+        pools = [pool for pool in summarize_pools(self._run) if pool.pending or pool.running]
+        return lines + [[(f"pool {pool.name}: ", ""), *pool_words(pool)] for pool in pools]
+
+    def _took(self) -> str:
+        return format_time(time.time() - self.began)
+
+
+class PipelineSubject(Subject):
+    def __init__(self, journal: Journal, quiet: bool) -> None:
+        super().__init__(journal, quiet)
+        self._told: set[str] = set()
+
+    def _targets(self, now: float) -> list[TargetSummary]:
+        run = self._run
+        plan = run.plan if run.planned_at >= self.began else []
+        busy = {batch.start.group for batch in run.running.values()} | {wait.group for wait in run.waits}
+        return summarize_targets(run, [*plan, *sorted(busy.difference(plan))], now)
+
+    @property
+    def is_at_work(self) -> bool:
+        return super().is_at_work and any(target.state != "current" for target in self.targets)
+
+    def news(self) -> list[Line]:
+        over = [t for t in self.targets if t.state in ("built", "failed") and t.name not in self._told]
+        self._told.update(target.name for target in over)
+        return [_named(target) for target in over]
+
+    def last_words(self) -> list[Line]:
+        targets = [_stopped(target) for target in self.targets if target.kind == "target"]
+        if not targets:
+            return []
+        if all(target.state == "current" for target in targets):
+            return [[(f"Everything is up to date ({counted(len(targets), 'target')}).", "green")]]
+        is_whole = all(target.state in ("built", "current") for target in targets)
+        verb = "Finished in" if is_whole else "Stopped after"
+        return [[(f"{verb} {self._took()}", "green" if is_whole else "red"), (f". Targets: {by_state(targets)}.", "")]]
+
+
+class MapSubject(Subject):
+    def __init__(self, journal: Journal, tally: Tally) -> None:
+        super().__init__(journal, quiet=False)
+        self._tally = tally
+        self.is_submitted = False
+        """Until then, the tally may be complete for a moment."""
+
+    def _targets(self, now: float) -> list[TargetSummary]:
+        name, finished, total = self._tally()
+        group = self._run.groups.get(name)
+        running = len(group.running) if group else 0
+        running = running if total is None else min(running, total - finished)
+        waiting = 0 if total is None else total - finished - running
+        left = seconds_left(group, total - finished, now) if group and total else None
+        state: TargetState = "built" if finished == total else "running" if running else "queued"
+        return [TargetSummary(name, "function", state, total, finished, 0, running, waiting, 0, 0, [], [], left)]
+
+    @property
+    def is_over(self) -> bool:
+        _, finished, total = self._tally()
+        return not self._run.is_live or (self.is_submitted and finished == total)
+
+    def table(self, most: int, final: bool = False) -> list[Line]:
+        return [] if final else super().table(most)
+
+    def last_words(self) -> list[Line]:
+        name, finished, total = self._tally()
+        calls = counted(finished, "call") if total in (None, finished) else f"{finished:,} of {total:,} calls"
+        return [[(f"{name}: ", "bold"), (f"{calls} in {self._took()}", "")]]
+
+
+def _named(target: TargetSummary) -> Line:
+    return [(f"{target.name}: ", "bold"), *target_words(target)]
+
+
+def _stopped(target: TargetSummary) -> TargetSummary:
+    """As it stands once the pipeline has stopped, which is before its cluster closes."""
+    if target.state not in ("running", "queued", "waiting"):
+        return target
+    state = "failed" if target.failed else "unfinished"
+    return replace(target, state=state, running=0, waiting=target.waiting + target.running, seconds_left=None)

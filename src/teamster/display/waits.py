@@ -1,0 +1,100 @@
+"""Why something waits, from the target down to the batch system."""
+
+import re
+from collections import defaultdict
+
+from teamster.display.reasons import meanings_of
+from teamster.display.tables import target_words
+from teamster.display.text import a_few, as_text, first_line, harmless
+from teamster.journal.events import Size, Wait
+from teamster.journal.state import RunState
+from teamster.journal.summary import TargetSummary, summarize_targets
+from teamster.model.units import counted, format_memory, format_time
+
+NOTHING = "Nothing is waiting."
+_DEEPEST_INDENT = 8
+
+
+def size_words(size: Size) -> str:
+    parts = [
+        counted(size.cores, "core"),
+        size.memory and format_memory(size.memory),
+        size.gpus and counted(size.gpus, "GPU"),
+        size.seconds and format_time(size.seconds),
+    ]
+    return ", ".join(part for part in parts if part)
+
+
+def wait_lines(wait: Wait) -> list[str]:
+    verb = "waits" if wait.tasks == 1 else "wait"
+    lines = [f"`{wait.group}`: {counted(wait.tasks, 'task')} ({size_words(wait.size)}) {verb} for a job"]
+    for pool, reason in wait.pools.items():
+        first, *rest = reason.splitlines() or [""]
+        lines += [f"  pool {pool}: {first}", *(f"    {line}" for line in rest)]
+        if pending := re.search(r"pending in \S+ \((.*)\)", first):
+            lines += [f"    That means: {meaning}." for meaning in meanings_of(pending[1])]
+    return lines
+
+
+def explain(waits: list[Wait]) -> str:
+    return harmless("\n".join(line for wait in waits for line in wait_lines(wait))) or NOTHING
+
+
+class Chains:
+    """The waits of a live run."""
+
+    def __init__(self, run: RunState, now: float) -> None:
+        self._run, self._now = run, now
+        self.targets = {target.name: target for target in summarize_targets(run, run.groups, now)}
+        self._waits: defaultdict[str, list[Wait]] = defaultdict(list)
+        for wait in run.waits:
+            self._waits[wait.group].append(wait)
+
+    def reached_from(self, name: str) -> list[tuple[int, TargetSummary]]:
+        """The target and all that it waits for, each once and with its depth."""
+        found: dict[str, tuple[int, TargetSummary]] = {}
+        stack = [(0, name)]
+        while stack:
+            depth, name = stack.pop()
+            if name in self.targets and name not in found:
+                found[name] = depth, self.targets[name]
+                stack += [(depth + 1, upstream) for upstream in reversed(self.targets[name].waits_for)]
+        return list(found.values())
+
+    def unfinished(self) -> list[TargetSummary]:
+        return [target for target in self.targets.values() if target.state in ("waiting", "queued", "running")]
+
+    def of(self, name: str) -> str:
+        chain = self.reached_from(name)
+        lines = ["  " * min(depth, _DEEPEST_INDENT) + line for depth, target in chain for line in self._lines(target)]
+        return harmless("\n".join(lines))
+
+    def of_everything(self) -> str:
+        """The roots come last, where the eye is."""
+        targets = self.unfinished()
+        lines = [line for target in reversed(targets) for line in self._lines(target)]
+        is_waiting = any(target.waiting or target.state != "running" for target in targets)
+        return harmless("\n".join(lines if is_waiting else [NOTHING, *lines]))
+
+    def _lines(self, target: TargetSummary) -> list[str]:
+        name, lines = f"`{target.name}`", []
+        if batches := list(self._run.groups[target.name].running.values()):
+            jobs = {self._run.jobs[b.start.job].id: None for b in batches if b.start.job in self._run.jobs}
+            longest = format_time(max(self._now - batch.start.time for batch in batches))
+            lines.append(
+                f"{name}: {counted(max(target.running, 1), 'task')} running in pool "
+                f"{a_few(list({batch.start.pool: None for batch in batches}))} (job {a_few(list(jobs))}), "
+                f"{'for' if target.running <= 1 else 'the longest for'} {longest}"
+            )
+        lines += [line for wait in self._waits[target.name] for line in wait_lines(wait)]
+        if target.waits_for:
+            lines.append(f"{name} waits for {a_few([f'`{other}`' for other in target.waits_for], 10)}")
+        if not lines and target.state == "queued":
+            lines.append(f"{name} is being checked or handed to the cluster")
+        return lines or outcome_lines(self._run, target)
+
+
+def outcome_lines(run: RunState, target: TargetSummary) -> list[str]:
+    failures = [failure for failure in run.failures.values() if failure.target == target.name]
+    errors = [f"  {failure.name}: {first_line(failure.error)}" for failure in failures[:10]]
+    return [f"`{target.name}`: {as_text([target_words(target)])}", *errors]

@@ -1,0 +1,41 @@
+"""Where a task's own output is. A slot's log holds that of every call it ran, and the journal marks the stretches."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from msgspec import Struct
+
+from teamster.journal.state import Batch, RunState
+
+
+class Stretch(Struct, frozen=True):
+    name: str
+    run: str
+    attempt: int
+    file: Path
+    start: int
+    end: int | None
+    """None if the call has not ended, or its run ended first."""
+    is_running: bool
+
+
+def names_run_in(batch: Batch) -> list[str]:
+    start = batch.start
+    # Those after the last that ended were handed back.
+    labels = start.labels[: batch.end.done + batch.end.failed] if batch.end else start.labels
+    return [*([start.label] if start.label else labels), *(output.label for output in (batch.outputs or {}).values())]
+
+
+def stretches_of(run: RunState, batches: Iterable[Batch]) -> Iterator[Stretch]:
+    for batch in batches:
+        for output in (batch.outputs or {}).values():
+            end = output.start if output.end is None and batch.end else output.end  # it ended in silence
+            is_running = end is None and run.is_live
+            yield Stretch(
+                output.label, run.name, batch.start.attempt, _log(run, output.file), output.start, end, is_running
+            )
+
+
+def _log(run: RunState, recorded: str) -> Path:
+    """The project may have moved since. A job that was taken over goes on writing in its first run's folder."""
+    return run.journal.parent.parent.joinpath(*Path(recorded).parts[-3:])

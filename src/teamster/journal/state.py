@@ -1,0 +1,193 @@
+"""A run as its journal tells it. Progress, `status`, `why`, `logs` and the report all read this one fold."""
+
+from collections import deque
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct, field
+
+from teamster.journal import events
+from teamster.journal.events import JobState, Output, Size, TargetProgress, Wait
+from teamster.journal.log import JournalReader
+from teamster.model.errors import Cause
+
+Outcome = Literal["running", "finished", "failed", "interrupted", "died"]
+_MOST_NOTICES = 50
+_MOST_MISHAPS = 1000
+
+
+class Job(Struct, eq=False):
+    id: str
+    pool: str
+    size: Size
+    nodes: int
+    submitted: float
+    state: JobState = "pending"
+    reason: str = ""
+    expected_start: float | None = None
+    started: float | None = None
+    ended: float | None = None
+
+    @property
+    def cores(self) -> int:
+        return self.size.cores * self.nodes
+
+    @property
+    def gpus(self) -> int:
+        return self.size.gpus * self.nodes
+
+
+class Batch(Struct, eq=False, gc=False):
+    start: events.BatchStarted
+    end: events.BatchEnded | None = None
+    """None while it runs, and for ever if the run ended first."""
+    outputs: dict[int, Output] | None = None
+    """By where each starts in the log."""
+
+
+class Group(Struct, eq=False):
+    """The calls of one target, or of one function."""
+
+    name: str
+    dependencies: list[str] = field(default_factory=list)
+    progress: TargetProgress | None = None
+    """None for a function."""
+    running: dict[int, Batch] = field(default_factory=dict)
+    done: int = 0
+    failed: int = 0
+    seconds: float = 0.0
+    """For how long the calls that are done or failed held their slots."""
+
+
+class Mishap(Struct, omit_defaults=True):
+    """A task that failed, or an attempt that died and has a `remedy`."""
+
+    target: str
+    name: str
+    error: str
+    cause: Cause | None = None
+    traceback: str = ""
+    remedy: str | None = None
+
+
+class RunState:
+    """Follows one journal. Only with `keep_batches` does it grow with the number of calls."""
+
+    def __init__(self, journal: Path, keep_batches: bool = False) -> None:
+        self.journal = journal
+        self.start = events.RunStarted(backend="", host="", pid=0, command=[])
+        self.outcome: Outcome = "running"
+        self.last_heard = self.start.time
+        self.groups: dict[str, Group] = {}
+        self.plan: list[str] = []
+        """The targets of the latest pipeline: one cluster may run several in turn."""
+        self.planned_at = 0.0
+        self.jobs: dict[str, Job] = {}
+        self.open_jobs: dict[str, Job] = {}
+        self.running: dict[int, Batch] = {}
+        self.batches: list[Batch] = []
+        self.waits: list[Wait] = []
+        self.failures: dict[str, Mishap] = {}
+        self.retries: deque[Mishap] = deque(maxlen=_MOST_MISHAPS)
+        self.notices: deque[events.Notice] = deque(maxlen=_MOST_NOTICES)
+        self._keep_batches = keep_batches
+        self._reader = JournalReader(journal)
+
+    @property
+    def name(self) -> str:
+        return self.journal.parent.name
+
+    @property
+    def is_live(self) -> bool:
+        return self.outcome == "running"
+
+    def catch_up(self) -> None:
+        for event in self._reader.new_events():
+            self._take(event)
+
+    def end(self, outcome: Outcome) -> None:
+        """Nothing is known of jobs and calls after the last event, so that is where they end."""
+        self.outcome, self.waits = outcome, []
+        for job in self.open_jobs.values():
+            job.ended = self.last_heard
+        self.open_jobs.clear()
+        self.running.clear()
+        for group in self.groups.values():
+            group.running.clear()
+
+    def _take(self, event: events.Event) -> None:
+        self.last_heard = event.time
+        match event:
+            case events.BatchStarted():
+                batch = self.running[event.batch] = self._group(event.group).running[event.batch] = Batch(event)
+                if self._keep_batches:
+                    self.batches.append(batch)
+            case events.BatchEnded() if event.batch in self.running:
+                self._end_batch(self.running.pop(event.batch), event)
+            case events.OutputWritten() if event.batch in self.running:
+                batch = self.running[event.batch]
+                batch.outputs = (batch.outputs or {}) | {output.start: output for output in event.outputs}
+            case events.TargetProgress():
+                self._group(event.target).progress = event
+            case events.Waiting():
+                self.waits = event.waits
+                for wait in event.waits:
+                    self._group(wait.group)
+            case events.JobsSubmitted():
+                for index, id in event.jobs.items():
+                    token = f"{event.tag}.{index}"
+                    self.jobs[token] = self.open_jobs[token] = Job(id, event.pool, event.size, event.nodes, event.time)
+            case events.JobsChanged():
+                self._change_jobs(event)
+            case events.TaskLost():
+                self._lose(event)
+            case events.TargetFailed():
+                self.failures[event.label] = Mishap(
+                    event.target, event.label, event.error, event.cause, event.traceback
+                )
+            case events.TargetsPlanned():
+                self._plan(event.targets)
+            case events.Notice():
+                self.notices.append(event)
+            case events.RunStarted():
+                self.start = event
+            case events.RunEnded():
+                self.end(event.outcome)
+
+    def _group(self, name: str) -> Group:
+        if name not in self.groups:
+            self.groups[name] = Group(name)
+        return self.groups[name]
+
+    def _end_batch(self, batch: Batch, end: events.BatchEnded) -> None:
+        batch.end, group = end, self.groups[batch.start.group]
+        group.running.pop(end.batch, None)
+        group.done += end.done
+        group.failed += end.failed
+        if end.done or end.failed:
+            group.seconds += end.time - batch.start.time
+
+    def _change_jobs(self, event: events.JobsChanged) -> None:
+        for token in event.jobs:
+            if job := self.open_jobs.get(token):
+                job.state, job.reason, job.expected_start = event.state, event.reason, event.expected_start
+                if job.started is None and event.state in ("starting", "running", "draining"):
+                    job.started = event.time
+                if event.state == "ended":
+                    job.ended = event.time
+                    del self.open_jobs[token]
+
+    def _lose(self, event: events.TaskLost) -> None:
+        mishap = Mishap(event.group, event.label, event.message, event.cause, remedy=event.remedy)
+        if event.remedy:
+            self.retries.append(mishap)
+            return
+        self._group(event.group).failed += 1
+        if len(self.failures) < _MOST_MISHAPS:
+            self.failures[event.label] = mishap
+
+    def _plan(self, targets: dict[str, list[str]]) -> None:
+        self.plan, self.planned_at = list(targets), self.last_heard
+        self.failures = {name: failure for name, failure in self.failures.items() if failure.target not in targets}
+        for name, dependencies in targets.items():
+            self.groups[name] = Group(name, dependencies, TargetProgress(target=name))

@@ -1,0 +1,1 @@
+"""What a run used, and the pages and graphs that show it."""
