@@ -117,10 +117,6 @@ class Cluster(Executor, DaskFace):
             raise
         self._driver.close()
 
-    def close(self) -> None:
-        """Cancel all tasks and jobs."""
-        self._driver.close()
-
     def __enter__(self) -> Self:
         self._driver.expect_signals()
         if any(pool.min_jobs for pool in self._driver.pools.values()) and not self._driver.backend.one_job:

@@ -23,7 +23,7 @@ from teamster.tasks.ready import Line, ReadyQueue
 from teamster.tasks.routes import Routes
 from teamster.tasks.work import Sink, Work
 from teamster.values import wire
-from teamster.worker.messages import Abort, Batch, Death, Echo, Orphan, Rank, Report, Share, Span, encode
+from teamster.worker.messages import Abort, Batch, CallInfo, Death, Echo, Orphan, Rank, Report, Share, Span, encode
 
 if TYPE_CHECKING:
     from teamster.engine.engine import Engine
@@ -116,7 +116,7 @@ class Dispatcher:
             run.label, run.calls = orphan.info.label or orphan.info.group, 1
             worker.take(orphan.share)
             worker.batches[run.id] = self._orphans[orphan.info.key or ""] = run
-            self._journal_start(run, orphan.info.group, Resources(cores=orphan.share.cores), orphan.info.label, 1)
+            self._journal_start(run, Resources(cores=orphan.share.cores), [orphan.info], 1)
         self.has_room(worker)
 
     def remove_worker(self, worker: Worker) -> None:
@@ -252,7 +252,7 @@ class Dispatcher:
         )
         worker.batches[run.id] = run
         run.dask_key = self.engine.run_batch(worker.address, first.info.group, run.id, encode(batch))
-        self._journal_start(run, first.info.group, task, first.info.label if run.calls == 1 else None, first.attempt)
+        self._journal_start(run, task, [work.info for work in works], first.attempt)
         return run
 
     @staticmethod
@@ -260,18 +260,20 @@ class Dispatcher:
         stands_for_all = worker.crew.fleet.backend.one_job and worker.shape.pool not in task.pool
         return task.pool[0] if task.pool and stands_for_all else worker.shape.pool
 
-    def _journal_start(self, run: Running, group: str, task: Resources, label: str | None, attempt: int) -> None:
+    def _journal_start(self, run: Running, task: Resources, infos: list[CallInfo], attempt: int) -> None:
+        labels = [info.label for info in infos if info.label]
         size = Size(task.cores, task.memory, task.gpus.number, task.duration)
         job, pool = run.worker.crew.job.token, run.worker.shape.pool
         self.journal.write(
             BatchStarted(
                 batch=run.number,
-                group=group,
+                group=infos[0].group,
                 calls=run.calls,
                 pool=pool,
                 job=job,
                 size=size,
-                label=label,
+                label=infos[0].label if run.calls == 1 else None,
+                labels=labels if run.calls > 1 else [],
                 attempt=attempt,
             )
         )

@@ -39,7 +39,7 @@ class Snapshots:
         self._compiled: dict[str, tuple[CodeType, ...]] = {}
         self._snapshot: Snapshot | None = None
         self._taken: Taken
-        self._epoch = 0
+        self._epoch = int.from_bytes(os.urandom(6))  # so that no slot of an earlier driver passes for one of ours
         self._signs: tuple[object, ...] = ()
         self._good_until = 0.0
 
