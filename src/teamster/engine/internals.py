@@ -4,22 +4,24 @@ import asyncio
 import heapq
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import dask
 from dask._expr import HLGExpr
 from dask._task_spec import Alias, DataNode, NestedContainer
-from dask.core import flatten
+from dask.core import flatten, literal
 from dask.highlevelgraph import HighLevelGraph
 from distributed import Scheduler
 from distributed.comm.inproc import global_manager
+from distributed.protocol.pickle import dumps
 from distributed.protocol.serialize import Serialized, deserialize, register_serialization_family
 from distributed.scheduler import DEFAULT_EXTENSIONS, TaskState, WorkerState
 from distributed.shuffle._core import barrier_key
 from distributed.shuffle._scheduler_plugin import ShuffleSchedulerPlugin
 from distributed.stealing import WorkStealing
 
-from teamster.worker.link import run_batch
+from teamster.worker.link import load_task, run_batch
 
 OWN_CLIENT = "teamster-driver"
 MOVED_AT_ONCE = 2**26
@@ -40,7 +42,26 @@ def is_batch(task: TaskState) -> bool:
 
 def is_bookkeeping(task: TaskState) -> bool:
     """Whether Dask made the task itself, to hold, rename or gather values."""
-    return isinstance(task.run_spec, Alias | DataNode | NestedContainer) or task.prefix.name.startswith("finalize-hlg")
+    return (
+        isinstance(task.run_spec, Alias | DataNode | NestedContainer)
+        or isinstance(getattr(task.run_spec, "func", None), literal)
+        or task.prefix.name.startswith("finalize-hlg")
+    )
+
+
+class Envelope:
+    """Carries a plain task to a worker, where it is opened by `load_task`."""
+
+    def __init__(self, task: TaskState) -> None:
+        self._key, self._run_spec = task.key, task.run_spec
+
+    @cached_property
+    def _contents(self) -> tuple[Any, ...]:
+        buffers: list[Any] = []
+        return self._key, dumps(self._run_spec, buffer_callback=buffers.append), *buffers
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load_task, self._contents
 
 
 def send_data_with_its_users(tasks: Iterable[TaskState]) -> None:

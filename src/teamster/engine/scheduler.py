@@ -18,6 +18,7 @@ from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin
 from distributed.collections import HeapSet
 from distributed.core import Status
+from distributed.protocol.serialize import ToPickle
 from distributed.scheduler import Recs, TaskPrefix, TaskState, WorkerState, decide_worker
 
 from teamster.engine import internals
@@ -276,6 +277,10 @@ class PoolScheduler(Scheduler):
             details = {"exception": pickled, "exception_text": repr(error), "cause": task.key}
             consequences |= self.transition(task.key, "erred", _OURS, **details)
         self.transitions(consequences, _OURS)
+
+    def _task_to_msg(self, ts: TaskState) -> dict[str, Any]:
+        message = super()._task_to_msg(ts)
+        return message if is_batch(ts) else message | {"run_spec": ToPickle(internals.Envelope(ts))}
 
     # What clients ask for
 

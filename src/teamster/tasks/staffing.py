@@ -213,6 +213,7 @@ class Staffing:
         held = self.held.get(crew.job.shape.pool)
         if self.plain and not await self.plain.retire(addresses, crew.job.spent or held is not None, abandon=held == 0):
             crew.fleet.ledger.undrain(crew.job, time.monotonic())
+            crew.job.idle_since = None  # until the next review, or it would be drained again at once
             for worker in crew.workers:
                 worker.last_active = time.monotonic()
                 self._dispatcher.has_room(worker)

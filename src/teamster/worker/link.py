@@ -2,18 +2,24 @@
 
 import asyncio
 import logging
+import pickle
 import socket
 import ssl
+import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import Any
 
 import dask
 import msgspec
+from dask.task_spec import Task
+from dask.typing import Key
 from distributed import Security, Worker
 from distributed.comm.addressing import get_address_host_port
 from distributed.protocol.serialize import to_serialize
 from distributed.utils import get_ip_interface
 
+from teamster.model.errors import TeamsterError
 from teamster.model.units import GIB
 from teamster.worker.messages import OPERATION, Batch, ToDriver, ToWorker, encode
 
@@ -29,6 +35,22 @@ _run: Callable[[Batch], Awaitable[None]]
 async def run_batch(payload: bytes) -> None:
     """The Dask task for a batch. Outcomes leave as they come, by the worker's stream, so it returns nothing."""
     await asyncio.shield(_run(_BATCHES.decode(payload)))
+
+
+def load_task(key: Key, pickled: bytes, *buffers: Any) -> Any:
+    """A plain task that cannot be unpickled here fails. Left to Dask, it would end the worker, and then the next."""
+    try:
+        return pickle.loads(pickled, buffers=buffers)
+    except Exception as error:
+        text = (
+            f"the Dask task {key!r} cannot be loaded on {socket.gethostname()}: {error!r}. The worker runs "
+            f"{sys.executable} with the path {sys.path}; install the module there, or put it beside your script"
+        )
+        return Task(key, _raise, text)
+
+
+def _raise(text: str) -> None:
+    raise TeamsterError(text)
 
 
 class Unreachable(Exception):
