@@ -2,9 +2,15 @@
 
 import contextlib
 import importlib
+import random
+import re
 import sys
+import textwrap
 import types
 from pathlib import Path
+
+import numpy
+import pytest
 
 from teamster.fingerprint import Fingerprinter
 from teamster.values import project
@@ -42,3 +48,25 @@ def fingerprint(folder, files, name="__pipeline__", track=()):
     """The fingerprint of `f` in the project's `pipeline.py`."""
     with loaded(folder, files, name) as script:
         return Fingerprinter(Path.cwd(), track).of(script.f)
+
+
+def cases(anywhere, in_a_module, in_a_script, imported_inside):
+    """The `file` and `text` of each named case."""
+    inside = {name: f"def f():\n import b\n return b.K\n# b.py\n{text}" for name, text in imported_inside.items()}
+    places = {"a.py": anywhere | in_a_module, "pipeline.py": anywhere | in_a_script | inside}
+    return [pytest.param(file, text, id=f"{name} in {file}") for file in places for name, text in places[file].items()]
+
+
+def before_and_after(file, text):
+    """Fingerprint the two sides of each «before|after» in a file's text, where a line `# name.py` starts another file.
+
+    The sides are in different folders, so each edit is also a move.
+    """
+    found = []
+    for side in (1, 2):
+        version = re.sub("«(.*?)\\|(.*?)»", f"\\{side}", textwrap.dedent(text), flags=re.DOTALL)
+        pieces = [file, *re.split(r"^# (\S+\.\w+)$", version, flags=re.MULTILINE)]
+        found.append(fingerprint(f"version{side}", dict(zip(pieces[::2], pieces[1::2], strict=True))))
+    random.seed()  # some projects seed these
+    numpy.random.seed()
+    return found

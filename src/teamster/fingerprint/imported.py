@@ -100,7 +100,8 @@ class Imported:
     def _build_symbol(self, symbol: Symbol, live: bool, node: Node) -> None:
         module, name, label = symbol.module, symbol.name, symbol.label
         digests: dict[str, list[bytes | str]] = {label: []}
-        for statement in symbol.statements:
+        suspects = [] if live else module.suspects(name)
+        for statement in symbol.statements + suspects:
             for part, reading in _pieces(statement, name, label):
                 meanings = self.link(node, part, module, reading.uses, live)
                 self.follow_imports(node, reading)

@@ -9,6 +9,7 @@ from functools import cached_property
 
 from teamster.fingerprint.scopes import (
     Chain,
+    Comprehension,
     Definition,
     Function,
     Import,
@@ -25,6 +26,7 @@ _REPORTING = frozenset(
     {"print", "pprint", "debug", "info", "warn", "warning", "error", "exception", "critical", "log"}
     | {"addHandler", "makedirs", "mkdir", "setFormatter", "setLevel"}
 )
+_LOOKING_UP = frozenset({"copy", "get", "items", "keys", "values"})
 _CONTAINERS = frozenset({"Counter", "OrderedDict", "defaultdict", "deque", "dict", "list", "set"})
 
 
@@ -39,7 +41,10 @@ class Statement:
 
     @cached_property
     def reading(self) -> Reading:
-        return self.module.read([*self.guards, self.node])
+        reading = self.module.read([*self.guards, self.node])
+        if own := _own_variables(self.node):
+            reading.uses = {use for use in reading.uses if use.deferred or use.module or use.chain[0] not in own}
+        return reading
 
     @cached_property
     def eager(self) -> Reading:
@@ -141,6 +146,32 @@ class Module:
             return (), statements
         return steps[:taken], [Statement(self, ast.Assign([ast.Name(name, ast.Store())], value), statements[0].guards)]
 
+    def suspects(self, name: str) -> list[Statement]:
+        """Further statements that may change a value on import, for when there is no live value to show if they did."""
+        bindings = self.bindings.get(name, [])
+        if not bindings:
+            return [each for each in self.statements if _mentions(each.eager, {"globals", "exec"}, deferred=False)]
+        if self.is_definition(name):
+            if not any("__init_subclass__" in member.binds for each in bindings for member in each.members()):
+                return []
+        elif self.imports[name] or all(isinstance(getattr(each.node, "value", 0), ast.Constant) for each in bindings):
+            return []
+        found: list[Statement] = []
+        for statement in self._mentioning.get(name, ()):
+            node = statement.node
+            if isinstance(node, ast.Assign | ast.AnnAssign):
+                changed = [each for alias in statement.binds for each in self._touchers.get(alias, ())]
+                called = [use for use in statement.eager.uses if use.arguments is not None and not use.module]
+                called = [use for use in called if _LOOKING_UP.isdisjoint(use.chain[1:])]
+                ours = any(use.chain[0] in self.bindings and not self.imports[use.chain[0]] for use in called)
+                found += [statement, *changed] if changed or ours else []
+            elif isinstance(node, Definition):
+                heads = [*node.decorator_list, *getattr(node, "bases", ())]
+                found += [statement] if _mentions(self.read(heads), {name}) else []
+            elif statement.actions or statement.binds or isinstance(getattr(node, "value", 0), Comprehension):
+                found.append(statement)
+        return [each for each in dict.fromkeys(found) if each not in self.definers(name)]
+
     def is_definition(self, name: str) -> bool:
         """Whether only `def` and `class` bind a name."""
         others = (each for each in self.bindings.get(name, ()) if not isinstance(each.node, Definition))
@@ -189,12 +220,32 @@ class Module:
         return writers
 
     @cached_property
+    def _mentioning(self) -> dict[str, list[Statement]]:
+        mentioning: dict[str, list[Statement]] = {}
+        for statement in self.statements:
+            for name in {use.chain[0] for use in statement.eager.uses if not use.module and not use.deferred}:
+                mentioning.setdefault(name, []).append(statement)
+        return mentioning
+
+    @cached_property
     def _touchers(self) -> dict[str, list[Statement]]:
         touchers: dict[str, list[Statement]] = {}
         for statement in self.statements:
             for name in statement.touches():
                 touchers.setdefault(name, []).append(statement)
         return touchers
+
+
+def _own_variables(node: ast.stmt) -> set[str]:
+    """`file` in `with ... as file`, `i` in `for i in ...`: other statements that reuse the name are unrelated."""
+    if isinstance(node, ast.For):
+        pairs = [(node.target, node.iter)]
+    elif isinstance(node, ast.With):
+        pairs = [(item.optional_vars, item.context_expr) for item in node.items if item.optional_vars]
+    else:
+        return set()
+    bound = scope_of([target for target, _ in pairs], "")[0].keys()
+    return bound - {each.id for _, source in pairs for each in ast.walk(source) if isinstance(each, ast.Name)}
 
 
 def _one_by_one(node: ast.stmt) -> Iterator[ast.stmt]:

@@ -1,13 +1,8 @@
-"""Each case is a project before and after an edit, written once: «before|after». `# name.py` starts another file."""
+"""Edits that must change a fingerprint. Each case is written once, as `support.fingerprints.before_and_after` describes."""
 
-import random
-import re
-import textwrap
-
-import numpy
 import pytest
 
-from support.fingerprints import fingerprint
+from support.fingerprints import before_and_after, cases
 
 # One file each, tried as the pipeline file and as a module that it imports.
 MATTER_ANYWHERE = {
@@ -201,6 +196,7 @@ MATTER_ANYWHERE = {
         def f(): return K
         # k.txt
         «1|2»""",
+    "entries changed in a loop": "L = [{}]\nfor d in L: d['a'] = «1|2»\ndef f(): return L",
     "default of getattr": "import b\nD = «1|2»\ndef f(): return getattr(b, 'K', D)\n# b.py\nJ = 1",
     "function called get": "import b\ndef f(): return b.get('a')\n# b.py\ndef get(key): return «1|2»",
     "import into a class": "class f:\n from b import g\n# b.py\ndef g(self): return «1|2»",
@@ -346,192 +342,21 @@ MATTER_IN_A_MODULE = {
     "globals()": "def g(): return «1|2»\ndef f(name): return globals()[name]()",
     "definition of a volatile value": "import time\nT = time.time() + «1|2»\ndef f(): return T",
 }
-HARMLESS_ANYWHERE = {
-    "comments and lines": "«|# note\n\n\n»def f(x):«|  # why»\n return «x+1|(x  +  1)»",
-    "docstrings": "«|'module'»\nclass C:\n «pass|'class'»\ndef f():\n «|'function'»\n return C",
-    "spelling of literals": "def f(): return «'a', 1000, 0.1, 'bc', f'd'|\"a\", 1_000, 1e-1, 'b' 'c', u'd'»",
-    "type hints": "def f(x«|: int»)«| -> int»:\n y«|: int» = x\n return y",
-    "class named only in a hint": "class C:\n K = «1|2»\ndef f(x: C): return x",
-    "order of definitions": "«def g(): return 1|»\ndef f(): return g()\n«|def g(): return 1»",
-    "order of methods": "class f:\n «def a(s): 1|»\n def b(s): return 2\n «|def a(s): 1»",
-    "order of imports": "def f():\n «import os, re|import re; import os»\n return os.sep, re.I",
-    "order of a set": "K = «{'a', 'b'}|{'b', 'a'}»\ndef f(): return K",
-    "unreached function": "def g(): return «1|2»\ndef f(): return 0",
-    "unreached constant": "A, B = 1, 1\nK = «1|2»\ndef f(): return A",
-    "new import": "import math«|, os»\ndef f(): return math.pi",
-    "global with a local's name": "x = «1|2»\ndef f(x): return x, [x for x in x], lambda x: x",
-    "global with an attribute's name": "real = «1|2»\ndef f(x): return x.real",
-    "other lambda on the line": "g, f, h = (lambda: «1|2»), (lambda: 3), (lambda: «4|5»)",
-    "other entry of a dict": "K = {'a': 1, 'b': «1|2»}\ndef f(): return K['a']",
-    "other entry, through get": "K = {'a': 1, 'b': «1|2»}\ndef f(): return K.get('a')",
-    "other entry set later": "K = {'a': 1}\nK['b'] = «1|2»\ndef f(): return K['a']",
-    "other setting in a class": "class C:\n A = 1\n B = «1|2»\ndef f(): return C.A",
-    "other constant of a pair": "A, B = 1, «2|3»\ndef f(): return A",
-    "making a folder": "import pathlib\nOUT = pathlib.Path('out')\n«|OUT.mkdir()»\ndef f(): return OUT",
-    "project path in a command": "import os\nRUN = f'sort {os.path.dirname(__file__)}/a'\ndef f(): return RUN",
-    "other entry of a file": """
-        import json
-        K = json.load(open('k.json'))
-        def f(): return K['a']
-        # k.json
-        {"a": 1, "b": «1|2»}""",
-    "layout of a file": "import json\nK = json.load(open('k.json'))\nf = lambda: K\n# k.json\n«[1,2]|[1, 2]»",
-    "main block": "K = 1\ndef f(): return K\nif __name__ == '__main__':\n print(K, «1|2»)",
-    "printing": "K = 1\n«|print(K)»\ndef f(): return K",
-    "resources": "import teamster as tm\n@tm.task(cores=«1|2»)\ndef f(): return 1",
-    "resources added": "«|import teamster»\n«|@teamster.task(memory='1GB')»\ndef f(): return 1",
-    "resources on a callee": "from teamster import task as t\n«|@t(gpus=1)»\ndef g(): return 1\ndef f(): return g()",
-    "constant in resources": "import teamster as tm\nN = «1|2»\n@tm.task(cores=N)\ndef f(): return 1",
-    "resources in an alias": "import teamster as tm\ngpu = tm.task(gpus=«1|2»)\n«|@gpu»\ndef f(): return 1",
-    "resources in a partial": """
-        import functools, teamster
-        big = functools.partial(teamster.task, memory='«1|2»GB')
-        @big(cores=«1|2»)
-        def f(): return 1""",
-    "resources from a module": "import b\n«|@b.gpu»\ndef f(): 1\n# b.py\nfrom teamster import task\ngpu = task(gpus=1)",
-    "resources by a call": "import teamster as tm\ndef f(): return 1\n«|f = tm.task(cores=2)(f)»",
-    "resources on a class": "import teamster as tm\n«|@tm.task(cores=2)»\nclass f:\n def __init__(s): s.x = 1",
-    "resources on a cache": "import teamster as t, functools\n«|@t.task(cores=2)»\n@functools.cache\ndef f(): 1",
-    "resources on a closure": """
-        def make():
-            import teamster as tm
-            @tm.task(cores=«1|2»)
-            def g(): return 1
-            return g
-        g = make()
-        f = g""",
-    "project paths": """
-        import os, pathlib
-        HERE = pathlib.Path(__file__).parent
-        DATA = os.path.join(os.path.dirname(os.path.abspath(__file__)), 'data')
-        def f(): return HERE, DATA, __file__""",
-    "logger": "import logging\nlog = logging.getLogger(__name__)\ndef f(): log.info('x')",
-    "lock": "import threading\nL = threading.Lock()\ndef f():\n with L: return 1",
-    "sibling in a registry": """
-        STEPS = []
-        def step(g):
-            STEPS.append(g)
-            return g
-        @step
-        def g(): return «1|2»
-        @step
-        def f(): return 0""",
-    "other function of a module": "import b\ndef f(): return b.g()\n# b.py\ndef g(): return 1\ndef h(): return «1|2»",
-    "fixed getattr": "import b\nf = lambda: getattr(b, 'g')()\n# b.py\ndef g(): return 1\ndef h(): return «1|2»",
-    "other function, imported inside": "def f():\n import b\n b.g()\n# b.py\ndef g(): return 1\ndef h(): return «1|2»",
-    "a module is loaded or not": "«|import b»\ndef f():\n from b import K\n return K\n# b.py\nK = [1]",
-    "imported another way": "from «b|c» import g\ndef f(): return g()\n# b.py\ndef g(): 1\n# c.py\nfrom b import g",
-    "settings of another library": "import math, random\nrandom.seed(«1|2»)\ndef f(): return math.pi",
-}
-# A slot makes these again on import, so what became of them in the driver does not count.
-HARMLESS_IN_A_MODULE = {
-    "time stamp": "import time, os\nT = time.time()\nNAME = f'{T}-{os.getpid()}'\ndef f(): return NAME",
-    "order of a set that was read": """
-        K = list(set(map(int, open('k.txt').read().split())))
-        def f(): return K
-        # k.txt
-        «0 8|8 0»""",
-    "time from a function": "import time\ndef now(): return time.time_ns()\nT = now()\ndef f(): return T",
-    "time as a default": "import time\ndef f(t=time.time_ns()): return t",
-    "unseeded generator": "import numpy\nR = numpy.random.default_rng()\nW = R.random(3)\ndef f(): return R, W",
-    "generator that was drawn from": """
-        import random
-        R = random.Random(1)
-        def f(): return R.random()
-        # pipeline.py
-        from a import f
-        «|f()»""",
-    "filled cache": """
-        CACHE = {}
-        def f(x):
-            if x not in CACHE: CACHE[x] = x * 2
-            return CACHE[x]
-        # pipeline.py
-        from a import f
-        «|f(1)»""",
-    "lazy global": """
-        _model = None
-        def f():
-            global _model
-            if _model is None: _model = [1]
-            return _model
-        # pipeline.py
-        from a import f
-        «|f()»""",
-    "list of calls": "CALLS = []\ndef f(): CALLS.append(1)\n# pipeline.py\nfrom a import f\n«|f()»",
-    "cache in a default": "def f(x, seen={}): return seen.setdefault(x, x)\n# pipeline.py\nfrom a import f\n«|f(1)»",
-    "cache in a decorator": """
-        import functools
-        def remember(g):
-            known = {}
-            return functools.wraps(g)(lambda x: known.setdefault(x, g(x)))
-        @remember
-        def f(x): return x
-        # pipeline.py
-        from a import f
-        «|f(1)»""",
-    "counter in a class": """
-        class f:
-            made = 0
-            seen = []
-            def __init__(self):
-                f.made += 1
-                self.seen.append(1)
-        # pipeline.py
-        from a import f
-        «|f()»""",
-    "cached property": """
-        import functools
-        class C:
-            @functools.cached_property
-            def p(self): return 1
-        S = C()
-        def f(): return S.p
-        # pipeline.py
-        from a import f
-        «|f()»""",
-}
-HARMLESS_IN_A_SCRIPT = {
-    "another turn of a loop": "for k in «[1]|[1, 2]»:\n g = lambda k=k: k\n if k == 1: f = g",
-    "another option": "import argparse\nargs = argparse.Namespace(a=1, b=«1|2»)\ndef f(): return args.a",
-    "how a value is worked out": "K = «2 * 3|6»\ndef f(): return K",
-    "another closure": "def make(k): return lambda: k\n«|g = make(2)»\nf = make(1)",
+# Ways to make `K` in a module that only a function imports, so that there is no live value to go by.
+MATTER_UNSEEN = {
+    "changed in a loop": "K = [{}]\nfor d in K: d['a'] = «1|2»",
+    "changed through an alias": "K = {'m': {}}\nm = K['m']\nm['a'] = «1|2»",
+    "changed by a function": "def fill(d): d['a'] = «1|2»\nK = {}\nn = fill(d=K)",
+    "changed by its method": "class C:\n def fit(s, x): s.x = x\nK = C()\n_ = K.fit(«1|2»)",
+    "changed in a comprehension": "K = []\n[K.append(i) for i in range(«1|2»)]",
+    "changed by a decorator": "def into(t): return t.append\nK = []\n@into(K)\ndef g(): return «1|2»",
+    "changed by a subclass": "class K:\n def __init_subclass__(c): K.last = c\nclass S(K):\n x = «1|2»",
+    "set through globals()": "globals()['K'] = «1|2»",
 }
 
 
-@pytest.fixture(autouse=True)
-def _unseed():
-    yield
-    random.seed()
-    numpy.random.seed()
-
-
-def cases(anywhere, in_a_module, in_a_script):
-    places = {"a.py": anywhere | in_a_module, "pipeline.py": anywhere | in_a_script}
-    return [
-        pytest.param(file, text, id=f"{name} in {file}")
-        for file, table in places.items()
-        for name, text in table.items()
-    ]
-
-
-def before_and_after(file, text):
-    """The two are in different folders, so each harmless edit is also a move."""
-    for side in (1, 2):
-        version = re.sub("«(.*?)\\|(.*?)»", f"\\{side}", textwrap.dedent(text), flags=re.DOTALL)
-        pieces = [file, *re.split(r"^# (\S+\.\w+)$", version, flags=re.MULTILINE)]
-        yield fingerprint(f"version{side}", dict(zip(pieces[::2], pieces[1::2], strict=True)))
-
-
-@pytest.mark.parametrize(("file", "text"), cases(MATTER_ANYWHERE, MATTER_IN_A_MODULE, {}))
+@pytest.mark.parametrize(("file", "text"), cases(MATTER_ANYWHERE, MATTER_IN_A_MODULE, {}, MATTER_UNSEEN))
 def test_an_edit_that_matters_changes_the_fingerprint_and_a_part(file, text):
     before, after = before_and_after(file, text)
     assert before.digest != after.digest
     assert before.parts != after.parts
-
-
-@pytest.mark.parametrize(("file", "text"), cases(HARMLESS_ANYWHERE, HARMLESS_IN_A_MODULE, HARMLESS_IN_A_SCRIPT))
-def test_a_harmless_edit_changes_nothing(file, text):
-    before, after = before_and_after(file, text)
-    assert before.parts == after.parts
-    assert before.digest == after.digest
