@@ -1,4 +1,4 @@
-"""Edits that must change a fingerprint. Each case is written once, as `support.fingerprints.before_and_after` describes."""
+"""Edits that must change a fingerprint. `before_and_after` explains how a case is written."""
 
 import pytest
 
