@@ -11,7 +11,8 @@ from support import sites
 def folder(system, _testbeds, _own_folder, tmp_path, monkeypatch):
     made = sites.set_up(system, tmp_path, monkeypatch)
     yield made
-    shutil.rmtree(made, ignore_errors=True)
+    if not made.is_relative_to(tmp_path):
+        shutil.rmtree(made, ignore_errors=True)
 
 
 @pytest.fixture

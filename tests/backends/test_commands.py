@@ -15,7 +15,7 @@ from teamster.backends.base import NoAnswer
 from teamster.backends.commands import Commands
 from teamster.model.errors import ConfigError
 
-from support import shim, wait_until, write
+from support import shim, teamster, wait_until, write
 from support.sites import Jobs
 
 AWKWARD = ["a b", "$HOME", "it's", '"', "`id`", "x\ny", "é", "*", ""]
@@ -40,7 +40,7 @@ def ssh(tmp_path_factory):
         PasswordAuthentication no
         PermitUserRC no
         Banner {write(folder / "banner", "Project 4711: 83% used")}
-        SetEnv HOME={folder} SQUEUE_PARTITION=gpu SLURM_CONF={os.devnull}
+        SetEnv HOME={folder} SQUEUE_PARTITION=gpu SLURM_CONF={os.devnull} SGE_ROOT={folder}/none
     """
     known = write(folder / "known", f"[127.0.0.1]:{port} {(folder / 'host.pub').read_text()}")
     if os.geteuid() == 0:
@@ -85,6 +85,18 @@ def test_a_prefix_that_runs_nothing_is_no_empty_answer(ssh):
     for via in (["true"], [*ssh.split()[:1], "-n", *ssh.split()[1:]]):
         with pytest.raises(NoAnswer, match="did not get to run squeue"):
             Commands({}, via, timeout=120).run("squeue")
+
+
+def test_a_connection_that_breaks_off_is_no_refusal():
+    with pytest.raises(NoAnswer, match="broke off"):
+        Commands({}, ["env"], timeout=120).run("sh", "-c", "echo half; kill -9 $PPID")
+
+
+@pytest.mark.slurm
+def test_init_and_doctor_work_through_ssh(ssh, slurm):
+    teamster("init", "--submit-via", f"{ssh} env SLURM_CONF={os.environ['SLURM_CONF']}")
+    assert "All is well" in teamster("doctor", "cpu").stdout
+    assert slurm.calls() == []
 
 
 def test_a_hung_command_is_ended_with_its_children(tmp_path):

@@ -2,7 +2,7 @@
 
 import re
 
-from teamster.backends.commands import Commands, Reply
+from teamster.backends.commands import Reply
 
 from support import ROOT
 
@@ -23,16 +23,13 @@ def says(out="", err="", status=0):
     return Reply("command", status, out, err)
 
 
-class Replay(Commands):
+class Replay:
     """Answers each command with the reply whose key starts its line. Any other is one that the site forbids."""
 
-    user = "alice"
-
     def __init__(self, backend, replies):
-        super().__init__({}, (), 60)
         self.replies, self.calls = replies, []
         backend.commands.run = self.run
-        vars(backend.commands)["user"] = self.user
+        backend.commands.user = "alice"
 
     def run(self, *words, **options):
         self.calls.append(line := " ".join(words))

@@ -39,6 +39,11 @@ class Directive(NamedTuple):
     """Whether it sends the job's output to `log_file`. Failing such a one, the script does."""
 
 
+def directive(option: str, value: object = "", essential: bool = False) -> Directive:
+    """One in the style of qsub."""
+    return Directive(option, f"{option} {value}".strip(), essential)
+
+
 def mebibytes(size: float, shares: int = 1) -> int:
     """Rounded up, so never 0, which means all memory to Slurm."""
     return math.ceil(size / shares / MIB)

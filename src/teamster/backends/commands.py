@@ -41,6 +41,7 @@ _KEPT = (
 )
 _SIGNS_OF_A_JOB = ("SLURM_JOB_ID", "PBS_JOBID", "SGE_TASK_ID", "LSB_JOBID", "_CONDOR_JOB_AD")
 _BEGIN = "teamster: the command begins"
+_END = "teamster: the command has ended"
 _LONGEST_QUOTE = 2000
 
 
@@ -142,6 +143,9 @@ class Commands:
         _, began, out = reply.out.partition(f"{_BEGIN}\n")
         if not began:
             raise NoAnswer(f"submit_via = {shlex.join(self.via)!r} did not get to run {name}: {reply.words}")
+        out, ended, _ = out.rpartition(_END)
+        if not ended:
+            raise NoAnswer(f"submit_via = {shlex.join(self.via)!r} broke off while {name} ran: {reply.words}")
         reply = Reply(name, reply.status, out, reply.err.rpartition(f"{_BEGIN}\n")[2])
         if reply.status == 127:
             raise NotInstalled(
@@ -171,7 +175,8 @@ def _remote_script(
             *(f"export {name}={shlex.quote(value)}" for name, value in env.items()),
             f"cd {shlex.quote(str(folder))} || exit" if folder else "",
             f"echo {_BEGIN}; echo {_BEGIN} >&2",
-            f"exec {shlex.join(command)} <{shlex.quote(str(stdin or os.devnull))}",
+            f"(exec {shlex.join(command)}) <{shlex.quote(str(stdin or os.devnull))}",
+            f"status=$?; echo {_END}; exit $status",
             "} </dev/null\n",
         ]
     )
@@ -190,7 +195,10 @@ def _run(
                 command, stdin=stdin, stdout=out, stderr=err, cwd=folder, env=env, start_new_session=True
             )
         except OSError as error:
-            if isinstance(error, FileNotFoundError | PermissionError) and error.filename == command[0]:
+            if (
+                isinstance(error, FileNotFoundError | NotADirectoryError | PermissionError)
+                and error.filename == command[0]
+            ):
                 raise NotInstalled(
                     f"{command[0]} cannot be run ({error.strerror}). Run Teamster where the batch system's commands "
                     'are on PATH, give their paths in [site] commands, or set submit_via = "ssh HOST"'

@@ -12,6 +12,7 @@ from teamster.backends.base import JobRequest, JobStatus, Verdict
 from teamster.backends.batch import (
     BatchBackend,
     Directive,
+    directive,
     find_tag,
     flags,
     in_calls,
@@ -91,9 +92,6 @@ class Lsf(BatchBackend):
         return super().job_name(request) + (f"[1-{request.count}]" if request.count > 1 else "")
 
     def directives(self, request: JobRequest) -> Iterator[Directive]:
-        def directive(option: str, value: object = "", essential: bool = False) -> Directive:
-            return Directive(option, f"{option} {value}".strip(), essential)
-
         yield directive("-J", f'"{self.job_name(request)}"', essential=True)
         if request.queue:
             names = " ".join(plain_word(name, "queue") for name in request.queue.split())

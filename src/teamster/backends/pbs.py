@@ -15,6 +15,7 @@ from teamster.backends.batch import (
     BatchBackend,
     Directive,
     clock,
+    directive,
     find_tag,
     flags,
     in_calls,
@@ -101,9 +102,6 @@ class Pbs(BatchBackend):
         return {"dialect": "torque" if self.torque else "pro"}
 
     def directives(self, request: JobRequest) -> Iterator[Directive]:
-        def directive(option: str, value: object = "", essential: bool = False) -> Directive:
-            return Directive(option, f"{option} {value}".strip(), essential)
-
         yield directive("-N", self.job_name(request), essential=True)
         yield directive("-S", "/bin/bash", essential=True)
         if request.count > 1:

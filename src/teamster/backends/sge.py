@@ -15,6 +15,7 @@ from teamster.backends.batch import (
     BatchBackend,
     Directive,
     clock,
+    directive,
     find_tag,
     flags,
     in_calls,
@@ -34,7 +35,7 @@ from teamster.model.units import MIB
 _LAUNCHER = "qrsh -inherit -nostdin {host}"
 _SHORTCUTS = {"mf": "mem_free", "vf": "virtual_free"}
 _ADDRESS_SPACE_LIMITS = {"h_vmem", "s_vmem", "h_data"}
-_ADDRESS_SPACE_OVERHEAD = 1024 * MIB
+_ADDRESS_SPACE_OVERHEAD = 512 * MIB
 _REASONS_LAST = 30.0  # seconds: reasons take a second command, which is not worth running at every poll
 _FAILURES: dict[int, Cause] = {
     19: "node",
@@ -99,9 +100,6 @@ class GridEngine(BatchBackend):
         return name if name[0].isalpha() else f"_{name}"
 
     def directives(self, request: JobRequest) -> Iterator[Directive]:
-        def directive(option: str, value: object = "", essential: bool = False) -> Directive:
-            return Directive(option, f"{option} {value}".strip(), essential)
-
         def resource(name: str, value: object) -> Directive:
             return Directive(f"-l {name}", f"-l {name}={value}")
 

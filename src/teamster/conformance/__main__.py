@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+import textwrap
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -38,7 +39,8 @@ def main(names: Sequence[str]) -> bool:
         try:
             CHECKS[name][0](bench) if name in CHECKS else _expect_empty(bench, run.key)
         except Exception as error:
-            print(f"FAILED  {name}: {type(error).__name__}: {error}\n", end="", flush=True)
+            waits = textwrap.indent(cluster.why(), " " * 8)
+            print(f"FAILED  {name}: {type(error).__name__}: {error}\n{waits}\n", end="", flush=True)
             return False
         print(f"ok      {name}\n", end="", flush=True)
         return True

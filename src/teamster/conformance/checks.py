@@ -109,7 +109,7 @@ def memory(bench: Bench) -> None:
 
 
 def walltime(bench: Bench) -> None:
-    bench.variant("short", memory=bench.pools["cpu"].memory, walltime="1m")
+    bench.variant("short", memory=bench.pools["cpu"].memory, walltime="45s")
     _expect_death(bench.cluster.using(pool="short").submit(time.sleep, 2 * PATIENCE), "walltime")
 
 
