@@ -6,7 +6,7 @@ import pandas
 import pytest
 
 import teamster as tm
-from teamster.pipeline import sources
+from teamster.pipeline import targets
 
 from support import write
 from support.pipelines import Bench, run
@@ -181,7 +181,9 @@ def test_a_value_without_elements_fails_the_target_that_branches_over_it():
     assert list(raised.value.failures) == ["each"]
 
 
-@pytest.mark.parametrize("elements", ["abc", 3, {1, 2}, tm.File("a"), pandas.DataFrame({"a": [1]}), numpy.array(1)])
+@pytest.mark.parametrize(
+    "elements", ["abc", range(10**12), 3, {1, 2}, tm.File("a"), pandas.DataFrame({"a": [1]}), numpy.array(1)]
+)
 def test_what_has_no_clear_elements_is_refused(elements):
     with pytest.raises(tm.ConfigError, match=r"tm\.each: "):
         tm.each(elements)
@@ -212,7 +214,7 @@ def test_a_branch_that_changes_a_shared_argument_does_not_change_it_for_the_next
 def test_too_many_combinations_are_refused_before_they_are_made():
     pipeline = tm.Pipeline()
     pipeline.add("grid", together, *(tm.cross(range(1000)) for _ in range(4)))
-    with pytest.raises(tm.PipelineFailed, match=f"{sources.MOST_BRANCHES:,}"):
+    with pytest.raises(tm.PipelineFailed, match=f"{targets.MOST_BRANCHES:,}"):
         run(pipeline)
 
 

@@ -325,6 +325,23 @@ def test_a_large_json_value_is_a_plain_json_file():
     assert [len(json.loads(file.read_bytes())) for file in files_in(layout_of(pipeline).values)] == [300_000]
 
 
+REFERENCE = tm.File("reference")
+
+
+class Model:
+    def predict(self):
+        return REFERENCE.read_text()
+
+
+def test_a_file_that_a_results_class_reads_matters_to_those_who_use_the_result():
+    pipeline = tm.Pipeline()
+    pipeline.add("prediction", lambda model: model.predict(), pipeline.add("model", Model))
+    for text in ("old", "new"):
+        write("reference", text)
+        run(pipeline)
+        assert pipeline.read("prediction") == text
+
+
 @dataclass
 class Holder:
     inside: object

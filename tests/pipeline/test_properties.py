@@ -6,6 +6,7 @@ import tempfile
 from contextlib import chdir, suppress
 from pathlib import Path
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -111,6 +112,12 @@ def take(action, first, second, graph, seed):
             run(define(graph), seed=seed, before_call=interrupt)
     else:
         run(define(graph), seed=seed)
+
+
+@pytest.fixture(autouse=True)
+def _no_lag(monkeypatch):
+    """An output that is deleted just after a killed run would be waited for."""
+    monkeypatch.setenv("TEAMSTER_FILE_LAG", "0s")
 
 
 @settings(max_examples=60)

@@ -86,6 +86,20 @@ def test_clean_keeps_what_the_pipeline_has_gone_back_to_and_what_a_killed_run_bu
     assert run(define(3)) == ["count", "made[n2]"]
 
 
+def test_clean_keeps_the_checkpoints_of_a_target_whose_inputs_are_not_known_yet():
+    def train(_):
+        write(tm.context().directory / "checkpoint", "three days")
+        raise RuntimeError
+
+    pipeline = tm.Pipeline()
+    pipeline.add("train", train, pipeline.add("data", int).using(rerun="always"))
+    with pytest.raises(tm.PipelineFailed):
+        run(pipeline)
+    layout_of(pipeline).index.unlink()
+    clean(pipeline)
+    assert len(files_in(layout_of(pipeline).work)) == 1
+
+
 def test_clean_frees_removed_targets_but_not_those_of_another_file(tmp_path):
     first, second = define(), tm.Pipeline()
     second.add("other", str, 1)

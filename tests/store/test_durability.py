@@ -46,6 +46,22 @@ def test_what_jobs_stored_is_taken_in_after_their_driver_died(calls):
     assert_whole(pipeline)
 
 
+def test_a_reader_finds_a_target_that_jobs_finished_after_their_driver_died():
+    def finish_and_die(bench):
+        if bench.ran:
+            bench.before_call = None
+            while bench.waiting:
+                bench.run_one()
+            raise Killed
+
+    run(define([1]))
+    with pytest.raises(Killed):
+        run(define(), before_call=finish_and_die)
+    assert tm.read("blobs") == [blob(size) for size in SIZES]
+    run(define([1]))
+    assert tm.read("blobs") == [blob(1)]
+
+
 def test_a_torn_last_record_costs_one_task():
     killed_after(4)
     layout = layout_of(pipeline := define())

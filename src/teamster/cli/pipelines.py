@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from teamster.cli.app import DEFAULT_FILE, EXIT_FAILED, AsJson, BackendName, PipelineFile, app
-from teamster.model.errors import ConfigError, TeamsterError
+from teamster.cli.app import DEFAULT_FILE, EXIT_FAILED, AsJson, BackendName, PipelineFile, app, complete_name
+from teamster.model.errors import ConfigError, PipelineFailed, TeamsterError
 from teamster.model.units import counted, format_memory
 
 if TYPE_CHECKING:
@@ -17,13 +17,16 @@ if TYPE_CHECKING:
     from teamster.pipeline.upkeep import Cleaning
     from teamster.store.layout import Layout
 
-Name = Annotated[str, typer.Argument(metavar="NAME", help="A target, or a branch such as 'align[S017]'.")]
-Names = Annotated[list[str], typer.Argument(metavar="NAME...", help="Targets, or branches such as 'align[S017]'.")]
+_HELP = "A target, or a branch such as 'align[S017]'."
+Name = Annotated[str, typer.Argument(metavar="NAME", help=_HELP, autocompletion=complete_name)]
+Names = Annotated[list[str], typer.Argument(metavar="NAME...", help=_HELP, autocompletion=complete_name)]
 
 
 @app.command()
 def run(
-    targets: Annotated[list[str] | None, typer.Argument(metavar="[TARGET]...", help="All, unless named.")] = None,
+    targets: Annotated[
+        list[str] | None, typer.Argument(metavar="[TARGET]...", help="All, unless named.", autocompletion=complete_name)
+    ] = None,
     file: PipelineFile = DEFAULT_FILE,
     backend: BackendName = None,
     errors: Annotated[
@@ -50,10 +53,17 @@ def run(
         from teamster.pipeline.survey import survey
 
         _show_survey(survey(pipeline, targets or (), config), as_json)
-    else:
-        from teamster.pipeline.run import run_pipeline
+        return
+    from teamster.pipeline.progress import traceback_of
+    from teamster.pipeline.run import run_pipeline
 
+    try:
         run_pipeline(pipeline, targets or (), config, errors=errors, quiet=quiet)
+    except PipelineFailed as failed:
+        name, error = next(iter(failed.failures.items()))
+        if trace := traceback_of(error):
+            print(f"In `{name}`:\n{trace}", file=sys.stderr)
+        raise
 
 
 def _show_survey(targets: "list[Explanation]", as_json: bool) -> None:
@@ -143,13 +153,14 @@ def clean(
     as_json: AsJson = False,
 ) -> None:
     """Free the results of earlier code and arguments, and the folders of old runs."""
+    from teamster.model.config import load_config
     from teamster.pipeline import upkeep
-    from teamster.pipeline.definition import find_store
     from teamster.pipeline.loading import load_pipeline
+    from teamster.store.layout import Layout
 
     # A notebook's project has no file to load.
     pipeline = load_pipeline(file) if file.exists() or file != DEFAULT_FILE else None
-    layout = find_store([pipeline._root]) if pipeline else _store_of(file)
+    layout = Layout.under((pipeline._config() if pipeline else load_config(Path.cwd())).directory)
     delete = yes and not dry_run
     cleaning = upkeep.clean(layout, pipeline, delete)
     if as_json:

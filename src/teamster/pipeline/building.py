@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import chdir
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import IO, Any, NamedTuple
 
 from msgspec import msgpack
@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from teamster.model.errors import TeamsterError
 from teamster.model.units import format_time
 from teamster.pipeline.calls import Call, Order, decode_call, decode_order
-from teamster.pipeline.digests import digest_of, id_of, labels_of_elements, labels_of_keys
+from teamster.pipeline.digests import combine, digest_of, id_of, labels_of_elements, labels_of_keys
 from teamster.pipeline.seeds import Seeded
 from teamster.pipeline.targets import refusal_to_branch
 from teamster.store.lag import LAG_VARIABLE, wait_for
@@ -28,7 +28,8 @@ from teamster.store.shelf import Loader, Spill, Writer
 from teamster.store.tracking import Sight, look_at, path_of, shown_as, stamp_at, track
 from teamster.values.files import File
 from teamster.values.formats import NAMED_FORMATS, PICKLE, Format
-from teamster.worker.context import slot_name
+from teamster.worker.context import context, slot_name
+from teamster.worker.shell import mpi
 
 _MOST_WARNINGS = 10
 _LOSSLESS = (PICKLE, "npy")
@@ -79,7 +80,8 @@ class Builder:
         changed = [file for file in files if self._await_input(file) is Sight.CHANGED]
         # Each call loads its own copy, so that one that changes an argument does not change it for the next.
         args, kwargs = order.arguments.load(self.loader, call.elements)
-        with warnings.catch_warnings(record=True) as caught, Seeded(call.seed) as seeded:
+        seed = (call.seed + context().rank) % 2**32 if call.in_gang else call.seed
+        with warnings.catch_warnings(record=True) as caught, Seeded(seed) as seeded:
             start = time.perf_counter()
             try:
                 value = self.function(*args, **kwargs)
@@ -104,10 +106,13 @@ class Builder:
                 used_seed=outcome.used_seed,
                 sources=tuple([(file.path, file.digest) for file in call.files]),
                 warnings=outcome.warnings,
-                elements=keeper.take_apart(as_read) if order.split else None,
+                elements=keeper.take_apart(as_read) if order.split and not call.in_gang else None,
                 spoiled=outcome.spoiled,
             )
-            return keeper.record(order.target, result)
+            encoded = encode(result)
+            if not (order.by_driver or call.in_gang):
+                writer.record(order.target, encoded)
+            return encoded
 
     def split(self, encoded_result: bytes, by_driver: bool) -> bytes:
         """Add the elements to a result that was built before anything branched over it."""
@@ -173,12 +178,6 @@ class _Keeper:
         labels = labels_of_elements(parts, self._project) if keys is None else labels_of_keys(keys, self._project)
         return Elements(values, ids, _optional_tuple(labels), None if keys is None else self._project.dumps(keys))
 
-    def record(self, target: str, result: Result) -> bytes:
-        encoded = encode(result)
-        if self._writer:
-            self._writer.record(target, encoded)
-        return encoded
-
     def _describe(self, value: object) -> tuple[bytes, tuple[TrackedFile, ...], tuple[str, ...]]:
         files: dict[bytes, TrackedFile] = {}
         names: set[str] = set()
@@ -233,6 +232,29 @@ class _Unclosable(io.BytesIO):
 
 def _optional_tuple(labels: Iterable[str] | None) -> tuple[str, ...] | None:
     return None if labels is None else tuple(labels)
+
+
+def speaks_for_all_ranks(function: object) -> bool:
+    """`tm.mpi` runs one program for the whole gang, from rank 0."""
+    while isinstance(function, partial):
+        function = function.func
+    return function is mpi
+
+
+def join_ranks(results: list[Result]) -> Result:
+    """One result, whose value is the list of what each rank returned. No value has to be loaded for it."""
+    parts = tuple([result.value for result in results])
+    files = {file.path: file for part in parts for file in part.files}
+    names = {name for part in parts for name in part.names}
+    digest = combine("ranks", [part.digest for part in parts])
+    return replace(
+        results[0],
+        value=Value(digest, files=tuple(files.values()), names=tuple(sorted(names)), ranks=parts),
+        seconds=max(result.seconds for result in results),
+        used_seed=any(result.used_seed for result in results),
+        warnings=tuple(dict.fromkeys(text for result in results for text in result.warnings))[:_MOST_WARNINGS],
+        spoiled=max(result.spoiled for result in results),
+    )
 
 
 def hash_file(project: Project, path: bytes) -> bytes:

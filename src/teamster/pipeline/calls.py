@@ -56,6 +56,8 @@ class Call(Struct, array_like=True, gc=False):
     seed: int
     elements: dict[int, Supply]
     files: list[TrackedFile]
+    in_gang: bool = False
+    """Then each rank stores only its value, and the driver records them once all have succeeded."""
     order: Order | None = None
 
 

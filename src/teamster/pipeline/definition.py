@@ -15,7 +15,6 @@ from teamster.model.config import Config, load_config
 from teamster.model.errors import ConfigError
 from teamster.pipeline.targets import Target, check_call, check_errors, check_settings
 from teamster.store.layout import Layout
-from teamster.store.pickling import classes_in
 from teamster.store.reading import read_stored, split_name
 from teamster.store.records import StoreError
 from teamster.values.project import is_project_file
@@ -100,7 +99,7 @@ class Pipeline:
     def read(self, name: str | Target) -> Any:
         """The value of a target or branch, as the last run left it."""
         self._target(split_name(_name_of(name))[0])
-        return read_stored(Layout.under(self._config().directory), _name_of(name), classes_in(self._namespace))
+        return read_stored(Layout.under(self._config().directory), _name_of(name), self._namespace)
 
     def __getitem__(self, name: str) -> Target:
         return self._target(name)
@@ -166,7 +165,7 @@ def read(name: str | Target, root: str | os.PathLike[str] | None = None) -> Any:
         layout = find_store([*beside, Path.cwd(), *Path.cwd().parents])
     else:
         layout = find_store([Path(root).expanduser()])
-    return read_stored(layout, _name_of(name), classes_in(script))
+    return read_stored(layout, _name_of(name), script)
 
 
 def find_store(folders: list[Path]) -> Layout:

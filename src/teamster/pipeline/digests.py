@@ -12,6 +12,7 @@ from teamster.store.pickling import Project
 from teamster.store.records import BRANCH_SIZE, encode, storable
 from teamster.values.files import File
 from teamster.values.hashing import Hasher, Parts, hash_value
+from teamster.values.names import SCRIPT
 
 _ATOMS = frozenset({int, float, bool, str, type(None)})
 _LONGEST_LABEL = 500
@@ -33,12 +34,12 @@ def digest_of(
     if type(value) in _ATOMS:
         return hash_value(value, project.root)
     hasher = _Hasher(project.root, on_file, on_code, on_name)
-    hasher.on_file, hasher.holes = on_file, [] if holes is None else holes
+    hasher.home, hasher.holes = project.home, [] if holes is None else holes
     return hasher.digest(value)
 
 
 class _Hasher(Hasher):
-    on_file: Callable[[File], bytes] | None
+    home: str | None
     holes: list[Hole]
 
     def parts_of(self, value: Any) -> Parts:
@@ -46,7 +47,12 @@ class _Hasher(Hasher):
             self.holes.append(value)
             return Parts("hole", ())
         if isinstance(value, File) and (rest := inside_work_folder(str(value.path))) is not None:
-            return Parts("output", (rest, self.on_file(value).hex() if self.on_file else ""))
+            return Parts("output", (rest, self._on_file(value).hex() if self._on_file else ""))
+        if self.home and not self._on_code and isinstance(value, type) and value.__module__ == self.home:
+            name = f"{SCRIPT}:{value.__qualname__}"  # as when the pipeline's file is run instead of imported
+            if self._on_name:
+                self._on_name(name)
+            return Parts("name", [name])
         return super().parts_of(value)
 
 

@@ -70,6 +70,7 @@ class Dispatcher:
                 resources = ticket.asked
             else:
                 self._reporter.say(node.name, head_start(name, ticket.asked, resources))
+        call.in_gang = resources.ranks is not None
         # A call that replaces a result must not be mistaken for the one that made it.
         replaced = node.results.get(key)
         durable = combine(key, replaced and replaced.built).hex()
@@ -124,6 +125,8 @@ class Dispatcher:
         orders = Orders(node, split=node.name in self._branched_over and not node.branched)
         requests = Requests(node, self._driver.config.defaults)
         builder = self._builder(node)
+        if b"" not in node.keys:
+            self._session.store.set_intent(node.name, node.as_it_stands())
         if node.branched or node.functions:
             own = replace(builder, order=encode(orders.order) if node.branched else b"", companions=node.functions)
             return _Plan(node, orders, requests, self._driver.prepare(own))
@@ -136,7 +139,7 @@ class Dispatcher:
         assert function is not None
         if (id(function), format) not in self._builders:
             try:
-                project = Project(session.project.root, classes_reached_by((function, format)))
+                project = Project(session.project.root, classes_reached_by((function, format)), session.project.home)
             except Exception as error:
                 raise TeamsterError(
                     f"{name_of(function)}() cannot be sent to a job: {error}. Make what it uses inside the function"

@@ -7,11 +7,20 @@ from msgspec.structs import replace
 from teamster.store.index import Store
 from teamster.store.pickling import Project
 from teamster.store.records import TrackedFile
-from teamster.store.tracking import QUICK_TO_HASH, Sight, how_it_differs, stamp_at, track
+from teamster.store.tracking import QUICK_TO_HASH, Sight, how_it_differs, shown_as, stamp_at, track
 from teamster.values.files import Stamp
 
 LARGEST_ON_DRIVER = 128 * 2**20
 MOST_ON_DRIVER = 2 * 2**30
+
+
+class Postponed(Exception):
+    """A worker has to do something before this can be decided. The message says what."""
+
+
+class Unhashed(Postponed):
+    def __init__(self, path: bytes) -> None:
+        super().__init__(f"{shown_as(path)} may have changed; it is large, so a job will have to hash it")
 
 
 class FileCache:

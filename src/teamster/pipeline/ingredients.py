@@ -2,15 +2,12 @@
 
 from teamster.pipeline.calls import Hole
 from teamster.pipeline.digests import digest_of
+from teamster.pipeline.file_cache import Unhashed
 from teamster.pipeline.session import Session
 from teamster.store.records import TrackedFile
-from teamster.store.tracking import path_of, shown_as
+from teamster.store.tracking import path_of
 from teamster.values.files import File
 from teamster.values.names import is_script
-
-
-class Postponed(Exception):
-    """A worker has to hash a file or take a value apart first. The message says which."""
 
 
 class Ingredients:
@@ -42,7 +39,7 @@ class Ingredients:
 
     def check_complete(self) -> None:
         if self.unhashed:
-            raise Postponed(unhashed_reason(self.unhashed[0]))
+            raise Unhashed(self.unhashed[0])
 
     def _on_file(self, file: File) -> bytes:
         self.files.append(self._tracked(file))
@@ -53,7 +50,3 @@ class Ingredients:
         if (found := self._session.files.current(path)) is None:
             self.unhashed.append(path)
         return found or TrackedFile(path)
-
-
-def unhashed_reason(path: bytes) -> str:
-    return f"{shown_as(path)} may have changed; it is large, so a job will have to hash it"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import deque
 from functools import cached_property
 
@@ -147,17 +146,19 @@ class Node:
 
     def manifest(self) -> Manifest | None:
         """None if the last one says more."""
-        session, last = self.session, self.last_manifest
-        root = os.fsencode(os.path.relpath(session.project.root, session.store.layout.path))
-        file = os.fsencode(session.pipeline._file.name) if session.pipeline._file else b""
+        last = self.last_manifest
         if self.verdict is State.FAILED:
             keys, states = (last.keys, last.states) if last else ([], b"")
-            return Manifest(root, file, keys, states, failure=describe_error(self.errors[0]))
+            return Manifest(*self.session.origin, keys, states, failure=describe_error(self.errors[0]))
         progressed = self.built or self.errors or (last is None and State.DONE in self.states)
         if not self.opened or not (progressed or (self.finished and self.usable)):
             return None
-        shape = self.shape or Shape([])
+        return self.as_it_stands()
+
+    def as_it_stands(self) -> Manifest:
+        session, shape = self.session, self.shape or Shape([])
         errors = {position: describe_error(self.errors[position]) for position in list(self.errors)[:_MOST_ERRORS_KEPT]}
         labels = None if shape.labels is None else list(shape.labels)
         dict_keys = None if shape.keys is None else session.project.dumps(shape.keys)
-        return Manifest(root, file, self.keys, bytes(self.states), self.branched, labels, dict_keys, errors or None)
+        states = bytes(self.states)
+        return Manifest(*session.origin, self.keys, states, self.branched, labels, dict_keys, errors or None)

@@ -6,12 +6,13 @@ import time
 
 from teamster.model.errors import ConfigError, TeamsterError
 from teamster.pipeline.calls import Hole
-from teamster.pipeline.digests import combine
-from teamster.pipeline.ingredients import Ingredients, Postponed
+from teamster.pipeline.digests import combine, id_of
+from teamster.pipeline.file_cache import Postponed
+from teamster.pipeline.ingredients import Ingredients
 from teamster.pipeline.node import Node
 from teamster.pipeline.sources import Source, Split, Stream, Written, shape_of
 from teamster.pipeline.targets import Target
-from teamster.store.records import Recipe, Result, TrackedFile, Value, storable
+from teamster.store.records import Elements, Recipe, Result, TrackedFile, Value, storable
 from teamster.store.tracking import shown_as
 from teamster.values.files import File
 from teamster.values.hashing import UnhashableValue
@@ -118,6 +119,10 @@ def _source(node: Node, argument: str, hole: Hole, nodes: dict[str, Node], found
         node.untracked += [sentence for sentence in own.untracked if sentence not in node.untracked]
     elif upstream.branched:
         source = Stream(upstream, session)
+    elif ranks := upstream.result_at(0).value.ranks:
+        source = Split(
+            upstream, session, Elements(ranks, tuple([id_of(n, session.project) for n in range(len(ranks))]))
+        )
     elif (elements := upstream.result_at(0).elements) is None:
         if isinstance(error := session.splits.setdefault(upstream.keys[0], upstream), BaseException):
             raise error

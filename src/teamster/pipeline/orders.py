@@ -50,6 +50,8 @@ class Orders:
 
     def carried(self, value: Value) -> Value:
         """With its bytes in it."""
+        if value.ranks:
+            return replace(value, ranks=tuple(map(self.carried, value.ranks)))
         return value if value.place is None else replace(value, data=self._session.loader.bytes_of(value), place=None)
 
     def _present(self, files: Sequence[TrackedFile]) -> list[TrackedFile]:

@@ -1,9 +1,11 @@
 """What a run tells the journal, and what it says when it has failed."""
 
+import re
 import shlex
 import traceback
 from collections import Counter
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Literal
 
 from teamster.journal.events import Notice, TargetFailed, TargetProgress, TargetsPlanned
@@ -12,11 +14,13 @@ from teamster.model.errors import NoPoolFits, PipelineFailed, TaskDied
 from teamster.model.units import counted
 from teamster.pipeline.node import Node, describe_error
 from teamster.store.records import State, storable
+from teamster.values.wire import RemoteTraceback
 
 _MOST_NOTICES = 5
 _MOST_FAILURE_EVENTS = 200
 _MOST_LISTED = 10
 _LONGEST_TRACEBACK = 20_000
+_OWN_FRAME = re.compile(rf'^  File "{re.escape(str(Path(__file__).parents[1]))}/.*\n(?:    .*\n)*', re.MULTILINE)
 
 
 class Unplaceable(NoPoolFits, PipelineFailed):
@@ -76,8 +80,12 @@ class Reporter:
 
 
 def traceback_of(error: BaseException) -> str:
-    lines = "".join(traceback.format_exception(error)).splitlines()
-    text = "\n".join(storable(line) for line in lines)
+    """Without the frames that lead to the user's code. Empty if that leaves none."""
+    remote = error.__cause__ if isinstance(error.__cause__, RemoteTraceback) else None
+    whole = str(remote).partition("\n\n")[2] if remote else "".join(traceback.format_exception(error))
+    text = _OWN_FRAME.sub("", "\n".join(storable(line) for line in whole.splitlines()))
+    if '\n  File "' not in text:
+        return ""
     return text if len(text) <= _LONGEST_TRACEBACK else f"...{text[-_LONGEST_TRACEBACK:]}"
 
 

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import functools
+import gc
 import os
 import queue
 import time
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
-
-from msgspec import msgpack
-from msgspec.structs import replace
 
 from teamster.model.config import Config
 from teamster.model.errors import ConfigError, TeamsterError
 from teamster.model.units import format_time
 from teamster.pipeline.dispatch import Dispatcher
 from teamster.pipeline.ingredients import Ingredients
+from teamster.pipeline.intake import Intake
 from teamster.pipeline.node import Node
 from teamster.pipeline.opening import CODE, own_parts
 from teamster.pipeline.progress import Reporter, failure_of
@@ -27,11 +27,10 @@ from teamster.pipeline.targets import Target
 from teamster.pipeline.walk import Walk
 from teamster.store.compaction import close_run
 from teamster.store.index import Store
-from teamster.store.lag import LAG_VARIABLE, lag_left, refresh, wait_for
+from teamster.store.lag import LAG_VARIABLE, refresh
 from teamster.store.layout import Layout
-from teamster.store.records import Result, State, StoreError, encode, recipe_of
-from teamster.store.shelf import DamagedValue, Writer
-from teamster.store.tracking import Sight, shown_as
+from teamster.store.records import Result, State, StoreError, recipe_of
+from teamster.store.shelf import DamagedValue
 
 if TYPE_CHECKING:
     from teamster.pipeline.definition import Pipeline
@@ -44,8 +43,6 @@ _ALWAYS_IN_FLIGHT = 500
 """So many branches of each target are submitted whatever the others have, since they may wait for other pools."""
 _REST_BETWEEN_WALKS = 5
 """As a multiple of the time that a walk takes."""
-
-_decode_result = msgpack.Decoder(Result).decode
 
 
 def run_pipeline(
@@ -74,13 +71,25 @@ def run_on(
 ) -> None:
     run = Run(Session(pipeline, driver.config, store, errors), targets, driver)
     try:
-        run.to_the_end()
+        with _rare_collections():
+            run.to_the_end()
     except (Exception, KeyboardInterrupt, SystemExit):
         # A cluster of the run's own is about to be closed, which ends its calls or keeps them as it should.
         run.abandon(abort=borrowed and not driver.config.keep)
         raise
     if run.failures:
         raise failure_of(run.walk.nodes.values(), run.failures) from next(iter(run.failures.values()))
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Each full collection reads every table of branches, so at the usual rate a run's time would be quadratic."""
+    usual = gc.get_threshold()
+    gc.set_threshold(usual[0] and max(usual[0], 50_000), *usual[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 class Run:
@@ -92,6 +101,7 @@ class Run:
         self._targets = targets
         self._reporter = Reporter(driver.journal)
         self._dispatcher = Dispatcher(session, driver, self._reporter)
+        self._intake = Intake(session, self._reporter)
         self.walk = Walk(session, targets)
         self.failures: dict[str, BaseException] = {}
         self._inbox: queue.SimpleQueue[tuple[Callable[[Any, Any], None], Any, Any]] = queue.SimpleQueue()
@@ -99,16 +109,13 @@ class Run:
         self._unseen: list[tuple[Ticket, Result, float]] = []
         """Results whose files do not show here yet, each with its deadline."""
         self._stopping = False
-        self._repaired: set[bytes] = set()
-        self._victims: set[tuple[bytes, bytes]] = set()
-        self._segments: set[str] = set()
         self._recorded: set[str] = set()
         self._next_tick = self._next_walk = 0.0
 
     def to_the_end(self) -> None:
         session = self._session
         self._reporter.planned(self.walk.nodes.values())
-        self._take_in()
+        self._intake.take_in()
         self._first_steps()
         self._refuse_misfits()
         while True:
@@ -122,7 +129,7 @@ class Run:
             else:
                 break
         self._record_the_rest()
-        close_run(self._store, self._segments)
+        close_run(self._store, self._intake.segments)
 
     def abandon(self, abort: bool) -> None:
         """Keep what has been built. What is still running stores itself, for the next run to take in."""
@@ -132,14 +139,6 @@ class Run:
         with suppress(StoreError):
             self._record_the_rest()
             self._store.flush()
-
-    def _take_in(self) -> None:
-        session = self._session
-        for result in self._store.take_in():
-            for file in result.value.files:
-                if not file.temporary and (patience := lag_left(result.built, session.lag)):
-                    shown = lambda file=file: session.files.see_output(file) is not Sight.BEHIND  # noqa: E731
-                    wait_for(shown, session.project.absolute(file.path), patience)
 
     def _first_steps(self) -> None:
         start = time.monotonic()
@@ -204,7 +203,7 @@ class Run:
     def _start_chores(self) -> None:
         session = self._session
         for path in [path for path in session.files.wanted if path not in self._chores]:
-            self._start_chore(path, self._file_hashed, functools.partial(self._dispatcher.hash, path))
+            self._start_chore(path, session.files.hashed, functools.partial(self._dispatcher.hash, path))
         for key, node in list(session.splits.items()):
             if isinstance(node, Node) and key not in self._chores:
                 self._start_chore(key, self._value_split, functools.partial(self._dispatcher.split, node))
@@ -240,12 +239,12 @@ class Run:
 
     def _listen(self) -> None:
         with suppress(queue.Empty):
-            message = self._inbox.get(timeout=max(0.0, self._next_tick - time.monotonic()))
+            messages = deque([self._inbox.get(timeout=max(0.0, self._next_tick - time.monotonic()))])
+            messages += [self._inbox.get_nowait() for _ in range(self._inbox.qsize())]
             self._session.files.look_again()
-            for _ in range(self._inbox.qsize()):
-                message[0](*message[1:])
-                message = self._inbox.get_nowait()
-            message[0](*message[1:])
+            while messages:
+                then, about, future = messages.popleft()
+                then(about, future)
         if time.monotonic() >= self._next_tick:
             unseen, self._unseen = self._unseen, []
             for ticket, result, deadline in unseen:
@@ -266,35 +265,24 @@ class Run:
         if used is not ticket.asked and (need := need_of(node.branch_at(ticket.position), ticket.asked, used)):
             self._store.note_need(node.name, need)
         try:
-            result = self._keep(node, future.result())
-        except BaseException as error:
-            if error is not future.exception() and not isinstance(error, StoreError):
-                raise
+            if (error := future.exception()) is None:
+                result = self._intake.keep(node, future.result())
+        except StoreError as unstored:
+            error = unstored
+        if error is not None:
             self._retire(ticket)
             return self._branch_failed(ticket, error)
         for warning in result.warnings:
             self._reporter.warned(node.name, node.name_at(ticket.position), warning)
         if result.spoiled:
-            text = f"`{node.name_at(ticket.position)}`: {result.spoiled}, so the next run will build it again"
-            self._reporter.say(node.name, text, "warning")
+            warning = f"{result.spoiled}, so the next run will build it again"
+            self._reporter.warned(node.name, node.name_at(ticket.position), warning)
         self._confirm(ticket, result, time.monotonic() + self._session.lag)
-
-    def _keep(self, node: Node, encoded: bytes) -> Result:
-        result = _decode_result(encoded)
-        if node.options["storage"] == "driver":
-            with Writer(self._store.layout, f"{self._store.token}-driver") as writer:
-                result = writer.move(result, lambda value: None if value.place else value.data)
-                writer.record(node.name, encode(result))
-        for value in result.values():
-            if value.place and value.place.segment.startswith(self._store.token):
-                self._segments.add(value.place.segment)
-        self._store.add(node.name, result)
-        return result
 
     def _confirm(self, ticket: Ticket, result: Result, deadline: float) -> None:
         """A branch is done once this machine sees its files. From then on, a missing one was really deleted."""
         try:
-            unseen = self._first_unseen(ticket, result)
+            unseen = self._intake.first_unseen(ticket.node, ticket.position, result)
             if unseen and time.monotonic() > deadline:
                 raise TeamsterError(
                     f"it wrote {unseen}, which does not show on {os.uname().nodename} even after "
@@ -309,22 +297,9 @@ class Run:
             self._unseen.append((ticket, result, deadline))
             return
         self._retire(ticket)
-        self._session.built.add(ticket.key)
+        self._session.built.add(result.key)
         if self._is_current(ticket):
-            self.walk.succeed(ticket.node, ticket.position, ticket.key)
-
-    def _first_unseen(self, ticket: Ticket, result: Result) -> str | None:
-        session, place = self._session, result.value.place
-        if place and not place.segment and not os.path.exists(path := self._store.layout.file_of(place)):
-            return path
-        for file in result.value.files:
-            sight = session.files.see_output(file)
-            if sight is Sight.BEHIND and not file.temporary:
-                return session.project.absolute(file.path)
-            if sight is Sight.CHANGED:
-                problem = f"{shown_as(file.path)} changed after it was returned; does another task write it too?"
-                self._reporter.warned(ticket.node.name, ticket.node.name_at(ticket.position), problem)
-        return None
+            self.walk.succeed(ticket.node, ticket.position, result.key)
 
     def _retire(self, ticket: Ticket) -> None:
         del self._session.running[ticket.key]
@@ -336,7 +311,7 @@ class Run:
         return self.walk.nodes[ticket.node.name] is ticket.node
 
     def _branch_failed(self, ticket: Ticket, error: BaseException) -> None:
-        if isinstance(error, DamagedValue) and self._repair(ticket.key, ticket.node.upstream, error):
+        if isinstance(error, DamagedValue) and self._intake.repair(ticket.key, ticket.node.upstream, error):
             return
         self._session.failed[ticket.key] = error
         if self._is_current(ticket):
@@ -344,32 +319,13 @@ class Run:
         else:
             self.failures[ticket.node.name_at(ticket.position)] = error
 
-    def _repair(self, victim: bytes, suspects: list[Node], error: DamagedValue) -> bool:
-        """Have whatever made a damaged value built again, unless this very run made it."""
-        session = self._session
-        if error.checksum not in self._repaired:
-            for node in suspects:
-                for result in [node.results[key] for key in node.keys if key in node.results]:
-                    damaged = any(value.place and value.place.checksum == error.checksum for value in result.values())
-                    if damaged and result.key not in session.built:
-                        self._store.add(node.name, replace(result, spoiled="its stored value is damaged"))
-                        self._reporter.say(node.name, f"a stored value of `{node.name}` is damaged", "warning")
-                        self._repaired.add(error.checksum)
-        repairing = error.checksum in self._repaired and (victim, error.checksum) not in self._victims
-        self._victims.add((victim, error.checksum))  # each is given one more try
-        session.walk_again |= repairing
-        return repairing
-
-    def _file_hashed(self, path: bytes, outcome: bytes | BaseException) -> None:
-        self._session.files.hashed(path, outcome)
-
     def _value_split(self, key: bytes, outcome: bytes | BaseException) -> None:
         node = self._session.splits.pop(key)
         assert isinstance(node, Node)
         if not isinstance(outcome, BaseException):
-            self._keep(node, outcome)
+            self._intake.keep(node, outcome)
             self._store.look_again()
-        elif not (isinstance(outcome, DamagedValue) and self._repair(key, [node], outcome)):
+        elif not (isinstance(outcome, DamagedValue) and self._intake.repair(key, [node], outcome)):
             self._session.splits[key] = outcome
 
     def _record_progress(self) -> None:

@@ -11,13 +11,15 @@ from teamster.fingerprint import Fingerprinter
 from teamster.model.config import Config
 from teamster.model.resources import Request, request_of
 from teamster.pipeline.digests import combine
-from teamster.pipeline.file_cache import FileCache
+from teamster.pipeline.file_cache import FileCache, Unhashed
 from teamster.pipeline.targets import DEFAULT_OPTIONS, Target
 from teamster.store.index import Store
 from teamster.store.lag import longest_lag
-from teamster.store.pickling import Project, classes_in
+from teamster.store.pickling import Project
 from teamster.store.records import Value
 from teamster.store.shelf import Loader
+from teamster.store.tracking import path_of
+from teamster.values.files import File
 
 if TYPE_CHECKING:
     from teamster.pipeline.definition import Pipeline
@@ -42,11 +44,14 @@ class Session:
         self.pipeline = pipeline
         self.config = config
         self.store = store
-        self.project = Project(pipeline._root, classes_in(pipeline._namespace))
+        self.project = Project.of_script(pipeline._root, pipeline._namespace)
         self.lag = longest_lag()
         self.loader = Loader(store.layout, self.project, self.lag)
         self.fingerprinter = Fingerprinter(pipeline._root, pipeline._track)
         self.files = FileCache(store, self.project, hash_everything=config.backend == "local")
+        root = os.path.relpath(pipeline._root, store.layout.path)
+        self.origin = os.fsencode(root), os.fsencode(pipeline._file.name if pipeline._file else "")
+        """What a manifest says of where its pipeline is."""
         self._options = DEFAULT_OPTIONS | pipeline._options | ({"errors": errors} if errors else {})
         self._code_of_names: dict[tuple[str, ...], bytes] = {}
         self.watched: dict[str, object] = {}
@@ -72,8 +77,15 @@ class Session:
         if not value.names:
             return value.digest
         if value.names not in self._code_of_names:
-            self._code_of_names[value.names] = combine([self.fingerprinter.named(name).digest for name in value.names])
+            fingerprints = [self.fingerprinter.named(name) for name in value.names]
+            files = [self._digest_of(file) for fingerprint in fingerprints for file in fingerprint.files]
+            self._code_of_names[value.names] = combine([fingerprint.digest for fingerprint in fingerprints], files)
         return combine(value.digest, self._code_of_names[value.names])
+
+    def _digest_of(self, file: File) -> bytes:
+        if (found := self.files.current(path := path_of(file, self.project))) is None:
+            raise Unhashed(path)
+        return found.digest
 
     def in_project(self) -> AbstractContextManager[object]:
         """For the user's functions that the driver calls, so that paths mean to them what they mean to tasks."""

@@ -17,13 +17,11 @@ from teamster.pipeline.calls import Hole, Supply
 from teamster.pipeline.digests import combine, id_of, labels_of_elements, labels_of_keys
 from teamster.pipeline.ingredients import Ingredients
 from teamster.pipeline.session import Session
-from teamster.pipeline.targets import substitute
-from teamster.store.records import BRANCH_SIZE, Elements, TrackedFile, Value
+from teamster.pipeline.targets import MOST_BRANCHES, substitute
+from teamster.store.records import BRANCH_SIZE, DIGEST_SIZE, Elements, TrackedFile, Value
 
 if TYPE_CHECKING:
     from teamster.pipeline.node import Node
-
-MOST_BRANCHES = 20_000_000
 
 
 @dataclass
@@ -81,7 +79,7 @@ class Written(Source):
         self._session = session
         self._nodes = nodes
         self._elements = list(over.values()) if isinstance(over, dict) else over
-        self._identities: list[bytes] = []
+        self._identities = bytearray()
         self._files: dict[int, list[TrackedFile]] = {}
         self._holes: dict[int, list[Hole]] = {}
         self._pickles: dict[int, bytes] = {}
@@ -97,14 +95,14 @@ class Written(Source):
                 ids.append(id_of(element, project))
             else:
                 ids.append(identity[:BRANCH_SIZE])
-            self._identities.append(identity)
+            self._identities += identity
         if isinstance(over, dict):
             self.shape = Shape([id_of(key, project) for key in over], labels_of_keys(over, project), list(over))
         else:
             self.shape = Shape(ids, labels_of_elements(over, project))
 
     def identity(self, element: int) -> bytes:
-        return self._identities[element]
+        return bytes(self._identities[element * DIGEST_SIZE : (element + 1) * DIGEST_SIZE])
 
     def supply(self, element: int) -> Supply:
         holes = {hole.index: self._nodes[hole.source.name].supply() for hole in self._holes.get(element, ())}

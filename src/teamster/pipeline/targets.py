@@ -2,8 +2,9 @@
 
 import copy
 import inspect
+import itertools
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any, NoReturn, Self
 
 from teamster.model import fields
@@ -11,6 +12,8 @@ from teamster.model.errors import ConfigError
 from teamster.model.resources import RESOURCE_CHECKS, Request, check_request, name_of, refuse_misplaced_resources
 from teamster.pipeline.calls import Hole
 from teamster.values.formats import PICKLE, Format, check_format
+
+MOST_BRANCHES = 20_000_000
 
 check_errors = fields.one_of("stop", "continue", "omit")
 _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
@@ -91,7 +94,10 @@ def refusal_to_branch(over: object) -> str | None:
 def _elements_of(over: Any, mark: str) -> list[Any] | dict[Any, Any]:
     if refusal := refusal_to_branch(over):
         raise ConfigError(f"{mark}: {refusal}")
-    return dict(over) if isinstance(over, Mapping) else list(over)
+    elements: Any = over if isinstance(over, Sized) else list(itertools.islice(over, MOST_BRANCHES + 1))
+    if len(elements) > MOST_BRANCHES:
+        raise ConfigError(f"{mark}: a target can have up to {MOST_BRANCHES:,} branches; group the elements")
+    return dict(elements) if isinstance(elements, Mapping) else list(elements)
 
 
 def _capture(value: Any, holes: list[Hole]) -> Any:

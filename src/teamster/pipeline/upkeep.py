@@ -134,7 +134,7 @@ class Cleaning:
 
 def clean(layout: Layout, pipeline: Pipeline | None, delete: bool) -> Cleaning:
     """Free what neither the last run nor the pipeline as it is now would use. The user's files are not touched."""
-    if not delete:
+    if not delete or not layout.path.parent.exists():
         return _Cleaner(Store(layout), pipeline).cleaning
     with Store.leased(layout) as store:
         (cleaner := _Cleaner(store, pipeline)).delete()
@@ -144,6 +144,8 @@ def clean(layout: Layout, pipeline: Pipeline | None, delete: bool) -> Cleaning:
 class _Cleaner:
     def __init__(self, store: Store, pipeline: Pipeline | None) -> None:
         self._store = store
+        self._undecided: set[str] = set()
+        """Targets whose keys cannot all be known before something else is built."""
         self._wanted = self._wanted_keys(pipeline)
         self._kept: list[tuple[str, Result]] = []
         old: Counter[str] = Counter()
@@ -173,7 +175,7 @@ class _Cleaner:
             with suppress(OSError):
                 (store.layout.work / name).rmdir()
 
-        for kind in ("results", "manifest", "needs"):
+        for kind in ("results", "manifest", "intent", "needs"):
             for target in store.names(kind):
                 if target not in self._wanted:
                     store.drop(kind, target)
@@ -193,12 +195,13 @@ class _Cleaner:
         store.take_in()
         nodes = look_over(pipeline, store=store).nodes if pipeline else {}
         wanted = {name: set(node.keys) for name, node in nodes.items()}
+        self._undecided = {name for name, node in nodes.items() if not node.opened or b"" in node.keys}
         this_file = os.fsencode(pipeline._file.name) if pipeline and pipeline._file else None
         for target in {*store.names("manifest"), *store.names("results")}:
             manifest = store.manifest(target)
             if manifest is not None and (target in nodes or manifest.file != this_file):  # else it was removed
                 wanted.setdefault(target, set()).update(manifest.keys)
-            if manifest is None or (target in nodes and not nodes[target].finished and nodes[target].unmet):
+            if manifest is None or target in self._undecided:
                 # A run that was killed may have built these, and it is too early to tell.
                 last = manifest.keys if manifest else []
                 results = store.results(target)
@@ -224,7 +227,14 @@ class _Cleaner:
             for _, result in self._kept:
                 used.add(work_folder_name(result.origin))
                 used.update(part for file in result.value.files for part in os.fsdecode(file.path).split("/"))
-            yield from (folder for folder in folders if folder.name not in used)
+            # There, a folder without a result may hold the checkpoints of what is to be built next.
+            finished = {
+                layout.work_of(target): {work_folder_name(key) for key in self._store.results(target)}
+                for target in self._undecided
+            }
+            for folder in folders:
+                if folder.name not in used and folder.name in finished.get(str(folder.parent), [folder.name]):
+                    yield folder
 
     def _old_runs(self) -> list[Path]:
         """Those whose drivers and jobs are gone, save the last, which `teamster status` shows."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
-from teamster.pipeline.ingredients import Postponed, unhashed_reason
+from teamster.pipeline.file_cache import Postponed, Unhashed
 from teamster.pipeline.node import Node
 from teamster.pipeline.opening import open_call, open_listing
 from teamster.pipeline.session import Session
@@ -152,8 +152,11 @@ class Walk:
             if max(states) != _DONE:
                 return self._settle(node, position, _BLOCKED if {_FAILED, _BLOCKED} & {*states} else _LEFT_OUT)
         key = node.recipe_id + node.branch_at(position)
-        for source in node.sources:
-            key += source.identity(source.element_for(position))
+        try:
+            for source in node.sources:
+                key += source.identity(source.element_for(position))
+        except Exception as error:
+            return self._cannot_decide(node, position, error)
         node.keys[position] = key
 
         session = self.session
@@ -170,16 +173,19 @@ class Walk:
             result = self._usable_result(node, position, key)
             if result is None and self._gone:
                 self._ask_for_temporary_files(node, position)
-        except Postponed as reason:
-            node.notes[position] = str(reason)
-            return None
         except Exception as error:
-            return self.fail(node, position, error)
+            return self._cannot_decide(node, position, error)
         if result is not None:
             return self.succeed(node, position, result.key)
         node.states[position] = _OUTDATED
         node.todo.append(position)
         self.outdated[node.name] = self.touched[node.name] = node
+
+    def _cannot_decide(self, node: Node, position: int, error: Exception) -> None:
+        if isinstance(error, Postponed):
+            node.notes[position] = str(error)
+        else:
+            self.fail(node, position, error)
 
     def _usable_result(self, node: Node, position: int, key: bytes) -> Result | None:
         rerun = node.options["rerun"]
@@ -246,7 +252,7 @@ class Walk:
             else:
                 self._gone.setdefault(output.path, result.key)
         if unhashed:
-            raise Postponed(unhashed_reason(unhashed))
+            raise Unhashed(unhashed)
         return None
 
     def _ask_for_temporary_files(self, node: Node, position: int) -> None:

@@ -95,6 +95,15 @@ class Store:
 
     def set_manifest(self, target: str, manifest: Manifest) -> None:
         self._set_single("manifest", target, manifest)
+        if ("intent", target) in self._singles:
+            self._set_single("intent", target, None)
+
+    def intent(self, target: str) -> Manifest | None:
+        """The manifest that a run set out to fulfil, until it writes the real one."""
+        return self._single("intent", target, Manifest | None)  # type: ignore[arg-type]
+
+    def set_intent(self, target: str, manifest: Manifest) -> None:
+        self._set_single("intent", target, manifest)
 
     def recipe(self, identity: bytes) -> Recipe | None:
         return self._single("recipe", identity.hex(), Recipe)

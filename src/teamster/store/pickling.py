@@ -7,14 +7,16 @@ import io
 import os
 import pickle
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Self
 from weakref import WeakKeyDictionary
 
 import cloudpickle
 
 from teamster.values.files import File
 from teamster.values.names import is_script
+from teamster.values.project import is_project_file
 
 _PROTOCOL = 5
 _ATOMS = frozenset({int, float, bool, str, type(None)})
@@ -40,10 +42,22 @@ def hole(index: int) -> Any:
 class Project:
     """What stored values are relative to: the project's folder, and the script's classes as they are now."""
 
-    def __init__(self, root: Path, classes: dict[str, type] | None = None) -> None:
+    def __init__(self, root: Path, classes: dict[str, type] | None = None, home: str | None = None) -> None:
+        """`home` names the pipeline's module if it was imported. Its classes are stored as if it had been run."""
+        self.home = home
         self.root = root
         self.classes = classes or {}
         self._prefixes = tuple(os.path.join(form(root), "") for form in (os.path.abspath, os.path.realpath))
+
+    @classmethod
+    def of_script(cls, root: Path, namespace: dict[str, Any]) -> Self:
+        """For the process whose script, notebook or module has these globals."""
+        classes = {value.__qualname__: value for value in list(namespace.values()) if _is_script_class(value)}
+        name = namespace.get("__name__", "__main__")
+        return cls(root, classes, name if is_project_file(namespace.get("__file__")) and not is_script(name) else None)
+
+    def owns(self, value: type) -> bool:
+        return _is_script_class(value) or (value.__module__ == self.home and "<" not in value.__qualname__)
 
     def relative(self, path: str) -> str:
         for prefix in self._prefixes:
@@ -75,17 +89,15 @@ class Project:
 
     def _script_class(self, name: str, definition: bytes) -> Any:
         if name not in self.classes:
-            self.classes[name] = script_class(name, definition)
+            found: Any = self.home and import_module(self.home)
+            for part in name.split("."):
+                found = getattr(found, part, None)
+            self.classes[name] = found if isinstance(found, type) else script_class(name, definition)
         return self.classes[name]
 
 
 def _is_script_class(value: object) -> bool:
     return isinstance(value, type) and is_script(str(value.__module__)) and "<" not in value.__qualname__
-
-
-def classes_in(namespace: dict[str, Any]) -> dict[str, type]:
-    """The classes that a script has defined."""
-    return {value.__qualname__: value for value in list(namespace.values()) if _is_script_class(value)}
 
 
 def classes_reached_by(code: object) -> dict[str, type]:
@@ -115,7 +127,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             relative = self._project.relative(path)
             if relative != path or (kind is File and not os.path.isabs(path)):
                 return rooted, (relative, value.temporary if kind is File else None, relative != path)
-        elif issubclass(kind, type) and _is_script_class(value):
+        elif issubclass(kind, type) and self._project.owns(value):
             if value not in _definitions:
                 _definitions[value] = cloudpickle.dumps(value, _PROTOCOL)
             return script_class, (value.__qualname__, _definitions[value])

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from teamster.model.errors import ConfigError
 from teamster.model.fields import suggest
 from teamster.model.units import counted
@@ -57,29 +59,31 @@ def position_in(manifest: Manifest, target: str, label: str) -> int:
     return find_branch(target, label, manifest.labels, len(manifest.keys), manifest.dict_keys is not None)
 
 
-def read_stored(layout: Layout, name: str, classes: dict[str, type]) -> Any:
-    """The value as the last run left it."""
+def read_stored(layout: Layout, name: str, script: dict[str, Any]) -> Any:
+    """The value as the last run left it. `script` has the globals in which to look for a script's classes."""
     try:
-        return _read(Store(layout), name, classes, patient=False)
+        return _read(Store(layout), name, script, patient=False)
     except DamagedValue:  # a compaction may have moved it since the index was read
         pass
     try:
-        return _read(Store(layout), name, classes, patient=True)
+        return _read(Store(layout), name, script, patient=True)
     except DamagedValue as error:
         raise StoreError(f"`{name}` cannot be read: {error}. `teamster invalidate` has it rebuilt") from None
 
 
-def _read(store: Store, name: str, classes: dict[str, type], patient: bool) -> Any:
+def _read(store: Store, name: str, script: dict[str, Any], patient: bool) -> Any:
     target, label = split_name(name)
-    manifest = store.manifest(target)
+    manifest = _fulfilled_intent(store, target) or store.manifest(target)
     if manifest is None:
         stored = store.names("manifest")
-        hint = f"if the name is wrong, {suggest(target, stored)}" if stored else "the store is empty"
-        raise StoreError(f"`{target}` has not been built in {store.layout.path}. Run the pipeline first; {hint}")
+        hint = f"; if the name is wrong, {suggest(target, stored)}" if stored else ""
+        if store.intent(target) or store.results(target):
+            raise StoreError(f"`{target}` has not been built to its end. Wait for the run, or run the pipeline again")
+        raise StoreError(f"`{target}` has not been built in {store.layout.path}. Run the pipeline first{hint}")
     if manifest.failure:
         raise StoreError(f"`{target}` failed in the last run: {manifest.failure}")
     root = Path(os.path.normpath(store.layout.path / os.fsdecode(manifest.root)))
-    loader = Loader(store.layout, Project(root, classes), patience=0)
+    loader = Loader(store.layout, Project.of_script(root, script), patience=0)
     results, lag = store.results(target), longest_lag()
 
     def value_at(position: int) -> Any:
@@ -102,6 +106,17 @@ def _read(store: Store, name: str, classes: dict[str, type], patient: bool) -> A
             return [value_at(position) for position in kept]
         keys = loader.project.loads(manifest.dict_keys)
         return {keys[position]: value_at(position) for position in kept}
+
+
+def _fulfilled_intent(store: Store, target: str) -> Manifest | None:
+    """Jobs may have finished a target after their driver died."""
+    if (intent := store.intent(target)) is None:
+        return None
+    store.take_in()
+    results = store.results(target)
+    if any(key not in results or results[key].spoiled for key in intent.keys):
+        return None
+    return replace(intent, states=bytes([State.DONE]) * len(intent.keys))
 
 
 @contextmanager

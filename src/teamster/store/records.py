@@ -53,6 +53,8 @@ class Value(Record, frozen=True):
     """The classes and functions in it, whose code matters to whatever uses it."""
     format: bytes = b""
     """Empty for pickle; else a format's name, or the pickled function that reads it."""
+    ranks: "tuple[Value, ...]" = ()
+    """If there are any, the value is the list of them, and has no bytes of its own."""
 
 
 class Elements(Record, frozen=True):
@@ -84,7 +86,8 @@ class Result(Record, frozen=True):
     """The key that it was built under, if that was another."""
 
     def values(self) -> tuple[Value, ...]:
-        return (self.value, *self.elements.values) if self.elements else (self.value,)
+        """Those that have bytes."""
+        return self.value.ranks or ((self.value, *self.elements.values) if self.elements else (self.value,))
 
 
 def recipe_of(key: bytes) -> bytes:

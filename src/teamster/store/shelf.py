@@ -104,6 +104,8 @@ class Writer:
         """The result with its values stored here, save those for which `bytes_of` gives None."""
 
         def moved(value: Value) -> Value:
+            if value.ranks:
+                return replace(value, ranks=tuple(map(moved, value.ranks)))
             if (content := bytes_of(value)) is None:
                 return value
             data, place = self.keep(content)
@@ -154,6 +156,8 @@ class Loader:
         self.patience = patience
 
     def load(self, value: Value, fill: Callable[[int], Any] = hole) -> Any:
+        if value.ranks:
+            return [self.load(part) for part in value.ranks]
         if not value.format and value.place is None:
             return self.project.loads(value.data, fill)
         with self._open(value) as file:

@@ -1,0 +1,92 @@
+"""Taking what jobs have built into the store, and dealing with what does not show or is damaged."""
+
+import os
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from teamster.pipeline.building import join_ranks, speaks_for_all_ranks
+from teamster.pipeline.node import Node
+from teamster.pipeline.progress import Reporter
+from teamster.pipeline.session import Session
+from teamster.store.lag import lag_left, wait_for
+from teamster.store.records import Result, TrackedFile, encode
+from teamster.store.shelf import DamagedValue, Writer
+from teamster.store.tracking import Sight, shown_as
+
+_decode_result = msgpack.Decoder(Result).decode
+
+
+class Intake:
+    def __init__(self, session: Session, reporter: Reporter) -> None:
+        self._session = session
+        self._store = session.store
+        self._reporter = reporter
+        self._damaged: set[bytes] = set()
+        self._retried: set[tuple[bytes, bytes]] = set()
+        self.segments: set[str] = set()
+        """Those of this run that hold values."""
+
+    def take_in(self) -> None:
+        """Add what jobs stored after their driver died. The files of the latest may take a while to show."""
+        for result in self._store.take_in():
+            for file in result.value.files:
+                if not file.temporary and (patience := lag_left(result.built, self._session.lag)):
+                    self._await_output(file, patience)
+
+    def keep(self, node: Node, encoded: bytes | list[bytes]) -> Result:
+        """`encoded` is what a slot returned, or each rank of a gang."""
+        if isinstance(encoded, bytes):
+            result = _decode_result(encoded)
+        else:
+            by_rank = [_decode_result(part) for part in encoded]
+            result = by_rank[0] if speaks_for_all_ranks(node.target._function) else join_ranks(by_rank)
+        if node.options["storage"] == "driver":
+            with Writer(self._store.layout, f"{self._store.token}-driver") as writer:
+                result = writer.move(result, lambda value: None if value.place else value.data)
+                writer.record(node.name, encode(result))
+        for value in result.values():
+            if value.place and value.place.segment.startswith(self._store.token):
+                self.segments.add(value.place.segment)
+        self._store.add(node.name, result)
+        return result
+
+    def first_unseen(self, node: Node, position: int, result: Result) -> str | None:
+        """A file of the result that this machine does not see yet."""
+        session = self._session
+        for value in result.values():
+            if value.place and not value.place.segment:
+                path = self._store.layout.file_of(value.place)
+                if not os.path.exists(path):
+                    return path
+        for file in result.value.files:
+            sight = session.files.see_output(file)
+            if sight is Sight.BEHIND and not file.temporary:
+                return session.project.absolute(file.path)
+            if sight is Sight.CHANGED:
+                problem = f"{shown_as(file.path)} changed after it was returned; does another task write it too?"
+                self._reporter.warned(node.name, node.name_at(position), problem)
+        return None
+
+    def repair(self, victim: bytes, suspects: list[Node], error: DamagedValue) -> bool:
+        """Have whatever made a damaged value built again, unless this run did. True if its victim gets another try."""
+        session = self._session
+        if error.checksum not in self._damaged:
+            for node in suspects:
+                for result in [node.results[key] for key in node.keys if key in node.results]:
+                    damaged = any(value.place and value.place.checksum == error.checksum for value in result.values())
+                    if damaged and result.key not in session.built:
+                        self._store.add(node.name, replace(result, spoiled="its stored value is damaged"))
+                        self._reporter.warned(node.name, node.name, "a stored value is damaged, and is built again")
+                        self._damaged.add(error.checksum)
+        if error.checksum not in self._damaged or (victim, error.checksum) in self._retried:
+            return False
+        self._retried.add((victim, error.checksum))
+        session.walk_again = True
+        return True
+
+    def _await_output(self, file: TrackedFile, patience: float) -> None:
+        files = self._session.files
+        wait_for(
+            lambda: files.see_output(file) is not Sight.BEHIND, self._session.project.absolute(file.path), patience
+        )
