@@ -56,6 +56,8 @@ class Cluster(Executor, DaskFace):
 
     def gang(self, n: int, /, *, wait: str | timedelta | float | None = None, **resources: Any) -> Gang:
         """`n` ranks in one job, each with `resources`. `wait` bounds the time until they are all there."""
+        if resources.get("ranks", n) != n:
+            raise ConfigError(f"gang(): its first argument, {n!r}, is the number of ranks; leave out ranks=")
         request = check_request({**resources, "ranks": n}, "gang()")
         patience = wait if wait is None or isinstance(wait, int | float) else parse_time(wait)
         task = Resources(**{**self._driver.config.defaults, **request})

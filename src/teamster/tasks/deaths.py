@@ -82,7 +82,7 @@ class Coroner:
             cause = None
         if cause is None and crew.time_left(now) <= 0:
             cause, evidence = "walltime", f"{evidence} when its job's time was up, so the cause is a guess"
-        elif cause is None and ending.record and not death:
+        elif cause is None and ending.record and not death and job.shape.workers == 1:  # else it may be another's
             evidence = ending.record.reason
         own_log = bool(autopsy.log_tail.strip())
         return replace(

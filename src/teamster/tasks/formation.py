@@ -23,6 +23,8 @@ GRACE = 0.5
 """How long the others run on after a rank raises. It may have raised for want of one whose death is not yet known."""
 NOTICE = 5.0
 """The same when the job is ending, and they may be saving their work."""
+SILENCE = 30.0
+"""A worker that has not stopped its ranks after so long counts as lost: its node may have died without a word."""
 
 _ids = itertools.count(1)
 
@@ -140,6 +142,7 @@ class Formation:
             run = self._dispatcher.launch(worker, [own], self.task, worker.share_for(self.task), placement.SLICE, place)
             run.formation, run.rank, sink.run = self, rank, run
             call.runs.append(run)
+            run.on_new_job = call.runs[0].on_new_job
         self._started.update(ranks)
         return call
 
@@ -152,8 +155,12 @@ class Formation:
         running = [run for call in self.calls for run in call.runs if run.id in run.worker.batches]
         for run in running:
             self._dispatcher.engine.tell(run.worker.address, Abort(run.id, 0))
-        while self.is_running:
-            await self.change()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(SILENCE):
+                while self.is_running:
+                    await self.change()
+        for worker in {run.worker for run in running if run.id in run.worker.batches}:
+            await self._dispatcher.engine.drop(worker.address)
         return bool(running)
 
     async def examine(self, work: Work) -> tuple[int, Autopsy]:

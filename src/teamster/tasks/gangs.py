@@ -99,6 +99,10 @@ class Gangs:
             self._dismiss_surplus(shape)
         fleet, deadline = self._staffing.fleets[0], time.monotonic() + timing.CLOSE_PATIENCE
         going = [job for job in fleet.ledger.jobs.values() if job.shape in shapes and job.state == "ending"]
+        if (
+            turns.formation and turns.formation.crew.job.shape.dedicated
+        ):  # a job that has lost a node is only draining as yet
+            going.append(turns.formation.crew.job)
         while any(job.state != "ended" for job in going) and not fleet.silence and time.monotonic() < deadline:
             fleet.hurry()
             await asyncio.sleep(0.05)
@@ -133,15 +137,20 @@ class Gangs:
             self._broken.add(crew)
             was_assembling = len(crew.workers) + 1 < worker.shape.workers
             if was_assembling and (crew.leaving_by_signal or not crew.leaving):
-                self._dispatcher.spawn(self._count_failed_assembly(crew, len(crew.workers) + 1))
+                self._count_failed_assembly(crew)
 
-    async def _count_failed_assembly(self, crew: Crew, arrived: int) -> None:
+    def _count_failed_assembly(self, crew: Crew) -> None:
         """The fleet takes a job with one connected worker for a success, and would replace it for ever."""
-        job, shape = crew.job, crew.job.shape
+        job, shape, ledger = crew.job, crew.job.shape, crew.fleet.ledger
+        last = f"job {job.id}, with {len(crew.workers) + 1} of {shape.workers}"
+
+        async def give_up() -> None:
+            why = "several jobs in a row ended before all their workers connected"
+            ledger.stop(shape, f"{why}. The last: {last}; {await crew.fleet.ending_of(job)}", time.monotonic())
+
         if any(load.task.ranks for _, load in self._staffing.loads.get(shape, ())):
             self._failed_assemblies[shape] += 1
             if self._failed_assemblies[shape] >= timing.START_FAILURES:
                 del self._failed_assemblies[shape]
-                last = f"job {job.id}, with {arrived} of {shape.workers}; {await crew.fleet.ending_of(job)}"
-                why = f"several jobs in a row ended before all their workers connected. The last: {last}"
-                crew.fleet.ledger.stop(shape, why, time.monotonic())
+                ledger.health[shape].not_before = time.monotonic() + timing.DOUBT  # none while the log is read
+                self._dispatcher.spawn(give_up())
