@@ -29,7 +29,7 @@ def show_graph(runs: Runs, run_name: str | None, language: str, as_json: bool) -
 
 def _vertices(runs: Runs, run_name: str | None) -> list[Vertex]:
     """A live run knows best. Otherwise the file does, which may have changed since the last one."""
-    run = runs.current(run_name) if run_name else next((run for run in runs.live() if run.plan), None)
+    run = runs.current(run_name) if run_name else next((run for run in runs.live() if _is_building(run)), None)
     if run is None and (pipeline := runs.pipeline()) is not None:
         from teamster.pipeline.survey import survey
 
@@ -37,6 +37,10 @@ def _vertices(runs: Runs, run_name: str | None) -> list[Vertex]:
     if (run := run or runs.current(None)) is None:
         raise ConfigError(f"there is no {runs.file}, and {runs.none_yet}. Go to the project's folder, or use -f")
     return vertices_of_run(summarize_targets(run, run.plan or run.groups, time.time()))
+
+
+def _is_building(run: RunState) -> bool:
+    return any(target.is_due for target in summarize_targets(run, run.plan, time.time()))
 
 
 def write_report(runs: Runs, run_name: str | None, output: Path | None, as_json: bool) -> None:

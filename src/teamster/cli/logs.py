@@ -28,17 +28,17 @@ def show_logs(runs: Runs, name: str, run_name: str | None, follow: bool, as_json
     candidates = [read_run(runs.named(run_name))] if run_name else runs.live()
     live = [run for run in candidates if _will_run(run, group)]
     branch, doubt = (None, None) if label is None else _proper_name(runs, group, label)
-    printer = Printer(headed=branch is None)
-    if follow and live and _follow(read_run(runs.named(live[0].name), True), group, branch, printer):
+    if follow and live and _follow(read_run(runs.named(live[0].name), True), group, branch):
         return
 
     found = [read_run(runs.named(run_name), keep_batches=True)] if run_name else runs.each(keep_batches=True)
     stretches = _search(runs, iter(found), group, branch, None if live else doubt)
     if as_json:
         print_json([_record(stretch) for stretch in stretches])
-    elif not [stretch for stretch in stretches if printer.show(stretch, is_alone=len(stretches) == 1)]:
-        so_far = " so far" if live else ""
-        remark(f"`{branch or group}` wrote nothing to standard output or standard error{so_far}")
+        return
+    printer = Printer(headed=len({_source(stretch) for stretch in stretches}) > 1)
+    if not sum(map(printer.show, stretches)):
+        remark(f"`{branch or group}` wrote nothing to standard output or standard error{' so far' * bool(live)}")
 
 
 def _proper_name(runs: Runs, target: str, label: str) -> tuple[str, ConfigError | None]:
@@ -52,7 +52,7 @@ def _proper_name(runs: Runs, target: str, label: str) -> tuple[str, ConfigError 
 
 
 def _will_run(run: RunState, group: str) -> bool:
-    return any(t.state in ("waiting", "queued", "running") for t in summarize_targets(run, [group], time.time()))
+    return any(target.is_due for target in summarize_targets(run, [group], time.time()))
 
 
 def _search(
@@ -88,17 +88,19 @@ def _search(
     return stretches
 
 
-def _follow(run: RunState, group: str, branch: str | None, printer: "Printer") -> bool:
+def _follow(run: RunState, group: str, branch: str | None) -> bool:
     """Returns whether this run ran it at all."""
     watched: list[Batch] = []
+    printer = Printer(headed=False)
     taken, has_run, sizes = 0, False, dict[Path, int]()
     while True:
         watched += [batch for batch in run.batches[taken:] if batch.start.group == group]
         taken = len(run.batches)
         stretches = [stretch for stretch in stretches_of(run, watched) if branch in (None, stretch.name)]
         for stretch in stretches:
+            printer.headed |= branch is None and stretch.name != group
             # What was in the log before the journal was read cannot be the next call's.
-            printer.show(stretch, up_to=sizes.get(stretch.file, 0) if stretch.is_running else None, is_alone=True)
+            printer.show(stretch, up_to=sizes.get(stretch.file, 0) if stretch.is_running else None)
         own = [batch for batch in watched if branch is None or branch in names_run_in(batch)]
         has_run |= bool(own)
         succeeded = branch and any(batch.end and batch.end.done and not batch.end.failed for batch in own)
@@ -111,28 +113,33 @@ def _follow(run: RunState, group: str, branch: str | None, printer: "Printer") -
 
 
 class Printer:
-    """Passes the bytes on as they are, each once, under a heading where they could be another task's."""
+    """Passes the bytes on as they are, each once, with a heading wherever their source changes."""
 
     def __init__(self, headed: bool) -> None:
-        self._headed = headed
+        self.headed = headed
+        """Whether the first source gets one too."""
         self._printed: dict[tuple[Path, int], int] = {}
-        self._last: tuple[Path, int] | None = None
+        self._last: tuple[object, ...] | None = None
         self._ends_line = True
 
-    def show(self, stretch: Stretch, is_alone: bool, up_to: int | None = None) -> bool:
+    def show(self, stretch: Stretch, up_to: int | None = None) -> int:
+        """Returns how many bytes were new."""
         key, out = (stretch.file, stretch.start), sys.stdout.buffer
         position = before = self._printed.get(key, stretch.start)
         for chunk in _chunks(stretch, position, stretch.end if up_to is None else up_to):
-            needs_heading = self._last or not is_alone or (self._headed and "[" in stretch.name)
-            if key != self._last and needs_heading:
+            if _source(stretch) != self._last and (self._last or self.headed):
                 attempt = f", attempt {stretch.attempt}" if stretch.attempt > 1 else ""
-                heading = harmless(f"==> {stretch.name}{attempt} (run {stretch.run[-8:]}) <==\n")
+                heading = harmless(f"==> {stretch.name}{attempt} (run {stretch.run.rpartition('-')[2]}) <==\n")
                 out.write(b"\n" * (not self._ends_line) + heading.encode())
             out.write(chunk)
-            self._last, self._ends_line, position = key, chunk.endswith(b"\n"), position + len(chunk)
+            self._last, self._ends_line, position = _source(stretch), chunk.endswith(b"\n"), position + len(chunk)
         out.flush()
         self._printed[key] = position
-        return position > before
+        return position - before
+
+
+def _source(stretch: Stretch) -> tuple[object, ...]:
+    return stretch.name, stretch.run, stretch.attempt, stretch.file
 
 
 def _record(stretch: Stretch) -> dict[str, object]:

@@ -51,11 +51,10 @@ def show_why(runs: Runs, name: str | None, as_json: bool) -> None:
     answer, live = Answer(), runs.live()
     if name is not None:
         _of_name(answer, runs, live, name)
-    elif live:
-        for run in live:
-            chains = Chains(run, time.time())
+    elif busy := [(run, chains) for run in live if (chains := Chains(run, time.time())).unfinished()]:
+        for run, chains in busy:
             answer.of_run(run, chains.unfinished())
-            answer.paragraphs.append(_title(run, len(live)) + chains.of_everything())
+            answer.paragraphs.append(_title(run, len(busy)) + chains.of_everything())
     else:
         _of_pipeline(answer, runs)
     text = harmless("\n\n".join(answer.paragraphs))
@@ -73,9 +72,10 @@ def _of_pipeline(answer: Answer, runs: Runs) -> None:
     last = runs.current(None)
     if last and last.outcome == "died":
         answer.paragraphs.append(f"The last run is over: {headline(summarize(last, 0))}.")
+    idle = "The cluster that is open has no task." if last and last.is_live else "No run is going on."
     pipeline = runs.pipeline()
     if pipeline is None:
-        answer.paragraphs.append(f"{NOTHING} " + ("No run is going on." if last else f"So far {runs.none_yet}."))
+        answer.paragraphs.append(f"{NOTHING} " + (idle if last else f"So far {runs.none_yet}."))
         return
     from teamster.pipeline.survey import survey
 
@@ -85,7 +85,7 @@ def _of_pipeline(answer: Answer, runs: Runs) -> None:
     for explanation in outdated:
         explanation.untracked = explanation.warnings = []
     current = f"{len(explanations) - len(outdated):,} of {counted(len(explanations), 'target')} up to date."
-    ending = f"No run is going on. {current if outdated else 'Everything is up to date.'}"
+    ending = f"{idle} {current if outdated else 'Everything is up to date.'}"
     answer.paragraphs.append("\n".join([*map(str, outdated), ending]))
 
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from teamster.display.screens import Screen, screen_for
 from teamster.display.subjects import Subject
 from teamster.display.text import Line, as_text
+from teamster.journal.log import Journal
 
 FRAME = 0.2
 FIRST_BULLETIN = 10.0
@@ -29,7 +30,8 @@ class Board:
 
     def add(self, subject: Subject) -> None:
         with self._lock:
-            subject.journal.listeners.append(subject.hear)
+            if not self._follows(subject.journal):
+                subject.journal.listeners.append(subject.feed.hear)
             self._subjects.append(subject)
             if len(self._subjects) == 1:
                 self._screen, self._emptied = screen_for(sys.stderr), threading.Event()
@@ -40,12 +42,12 @@ class Board:
         with self._lock, suppress(OSError, ValueError):  # standard error may be closed
             if subject not in self._subjects:
                 return
-            has_the_word = self._is_first_for_journal(subject)
             self._subjects.remove(subject)
-            subject.journal.listeners.remove(subject.hear)
+            if not self._follows(subject.journal):
+                subject.journal.listeners.remove(subject.feed.hear)
             if not self._subjects:
                 self._emptied.set()
-            self._tell(subject, has_the_word)
+            self._tell(subject)
             if self._screen is None:
                 self._log(subject.last_words())
                 return
@@ -72,7 +74,7 @@ class Board:
 
     def _frame(self) -> None:
         for subject in list(self._subjects):
-            self._tell(subject, self._is_first_for_journal(subject))
+            self._tell(subject)
             if subject.is_over:
                 self.remove(subject)
         at_work = [subject for subject in self._subjects if subject.is_at_work]
@@ -84,13 +86,12 @@ class Board:
             self._interval = min(2 * self._interval, SLOWEST_BULLETIN)
             self._next_bulletin = time.monotonic() + self._interval
 
-    def _is_first_for_journal(self, subject: Subject) -> bool:
-        """Two maps on one cluster hear the same notices."""
-        return next(other for other in self._subjects if other.journal is subject.journal) is subject
+    def _follows(self, journal: Journal) -> bool:
+        return any(subject.journal is journal for subject in self._subjects)
 
-    def _tell(self, subject: Subject, with_messages: bool) -> None:
+    def _tell(self, subject: Subject) -> None:
         subject.look()
-        if (messages := subject.messages()) and with_messages:
+        if messages := subject.feed.messages(subject.quiet):
             if self._screen:
                 self._screen.say(messages)
             else:

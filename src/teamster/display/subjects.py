@@ -1,7 +1,7 @@
 """What progress is shown of: a pipeline's run, or a `map`."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
 from weakref import WeakKeyDictionary
@@ -18,34 +18,50 @@ from teamster.model.units import counted, format_time
 
 Tally = Callable[[], tuple[str, int, int | None]]
 
-_STATES: WeakKeyDictionary[Journal, RunState] = WeakKeyDictionary()
-"""A cluster that runs one thing after another has its journal read only once."""
+_MOST_REMEDIES = 5
+"""For each target and cause: a lost job may take a hundred tasks with it."""
+
+
+class Feed:
+    """One for each journal, so that it is read once and each notice is said once, whatever runs on its cluster."""
+
+    def __init__(self, journal: Journal) -> None:
+        self.run = RunState(journal.path)
+        self._heard: deque[Notice | TaskLost] = deque()
+        self._remedies = Counter[tuple[str, str]]()
+
+    def hear(self, event: Event) -> None:
+        """This alone is called on the driver's event loop."""
+        if isinstance(event, Notice | TaskLost):
+            self._heard.append(event)
+
+    def messages(self, quiet: bool) -> list[Line]:
+        lines: list[Line] = []
+        while self._heard:
+            event = self._heard.popleft()
+            if isinstance(event, Notice):
+                if event.level != "info" or not quiet:
+                    lines.append([("teamster: ", "dim" if event.level == "info" else "yellow"), (event.text, "")])
+            elif event.remedy and not quiet:
+                self._remedies[event.group, event.cause] += 1
+                count, text = self._remedies[event.group, event.cause], f"{first_line(event.message)}; {event.remedy}"
+                if count > _MOST_REMEDIES:
+                    text = f"more tasks of `{event.group}` are tried again like this; `teamster report` lists them"
+                if count <= _MOST_REMEDIES + 1:
+                    lines.append([("teamster: ", "yellow"), (text, "")])
+        return lines
+
+
+_FEEDS: WeakKeyDictionary[Journal, Feed] = WeakKeyDictionary()
 
 
 class Subject:
-    """Only `hear` is called on the driver's event loop."""
-
     def __init__(self, journal: Journal, quiet: bool) -> None:
         self.journal, self.quiet = journal, quiet
         self.began = time.time()
         self.targets: list[TargetSummary] = []
-        self._run = _STATES.setdefault(journal, RunState(journal.path))
-        self._heard: deque[Notice | TaskLost] = deque()
-
-    def hear(self, event: Event) -> None:
-        if isinstance(event, Notice | TaskLost):
-            self._heard.append(event)
-
-    def messages(self) -> list[Line]:
-        lines: list[Line] = []
-        while self._heard:
-            event = self._heard.popleft()
-            if isinstance(event, TaskLost):
-                if event.remedy and not self.quiet:
-                    lines.append([("teamster: ", "yellow"), (f"{first_line(event.message)}; {event.remedy}", "")])
-            elif event.level != "info" or not self.quiet:
-                lines.append([("teamster: ", "dim" if event.level == "info" else "yellow"), (event.text, "")])
-        return lines
+        self.feed = _FEEDS.setdefault(journal, Feed(journal))
+        self._run = self.feed.run
 
     def look(self) -> None:
         if not self.quiet:
@@ -113,7 +129,7 @@ class PipelineSubject(Subject):
         if all(target.state == "current" for target in targets):
             return [[(f"Everything is up to date ({counted(len(targets), 'target')}).", "green")]]
         is_whole = all(target.state in ("built", "current") for target in targets)
-        verb = "Finished in" if is_whole else "Stopped after"
+        verb = "Finished in" if is_whole else "Failed after" if any(t.failed for t in targets) else "Stopped after"
         return [[(f"{verb} {self._took()}", "green" if is_whole else "red"), (f". Targets: {by_state(targets)}.", "")]]
 
 
@@ -154,7 +170,7 @@ def _named(target: TargetSummary) -> Line:
 
 def _stopped(target: TargetSummary) -> TargetSummary:
     """As it stands once the pipeline has stopped, which is before its cluster closes."""
-    if target.state not in ("running", "queued", "waiting"):
+    if not target.is_due:
         return target
     state = "failed" if target.failed else "unfinished"
     return replace(target, state=state, running=0, waiting=target.waiting + target.running, seconds_left=None)

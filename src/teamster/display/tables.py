@@ -9,7 +9,7 @@ from teamster.display.text import Line, Style, a_few, first_line, joined, moment
 from teamster.journal.summary import PoolSummary, Summary, TargetState, TargetSummary
 from teamster.model.units import counted, format_time
 
-STATE_WORDS: dict[str, str] = {"current": "up to date", "waiting": "waiting", "unfinished": "not finished"}
+STATE_WORDS: dict[str, str] = {"current": "up to date", "unfinished": "not finished"}
 _STYLES: dict[TargetState, Style] = {
     "running": "cyan",
     "failed": "red",
@@ -36,7 +36,7 @@ def target_words(target: TargetSummary) -> Line:
         (target.done, "built" if target.kind == "target" else "done", "green"),
         (target.skipped, "up to date", "dim"),
         (target.running, "running", "cyan"),
-        (target.waiting, "waiting" if target.state in ("running", "queued", "waiting") else "not built", "yellow"),
+        (target.waiting, "waiting" if target.is_due else "not built", "yellow"),
         (target.failed, "failed", "red"),
         (target.blocked, "not tried", "yellow"),
     ]

@@ -62,7 +62,7 @@ class Chains:
         return list(found.values())
 
     def unfinished(self) -> list[TargetSummary]:
-        return [target for target in self.targets.values() if target.state in ("waiting", "queued", "running")]
+        return [target for target in self.targets.values() if target.is_due]
 
     def of(self, name: str) -> str:
         chain = self.reached_from(name)

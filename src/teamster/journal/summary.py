@@ -29,6 +29,10 @@ class TargetSummary(Struct):
     waits_for: list[str]
     seconds_left: float | None
 
+    @property
+    def is_due(self) -> bool:
+        return self.state in ("waiting", "queued", "running")
+
 
 class PoolSummary(Struct):
     name: str

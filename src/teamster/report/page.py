@@ -95,6 +95,6 @@ def _memory(size: int) -> str:
 
 
 def _hours(hours: float) -> str:
-    if hours >= 100:
-        return f"{hours:,.0f}"
-    return f"{hours:.3g}" if hours >= 1 else f"{hours:.2g}" if hours >= 0.0001 else "0"
+    if 0 < hours < 0.001:
+        return "<0.001"
+    return f"{hours:,.{0 if hours >= 100 or not hours else 1 if hours >= 10 else 2 if hours >= 1 else 3}f}"

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from teamster.display.waits import size_words
 from teamster.journal.state import Batch, Job, RunState
 from teamster.model.units import counted, format_time
@@ -83,8 +85,8 @@ class Timeline:
         return Row(counted(len(jobs), "job"), f"up to {counted(round(peak), 'core')}", peak, shapes)
 
     def _job(self, job: Job, batches: list[Batch], one_by_one: bool) -> Row:
-        size = size_words(type(job.size)(job.size.cores, job.size.memory, job.size.gpus))
-        row = Row(job.id, f"{job.nodes} x {size}" if job.nodes > 1 else size, job.cores)
+        size = size_words(replace(job.size, seconds=None))
+        row = Row(f"job {job.id}", f"{job.nodes} x {size}" if job.nodes > 1 else size, job.cores)
         start, end = job.started or self._end(job), self._end(job)
         waited = f"queued for {format_time(start - job.submitted)}" + ("" if job.started else ", and never started")
         row.shapes.append(Shape("queued", self._box(job.submitted, start, 0, job.cores), f"job {job.id}: {waited}"))

@@ -1,0 +1,78 @@
+import json
+import shutil
+import threading
+import time
+
+from support.journals import Script, command
+
+
+def build(outputs, total, **script):
+    """A run that builds the branches in `outputs` in one batch."""
+    run = Script(**script)
+    run.plan({"align": [], "other": []})
+    job, labels = run.running_job(), [f"align[{label}]" for label in outputs]
+    run.output(other := run.begin("other", job, label="other"), "other", "not ours\n")
+    run.finish(other)
+    batch = run.begin("align", job, calls=len(labels), labels=labels)
+    for label, text in zip(labels, outputs.values(), strict=True):
+        if text:
+            run.output(batch, label, text)
+    run.finish(batch, done=len(labels))
+    run.progress("align", total=total, built=len(labels), skipped=total - len(labels))
+    run.end()
+
+
+def test_each_branch_has_the_output_of_the_last_run_that_built_it(capfd):
+    build({"a": "old a\n", "b": "old b", "c": "old c\n", "d": "old d\n"}, total=4)
+    build({"a": "new a\n", "c": ""}, total=4)
+    assert command(capfd, "logs", "align[b]").out == "old b"
+    assert command(capfd, "logs", "align[a]").out == "new a\n"
+    silent = command(capfd, "logs", "align[c]")
+    assert silent.out == "" and "wrote nothing" in silent.err
+    lines = [line.partition(" (run")[0] for line in command(capfd, "logs", "align").out.splitlines()]
+    assert lines == ["==> align[b]", "old b", "==> align[d]", "old d", "==> align[a]", "new a"]
+    records = json.loads(command(capfd, "logs", "align", "--json").out)
+    assert [record["text"] for record in records] == ["old b", "old d\n", "new a\n"]
+    assert command(capfd, "logs", "align[a]", "--run", records[0]["run"]).out == "old a\n"
+    assert "did you mean 'align'" in command(capfd, "logs", "alig", status=2).err
+
+
+def test_logs_are_found_after_the_project_has_moved(capfd):
+    build({"a": "hello\n"}, total=1, directory="before/.teamster")
+    shutil.move("before", "after")
+    assert command(capfd, "logs", "align[a]", "-f", "after").out == "hello\n"
+
+
+def test_every_attempt_is_shown_and_one_that_was_cut_off_to_its_end(capfd):
+    run = Script()
+    job = run.running_job()
+    run.output(first := run.begin("fit", job), "fit", "first\n")
+    run.finish(first, done=0)
+    run.output(run.begin("fit", job, attempt=2), "fit", "second\n", ended=False)
+    run.end("interrupted")
+    lines = [line.partition(" (run")[0] for line in command(capfd, "logs", "fit", "--follow").out.splitlines()]
+    assert lines == ["==> fit", "first", "==> fit, attempt 2", "second"]
+
+
+def test_follow_stops_where_the_next_call_in_the_slot_begins(capfd, monkeypatch):
+    run = Script()
+    run.plan({"fit": [], "next": []})
+    run.progress("fit")
+    job, log, main = run.running_job(), run.folder.logs / "slot0.log", threading.current_thread()
+
+    def events():
+        batch = run.begin("fit", job, label="fit")
+        run.output(batch, "fit", "one\n", ended=False)
+        yield
+        yield
+        log.write_text("")
+        run.output(batch, "fit", "one\ntwo\n")
+        run.finish(batch)
+        run.output(run.begin("next", job), "next", "not ours\n", ended=False)
+        yield
+        run.progress("fit", built=1)
+        yield
+
+    steps = events()
+    monkeypatch.setattr(time, "sleep", lambda _: threading.current_thread() is main and next(steps))
+    assert command(capfd, "logs", "fit", "--follow").out == "one\ntwo\n"
