@@ -44,6 +44,7 @@ class Fleet:
         self._has_listed = False
         self._counted_at: float | None = None
         """When the user's other jobs were last looked for, unless a refusal has since belied the count."""
+        self._failed_cancels, self._cancel_after = 0, 0.0
         self._submitting: asyncio.Task[None] | None = None
 
     def wake(self) -> None:
@@ -74,8 +75,8 @@ class Fleet:
         for job in decided.drain:
             ledger.drain(job, now)
         self.publish()
-        if (due := ledger.due_cancels(now)) or ledger.strays:
-            await self._cancel(due)
+        if self._cancel_is_due(now):
+            await self._cancel()
         elif self._poll_is_due(now) or (decided.submit and self._must_count_others(decided.submit[0][0], now)):
             await self.poll()
         elif decided.submit:
@@ -194,7 +195,7 @@ class Fleet:
             ledger.refused(submission, refusal, time.monotonic())
             self._counted_at = None
             throttle = ledger.throttles.get(ledger.queue_of(shape))
-            if throttle and throttle.pauses == timing.START_FAILURES and not (ledger.jobs or ledger.others):
+            if throttle and throttle.in_vain == timing.START_FAILURES and not (ledger.jobs or ledger.others):
                 self._warn(f"pool {shape.pool!r} is refused though you have no jobs, and will try again: {refusal}")
         except (ConfigError, OSError) as error:
             ledger.refused(submission, Refused(str(error), "never"), time.monotonic())
@@ -224,18 +225,23 @@ class Fleet:
             files.save(leases.record_file(folder, tag), record)
         return record.ids
 
-    async def _cancel(self, jobs: list[Job]) -> bool:
-        """Strays too. Those that survive it are found again by the next poll."""
-        ids, self.ledger.strays = [*(job.id for job in jobs if job.id), *dict.fromkeys(self.ledger.strays)], []
+    def _cancel_is_due(self, now: float) -> bool:
+        return now >= self._cancel_after and bool(self.ledger.strays or self.ledger.due_cancels(now))
+
+    async def _cancel(self) -> list[Job]:
+        """Returns the jobs whose cancelling was accepted. Strays that survive it are found again by the next poll."""
+        ledger = self.ledger
+        jobs, strays, ledger.strays = ledger.due_cancels(time.monotonic()), dict.fromkeys(ledger.strays), []
         try:
-            await in_thread(self.backend.cancel, ids)
-            answered = True
+            await in_thread(self.backend.cancel, [*(job.id for job in jobs if job.id), *strays])
+            self._failed_cancels = 0
         except (NoAnswer, ConfigError):
-            answered = False
-        self.ledger.cancel_sent(jobs, answered, time.monotonic())
+            self._failed_cancels += 1
+            self._cancel_after = time.monotonic() + timing.backoff(self._failed_cancels)
+        ledger.cancel_sent(jobs, not self._failed_cancels, time.monotonic())
         if jobs:
             self._polls.hurry()
-        return answered
+        return [] if self._failed_cancels else jobs
 
     # Telling
 
@@ -281,11 +287,12 @@ class Fleet:
             ledger.dismiss(job, now)
             job.cancel_at = min(job.cancel_at or now, now + 1.0)
         cancelled: set[Job] = set()
+        self._failed_cancels, self._cancel_after = 0, now
         # A submission that was given up for lost may have arrived since.
         is_empty = not (ledger.jobs or ledger.strays or now - ledger.lost_at < timing.LATE_ARRIVAL)
         while not is_empty and time.monotonic() < deadline:
-            if ((due := ledger.due_cancels(time.monotonic())) or ledger.strays) and await self._cancel(due):
-                cancelled.update(due)
+            if self._cancel_is_due(time.monotonic()):
+                cancelled.update(await self._cancel())
             await asyncio.sleep(pause)
             pause = min(2 * pause, 2.0)
             if (listing := await self.list_jobs()) is not None:

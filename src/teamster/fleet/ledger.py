@@ -164,7 +164,7 @@ class Ledger:
         if verdicts := self.suspicions.confirmed(self.jobs.values()):
             for shape in list(self.wants):
                 if evidence := verdicts.get(shape) or verdicts.get(shape.pool):
-                    self.stop(shape, f"several jobs in a row ended before they connected. The last: {evidence}", now)
+                    self.stop(shape, f"several jobs in a row failed to start. The last: {evidence}", now)
 
     def stop(self, shape: Shape, why: str, now: float) -> None:
         health = self.health[shape]
@@ -195,9 +195,9 @@ class Ledger:
     def cancel_sent(self, jobs: list[Job], answered: bool, now: float) -> None:
         """They are cancelled again for as long as they are listed, ever less often."""
         for job in jobs:
-            pause = max(timing.CANCEL_AGAIN if answered else timing.FIRST_BACKOFF, now - job.since)
-            job.cancel_at = now + (pause if answered else min(pause, timing.SLOWEST_POLL))
             job.was_cancelled = True
+            if answered:
+                job.cancel_at = now + max(timing.CANCEL_AGAIN, now - job.since)
 
     # Polls
 
@@ -281,8 +281,14 @@ class Ledger:
     def _started(self, job: Job, now: float) -> None:
         if job.started is None:
             job.started, job.reason, job.expected_start = now, "", None
-            for throttle in self.throttles.values():
+            for throttle in self._throttles_over(job):
                 throttle.job_started()
+
+    def _throttles_over(self, job: Job) -> list[Throttle]:
+        if not (self.throttles and self.jobs):  # once the last job has gone, a try costs little
+            return list(self.throttles.values())
+        queue = self.queue_of(job.shape)
+        return [throttle for name, throttle in self.throttles.items() if name == queue or throttle.may_be_shared]
 
     def _end(self, job: Job, now: float) -> None:
         self._move(job, "ended", now)
@@ -292,8 +298,7 @@ class Ledger:
         if not job.submission.jobs:
             del self.submissions[job.submission.tag]
         if job.id:
-            # A site does not say which queues share a limit, so any job that leaves may have made room.
-            for throttle in self.throttles.values():
+            for throttle in self._throttles_over(job):
                 throttle.job_ended(job.started is not None, last_of_array=not job.submission.jobs)
 
     def _move(self, job: Job, state: JobState, now: float) -> None:

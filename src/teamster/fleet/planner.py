@@ -15,9 +15,6 @@ from teamster.model.shape import Shape
 from teamster.model.site import Limit
 from teamster.model.units import counted
 
-TRIES_ACROSS_QUEUES = 2
-"""A learnt limit may be shared by all queues. Their wanted jobs give way until so many tries have been in vain."""
-
 
 @dataclass
 class Plan:
@@ -76,7 +73,7 @@ class _Cap:
 
 def plan(ledger: Ledger, now: float) -> Plan:
     result = Plan()
-    groups = _gather(ledger, result)
+    groups = _gather(ledger, now, result)
     for group in groups:
         _shrink(group, ledger.pools[group.shape.pool].idle_timeout, now, result)
     for cap in _caps(ledger, groups, now):
@@ -91,8 +88,8 @@ def plan(ledger: Ledger, now: float) -> Plan:
                 short.append(group)
             elif health.trouble:
                 result.held_back[group.shape] = f"backing off, because {health.trouble}"
-    # Among equals, the one that has gone longest without a submission is first.
-    short.sort(key=lambda group: (group.share, ledger.health[group.shape].accepted_at or -math.inf))
+    # Among equals, those with tasks are first, and then the one that has gone longest without a submission.
+    short.sort(key=lambda it: (it.share, not it.want.for_tasks, ledger.health[it.shape].accepted_at or -math.inf))
     _share_out(short, ledger)
 
     relieved: set[_Cap] = set()
@@ -104,10 +101,12 @@ def plan(ledger: Ledger, now: float) -> Plan:
             if group.want.for_tasks and not group.granted and full not in relieved:
                 relieved.add(full)
                 _give_way(full, group, now, result)
+                if full.rivals and not group.share and any(rival.leaving for rival in full.rivals):
+                    break  # or another queue would take the place before it is seen to be free
     return result
 
 
-def _gather(ledger: Ledger, result: Plan) -> list[_Group]:
+def _gather(ledger: Ledger, now: float, result: Plan) -> list[_Group]:
     groups = {shape: _Group(shape, want) for shape, want in ledger.wants.items()}
     for submission in ledger.submissions.values():
         if submission.shape not in groups:
@@ -131,7 +130,7 @@ def _gather(ledger: Ledger, result: Plan) -> list[_Group]:
                 (group.busy if job.idle_since is None else group.idle).append(job)
             elif state in ("draining", "ending"):
                 if state == "ending" or job.idle_since is not None:
-                    group.leaving += 1
+                    group.leaving += now - job.since < timing.WATCHING  # one may hang on a sick node for hours
                 else:
                     group.finishing += 1
                 continue
@@ -193,7 +192,7 @@ def _caps(ledger: Ledger, groups: list[_Group], now: float) -> list[_Cap]:
     caps += [_site_cap(limit, members, ledger) for limit, members in by_limit.items() if limit.most]
     for queue, throttle in ledger.throttles.items():
         words = f"the site's limit refuses more jobs for now, so submissions back off: {throttle.words}"
-        rivals = groups if throttle.pauses <= TRIES_ACROSS_QUEUES else None
+        rivals = groups if throttle.may_be_shared else None
         caps.append(
             _Cap(by_queue[queue], throttle.allowance(now), words, "arrays" if throttle.by_array else "jobs", rivals)
         )

@@ -27,10 +27,17 @@ class Throttle:
     """More was accepted than there seemed to be room for, so each submission may be twice the last."""
     pauses: int = 0
     """Since room last came from elsewhere."""
+    in_vain: int = 0
+    """Pauses since a submission was last accepted."""
     guess_at: float = 0.0
     """Until then, only the likely room is used."""
     probe_at: float = 0.0
     """From then, one job is tried though there seems to be no room."""
+
+    @property
+    def may_be_shared(self) -> bool:
+        """A site does not say which queues share a limit. That all do is tried a few times, and again now and then."""
+        return self.in_vain % 8 < 3
 
     def allowance(self, now: float) -> int:
         guess = (self.at_most + 1) // 2 if now >= self.guess_at else 0
@@ -42,11 +49,11 @@ class Throttle:
         self.at_most = 0 if by_array else count - 1
         self.likely, self.counted_on_starts, self.probing = 0, False, False
         if has_jobs or not self.at_most:  # with work under way, the last few places are not worth a run of refusals
-            self.pauses += 1
+            self.pauses, self.in_vain = self.pauses + 1, self.in_vain + 1
             self.guess_at = self.probe_at = now + self._pause
 
     def accepted(self, count: int, now: float) -> None:
-        used = 1 if self.by_array else count
+        used, self.in_vain = 1 if self.by_array else count, 0
         if self.probing or not self.at_most:
             self.probing = self.starts_make_room = True
             self.at_most = self.likely = min(max(2 * used, self.likely), UNLIMITED)

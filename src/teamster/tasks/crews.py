@@ -45,7 +45,9 @@ class Crew:
         return len(self.workers) == self.job.shape.workers
 
     def is_new(self, now: float) -> bool:
-        return self.untouched and now - self.joined < NEW_FOR
+        # At first it is new even with tasks, or those that need a whole walltime would run one to a job.
+        young = not self.job.spared_until and now - self.joined < ((self.ends_at or self.joined) - self.joined) / 100
+        return (self.untouched or young) and now - self.joined < NEW_FOR
 
     def time_left(self, now: float) -> float:
         """Until its tasks get SIGTERM."""

@@ -37,7 +37,7 @@ def jobs_wanted(
             blind += calls / at_once
         else:
             seconds += calls * load.seconds / at_once
-            used_up += calls / (max_tasks or math.inf)
+            used_up += load.waiting / (max_tasks or math.inf)
     if not places:
         return busy
     enough_for_all = busy + math.ceil(places - 1e-9)

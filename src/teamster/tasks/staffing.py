@@ -181,7 +181,7 @@ class Staffing:
                 busy[job.shape] += is_busy
                 # Its successor is ordered as long ahead as jobs have lately taken to start.
                 is_late = to_spare < ((crew.ends_at or now) - crew.joined) / 4
-                job.expiring = is_late and (job.expiring or to_spare < (self._queue_time[job.shape].mean or 0.0))
+                job.expiring = is_late and (job.expiring or to_spare < 1.25 * self._queue_time[job.shape].longest)
                 expiring[job.shape] += job.expiring
                 if needed and not is_busy:  # it may have turned a task down for want of time that it now has
                     self._dispatcher.has_room(crew.workers[0])

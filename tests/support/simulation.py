@@ -1,0 +1,243 @@
+"""A cluster in virtual time. The dispatcher, staffing and fleet are real; the site, workers and Dask are played here.
+
+What must never happen is asserted as it goes: a busy job told to leave or cancelled, another's job cancelled, a task
+finished twice, a `max_jobs` passed.
+"""
+
+import asyncio
+import functools
+import itertools
+import random
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import msgspec
+
+from teamster.fleet.fleet import Fleet
+from teamster.fleet.ledger import Ledger
+from teamster.fleet.requests import Recipes
+from teamster.journal.events import Notice
+from teamster.journal.folder import RunFolder
+from teamster.journal.log import Journal
+from teamster.model.resources import Resources, check_request
+from teamster.model.routing import Router
+from teamster.tasks.blobs import Blob
+from teamster.tasks.dispatcher import Dispatcher
+from teamster.tasks.packing import Code
+from teamster.tasks.routes import Routes
+from teamster.tasks.snapshots import Taken
+from teamster.tasks.staffing import GATHERING, Staffing
+from teamster.tasks.work import Work
+from teamster.worker import contact
+from teamster.worker.messages import CallInfo, Hello, Leave, Report, warning_time
+
+from support.fake_site import FakeSite, Habits
+from support.virtual_time import run_in_virtual_time
+
+TICK = 2.0
+"""How often the loops wake when nothing happens. Their real pace would only make the runs slower."""
+_BLOB = Blob("blob", b"")
+_SNAPSHOT = Taken(_BLOB, 0)
+_versions = functools.cache(contact.versions)
+
+
+def simulate(story, pools, habits=None, max_jobs=None, seed=0, gathering=GATHERING):
+    """Run `await story(world)`, then close the cluster. Returns the world.
+
+    Reviews take no virtual time, so with many jobs a longer `gathering` is needed to keep them few.
+    """
+
+    async def run(directory):
+        world = World(directory, pools, habits or Habits(), max_jobs, seed)
+        with mock.patch("teamster.fleet.fleet.in_thread", world.in_thread):
+            await story(world)
+            await world.close()
+        return world
+
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        mock.patch("teamster.fleet.requests.versions", _versions),
+        mock.patch("teamster.fleet.fleet.STEP_INTERVAL", TICK),
+        mock.patch("teamster.tasks.staffing.REVIEW_INTERVAL", TICK),
+        mock.patch("teamster.tasks.staffing.GATHERING", gathering),
+    ):
+        return run_in_virtual_time(run(Path(directory)))
+
+
+class _NoPlainDask:
+    def loads(self, *_):
+        return []
+
+    take_notices = loads
+
+    def review(self, *_, **__):
+        return False, False, False
+
+    async def retire(self, *_, **__):
+        return True
+
+
+class World:
+    """Also the engine of its dispatcher, and the sink of its tasks."""
+
+    def __init__(self, directory, pools, habits, max_jobs, seed):
+        self.site = site = FakeSite(habits, random.Random(seed))
+        site.on_enter, site.on_start, site.on_end, site.on_cancel = self._entered, self._boot, self._lose, self._check
+        self.submitted, self.done, self.errors, self.interrupted = 0, Counter(), [], Counter()
+        self.notices, self.most_connected, self.is_closing, self.is_empty = [], 0, False, None
+        self.start_failure = lambda job: None
+        """What a job prints before it exits without connecting, if it does."""
+        self.scheduler = SimpleNamespace(expected_to_leave=set())
+        self._serials, self._errands, self._began = itertools.count(), [], time.monotonic()
+
+        for name, pool in pools.items():
+            pool.env = {"POOL": name}
+        folder = RunFolder.create(directory)
+        folder.jobs.mkdir()
+        folder.logs.mkdir()
+        self._journal = Journal(folder.journal)
+        self._journal.listeners.append(lambda event: isinstance(event, Notice) and self.notices.append(event.text))
+        self.ledger = Ledger(folder.key, pools, site.describe(), max_jobs)
+        self.fleet = Fleet(site, self.ledger, Recipes(site, directory), folder, self._journal)
+        self.dispatcher = dispatcher = Dispatcher(
+            Routes(Router(pools, site.describe(), 0), None), self._journal, self._spawn
+        )
+        self.staffing = Staffing(dispatcher, [self.fleet], Resources())
+        self.staffing.plain = _NoPlainDask()
+        dispatcher.engine, dispatcher.paused, dispatcher.on_demand = self, False, self.staffing.wake
+        dispatcher.on_line = lambda line: self.staffing.refusal(line.route.shapes, revive=True)
+        dispatcher.on_death = lambda run, *_: dispatcher.again(list(run.works))
+        self._spawn(self.staffing.run())
+        self._spawn(self.fleet.run())
+
+    # For stories
+
+    @property
+    def now(self):
+        return time.monotonic() - self._began
+
+    def submit(self, count, seconds, kind=None, **resources):
+        """Tasks of one `kind` are expected to take alike."""
+        kind = kind or f"takes {seconds}"
+        code = Code(kind, kind, _BLOB, None, _SNAPSHOT, True)
+        task = Resources(**check_request(resources, "submit()"))
+        self.submitted += count
+        self.dispatcher.submit(Work(code, [seconds] * count, task, CallInfo(kind), self, next(self._serials)))
+
+    def scale(self, count, pool):
+        self.staffing.held[pool] = count
+        self.staffing.wake()
+
+    async def until(self, condition, patience=20_000):
+        deadline = time.monotonic() + patience
+        while not condition():
+            assert time.monotonic() < deadline, f"stuck with {self.site.queue}, held back by {self.fleet.held_back}"
+            await asyncio.sleep(TICK)
+
+    async def finish(self, patience=20_000):
+        await self.until(lambda: len(self.done) + len(self.errors) == self.submitted, patience)
+
+    async def close(self):
+        self.is_closing = True
+        for errand in self._errands:
+            errand.cancel()
+        await asyncio.gather(*self._errands, return_exceptions=True)
+        await self.fleet.settle()
+        self.dispatcher.paused = True
+        for crew in list(self.staffing.crews.values()):
+            self.staffing.dismiss(crew)
+        self.is_empty = await self.fleet.empty()
+        self.lasted = self.now
+        self._journal.close()
+
+    async def in_thread(self, call, *arguments):
+        pause = self.site.random.uniform(*self.site.habits.command_delay) / 2
+        await asyncio.sleep(pause)
+        try:
+            return call(*arguments)
+        finally:
+            await asyncio.sleep(pause)
+
+    def _spawn(self, errand):
+        self._errands.append(task := asyncio.ensure_future(errand))
+        task.add_done_callback(lambda task: task.cancelled() or task.result())
+
+    # The site's jobs
+
+    def _entered(self, job):
+        pool = job.request.env["POOL"]
+        for name, most in ((pool, self.ledger.pools[pool].max_jobs), (None, self.ledger.max_jobs)):
+            if most:
+                assert sum(not job.is_late for job in self.site.ours(name)) <= most
+
+    def _check(self, job):
+        assert job.request, "a job that is not the fleet's was cancelled"
+        worker = self.dispatcher.workers.get(job.id)
+        assert self.is_closing or not (worker and worker.batches), "a busy job was ended"
+
+    def _boot(self, job):
+        if words := self.start_failure(job):
+            self.site.log_file(job.request, job.index).write_text(words)
+            self.site.after((0.1, 0.2), self.site.end, job)
+            return
+        self.site.after(self.site.habits.connect_delay, self._connect, job)
+        if walltime := job.request.walltime:
+            self.site.after((walltime - warning_time(walltime),) * 2, self.site.end, job, "walltime")
+
+    def _connect(self, job):
+        if job.state == "running":
+            hello = Hello(f"{job.request.tag}.{job.index}", job.id, "node", job.time_left, None, True, [])
+            self.staffing.welcome(job.id, hello)
+            self.most_connected = max(self.most_connected, len(self.dispatcher.workers))
+
+    def _lose(self, job):
+        if worker := self.dispatcher.workers.get(job.id):
+            self.interrupted[job.cause] += len(worker.batches)
+            self.staffing.worker_lost(worker)
+
+    # The engine
+
+    def run_batch(self, address, group, number, batch):
+        worker = self.dispatcher.workers[address]
+        run = worker.batches[number]
+        seconds = sum(row for work in run.works for row in work.rows)
+
+        def report():
+            if number in worker.batches:
+                outcomes = msgspec.msgpack.encode(None) * run.calls
+                final = Report(number, run.calls, outcomes, run.calls, True, seconds=seconds, time=1.0)
+                self.dispatcher.take_report(run, final, None)
+                self.staffing.task_ended(worker.shape, run.calls, seconds)
+
+        self.site.after((seconds, seconds), report)
+        return ""
+
+    def release(self, key):
+        pass
+
+    def tell(self, address, message):
+        if isinstance(message, Leave) and (job := self.site.queue.get(address)):
+            self._check(job)
+            self.site.after((0.1, 1), self.site.end, job)
+
+    async def drop(self, address):
+        assert address not in self.site.queue, "the worker of a live job was dropped"
+
+    # The sink
+
+    def _begin(self, work):
+        return True
+
+    _postpone = _begin
+
+    def _deliver(self, work, values):
+        for call in ((work.serial, work.first + place) for place in range(len(values))):
+            assert call not in self.done
+            self.done[call] = self.now
+
+    def _fail(self, work, error):
+        self.errors += [error] * len(work.rows)
