@@ -5,12 +5,15 @@ import random
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
 import teamster as tm
+from teamster.store.index import Store
+from teamster.store.layout import Layout
 
 from support import python, teamster, wait_until, write
 
@@ -156,11 +159,29 @@ def test_after_the_driver_is_killed_at_random_moments_only_unfinished_work_is_re
         teamster("run")
     finally:
         for orphan in orphans:
-            if orphan.is_running():
+            with suppress(psutil.NoSuchProcess):
                 orphan.kill()
     assert tm.read("last") == [number * 20 for number in range(60)]
     assert len(set(calls())) == 120
     assert len(calls()) <= 120 + len(moments) * os.cpu_count()
+
+
+def test_ctrl_c_keeps_what_was_built_and_frees_the_store():
+    write("pipeline.py", SLOW)
+    write("calls", "")
+    command = [sys.executable, "-m", "teamster", "run"]
+    listen = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731 (a background job ignores it)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=listen) as driver:
+        try:
+            wait_until(lambda: Store(Layout.under(Path(".teamster"))).intent("last"))
+            driver.send_signal(signal.SIGINT)
+            assert "Traceback" not in driver.communicate()[1]
+        finally:
+            driver.kill()
+    assert driver.returncode == 130
+    assert not list(Path().glob(".teamster/store/lease.*"))
+    assert len(tm.read("second")) == 60
+    assert teamster("run", "--dry-run").stdout.startswith("`last` is outdated:\n  it has not been built")
 
 
 def test_a_cluster_must_be_a_cluster():

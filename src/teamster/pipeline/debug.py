@@ -48,9 +48,8 @@ def debug(pipeline: Pipeline, name: str, step: bool) -> bool:
 def _call_under_pdb(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], step: bool) -> bool:
     try:
         if step:
-            pdb.runcall(function, *args, **kwargs)
-        else:
-            function(*args, **kwargs)
+            return _step_through(function, args, kwargs)
+        function(*args, **kwargs)
     except bdb.BdbQuit:
         return False
     except (Exception, SystemExit) as error:
@@ -59,6 +58,20 @@ def _call_under_pdb(function: Callable[..., Any], args: tuple[Any, ...], kwargs:
         pdb.post_mortem(below)
         return False
     return True
+
+
+def _step_through(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """False if the user quit, which `runcall` keeps to itself."""
+
+    class Debugger(pdb.Pdb):
+        was_quit = False
+
+        def set_quit(self) -> None:
+            self.was_quit = True
+            super().set_quit()
+
+    (debugger := Debugger()).runcall(function, *args, **kwargs)
+    return not debugger.was_quit
 
 
 def _position(node: Node, label: str | None) -> int:
