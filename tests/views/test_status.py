@@ -80,6 +80,16 @@ def test_a_run_whose_driver_is_gone_has_died(capfd):
     assert "died" in command(capfd, "history").out
 
 
+def test_a_function_whose_calls_were_cut_short_is_not_shown_as_done(capfd):
+    script = Script()
+    script.call("f", job := script.running_job(), 1)
+    script.begin("f", job)
+    script.write(events.Waiting, waits=[Wait("f", 5, Size(), {"cpu": "no room"})])
+    script.end("interrupted")
+    assert status(capfd)["targets"][0]["state"] == "unfinished"
+    assert "1 done, 6 not done" in command(capfd, "status").out
+
+
 def test_a_later_process_with_the_drivers_pid_is_not_the_driver(capfd):
     script = Script()
     script.now = 1e9

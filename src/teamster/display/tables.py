@@ -32,11 +32,12 @@ def target_words(target: TargetSummary) -> Line:
     if target.kind == "target" and target.total in (None, 1) and not target.running > 1:
         words = {"queued": "waits for a job", "blocked": "not tried, after a failure"} | STATE_WORDS
         return [(words.get(target.state, target.state), _STYLES[target.state])]
+    done = "built" if target.kind == "target" else "done"
     counts: list[tuple[int, str, Style]] = [
-        (target.done, "built" if target.kind == "target" else "done", "green"),
+        (target.done, done, "green"),
         (target.skipped, "up to date", "dim"),
         (target.running, "running", "cyan"),
-        (target.waiting, "waiting" if target.is_due else "not built", "yellow"),
+        (target.waiting, "waiting" if target.is_due else f"not {done}", "yellow"),
         (target.failed, "failed", "red"),
         (target.blocked, "not tried", "yellow"),
     ]

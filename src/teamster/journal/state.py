@@ -57,6 +57,8 @@ class Group(Struct, eq=False):
     failed: int = 0
     seconds: float = 0.0
     """For how long the calls that are done or failed held their slots."""
+    abandoned: int = 0
+    """Calls that were running or waiting when the run ended."""
 
 
 class Mishap(Struct, omit_defaults=True):
@@ -107,12 +109,15 @@ class RunState:
 
     def end(self, outcome: Outcome) -> None:
         """Nothing is known of jobs and calls after the last event, so that is where they end."""
+        for wait in self.waits if outcome != "finished" else ():  # they may be a second out of date
+            self.groups[wait.group].abandoned += wait.tasks
         self.outcome, self.waits = outcome, []
         for job in self.open_jobs.values():
             job.ended = self.last_heard
         self.open_jobs.clear()
         self.running.clear()
         for group in self.groups.values():
+            group.abandoned += len(group.running)
             group.running.clear()
 
     def _take(self, event: events.Event) -> None:

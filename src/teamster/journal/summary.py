@@ -94,7 +94,8 @@ def _target(group: Group, queued: int, live: bool, now: float) -> TargetSummary:
     running, progress = len(group.running), group.progress
     if progress is None:
         total, done, skipped, failed, blocked, upstream = None, group.done, 0, group.failed, 0, []
-        waiting, is_over = queued, not (running or queued)
+        waiting = queued + group.abandoned
+        is_over = not (running or waiting)
     else:
         total, done, skipped, failed = progress.total, progress.built, progress.skipped, progress.failed
         blocked, upstream = progress.blocked, progress.upstream if live else []

@@ -18,7 +18,7 @@ LONG_ENOUGH_TO_JUDGE_CORES = 5.0
 _MEMORY_STEPS = [n * MIB for n in (100, 150, 200, 300, 400, 500, 600, 800)] + [GIB, 3 * GIB // 2]
 _TIME_STEPS = [minutes * 60 for minutes in (1, 2, 5, 10, 15, 20, 30, 45, 60, 90)]
 
-Verdict = Literal["too much", "too little", "not asked"]
+Verdict = Literal["too much", "too little", "unset"]
 Finding = tuple[Verdict, str | int, str]
 """With the better value, and the evidence."""
 
@@ -47,7 +47,7 @@ def advise(use: TargetUse, target: TargetSummary, ran_out: bool, died_of_memory:
     request = {key: value for key, (_, value, _) in findings.items()}
     reasons = [reason for _, _, reason in findings.values()]
     if use.requests_differ:
-        reasons.append("its calls ask for different amounts, and this suits the largest")
+        reasons.append("sized for the largest of its requests")
     if target.skipped:
         reasons.append(f"{target.skipped:,} more were up to date, and not measured")
     arguments = ", ".join(f"{key}={json.dumps(value)}" for key, value in request.items())
@@ -69,7 +69,7 @@ def _memory(use: TargetUse, is_whole: bool, ran_out: bool, died: bool) -> Findin
     better = _round_memory(max(peak, (asked or 0) * ran_out) * MEMORY_MARGIN)
     used = f"used {format_memory(round(peak / MIB) * MIB)}"
     if asked is None:
-        return ("not asked", format_memory(better), f"{used}, with no request") if peak > WORTH_SAYING else None
+        return ("unset", format_memory(better), f"{used}, with no request") if peak > WORTH_SAYING else None
     if peak > asked or ran_out:
         return "too little", format_memory(better), f"{used}, and asked for only {format_memory(asked)}"
     if is_whole and asked >= 2 * better and asked - better >= WORTH_SAYING:
@@ -93,7 +93,7 @@ def _duration(use: TargetUse, is_whole: bool) -> Finding | None:
     asked, longest = use.asked_seconds, use.longest_seconds
     better, took = _round_time(longest * TIME_MARGIN), f"took up to {format_time(longest)}"
     if asked is None:
-        return ("not asked", format_time(better), f"{took}, with no duration") if is_whole and longest >= 60 else None
+        return ("unset", format_time(better), f"{took}, with no duration") if is_whole and longest >= 60 else None
     if longest > asked:
         return "too little", format_time(better), f"{took}, and asked for only {format_time(asked)}"
     if is_whole and use.calls and asked >= 4 * better:
