@@ -25,7 +25,7 @@ from teamster.model.config import Config
 from teamster.model.errors import ConfigError, TeamsterError
 from teamster.model.pool import Pool
 from teamster.worker.contact import security
-from teamster.worker.link import run_batch
+from teamster.worker.link import hurry, run_batch
 from teamster.worker.messages import OPERATION, ToDriver, ToWorker, encode
 
 _MESSAGES: msgspec.msgpack.Decoder[ToDriver] = msgspec.msgpack.Decoder(ToDriver)
@@ -59,7 +59,12 @@ class Engine:
         """By Dask key: the worker and id of each batch that Dask has."""
 
     async def start(self, hosts: list[str], dashboard: bool) -> None:
+        """Dask cannot close what it has half started, so this runs to its end even if the cluster closes meanwhile."""
         self._log.__enter__()
+        self._starting = asyncio.create_task(self._start(hosts, dashboard))
+        await asyncio.shield(self._starting)
+
+    async def _start(self, hosts: list[str], dashboard: bool) -> None:
         stay_in_process()
         make_keys(self._folder)
         self.security = security(self._folder)
@@ -85,19 +90,20 @@ class Engine:
             if not (port and isinstance(error.__cause__, OSError)):
                 raise
             raise ConfigError(f"cannot listen on port {port} ({error.__cause__}); choose another, or none") from None
-        http_port = self.scheduler.http_server.port
-        self.dashboard_link = format_dashboard_link("127.0.0.1", http_port)
+        http_port = self.scheduler.http_server.port  # type: ignore[attr-defined]
+        self.dashboard_link: str = format_dashboard_link("127.0.0.1", http_port)
         if dashboard:
             text = (
                 f"Dask's dashboard is at {self.dashboard_link}, open to everyone on this machine. From your own, run: "
                 f"ssh -N -L {http_port}:127.0.0.1:{http_port} {getpass.getuser()}@{socket.gethostname()}"
             )
             self.notices.append((text, "info"))
-        self.addresses = [listener.contact_address for listener in self.scheduler.listeners]
+        self.addresses: list[str] = [listener.contact_address for listener in self.scheduler.listeners]
         await self.scheduler.listen("inproc://")  # type: ignore[no-untyped-call]
         in_process = self.scheduler.listeners[-1].contact_address
-        self._client = await Client(in_process, asynchronous=True, set_as_default=False, name=OWN_CLIENT)
-        self._client.scheduler_comm.interval = 0  # each batch is sent to a slot that is waiting for it
+        self._client = Client(in_process, asynchronous=True, set_as_default=False, name=OWN_CLIENT)
+        await self._client
+        hurry(self._client.scheduler_comm)
 
     def _receive(self, worker: str, data: bytes, large: Serialized | None = None) -> None:
         try:
@@ -130,6 +136,7 @@ class Engine:
 
     async def close(self) -> None:
         try:
+            await asyncio.gather(self._starting, return_exceptions=True)
             for key in list(self.batches):
                 self.release(key)
             if hasattr(self, "_client"):
@@ -148,7 +155,7 @@ class _Watcher(SchedulerPlugin):
         self._engine = engine
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
-        scheduler.stream_comms[worker].interval = 0
+        hurry(scheduler.stream_comms[worker])
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
         try:

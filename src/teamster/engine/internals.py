@@ -68,7 +68,8 @@ def send_data_with_its_users(tasks: Iterable[TaskState]) -> None:
     """Data in a graph is a task to Dask. If only tasks with resources use it, it must not wait for another pool."""
     for task in tasks:
         if not task.resource_restrictions and is_bookkeeping(task) and not task.dependencies:
-            users, later = [], list(task.dependents)
+            users: list[TaskState] = []
+            later = list(task.dependents)
             while later and all(user.resource_restrictions for user in users[-1:]):
                 user = later.pop()
                 if is_bookkeeping(user) and user.dependents and not user.resource_restrictions:

@@ -15,6 +15,10 @@ class DaskOptions:
     """Takes the tasks that ask for no resources, whatever it costs or offers."""
     scheduler: Mapping[str, Any] = field(default_factory=dict)
     """Further arguments of `distributed.Scheduler`."""
+    lifetimes: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """By pool: after how long a job is replaced, and by how much that varies."""
+    haste: dict[str, float] = field(default_factory=dict)
+    """By pool: how many times the usual number of jobs the same work calls for."""
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import random
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -30,6 +31,7 @@ LONGEST_HANDOVER = 300.0
 SLACK = 1.25
 """A task may take so many times as long as its like did."""
 
+_CHANCE = random.Random()  # not the one that the user may have seeded
 Router = Callable[[Resources, str], Route]
 
 
@@ -67,6 +69,8 @@ class PlainDask:
         self._departing: set[WorkerState] = set()
         self._discarded: set[WorkerState] = set()
         self._kept: set[WorkerState] = set()
+        self._due: dict[str, float] = {}
+        """By the address of its first worker, when a job with a lifetime is to be replaced."""
         self._stranded: dict[WorkerState, Shape] = {}
         """One worker of each expiring job whose results have nowhere to go."""
         self._room: defaultdict[tuple[bool, bool], float] = defaultdict(float)
@@ -113,6 +117,7 @@ class PlainDask:
         for group in (self._expiring, self._departing, self._discarded, self._kept):
             group &= here
         self._stranded = {worker: shape for worker, shape in self._stranded.items() if worker in here}
+        self._due = {address: due for address, due in self._due.items() if address in scheduler.workers}
         self._room.clear()
         for worker in self._takers():
             self._room[self._kind(worker)] += _room_in(worker)
@@ -174,6 +179,7 @@ class PlainDask:
         waiting = self._scheduler.waiting(tally)
         running, share, fail = tally.total - waiting, untimed / (timed + untimed), partial(self._fail, tally.need)
         blind = DaskLoad(route, math.ceil(waiting * share), math.ceil(running * share), None, fail)
+        seconds *= self._engine.options.haste.get(route.shapes[0].pool, 1.0)
         known = DaskLoad(route, waiting - blind.waiting, running - blind.running, seconds / max(timed, 1), fail)
         return [load for load in (blind, known) if load.waiting or load.running]
 
@@ -216,17 +222,25 @@ class PlainDask:
             needed = min(max(longest, handover if holding or working else 0) + life / 20, life / 2)
         spent, too_late = time_left < needed + lead, time_left < needed
         discarded = not self._discarded.isdisjoint(workers)
+        spent |= (outlived := self._has_outlived(workers, shape.pool))
         stuck = holding and size >= self._room_for(workers, urgent=spent)
+        stopped = too_late or (outlived and not stuck)  # with time in hand, it works on until a successor is there
         for worker in workers:
             for group, member in ((self._expiring, spent), (self._kept, kept), (scheduler.out_of_time, too_late)):
                 (group.add if member else group.discard)(worker)
-            scheduler.set_stopped(worker, too_late or discarded or leaving or worker in self._departing)
+            scheduler.set_stopped(worker, stopped or discarded or leaving or worker in self._departing)
             self._stranded.pop(worker, None)
-            if too_late and holding and worker not in self._handovers and worker not in self._departing:
+            if stopped and holding and worker not in self._handovers and worker not in self._departing:
                 self._handovers[worker] = asyncio.create_task(self._hand_over(worker))
         if spent and holding and (stuck or not self._room[False, False] + self._room[False, True]):
             self._stranded[workers[0]] = shape
         return Standing(working or (stuck and not leaving), spent, discarded)
+
+    def _has_outlived(self, workers: list[WorkerState], pool: str) -> bool:
+        if not workers or pool not in self._engine.options.lifetimes:
+            return False
+        (lifetime, stagger), now = self._engine.options.lifetimes[pool], time.monotonic()
+        return now > self._due.setdefault(workers[0].address, now + lifetime + _CHANCE.uniform(-stagger, stagger))
 
     async def retire(self, addresses: list[str], urgent: bool, abandon: bool) -> bool:
         """Move these workers' results to others. False if that cannot be done, and they must stay.
@@ -296,7 +310,8 @@ class PlainDask:
 
     def _best_takers(self, workers: list[WorkerState], urgent: bool) -> dict[WorkerState, float]:
         """The fewest kinds of worker that have room, those that stay before those that are draining."""
-        size, kinds, room = sum(worker.nbytes for worker in workers), self._kinds_for(workers, urgent), {}
+        size, kinds = sum(worker.nbytes for worker in workers), self._kinds_for(workers, urgent)
+        room: dict[WorkerState, float] = {}
         ranks: defaultdict[tuple[bool, ...], list[WorkerState]] = defaultdict(list)
         for taker in self._takers().difference(workers):
             if (kind := self._kind(taker)) in kinds:

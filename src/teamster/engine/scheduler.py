@@ -57,7 +57,6 @@ class PoolScheduler(Scheduler):
         self.scatters: set[asyncio.Future[None]] = set()
         """One for each `scatter` that waits for a worker."""
         self.settle_resources: Callable[[dict[str, float]], dict[str, float]] = dict
-        self.on_ready: Callable[[], None] = lambda: None
         self.on_restart: Callable[[float], Awaitable[None]]
         self.on_shutdown: Callable[[], None] = lambda: None
         self._open_pools: set[str] = set()
@@ -189,7 +188,6 @@ class PoolScheduler(Scheduler):
             need = _need_of(task)
             if need not in self.tallies:
                 self.tallies[need] = Tally(need)
-                self.on_ready()
             tally = self._counted[task] = self.tallies[need]
             tally.total += 1
             tally.by_name[task.prefix] += 1
@@ -272,7 +270,8 @@ class PoolScheduler(Scheduler):
         self._fail(tasks, error)
 
     def _fail(self, tasks: Iterable[TaskState], error: Exception) -> None:
-        pickled, consequences = pickle.dumps(error), {}
+        pickled = pickle.dumps(error)
+        consequences: Recs = {}
         for task in tasks:
             details = {"exception": pickled, "exception_text": repr(error), "cause": task.key}
             consequences |= self.transition(task.key, "erred", _OURS, **details)
@@ -366,7 +365,7 @@ class PoolScheduler(Scheduler):
             await super().close(timeout, reason)
         else:
             self.on_shutdown()
-            await self.finished()
+            await self.finished()  # type: ignore[no-untyped-call]
 
 
 class _Counter(SchedulerPlugin):

@@ -1,11 +1,14 @@
 """The Dask worker that a supervisor hosts: its one connection to one driver."""
 
 import asyncio
+import json
 import logging
+import os
 import pickle
 import socket
 import ssl
 import sys
+from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
@@ -15,6 +18,7 @@ import msgspec
 from dask.task_spec import Task
 from dask.typing import Key
 from distributed import Security, Worker
+from distributed.batched import BatchedSend
 from distributed.comm.addressing import get_address_host_port
 from distributed.protocol.serialize import to_serialize
 from distributed.utils import get_ip_interface
@@ -23,6 +27,8 @@ from teamster.model.errors import TeamsterError
 from teamster.model.units import GIB
 from teamster.worker.messages import OPERATION, Batch, ToDriver, ToWorker, encode
 
+WORKER_OPTIONS = "TEAMSTER_DASK_WORKER"
+"""The variable in which a pool may give arguments of Dask's `Worker`, as JSON."""
 CONNECT_TIMEOUT = 5.0
 HANDSHAKE_TIMEOUT = 120.0
 """A driver that is busy in the user's code accepts a connection at once, but answers late."""
@@ -51,6 +57,12 @@ def load_task(key: Key, pickled: bytes, *buffers: Any) -> Any:
 
 def _raise(text: str) -> None:
     raise TeamsterError(text)
+
+
+def hurry(stream: BatchedSend) -> None:
+    """Each message ends somebody's wait, and may be large: send it at once, and keep no copy for debugging."""
+    stream.interval = 0
+    stream.recent_message_log = deque(maxlen=0)
 
 
 class Unreachable(Exception):
@@ -118,15 +130,14 @@ class Link:
             protocol="tls",
             security=security,
             name=name,
-            nthreads=threads,
-            memory_limit=memory or 0,
             resources=resources,
             dashboard_address="127.0.0.1:0",
             death_timeout=HANDSHAKE_TIMEOUT,
+            **{"nthreads": threads, "memory_limit": memory or 0} | json.loads(os.environ.get(WORKER_OPTIONS, "{}")),
         )
         self._worker.stream_handlers[OPERATION] = lambda data: self._obey(_ORDERS.decode(data))
         await self._worker
-        self._worker.batched_stream.interval = 0  # each message ends somebody's wait
+        hurry(self._worker.batched_stream)
 
     def send(self, message: ToDriver, large: bytes | None = None) -> None:
         attached = {} if large is None else {"large": to_serialize(large)}

@@ -1,0 +1,103 @@
+"""From the arguments for a job to a pool."""
+
+import json
+import math
+import os
+import re
+from typing import NamedTuple
+
+from distributed.deploy.utils import nprocesses_nthreads
+
+from teamster.backends.batch import BatchBackend
+from teamster.jobqueue.settings import Settings, line, seconds, size
+from teamster.jobqueue.systems import Request, System
+from teamster.jobqueue.worker_args import WorkerArgs, read_worker_args
+from teamster.model import fields
+from teamster.model.errors import ConfigError
+from teamster.model.pool import Pool, read_pool
+from teamster.worker.link import WORKER_OPTIONS
+
+_USUAL_SHEBANGS = ("#!/usr/bin/env bash", "#!/bin/bash", "#!/usr/bin/env condor_submit")
+
+
+class Recipe(NamedTuple):
+    pool: Pool
+    workers: WorkerArgs
+    logs: str | None
+
+
+def recipe_for(name: str, settings: Settings, system: System, backend: BatchBackend, own_processes: bool) -> Recipe:
+    """Unless `own_processes`, the number of processes is only inherited, and bends to the pool's cores and GPUs."""
+    cores, memory = settings.get("cores", fields.at_least(1)), settings.get("memory", size)
+    if cores is None or memory is None:
+        raise ConfigError("say how many cores and how much memory each job has, such as cores=8, memory='24GB'")
+    settings.get("worker_command", _check_worker_command)
+    settings.get("death_timeout", seconds)
+    workers = read_worker_args(settings.texts("worker_extra_args"))
+    gpus = settings.get("gpus", fields.gpus)
+    processes = settings.get("processes", fields.at_least(1))
+    if processes is None or not own_processes:
+        processes = min(processes or nprocesses_nthreads(cores)[0], cores)
+        processes = math.gcd(processes, gpus.number if gpus else 0)
+    if workers.processes not in (None, processes):  # the command line kept the threads and memory of `processes`
+        workers.dask = {"nthreads": max(cores // processes, 1), "memory_limit": memory // processes} | workers.dask
+
+    logs = settings.get("log_directory", lambda path: line(path) and os.path.abspath(os.path.expanduser(path)))
+    request = Request(cores, memory, settings.get("job_name", line), logs, settings.texts("job_directives_skip"))
+    system.translate(settings, request)
+    for directive in settings.texts("job_extra_directives") if backend.name != "htcondor" else ():
+        text = fields.line(directive).removeprefix(backend.prefix).strip()
+        if backend.name_option and (named := re.fullmatch(rf"{backend.name_option}\s+[\"']?(\S+?)[\"']?", text)):
+            request.pool["job_name"] = named[1]
+        else:
+            request.options.append(text)
+    theirs = backend.names_in([*request.options, *map(backend.spelled_out, request.skip_options)])
+    if system.walltime_option in theirs:  # the batch system will tell when the job ends
+        request.pool.pop("walltime", None)
+
+    python = settings.get("python", line)
+    launcher = python if python and re.search(r"[\s$`'\"]", python) else None
+    shebang = settings.get("shebang", line)
+    # With a template, sizes are left for the batch system to judge: it is not asked for those of the workers.
+    is_usual = shebang in (None, *_USUAL_SHEBANGS) and not launcher and theirs.isdisjoint(system.size_options)
+    setup = settings.texts("job_script_prologue")
+    if folder := workers.local_directory or settings.get("local_directory", line):
+        setup.append(
+            "export DASK_TEMPORARY_DIRECTORY=" + (f'"{folder}"' if re.fullmatch(r"[^'\"]* [^'\"]*", folder) else folder)
+        )
+    pool = request.pool | {
+        "cores": cores,
+        "memory": memory,
+        "gpus": gpus,
+        "processes": workers.processes or processes,
+        "tags": (workers.resources | (settings.get("tags", fields.tags) or {})) or None,
+        "setup": setup,
+        "env": {WORKER_OPTIONS: json.dumps(workers.dask)} if workers.dask else None,
+        "python": "python" if launcher else python or None,
+        "options": request.options,
+        "skip_options": request.skip_options,
+        "template": None if is_usual else _template(shebang, launcher),
+    }
+    return Recipe(read_pool(name, pool, f"pool {name!r}"), workers, logs or None)
+
+
+def _check_worker_command(command: object) -> None:
+    if command != "distributed.cli.dask_worker":
+        raise ConfigError(
+            f"Teamster runs its own worker, not {command!r}. For a worker on each GPU, give gpus=N and processes=N; "
+            "to prepare workers, use --preload or a WorkerPlugin"
+        )
+
+
+def _template(shebang: str | None, launcher: str | None) -> str:
+    """`python` may be a whole command line, such as one that enters a container."""
+    if shebang in (None, *_USUAL_SHEBANGS):
+        shebang = "#!/bin/bash"
+    if not shebang or not re.match(r"#!.*\b(?:ba|da|k|z)?sh\b", shebang):
+        raise ConfigError(f"shebang: {shebang!r} is no shell of the sh family; use '#!/bin/bash -l' for a login shell")
+    command = f'{_as_text(launcher)} {{{{ command.partition(" ")[2] }}}}' if launcher else "{{ command }}"
+    return f"#!{_as_text(shebang[2:])}\n{{{{ directives }}}}\n{{{{ setup }}}}\nexec {command}\n"
+
+
+def _as_text(text: str) -> str:
+    return text.replace("{", "{{ '{' }}")

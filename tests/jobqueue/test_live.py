@@ -1,0 +1,155 @@
+"""Scripts written for dask-jobqueue, on the real Slurm and Grid Engine."""
+
+import asyncio
+import getpass
+import os
+import re
+import subprocess
+import textwrap
+
+import dask
+import dask.bag as db
+import pytest
+from distributed import Client
+
+import teamster as tm
+from teamster.jobqueue import SGECluster, SLURMCluster
+
+from support import python, wait_until, write
+from support.plain import job
+
+QUEUES = {"SLURMCluster": "cpu", "SGECluster": "cpu.q"}
+SCRIPTS = {
+    "fixed scale, with a dataframe": """
+        import dask.dataframe as dd, pandas as pd
+
+        cluster = CLUSTER(queue="QUEUE", cores=2, processes=2, memory="2GB", walltime="00:10:00")
+        cluster.scale(2)
+        client = Client(cluster)
+        client.wait_for_workers(2)
+        for worker in client.scheduler_info()["workers"].values():
+            assert worker["nthreads"] == 1 and abs(worker["memory_limit"] - 10**9) < 2**20
+        table = dd.from_pandas(pd.DataFrame({"key": [n % 3 for n in range(99)], "one": 1}), npartitions=4)
+        assert table.shuffle("key").groupby("key").one.sum().compute().tolist() == [33] * 3
+        client.close()
+        cluster.close()
+    """,
+    "adaptive, with an array": """
+        import time
+        import dask.array as da
+
+        with CLUSTER(queue="QUEUE", cores=1, memory="1GB") as cluster, Client(cluster) as client:
+            cluster.adapt(minimum=0, maximum=2, interval="100ms")
+            x = da.ones((200, 200), chunks=50)
+            assert (x + x.T).mean().compute() == 2
+            while cluster.workers:
+                time.sleep(0.1)
+    """,
+    "YAML only": """
+        import os
+
+        cluster = CLUSTER()
+        cluster.scale(jobs=1)
+        client = cluster.get_client()
+        assert client.submit(os.getenv, "FROM_YAML").result() == "yes"
+        assert client.submit(abs, -1, resources={"licence": 1}).result() == 1
+        assert client.run(lambda dask_worker: dask_worker.local_directory).popitem()[1].startswith(os.getcwd())
+        assert os.listdir("logs")
+    """,
+}
+YAML = """
+    jobqueue:
+      {section}:
+        cores: 1
+        memory: 1 GB
+        queue: {queue}
+        walltime: '00:10:00'
+        local-directory: $PWD/spill
+        log-directory: logs
+        job-script-prologue: ['export FROM_YAML=yes']
+        worker-extra-args: ['--resources', 'licence=1']
+"""
+
+
+def sge_jobs(folder):
+    """Those of the runs in this folder."""
+    keys = [run.name.rpartition("-")[2] for run in folder.glob(".teamster/runs/*")]
+    listing = subprocess.run(["qstat", "-xml", "-u", getpass.getuser()], capture_output=True, text=True, check=True)
+    return [name for name in re.findall(r"<JB_name>(.*?)<", listing.stdout) if any(key in name for key in keys)]
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param("SLURMCluster", marks=pytest.mark.slurm), pytest.param("SGECluster", marks=pytest.mark.sge)]
+)
+def test_a_script_runs_with_only_its_import_changed(name, script, request, tmp_path):
+    spy = request.getfixturevalue("slurm") if name == "SLURMCluster" else None
+    body = textwrap.dedent(SCRIPTS[script]).replace("CLUSTER", name).replace("QUEUE", QUEUES[name])
+    write("script.py", f"from dask.distributed import Client\nfrom teamster.jobqueue import {name}\n{body}")
+    if "YAML" in script:
+        write("dask/jobqueue.yaml", YAML.format(section=name.removesuffix("Cluster").lower(), queue=QUEUES[name]))
+    assert python("script.py", env={"DASK_CONFIG": str(tmp_path / "dask")}).stderr == ""
+    assert not (spy.queue() if spy else sge_jobs(tmp_path))
+
+
+@pytest.mark.sge
+def test_a_bag_goes_to_one_queue_and_annotated_calls_to_another_and_each_scales_alone(tmp_path):
+    def queue(*ignored):
+        return os.environ["QUEUE"]
+
+    with SGECluster(queue="cpu.q", cores=1, memory="1GB") as cluster, Client(cluster) as client:
+        cluster.add_pool("gpu", queue="gpu.q", gpus=1)
+        cluster.scale(jobs=1, pool="gpu")
+        with dask.annotate(resources={"GPU": 1}):
+            calls = [dask.delayed(queue)(n) for n in range(4)]
+        bag = client.compute(db.range(8, npartitions=8).map(queue))
+        assert dask.compute(*calls) == ("gpu.q",) * 4
+        assert [each.pool for each in cluster.jobs()] == ["gpu"] and not bag.done()
+        cluster.scale(jobs=1)
+        assert bag.result() == ["cpu.q"] * 8
+        cluster.scale(0, pool="gpu")
+        wait_until(lambda: [each.pool for each in cluster.jobs()] == ["default"])
+    assert not sge_jobs(tmp_path)
+
+
+@pytest.mark.slurm
+def test_amounts_come_to_whole_jobs_in_one_array(slurm):
+    with SLURMCluster(queue="closed", cores=4, processes=2, memory="2GB", n_workers=11) as cluster:
+        wait_until(lambda: len(slurm.queue()) == 6)
+        for amount, jobs in [({"jobs": 5}, 5), ({"cores": 13}, 4), ({"memory": "4.1GB"}, 3), ({"n": 3}, 2)]:
+            cluster.scale(**amount)
+            wait_until(lambda jobs=jobs: len(slurm.queue()) == len(cluster.workers) == jobs)
+        assert len(slurm.calls("sbatch")) == 1
+        with pytest.raises(TimeoutError, match="0 of 1 worker connected"):
+            cluster.wait_for_workers(1, timeout="100ms")
+        bounds = cluster.adapt(minimum_jobs=1, maximum_cores=14, interval="100ms")
+        assert (bounds.minimum, bounds.maximum) == (2, 6)
+        wait_until(lambda: len(slurm.queue()) == 1)
+        with Client(cluster.scheduler_address) as client:
+            waiting = client.map(abs, range(100))
+            wait_until(lambda: "max_jobs of 3" in cluster.why() and len(slurm.queue()) == 3)
+            client.cancel(waiting)
+        for wrong in (lambda: cluster.scale(-1), lambda: cluster.adapt(minimum=9, maximum=2)):
+            with pytest.raises(tm.ConfigError):
+                wrong()
+    assert slurm.queue() == {}
+
+
+@pytest.mark.slurm
+def test_a_worker_is_replaced_after_its_lifetime_and_its_results_survive(slurm):
+    async def main():
+        arguments = {"cores": 1, "memory": "1GB", "worker_extra_args": ["--lifetime", "1h", "--nthreads=3"]}
+        async with SLURMCluster(asynchronous=True, **arguments) as cluster, cluster.get_client() as client:
+            await cluster.scale(1)
+            await client.wait_for_workers(1)
+            data, first = await client.scatter("only here"), await client.submit(job, pure=False)
+            ((address, threads),) = (await client.nthreads()).items()
+            logs = await cluster.get_logs()
+            assert threads == 3 and "is connected to" in logs[address] and address in logs["Scheduler"]
+            wait_until(lambda: address in cluster._driver.session.staffing.plain._due)
+            cluster._driver.session.staffing.plain._due[address] -= 3600
+            await asyncio.to_thread(wait_until, lambda: first not in slurm.queue())
+            assert await client.submit(job, pure=False) != first and await data == "only here"
+
+    asyncio.run(main())
+    assert slurm.queue() == {}
