@@ -16,7 +16,6 @@ pytestmark = pytest.mark.xdist_group("code")
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
     before = set(sys.modules)
 
     def edit(name, source):
@@ -41,6 +40,7 @@ def test_an_edit_reaches_tasks_with_the_reload_and_not_before(cluster, project, 
     (tmp_path / "lab.py").unlink()
     Path("go").touch()
     assert gate.result() is None
+    assert lab.answer()[0] == "new", "though the file kept its size, and probably its second"
     assert (unreloaded.result(), reloaded.result()) == (("old", lab.__file__), ("new", lab.__file__))
 
 
@@ -80,6 +80,11 @@ def test_a_traceback_shows_the_lines_that_ran(cluster, project):
     faulty = importlib.import_module("faulty")
     project("faulty.py", "# rewritten\n# since")
     assert "raise KeyError('as it was')" in "".join(traceback.format_exception(cluster.submit(faulty.run).exception()))
+
+
+def test_so_does_that_of_a_function_that_travels_by_value(cluster):
+    error = cluster.submit(lambda: {}["by value"]).exception()
+    assert 'lambda: {}["by value"]' in str(error.__cause__)
 
 
 def test_a_missing_module_is_reported_with_the_interpreter_and_path(cluster):

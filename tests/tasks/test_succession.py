@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 import teamster as tm
+from teamster.pipeline.loading import load_pipeline
 
-from support import PATIENCE, python, teamster, wait_until, write
+from support import PATIENCE, teamster, wait_until, write
 from support.drivers import start_driver
 from support.tasks import is_running, lines
 
@@ -103,7 +104,7 @@ def test_after_a_crash_targets_that_finished_or_still_run_are_not_computed_again
     with start_driver([*RUN, "--keep", "30m"]):
         wait_until(lambda: lines("first.ran") and lines("second.ran"))
     Path("first.go").touch()
-    wait_until(lambda: not is_running(lines("first.ran")[0]) or "first" in stored())
+    wait_until(lambda: load_pipeline(Path("pipeline.py")).outdated() == ["second"])
     with start_driver(RUN) as successor:
         wait_until(
             lambda: any("still running" in path.read_text() for path in Path(".teamster").glob("runs/*/journal*"))
@@ -112,11 +113,6 @@ def test_after_a_crash_targets_that_finished_or_still_run_are_not_computed_again
         assert successor.wait(PATIENCE) == 0
     assert (len(lines("first.ran")), len(lines("second.ran")), len(slurm.calls("sbatch"))) == (1, 1, 1)
     assert tm.read("second")[0] == "second" and slurm.queue() == {}
-
-
-def stored():
-    found = python("-c", "import teamster as tm; print(*tm.read('first'))", check=False)
-    return found.stdout
 
 
 @pytest.mark.slow
@@ -129,7 +125,10 @@ def test_the_jobs_of_a_killed_driver_store_their_targets_and_end_by_themselves(s
     for job in [job for job, state in slurm.queue().items() if state == "PENDING"]:
         slurm.run("scontrol", "update", f"JobId={job}", "Partition=cpu")
     wait_until(lambda: not slurm.queue(), patience=2 * PATIENCE)
-    assert tm.read("first")[0] == "first" and slurm.calls("scancel") == []
+    submissions = len(slurm.calls("sbatch"))
+    teamster("run", "first")
+    assert tm.read("first")[0] == "first" and len(lines("first.ran")) == 1
+    assert len(slurm.calls("sbatch")) == submissions and slurm.calls("scancel") == []
 
 
 def test_cancel_takes_a_dead_runs_jobs_a_live_ones_only_by_name_and_never_anothers(slurm):

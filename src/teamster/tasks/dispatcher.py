@@ -61,7 +61,7 @@ class Dispatcher:
     def submit(self, work: Work, front: bool = False) -> None:
         if work.info.key and (self._orphans or self._leftovers) and self._claim(work):
             return
-        line = self.ready.lines.get(self.ready.key_of(work)) or self._new_line(work)
+        line = self.ready.find(work) or self._new_line(work)
         if line:
             if not line.waiting:
                 self.on_demand()

@@ -24,7 +24,7 @@ from teamster.model.errors import TeamsterError
 from teamster.model.pool import Pool
 from teamster.model.resources import Resources
 from teamster.model.routing import DEFAULT_POOL
-from teamster.tasks import lifetime
+from teamster.tasks import collector, lifetime
 from teamster.tasks.blobs import Blobs
 from teamster.tasks.futures import TaskFuture
 from teamster.tasks.packing import Code, Packer, Parcel, pack, result_blob
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 POSTS_PER_TURN = 20_000
+MANY_CALLS = 1000
 
 
 class Driver:
@@ -188,6 +189,8 @@ class Driver:
 
     def opened(self, sink: Sink) -> None:
         self._unsettled.add(sink)
+        if len(self._unsettled) == MANY_CALLS:
+            collector.relax(self)
         if self.refusal:
             self.settled(sink)
             raise self.refusal.with_traceback(None)
@@ -195,6 +198,7 @@ class Driver:
     def settled(self, sink: Sink) -> None:
         self._unsettled.discard(sink)
         if not self._unsettled:
+            collector.restore(self)
             self._all_settled.set()
 
     def recall(self, sink: Sink, works: list[Work], running: bool = False) -> None:

@@ -1,8 +1,10 @@
 """The future of one call."""
 
+import _thread
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from concurrent.futures._base import CANCELLED, PENDING, RUNNING
+from concurrent.futures._base import CANCELLED, FINISHED, PENDING, RUNNING
 from typing import Any, Protocol, TypeVar
 
 from teamster.model.resources import Resources
@@ -20,6 +22,20 @@ class Owner(Protocol):
     def run_callbacks(self, callbacks: Callable[[], None]) -> None: ...
 
 
+class _LazyCondition(_thread.RLock):  # type: ignore[misc]
+    """A lock that becomes a condition only if someone waits. Real ones would double what a future costs."""
+
+    _real: threading.Condition | None = None
+
+    def wait(self, timeout: float | None = None) -> bool:
+        self._real = self._real or threading.Condition(self)
+        return self._real.wait(timeout)
+
+    def notify_all(self) -> None:
+        if self._real:
+            self._real.notify_all()
+
+
 class TaskFuture(Future[Result]):
     """A `concurrent.futures.Future` whose task can also be stopped while it runs."""
 
@@ -28,7 +44,9 @@ class TaskFuture(Future[Result]):
     def __init__(
         self, owner: Owner, resources: Resources, on_done: Callable[["TaskFuture[Result]"], None] | None = None
     ) -> None:
-        super().__init__()
+        self._condition = _LazyCondition()  # type: ignore[assignment]
+        self._state, self._result, self._exception = PENDING, None, None
+        self._waiters, self._done_callbacks = [], []
         self._owner, self._resources, self._on_done = owner, resources, on_done
         self._work: Work | None = None
         self._depth = 0
@@ -80,31 +98,24 @@ class TaskFuture(Future[Result]):
         return self._state == PENDING and not (self._withdrawn and self._cancel(running=False, recall=False))
 
     def _deliver(self, work: Work, values: list[Any]) -> None:
-        if self._claim():
-            self.set_result(values[0])
+        self._finish(values[0], None)
 
     def _fail(self, work: Work, error: BaseException) -> None:
-        self._abandon(error)
+        self._finish(None, error)
 
     def _abandon(self, error: BaseException | None) -> None:
         if error is None:
             self._cancel(running=True, recall=False)
-        elif self._claim():
-            self.set_exception(error)
+        else:
+            self._finish(None, error)
 
-    def _claim(self) -> bool:
-        """Shut out a cancellation from another thread, for the moment until the outcome is set."""
+    def _finish(self, result: Any, error: BaseException | None) -> None:
+        """As `set_result` and `set_exception`, but another thread may have aborted the call a moment ago."""
         with self._condition:
             if self._state not in (PENDING, RUNNING):
-                return False
-            self._state = _SETTLING
-            return True
-
-    def running(self) -> bool:
-        return self._state in (RUNNING, _SETTLING)
-
-    def __repr__(self) -> str:
-        return f"<Future at {id(self):#x} running>" if self._state == _SETTLING else super().__repr__()
-
-
-_SETTLING = "SETTLING"
+                return
+            self._state, self._result, self._exception = FINISHED, result, error
+            for waiter in self._waiters:
+                waiter.add_result(self) if error is None else waiter.add_exception(self)
+            self._condition.notify_all()
+        self._invoke_callbacks()

@@ -67,6 +67,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             parcel.futures.append(value)
             parcel.blobs.append(blob := result_blob(value))
             return wire.fetch_blob, (blob.key, False)
+        if isinstance(value, CodeType):  # cloudpickle drops the file's name, and with it the lines of tracebacks
+            make, parts = self.dispatch_table[CodeType](value)
+            return make, tuple(value.co_filename if part == "<dynamic-code>" else part for part in parts)
         if isinstance(value, FunctionType) and not _is_importable(value):
             parcel.imports.update(_imports_in(value.__code__))
             if is_script(value.__module__ or SCRIPT):

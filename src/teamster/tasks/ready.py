@@ -64,21 +64,31 @@ class ReadyQueue:
         """Pools that have a new line since this was last cleared."""
         self._queues: defaultdict[str, dict[Shape, list[Line]]] = defaultdict(dict)
         self._timings: defaultdict[Hashable, Timing] = defaultdict(Timing)
+        self._last_pushed: Line | None = None
 
     @staticmethod
-    def key_of(work: Work) -> tuple[Hashable, ...]:
+    def _key_of(work: Work) -> tuple[Hashable, ...]:
         like = work.info.group if work.info.label else work.code.identity
         return like, work.task, work.code.snapshot, work.info.depth
 
+    def find(self, work: Work) -> Line | None:
+        """The line that calls like this are in, if any."""
+        line = self._last_pushed
+        if line and line.waiting:  # most calls come in runs, and a request is slow to hash
+            last = line.works[-1]
+            if last.task is work.task and last.code is work.code and last.info is work.info:
+                return line
+        return self.lines.get(self._key_of(work))
+
     def line_for(self, work: Work, route: Route) -> Line:
-        key = self.key_of(work)
+        key = self._key_of(work)
         if key not in self.lines:
             timing = self._timings[key[0]]
             self.lines[key] = Line(key, work.info.group, route, work.code.snapshot, timing, work.info.depth)
         return self.lines[key]
 
     def push(self, line: Line, work: Work, front: bool = False) -> None:
-        work.line = line
+        work.line = self._last_pushed = line
         line.waiting += len(work.rows)
         if front:
             line.works.appendleft(work)
@@ -97,10 +107,11 @@ class ReadyQueue:
             if head.line is None:
                 line.works.popleft()
                 continue
-            most = min(most, head.batch_limit or most)
-            if count >= most:
+            if head.batch_limit and count >= (most := min(most, head.batch_limit)):
                 break
-            work = head.split(min(most - count, int((BATCH_BYTES - size) / (head.row_size or 1)) + 1))
+            work = head
+            if len(head.rows) > 1:
+                work = head.split(min(most - count, int((BATCH_BYTES - size) / (head.row_size or 1)) + 1))
             if work is head:
                 line.works.popleft()
             work.line = None

@@ -83,6 +83,15 @@ def _read(path: str) -> bytes:
         return file.read()
 
 
+def _drop_stale_bytecode(source: str, cached: str | None) -> None:
+    """Python misses an edit that keeps the size and the second, and would run other code than the slots do."""
+    try:
+        if cached and os.stat(cached).st_mtime_ns <= os.stat(source).st_mtime_ns:
+            os.unlink(cached)
+    except OSError:
+        return
+
+
 class ImportWatcher:
     """Sees each import and reload go by, and leaves the work to the finders behind it."""
 
@@ -95,6 +104,7 @@ class ImportWatcher:
         spec = PathFinder.find_spec(name, path, target)
         if spec and spec.origin and is_project_file(spec.origin):
             remember(spec.origin)
+            _drop_stale_bytecode(spec.origin, spec.cached)
         return None
 
 
