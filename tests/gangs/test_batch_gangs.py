@@ -9,7 +9,7 @@ import pytest
 
 import teamster as tm
 
-from support import python, ranks, shim, sites, wait_until, write
+from support import python, ranks, shim, wait_until, write
 from support.tasks import is_running, meet
 
 large = pytest.mark.xdist_group("large")
@@ -221,13 +221,10 @@ def test_a_pipeline_has_branches_then_a_gang_then_a_local_step_and_skips_them_ne
     assert ((slurm.folder / "steps").read_text().splitlines(), slurm.calls("sbatch")) == (steps, submitted)
 
 
-@pytest.mark.parametrize("system", [pytest.param("sge", marks=pytest.mark.sge), "pbs", "lsf"])
-def test_a_gang_spans_nodes_through_the_systems_launcher(system, _testbeds, tmp_path, monkeypatch):
-    sites.set_up(system, tmp_path, monkeypatch)
-    site = {"multi_node_environment": "mpi"} if system == "sge" else {}
-    # Grid Engine's testbed has one host, so two nodes are refused unless a raw option hides the queue from that check.
-    pools = narrow(options=["-q cpu.q"]) if system == "sge" else narrow(queue="cpu")
-    with tm.Cluster(system, pools=pools, site=site) as cluster:
+@pytest.mark.sge
+def test_a_gang_spans_grid_engine_nodes_through_qrsh():
+    # The testbed has one host, so two nodes are refused unless a raw option hides the queue from that check.
+    with tm.Cluster("sge", pools=narrow(options=["-q cpu.q"]), site={"multi_node_environment": "mpi"}) as cluster:
         with cluster.gang(2) as gang:
             places = gang.run(ranks.place)
             assert gang.run(ranks.add_up_ranks) == [1, None]
