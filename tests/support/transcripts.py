@@ -2,6 +2,7 @@
 
 import re
 
+from teamster.backends import backend_class
 from teamster.backends.commands import Reply
 
 from support import ROOT
@@ -36,3 +37,8 @@ class Replay:
         return next(
             (reply for key, reply in self.replies.items() if line.startswith(key)), says(err="denied", status=1)
         )
+
+
+def replaying(name, replies, **site):
+    backend = backend_class(name)(site)
+    return backend, Replay(backend, replies)
