@@ -222,3 +222,4 @@ def test_launchers_are_the_sites_to_replace():
     assert backend.mpi_launcher(6, 2, 4) == ["aprun", "-n", "6", "-N", "2"]
     assert backend_for("lsf").mpi_launcher(6, 2, 4) == ["mpirun", "-n", "6"]
     assert "jsrun -n 3 -r 1 -a 1 -c 8 -g 0 " in backend_for("lsf", whole_nodes=True).script(request(nodes=3, cores=8))
+    assert backend_for("lsf", whole_nodes=True).mpi_launcher(6, 2, 4)[:7] == ["jsrun", "-n", "3", "-r", "1", "-p", "6"]

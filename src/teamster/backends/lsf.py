@@ -28,6 +28,7 @@ from teamster.model.site import Site
 
 _LAUNCHER = "blaunch {host}"
 _JSRUN = "jsrun -n {nodes} -r 1 -a 1 -c {cores} -g {gpus} -b none -X 1"
+_JSRUN_RANKS = "jsrun -n {nodes} -r 1 -p {ranks} -c ALL_CPUS -g ALL_GPUS -b packed:{cores_per_rank}"
 # The name comes last, since it may hold the delimiter. Older releases know only the first list.
 _BASIC_FIELDS = ("jobid", "jobindex", "stat", "queue", "job_name")
 _FIELDS = (*_BASIC_FIELDS[:-1], "run_time", "runtimelimit", "exit_reason", "pend_reason", "job_name")
@@ -79,6 +80,8 @@ class Lsf(BatchBackend):
 
     def __init__(self, site: Mapping[str, Any], submit_via: str | None = None, where: str = "[site]") -> None:
         super().__init__(site, submit_via, where)
+        if self.site.get("whole_nodes"):
+            self.site.setdefault("mpi_launcher", _JSRUN_RANKS)
         self._fields: tuple[str, ...] = _FIELDS
         self._parameters = functools.cache(lambda: parameters(self.commands))
 
