@@ -222,5 +222,14 @@ def test_quick_commands_import_nothing_heavy(arguments):
     command = [sys.executable, "-X", "importtime", "-m", "teamster", arguments]
     imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     modules = {line.rpartition("|")[2].strip() for line in imported.splitlines()}
-    heavy = {"rich", "jinja2", "distributed", "cloudpickle", "asyncio", "teamster.pipeline", "teamster.tasks"}
+    heavy = {
+        "rich",
+        "jinja2",
+        "pydantic",
+        "distributed",
+        "cloudpickle",
+        "asyncio",
+        "teamster.pipeline",
+        "teamster.tasks",
+    }
     assert "typer" in modules and not modules & heavy

@@ -1,6 +1,7 @@
 """The `teamster` command. Each module adds its commands to `app`, and imports what they need when they run."""
 
 import io
+import os
 import sys
 
 from teamster.cli import cancelling, inspecting, pipelines, sites
@@ -14,7 +15,14 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale cannot spell is no reason to fail
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        if sys.argv[1:] in (["status"], ["status", "--json"]):
+            # Scripts ask for this often, and Typer imports Pydantic to check options, which doubles its time.
+            inspecting.status(as_json="--json" in sys.argv)
+            sys.exit(0)
         app(prog_name="teamster")
+    except BrokenPipeError:  # as in `teamster status | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(EXIT_FAILED)
     except TeamsterError as error:
         print(f"teamster: {error}", file=sys.stderr)
         sys.exit(EXIT_USAGE if isinstance(error, ConfigError) else EXIT_FAILED)
