@@ -155,7 +155,7 @@ def test_a_failure_exits_with_1_and_debug_replays_it_under_pdb():
     failed = teamster("run", "--errors", "continue", check=False)
     assert failed.returncode == 1
     assert "parts[one]: SystemExit: 3" in failed.stderr
-    assert "line 5, in divide" in failed.stderr
+    assert 'pipeline.py", line 5, in divide' in failed.stderr
     assert "building.py" not in failed.stderr
     replayed = teamster("debug", "parts[two]", input="p f'ValueError: seed {seed}', number\nq\n", check=False)
     error, number = eval(replayed.stdout.split("(Pdb) ")[1])
