@@ -7,6 +7,7 @@ import signal
 import socket
 import ssl
 import sys
+import threading
 import urllib.error
 import urllib.request
 from concurrent.futures import CancelledError
@@ -21,6 +22,7 @@ from distributed import Client, Security
 from distributed.comm.addressing import get_address_host_port
 
 import teamster as tm
+from teamster.engine.engine import Engine
 from teamster.engine.keys import make_keys
 from teamster.journal.folder import RunFolder
 from teamster.tasks.cluster import driver_of
@@ -114,6 +116,36 @@ def test_tasks_with_resources_start_in_order_of_priority(client, tmp_path):
 def test_annotations_do_not_reach_the_clusters_own_tasks(cluster):
     with dask.annotate(resources={"GPU": 9}):
         assert cluster.submit(abs, -1).result(PATIENCE) == 1
+
+
+def test_the_clusters_own_tasks_leave_nothing_behind_in_dask(cluster, client):
+    def kept(dask_scheduler):
+        streams = dask_scheduler.stream_comms.values()
+        return len(dask_scheduler.extensions["spans"].spans), sum(len(it.recent_message_log) for it in streams)
+
+    cluster.submit(int).result()
+    spans, _ = client.run_on_scheduler(kept)
+    for _ in range(20):
+        cluster.submit(int).result()
+    assert client.run_on_scheduler(kept) == (spans, 0)
+    assert not any(client.run(lambda dask_worker: len(dask_worker.batched_stream.recent_message_log)).values())
+
+
+def test_closing_while_dask_starts_lets_it_start_and_then_closes_it(monkeypatch):
+    reached, start = threading.Event(), Engine._start
+
+    async def late_start(engine, *arguments):
+        reached.set()
+        while not driver.has_ended:
+            await asyncio.sleep(0.01)
+        await start(engine, *arguments)
+
+    monkeypatch.setattr(Engine, "_start", late_start)
+    driver = driver_of(cluster := tm.Cluster("local"))
+    driver.start()
+    assert reached.wait(PATIENCE)
+    cluster.close()
+    assert (driver.session.engine._client.status, driver.session.engine.scheduler.status.name) == ("closed", "closed")
 
 
 def test_an_asynchronous_client_shares_the_cluster(cluster):

@@ -103,6 +103,7 @@ class Engine:
         in_process = self.scheduler.listeners[-1].contact_address
         self._client = Client(in_process, asynchronous=True, set_as_default=False, name=OWN_CLIENT)
         await self._client
+        assert self._client.scheduler_comm is not None
         hurry(self._client.scheduler_comm)
 
     def _receive(self, worker: str, data: bytes, large: Serialized | None = None) -> None:

@@ -19,6 +19,7 @@ from distributed.protocol.serialize import Serialized, deserialize, register_ser
 from distributed.scheduler import DEFAULT_EXTENSIONS, TaskState, WorkerState
 from distributed.shuffle._core import barrier_key
 from distributed.shuffle._scheduler_plugin import ShuffleSchedulerPlugin
+from distributed.spans import SpansSchedulerExtension
 from distributed.stealing import WorkStealing
 
 from teamster.worker.link import load_task, run_batch
@@ -119,8 +120,20 @@ class _Shuffles(ShuffleSchedulerPlugin):
             barrier.worker_restrictions = own
 
 
+class _Spans(SpansSchedulerExtension):
+    def observe_tasks(self, tss: Iterable[TaskState], *args: Any, **kwargs: Any) -> dict[Any, Any]:
+        """Dask keeps a span for every burst of tasks, for good. All batches share one, which does not list them."""
+        plain = []
+        for task in tss:
+            if not is_batch(task):
+                plain.append(task)
+            elif not task.group.span_id:
+                task.group.span_id = self._ensure_span((OWN_CLIENT,), (OWN_CLIENT,)).id
+        return super().observe_tasks(plain, *args, **kwargs)
+
+
 def extensions() -> dict[str, Any]:
-    chosen = DEFAULT_EXTENSIONS | {"shuffle": _Shuffles, "stealing": _Stealing}
+    chosen = DEFAULT_EXTENSIONS | {"shuffle": _Shuffles, "spans": _Spans, "stealing": _Stealing}
     if not dask.config.get("distributed.scheduler.work-stealing"):
         del chosen["stealing"]
     return chosen

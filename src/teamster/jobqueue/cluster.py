@@ -85,7 +85,7 @@ class JobQueueCluster(DaskFace):
         self._has_mentioned_dashboard = False
         with blaming(f"{type(self).__name__}()"):
             _refuse_replacements(job_cls or getattr(self, "job_cls", None), scheduler_cls, arguments)
-            if config_name not in (None, self._section, *(known := dask.config.get("jobqueue", None) or ())):
+            if config_name and config_name not in (self._section, *(known := dask.config.get("jobqueue", None) or ())):
                 raise ConfigError(f"Dask's config has no jobqueue.{config_name}; {fields.suggest(config_name, known)}")
             own = CLUSTER_DEFAULTS | dict(self._system.site_defaults)
             self._job_arguments = {key: value for key, value in arguments.items() if key not in own}
