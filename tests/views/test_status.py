@@ -171,6 +171,14 @@ def test_why_follows_the_chain_to_the_batch_system(capfd):
     assert "did you mean 'report'" in command(capfd, "why", "reprot", status=2).err
 
 
+def test_why_tells_a_running_branch_from_a_failed_and_a_waiting_one(capfd):
+    script = under_way()
+    script.begin("clean", "t0.0", label="clean[5]")
+    assert command(capfd, "why", "clean[5]").out.startswith("`clean[5]` is running in pool cpu (job 100_0)")
+    assert "failed in this run: ValueError" in command(capfd, "why", "clean[7]").out
+    assert "(Priority)" in command(capfd, "why", "clean[9]").out
+
+
 def test_why_explains_a_live_run_while_its_file_is_broken():
     under_way()
     write("pipeline.py", "def half(")

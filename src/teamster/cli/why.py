@@ -112,7 +112,7 @@ def _of_name(answer: Answer, runs: Runs, live: list[RunState], name: str) -> Non
         else:
             answer.explained([explanation])
             answer.paragraphs.append(str(explanation))
-            is_current = explanation.state == "current"
+            is_current, name = explanation.state == "current", explanation.name
     if problem:
         remark(f"only the run is explained, since {problem}")
 
@@ -120,7 +120,8 @@ def _of_name(answer: Answer, runs: Runs, live: list[RunState], name: str) -> Non
         chains = Chains(run, time.time())
         answer.of_run(run, [target for _, target in chains.reached_from(group)])
         if not is_current:
-            answer.paragraphs.append(_title(run, len(live)) + chains.of(group))
+            chain = chains.of_branch(group, name) if "[" in name else chains.of(group)
+            answer.paragraphs.append(_title(run, len(live)) + chain)
     if not answer.paragraphs:
         _of_earlier_run(answer, runs, group, list(pipeline or ()))
 

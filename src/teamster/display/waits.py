@@ -7,7 +7,7 @@ from teamster.display.reasons import meanings_of
 from teamster.display.tables import target_words
 from teamster.display.text import a_few, as_text, first_line, harmless
 from teamster.journal.events import Size, Wait
-from teamster.journal.state import RunState
+from teamster.journal.state import Batch, RunState
 from teamster.journal.summary import TargetSummary, summarize_targets
 from teamster.model.units import counted, format_memory, format_time
 
@@ -69,6 +69,20 @@ class Chains:
         lines = ["  " * min(depth, _DEEPEST_INDENT) + line for depth, target in chain for line in self._lines(target)]
         return harmless("\n".join(lines))
 
+    def of_branch(self, target: str, branch: str) -> str:
+        for batch in self._run.groups[target].running.values():
+            start = batch.start
+            if branch == start.label or branch in start.labels:
+                job = self._run.jobs[start.job].id if start.job in self._run.jobs else start.job
+                verb = "is running" if start.label else f"is one of {start.calls:,} that take turns"
+                return harmless(f"`{branch}` {verb} in pool {start.pool} (job {job}), for {self._age(batch)}")
+        if failure := self._run.failures.get(branch):
+            return harmless(f"`{branch}` failed in this run: {first_line(failure.error)}")
+        return f"`{harmless(branch)}` is not running now. Of its target:\n{self.of(target)}"
+
+    def _age(self, batch: Batch) -> str:
+        return format_time(self._now - batch.start.time)
+
     def of_everything(self) -> str:
         """The roots come last, where the eye is."""
         targets = self.unfinished()
@@ -80,7 +94,7 @@ class Chains:
         name, lines = f"`{target.name}`", []
         if batches := list(self._run.groups[target.name].running.values()):
             jobs = {self._run.jobs[b.start.job].id: None for b in batches if b.start.job in self._run.jobs}
-            longest = format_time(max(self._now - batch.start.time for batch in batches))
+            longest = self._age(batches[0])
             lines.append(
                 f"{name}: {counted(max(target.running, 1), 'task')} running in pool "
                 f"{a_few(list({batch.start.pool: None for batch in batches}))} (job {a_few(list(jobs))}), "
