@@ -1,0 +1,151 @@
+"""Rates and latencies of plain calls."""
+
+import functools
+import multiprocessing
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import Executor, ProcessPoolExecutor
+from typing import Any
+
+import psutil
+from harness import LOOPBACK, WORKERS, Missing, apart, best_of, compare, if_there, r_with, run, scratch, show
+
+import teamster as tm
+
+MB = 2**20
+# Its start-up is taken off, so that it too is warm.
+CLUSTERMQ = """
+options(clustermq.scheduler = "multicore", clustermq.host = "{host}")
+once <- function(n, ...) system.time(clustermq::Q(function(x) x + 1, x = seq_len(n), n_jobs = {workers}, ...))[3]
+cat(once({calls}) - min(once(2), once(2)))
+"""
+
+
+def increment(number: int) -> int:
+    return number + 1
+
+
+def executor(tool: str) -> Any:
+    if tool == "dask":
+        from distributed import Client
+
+        return Client(n_workers=WORKERS, threads_per_worker=1, host=LOOPBACK, dashboard_address=f"{LOOPBACK}:0")
+    made: Executor = tm.Cluster() if tool == "teamster" else ProcessPoolExecutor(WORKERS)
+    list(made.map(time.sleep, [0.3] * WORKERS))
+    return made
+
+
+def time_map(tool: str) -> float:
+    with multiprocessing.Pool(WORKERS) if tool == "pool" else executor(tool) as pool:
+        list(pool.map(increment, range(1000)))
+        return best_of(3, lambda: list(pool.map(increment, range(10**6))))
+
+
+def million() -> None:
+    """map of 1,000,000 trivial calls, warm"""
+    ours = apart(time_map, "teamster")
+    show("Teamster", f"{ours:.3g} s, {1 / ours:.2f} million calls a second")
+    compare("multiprocessing.Pool.map", ours, apart(time_map, "pool"), 0.25)
+    with if_there("clustermq"), scratch() as folder:
+
+        def clustermq(calls: str) -> float:
+            script = CLUSTERMQ.format(host=LOOPBACK, workers=WORKERS, calls=calls)
+            return float(run([r_with("clustermq"), "-e", script], folder)[1])
+
+        # From 100,000 calls on its chunks have one size, so its rate stays the same.
+        compare("clustermq (ten times its time for 100,000)", ours, 10 * clustermq("1e5"), 25)
+        compare("clustermq with chunk_size = 100000 set by hand", ours, clustermq("1e6, chunk_size = 1e5"))
+
+
+def time_submits(tool: str, count: int) -> float:
+    with executor(tool) as pool:
+        if tool == "dask":
+            return best_of(1, lambda: pool.gather(pool.map(increment, range(count))))
+        return best_of(2, lambda: [future.result() for future in [pool.submit(increment, n) for n in range(count)]])
+
+
+def submits() -> None:
+    """100,000 separate submit calls"""
+    ours = apart(time_submits, "teamster", 100_000)
+    show("Teamster", f"{ours:.3g} s")
+    with if_there("ProcessPoolExecutor"):
+        if sys.version_info < (3, 11, 5):
+            raise Missing("before Python 3.11.5 it deadlocks on so many calls")
+        compare("ProcessPoolExecutor", ours, apart(time_submits, "processes", 100_000), 3)
+    compare("Dask's client.map", ours, apart(time_submits, "dask", 100_000), 30)
+
+
+def time_sleeps(quick: float, slow_at: int | None) -> float:
+    naps = [2 if slow_at is not None and slow_at <= n < slow_at + 4 else quick for n in range(2000)]
+    with executor("teamster") as cluster:
+        return sum(naps) / WORKERS / best_of(1, lambda: list(cluster.map(time.sleep, naps)))
+
+
+def short() -> None:
+    """2,000 calls of 10 ms"""
+    efficiency = apart(time_sleeps, 0.01, None)
+    show("Teamster", f"{efficiency:.1%} of ideal", efficiency >= 0.95, "95%")
+
+
+def uneven() -> None:
+    """2,000 calls of 1 ms with four adjacent 2 s calls among them"""
+    for place in (0, 1000, 1996):
+        excess = 1 / apart(time_sleeps, 0.001, place) - 1
+        show(f"slow calls from position {place}", f"{excess:.1%} over ideal", excess <= 0.15, "within 15%")
+
+
+def time_round_trip(tool: str) -> float:
+    with executor(tool) as pool:
+        return statistics.median(best_of(1, lambda n=n: pool.submit(increment, n).result()) for n in range(300))
+
+
+def latency() -> None:
+    """one call, round trip (median of 300)"""
+    ours = apart(time_round_trip, "teamster")
+    show("Teamster", f"{ours * 1000:.1f} ms")
+    compare("Dask", ours, apart(time_round_trip, "dask"), 1 / 1.3)
+
+
+def pick(table: bytes, place: int) -> int:
+    return table[place]
+
+
+def count_crossings(way: str) -> float:
+    table = os.urandom(100 * MB)
+    with executor("teamster") as cluster:
+        calls: dict[str, Callable[[], Any]] = {
+            "put": lambda: cluster.map(pick, [cluster.put(table)] * 10_000, range(10_000)),
+            "closure": lambda: cluster.map(lambda place: table[place], range(10_000)),
+            "partial": lambda: cluster.map(functools.partial(pick, table), range(10_000)),
+        }
+        before = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+        assert bytes(calls[way]()) == table[:10_000]
+        return (psutil.net_io_counters(pernic=True)["lo"].bytes_sent - before) / len(table)
+
+
+def shared() -> None:
+    """a 100 MB value used by 10,000 calls in one worker (bytes on the loopback interface)"""
+    for way in ("put", "closure", "partial"):
+        crossings = apart(count_crossings, way)
+        show(way, f"{crossings:.2f} times its size", crossings < 1.5, "once")
+
+
+def stream_through() -> tuple[float, float, float, float]:
+    with executor("teamster") as cluster:
+        began, sizes = time.perf_counter(), {}
+        for result in cluster.map(increment, (n for n in range(10**8)), buffersize=500_000):
+            if result == 1:
+                first = time.perf_counter() - began
+            elif result % 10**7 == 0:
+                sizes[result] = psutil.Process().memory_info().rss / MB
+        return first, time.perf_counter() - began, sizes[10**7], sizes[10**8]
+
+
+def stream() -> None:
+    """map over a generator of 10^8 items, with buffersize=500,000"""
+    first, total, early, late = apart(stream_through)
+    show("first result", f"after {first:.2f} s of {total:.0f} s", first < 1, "at once")
+    show("driver", f"{early:.0f} MB after 10^7 results, {late:.0f} MB after 10^8", late < early + 50, "constant")

@@ -1,0 +1,40 @@
+"""`make bench`, or `make bench CASES="million latency"`: each case beside its peers, with two workers."""
+
+import sys
+
+import calls
+import pipelines
+import scale
+import starts
+
+CASES = [
+    calls.million,
+    calls.submits,
+    calls.short,
+    calls.uneven,
+    calls.latency,
+    starts.first,
+    pipelines.branches,
+    pipelines.huge,
+    pipelines.targets,
+    pipelines.array,
+    calls.shared,
+    calls.stream,
+    scale.planning,
+    scale.dispatch,
+    scale.workers,
+    starts.commands,
+]
+
+
+def main(names: list[str]) -> None:
+    by_name = {case.__name__: case for case in CASES}
+    if unknown := set(names) - by_name.keys():
+        sys.exit(f"no such case: {', '.join(unknown)}; choose from {', '.join(by_name)}")
+    for name in names or by_name:
+        print(f"{name}: {by_name[name].__doc__}", flush=True)
+        by_name[name]()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
