@@ -128,6 +128,7 @@ def test_submissions_are_rate_limited_however_much_happens():
     world = simulate(story, {"p": Pool(idle_timeout="0s")}, gathering=0.5)
     submits = world.site.calls["submit"]
     assert len(submits) == 100 and submits[-1] - submits[0] >= 89
+    assert {serial for serial, _ in list(world.done)[:10]} <= set(range(20)), "the oldest tasks get jobs first"
 
 
 def test_polls_are_rate_limited_however_much_happens():

@@ -76,7 +76,7 @@ class Staffing:
             if self.plain is None and not fleet.backend.one_job:  # Dask is starting, and more tasks are on their way
                 continue
             pools, wanted = fleet.ledger.pools, {}
-            for shape in {*self.loads, *busy}:
+            for shape in dict.fromkeys([*self.loads, *busy]):
                 if shape.pool in pools:
                     loads = [load for _, load in self.loads.get(shape, ())]
                     stalled = now - self._stalled_since.get(shape, now)
