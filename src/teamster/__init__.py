@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from teamster.model.errors import PoolFailed as PoolFailed
     from teamster.model.errors import TaskDied as TaskDied
     from teamster.model.errors import TeamsterError as TeamsterError
+    from teamster.model.errors import TeamsterWarning as TeamsterWarning
     from teamster.model.pool import Pool as Pool
     from teamster.model.resources import task as task
     from teamster.pipeline.definition import Pipeline as Pipeline
@@ -42,6 +43,7 @@ _HOMES = {
     "Target": "pipeline.targets",
     "TaskDied": "model.errors",
     "TeamsterError": "model.errors",
+    "TeamsterWarning": "model.errors",
     "context": "worker.context",
     "cross": "pipeline.targets",
     "each": "pipeline.targets",
