@@ -223,6 +223,8 @@ def test_async_with_starts_and_closes_a_cluster_with_a_dashboard(caplog):
 
 def test_shutdown_by_a_client_that_knows_only_the_address_closes_the_cluster():
     with tm.Cluster("local") as cluster:
+        assert cluster.submit(abs, -1).result() == 1
+        assert not driver_of(cluster).session.staffing.plain.is_in_use  # so its jobs are reviewed cheaply
         Client(cluster.scheduler_address, security=cluster.security).shutdown()
         with pytest.raises(tm.TeamsterError, match="shut down through Dask"):
             cluster.submit(int)

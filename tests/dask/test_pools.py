@@ -120,12 +120,12 @@ def test_idle_jobs_leave_their_results_to_the_last_which_stays(slurm, tmp_path):
 
 @pytest.fixture
 def ageing(monkeypatch):
-    """The ids of jobs that are to seem a second from their end."""
-    ids, real = set(), Crew.time_left
+    """By id, the seconds that jobs are to seem to have left."""
+    left, real = {}, Crew.time_left
     monkeypatch.setattr(
-        Crew, "time_left", lambda crew, now: 1.0 if crew.job.id in ids and now > crew.joined else real(crew, now)
+        Crew, "time_left", lambda crew, now: (now > crew.joined and left.get(crew.job.id)) or real(crew, now)
     )
-    return ids
+    return left
 
 
 def test_a_job_near_its_walltime_hands_over_its_results_and_unstarted_tasks(slurm, tmp_path, ageing):
@@ -138,7 +138,7 @@ def test_a_job_near_its_walltime_hands_over_its_results_and_unstarted_tasks(slur
         next_up = client.submit(job, "after")
         wait_until(lambda: sum(map(len, client.processing().values())) == 2)
         (first_holder,) = holders(client, [data])
-        ageing.add(old)
+        ageing[old] = 1
         assert next_up.result() != old
         wait_until(lambda: first_holder not in holders(client, [data]))
         (tmp_path / "go").touch()
@@ -148,13 +148,18 @@ def test_a_job_near_its_walltime_hands_over_its_results_and_unstarted_tasks(slur
         wait_until(lambda: not slurm.queue())
 
 
-def test_a_task_that_outlasts_every_job_fails_in_the_end(slurm, tmp_path, ageing):
+def test_a_job_with_no_successor_works_on_and_a_task_that_outlasts_every_job_fails(slurm, tmp_path, ageing):
     with tm.Cluster("slurm", pools={"cpu": CPU | {"max_jobs": 1}}) as cluster, Client(cluster) as client:
+        data = client.scatter("nowhere to go")
+        only = client.submit(job, data).result()
+        ageing[only] = 100
+        wait_until(lambda: "max_jobs of 1" in cluster.why())
+        assert client.submit(job, data, "again").result() == only
         endless = client.submit(hold, tmp_path / "started", tmp_path / "never")
         for attempt in range(1, WALLTIME_ENDS + 1):
             wait_until(lambda attempt=attempt: len(lines(tmp_path / "started")) == attempt)
             (current,) = cluster.jobs()
-            ageing.add(current.id)
+            ageing[current.id] = 1
             wait_until(lambda: on_scheduler(cluster, lambda it: bool(it.out_of_time)))
             slurm.run("scancel", current.id)
         with pytest.raises(tm.TaskDied, match="longer `walltime`") as death:
@@ -162,7 +167,7 @@ def test_a_task_that_outlasts_every_job_fails_in_the_end(slurm, tmp_path, ageing
         assert death.value.cause == "walltime"
 
 
-def test_processes_split_a_jobs_cores_memory_and_gpus(slurm):
+def test_processes_split_a_jobs_cores_memory_and_gpus_and_come_back_after_a_restart(slurm):
     pools = {"gpu": GPU | {"gpus": 2, "processes": 2, "tags": {"scratch": 1}}}
     with tm.Cluster("slurm", pools=pools) as cluster, Client(cluster) as client:
         client.wait_for_workers(2)
@@ -171,4 +176,8 @@ def test_processes_split_a_jobs_cores_memory_and_gpus(slurm):
             assert worker["resources"] == {"GPU": 1, "scratch": 1, "pool-gpu": 2}
         assert sorted(client.run(lambda: os.environ["CUDA_VISIBLE_DEVICES"]).values()) == ["0", "1"]
         assert client.submit(pool).result() == "gpu"  # the only pool takes any task
-        assert len(slurm.queue()) == 1
+        (old,) = slurm.queue()
+        cluster.scale(1)
+        client.restart()
+        assert len(client.nthreads()) == 2 and client.submit(job).result() != old
+        wait_until(lambda: len(slurm.queue()) == 1)

@@ -15,7 +15,7 @@ from distributed import Client
 import teamster as tm
 from teamster.jobqueue import SGECluster, SLURMCluster
 
-from support import python, wait_until, write
+from support import python, sites, wait_until, write
 from support.plain import job
 
 QUEUES = {"SLURMCluster": "cpu", "SGECluster": "cpu.q"}
@@ -90,6 +90,26 @@ def test_a_script_runs_with_only_its_import_changed(name, script, request, tmp_p
         write("dask/jobqueue.yaml", YAML.format(section=name.removesuffix("Cluster").lower(), queue=QUEUES[name]))
     assert python("script.py", env={"DASK_CONFIG": str(tmp_path / "dask")}).stderr == ""
     assert not (spy.queue() if spy else sge_jobs(tmp_path))
+
+
+@pytest.mark.parametrize("system", ["pbs", "lsf", pytest.param("htcondor", marks=pytest.mark.htcondor)])
+def test_the_other_systems_take_the_script_and_shutdown_ends_it(system, tmp_path, monkeypatch):
+    folder = sites.set_up(system, tmp_path, monkeypatch)
+    name, more = {
+        "pbs": ("PBS", ""),
+        "lsf": ("LSF", ""),
+        "htcondor": ("HTCondor", "disk='10MB', log_directory='logs'"),
+    }[system]
+    script = f"""
+        from teamster.jobqueue import {name}Cluster
+        cluster = {name}Cluster(cores=1, memory="1GB", n_workers=1, {more})
+        client = cluster.get_client()
+        print(client.submit(abs, -7).result())
+        client.shutdown()
+        print(cluster.status.name)
+    """
+    done = python("-c", textwrap.dedent(script), env={"HOME": str(folder)}, **sites.job_user(system))
+    assert (done.stdout, done.stderr) == ("7\nclosed\n", "")
 
 
 @pytest.mark.sge

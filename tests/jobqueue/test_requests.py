@@ -169,9 +169,9 @@ def test_dasks_config_fills_in_what_arguments_leave_out():
 
 
 def test_an_old_spelling_warns_and_gives_way_to_the_new():
-    with pytest.warns(FutureWarning, match="env_extra has been renamed to job_script_prologue"):
+    with pytest.warns(FutureWarning, match="env_extra has been renamed to job_script_prologue") as caught:
         script = ours("SLURM", **SIZE, env_extra=["old line"], job_script_prologue=["new line"]).job_script()
-    assert "new line" in script and "old line" not in script
+    assert "new line" in script and "old line" not in script and caught[0].filename == __file__
 
 
 def test_a_walltime_that_yaml_made_a_number_is_pointed_out():

@@ -27,7 +27,9 @@ NAMES_SAMPLED = 100
 """Durations are taken from so many task names of each need."""
 FULL = 0.6
 """Results are not moved, just to let an idle job go, to a worker whose memory they would fill beyond this."""
-LONGEST_HANDOVER = 300.0
+HANDOVER = 150.0
+"""The most time that a job sets aside to pass on its results, besides that for sending them."""
+MARGIN = 30.0
 SLACK = 1.25
 """A task may take so many times as long as its like did."""
 
@@ -68,7 +70,8 @@ class PlainDask:
         self._expiring: set[WorkerState] = set()
         self._departing: set[WorkerState] = set()
         self._discarded: set[WorkerState] = set()
-        self._kept: set[WorkerState] = set()
+        self._to_replace: set[str] = set()
+        """The addresses of discarded workers whose pool keeps its jobs."""
         self._due: dict[str, float] = {}
         """By the address of its first worker, when a job with a lifetime is to be replaced."""
         self._stranded: dict[WorkerState, Shape] = {}
@@ -80,6 +83,11 @@ class PlainDask:
         self._refresh()
         if engine.backend.one_job:
             self._scheduler.settle_resources = self._on_one_machine
+
+    @property
+    def is_in_use(self) -> bool:
+        """Until it is, jobs need no `review`."""
+        return self._scheduler.is_in_use or bool(self._engine.options.lifetimes)
 
     def take_notices(self) -> list[tuple[str, Literal["info", "warning"]]]:
         notices, self._engine.notices = self._engine.notices, []
@@ -113,13 +121,12 @@ class PlainDask:
             self._routes.clear()
             self._routed_among = len(self._engine.pools)
             scheduler.set_open_pools(self._open_pools())
-        here = set(scheduler.workers.values())
-        for group in (self._expiring, self._departing, self._discarded, self._kept):
-            group &= here
-        self._stranded = {worker: shape for worker, shape in self._stranded.items() if worker in here}
+        for group in (self._expiring, self._departing, self._discarded):
+            group -= {worker for worker in group if worker.address not in scheduler.workers}
+        self._stranded = {each: shape for each, shape in self._stranded.items() if each.address in scheduler.workers}
         self._due = {address: due for address, due in self._due.items() if address in scheduler.workers}
         self._room.clear()
-        for worker in self._takers():
+        for worker in self._takers() if self.is_in_use else ():
             self._room[self._kind(worker)] += _room_in(worker)
 
     def _open_pools(self) -> set[str]:
@@ -215,18 +222,23 @@ class PlainDask:
         working = any(internals.is_working(scheduler, worker) for worker in workers)
         holding = any(map(internals.has_results, workers))
         size = sum(worker.nbytes for worker in workers)
-        needed = -math.inf
+        spent = winding_down = too_late = False
         if life < math.inf and (working or holding or shape in self._longest):
-            handover = min(life / 5, LONGEST_HANDOVER) + 2 * size / scheduler.bandwidth
+            # No more than half its life is given up, or a task that needs most of a job could never start.
+            left = time_left - min(life / 20, MARGIN) if time_left < life / 2 else math.inf
+            handover = 2 * size / scheduler.bandwidth + min(life / 5, HANDOVER) if working or holding else 0.0
             longest = SLACK * self._longest.get(shape, 0.0)
-            needed = min(max(longest, handover if holding or working else 0) + life / 20, life / 2)
-        spent, too_late = time_left < needed + lead, time_left < needed
+            too_late, winding_down = left < longest, left < handover
+            spent = time_left - lead < min(max(longest, handover) + min(life / 20, MARGIN), life / 2)
         discarded = not self._discarded.isdisjoint(workers)
+        if discarded and kept:
+            self._to_replace.update(worker.address for worker in workers)
         spent |= (outlived := self._has_outlived(workers, shape.pool))
         stuck = holding and size >= self._room_for(workers, urgent=spent)
-        stopped = too_late or (outlived and not stuck)  # with time in hand, it works on until a successor is there
+        # While its results have nowhere to go, its best hope is to finish the work.
+        stopped = too_late or ((winding_down or outlived) and not stuck)
         for worker in workers:
-            for group, member in ((self._expiring, spent), (self._kept, kept), (scheduler.out_of_time, too_late)):
+            for group, member in ((self._expiring, spent), (scheduler.out_of_time, too_late)):
                 (group.add if member else group.discard)(worker)
             scheduler.set_stopped(worker, stopped or discarded or leaving or worker in self._departing)
             self._stranded.pop(worker, None)
@@ -326,12 +338,12 @@ class PlainDask:
         """Returns once the idle workers have gone and, where pools keep their jobs, as many new ones have come."""
         scheduler, deadline = self._scheduler, time.monotonic() + patience
         old = set(scheduler.workers.values())
-        awaited = len({worker for worker in old & self._kept if not worker.processing})
+        idle = {worker.address for worker in old if not worker.processing}
         self._discarded |= old
         for worker in old:
             scheduler.set_stopped(worker, True)
         while time.monotonic() < deadline:
-            here = set(scheduler.workers.values())
+            here, awaited = set(scheduler.workers.values()), len(idle & self._to_replace)
             if all(worker.processing for worker in old & here) and len(scheduler.running - old) >= awaited:
                 return
             await asyncio.sleep(0.05)

@@ -53,6 +53,8 @@ class PoolScheduler(Scheduler):
         """Those that are kept for tasks that ask for what they offer."""
         self.stopped: set[WorkerState] = set()
         """Those that get no more plain tasks."""
+        self.is_in_use = False
+        """Whether a client has brought it tasks or data of its own, or asked for a restart."""
         self.tallies: dict[Need, Tally] = {}
         self.scatters: set[asyncio.Future[None]] = set()
         """One for each `scatter` that waits for a worker."""
@@ -297,6 +299,7 @@ class PoolScheduler(Scheduler):
         return super()._create_taskstate_from_graph(**graph)
 
     def _apply_annotations(self, tasks: Iterable[TaskState], *args: Any, **kwargs: Any) -> set[Key]:
+        self.is_in_use = self.is_in_use or not all(map(is_batch, tasks))
         annotated = super()._apply_annotations(tasks, *args, **kwargs)
         restricted = [self.tasks[key] for key in annotated if self.tasks[key].resource_restrictions]
         for task in restricted:
@@ -306,6 +309,10 @@ class PoolScheduler(Scheduler):
             internals.send_data_with_its_users(tasks)
         return annotated
 
+    def update_data(self, **data: Any) -> None:
+        self.is_in_use = True
+        super().update_data(**data)
+
     async def scatter(  # type: ignore[override]
         self, data: dict[Key, Any], workers: Iterable[str] | None, broadcast: bool = False, **details: Any
     ) -> list[Key]:
@@ -313,7 +320,9 @@ class PoolScheduler(Scheduler):
         if workers is None:
             self.scatters.add(refusal := asyncio.get_running_loop().create_future())
             try:
-                while not (takers := self.running - self.stopped):
+                while not (
+                    takers := {it for it in self.running - self.stopped if pool_of(it.resources) != DRIVER_POOL}
+                ):
                     if (await asyncio.wait([refusal], timeout=0.1))[0]:
                         refusal.result()
             finally:
@@ -325,6 +334,7 @@ class PoolScheduler(Scheduler):
         self, *, client: str | None = None, timeout: float = 30, wait_for_workers: bool = True, stimulus_id: str
     ) -> None:
         """Forget every plain task and replace every worker. Teamster's own tasks go on."""
+        self.is_in_use = True
         for each in list(self.clients.values()):
             keys = [task.key for task in each.wants_what if not is_batch(task)]
             self.client_releases_keys(keys=keys, client=each.client_key, stimulus_id=stimulus_id)

@@ -54,7 +54,7 @@ class Settings:
         for old, new in renamed.items():
             if (value := self._look_up(old, None)) is not None:
                 text = f"{old} has been renamed to {new}, and counts only while that is unset (see your YAML files too)"
-                warnings.warn(text, FutureWarning, stacklevel=5)
+                warnings.warn(text, FutureWarning, stacklevel=4)
                 self._values[new] = self._values[new] or value
 
     def _look_up(self, name: str, default: Any) -> Any:
