@@ -59,7 +59,7 @@ def test_tasks_that_ask_for_nothing_keep_dasks_queue_and_stay_off_special_worker
         tagged = client.submit(pool, resources={"scratch": 1})
         assert tagged.result() == "disk"
         cluster.scale(1, "cpu")
-        held = [client.submit(hold, tmp_path / "started", tmp_path / "go", n) for n in range(50)]
+        held = client.map(hold, [tmp_path / "started"] * 50, [tmp_path / "go"] * 50, range(50))
         wait_until(lambda: lines(tmp_path / "started") and on_scheduler(cluster, lambda it: len(it.queued)) == 48)
         assert "49 tasks" in cluster.why()
         (tmp_path / "go").touch()
