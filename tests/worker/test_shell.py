@@ -41,7 +41,7 @@ def test_only_the_names_passed_are_replaced_and_a_list_gives_words():
 
 @pytest.mark.parametrize("command", ["echo oops >&2; false | cat", "echo oops >&2; false; true"])
 def test_a_failure_anywhere_raises_with_the_end_of_standard_error(command):
-    with pytest.raises(subprocess.CalledProcessError, match="status 1.\noops") as caught:
+    with pytest.raises(subprocess.CalledProcessError, match=r"status 1\.\noops") as caught:
         tm.shell(command)
     assert isinstance(caught.value, tm.TeamsterError)
 
