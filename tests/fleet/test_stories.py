@@ -7,6 +7,7 @@ import pytest
 
 from teamster import Pool, PoolFailed
 from teamster.backends.base import NoAnswer, Refused
+from teamster.backends.script import STOP_ON_FAILURE, STOPS
 from teamster.model.site import Limit
 
 from support.fake_site import Habits
@@ -293,6 +294,21 @@ def test_a_bad_setup_stops_a_pool_whose_tasks_each_have_a_job_name():
     world = simulate(story, one_pool())
     assert len(world.errors) == 200 and "module: command not found" in str(world.errors[-1])
     assert len(world.site.arrays) < 30
+
+
+def test_where_ended_jobs_are_not_listed_a_failed_setup_line_is_believed_at_once():
+    def polls_until_it_fails(words):
+        async def story(world):
+            world.start_failure = lambda job: words
+            world.submit(1, 1)
+            await world.finish()
+
+        world = simulate(story, one_pool(), Habits(lists_ended=False, queue_delay=(0.1, 0.1)))
+        assert words in str(world.errors[0]) and world.site.arrays == [1] * 3
+        return len(world.site.calls["poll"])
+
+    assert STOPS in STOP_ON_FAILURE
+    assert polls_until_it_fails(f"{STOPS}, because this failed") <= polls_until_it_fails("a banner") - 3 * 2
 
 
 def test_a_stopped_pool_is_tried_again_for_later_tasks():

@@ -8,6 +8,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from teamster.model.errors import ConfigError
 from teamster.model.fields import suggest
 
+STOPS = "teamster: the job stops"
+"""How the last line of a log begins, when the script has ended itself for a failed line."""
+
 # Unlike `set -e`, this spares sourced files and functions, which are seldom written to survive that.
 STOP_ON_FAILURE = """\
 tm_stop() { [ "$1" = 0 ] || { echo "teamster: the job stops, because this failed with status $1: $2" >&2; exit 1; }; }

@@ -1,10 +1,12 @@
 """What a job leaves behind."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from teamster.backends.base import Verdict
+from teamster.backends.script import STOPS
 from teamster.worker.contact import ExitRecord
 
 LOG_TAIL_BYTES = 2000
@@ -24,6 +26,11 @@ class Ending:
         return f"the batch system says {self.verdict.words or 'nothing'}" + (
             f"\n  The end of {self.log}:{tail}" if tail else f"\n  It left no output in {self.log}"
         )
+
+
+def stopped_themselves(logs: Mapping[str, Path]) -> list[str]:
+    """The ids of the jobs whose scripts have said that they stop."""
+    return [job_id for job_id, log in logs.items() if STOPS in tail_of(log)]
 
 
 def tail_of(log: Path) -> str:

@@ -5,10 +5,11 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 from teamster.backends.base import Backend, JobStatus, NoAnswer, Refused, Verdict
 from teamster.fleet import leases, timing
-from teamster.fleet.endings import Ending, tail_of
+from teamster.fleet.endings import Ending, stopped_themselves, tail_of
 from teamster.fleet.health import MISHAP, is_misused, is_senseless
 from teamster.fleet.jobs import Job, Submission
 from teamster.fleet.ledger import Ledger
@@ -112,6 +113,7 @@ class Fleet:
             if self._cannot_poll:
                 self._stop_unwatched()
             return
+        listing = [*listing, *await self._stopped_unseen(listing)]
         failed = defaultdict(list)
         # Counted from the start of a slow poll, a job's time left errs on the safe side.
         for job in ledger.observe(listing, began):
@@ -122,6 +124,13 @@ class Fleet:
         for shape, jobs in failed.items():
             await self._count_failures(shape, jobs)
         ledger.judge(time.monotonic())
+
+    async def _stopped_unseen(self, listing: list[JobStatus]) -> list[JobStatus]:
+        """Some systems list no ended jobs. One whose log says that it stops need not be missed several times."""
+        listed = {status.id for status in listing}
+        unconnected = (job for job in self.ledger.jobs.values() if job.state in ("pending", "starting"))
+        logs = {job.id: self._log_of(job) for job in unconnected if job.id and job.id not in listed}
+        return [JobStatus(job_id, "ended") for job_id in await in_thread(stopped_themselves, logs)] if logs else []
 
     async def list_jobs(self) -> list[JobStatus] | None:
         began, listing = time.monotonic(), None
@@ -176,13 +185,14 @@ class Fleet:
                 async with asyncio.timeout(ACCOUNTING_PATIENCE):
                     told = await in_thread(self.backend.explain, job.id)
                 verdict = told if told and (told.cause or not verdict.words) else verdict
-        submission, home = job.submission, self.homes.get(job.submission.tag, self._folder)
-        request = self.recipes.request(
-            self.ledger.pools[job.shape.pool], job.shape, home, submission.tag, submission.size
-        )
-        log = self.backend.log_file(request, job.index)
+        home, log = self.homes.get(job.submission.tag, self._folder), self._log_of(job)
         record = await in_thread(files.load, files.exit_file(home, job.token), files.ExitRecord)
         return Ending(verdict, record, log, await in_thread(tail_of, log))
+
+    def _log_of(self, job: Job) -> Path:
+        pool, tag = self.ledger.pools[job.shape.pool], job.submission.tag
+        request = self.recipes.request(pool, job.shape, self.homes.get(tag, self._folder), tag, job.submission.size)
+        return self.backend.log_file(request, job.index)
 
     # Submitting and cancelling
 

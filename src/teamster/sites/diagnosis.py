@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+from teamster.backends.script import STOPS
+
 STEPS = ("accepted", "started", "environment", "versions", "store visible", "connected", "resources as asked")
 SHARED = "Set `directory` to a folder that compute nodes can write, and keep the project on such a file system too."
 _LOG_LINES = 12
@@ -48,9 +50,9 @@ def ended_early(reason: str, last_words: str | None, log: str | None, directory:
             "and check [site] worker_interface; or run the driver inside a job."
         )
         return Failure("connected", last_words.partition(". If the driver")[0], advice)
-    if "is not visible here" in tail or re.search(rf"the job stops.*: cd '?{re.escape(directory)}'?$", tail):
+    if "is not visible here" in tail or re.search(rf"{STOPS}.*: cd '?{re.escape(directory)}'?$", tail):
         return Failure("store visible", tail, SHARED)
-    if "the job stops" in tail:
+    if STOPS in tail:
         return Failure("environment", tail, "Correct the pool's `setup`.")
     if "start_timeout" in reason:
         return Failure(
