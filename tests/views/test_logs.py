@@ -54,6 +54,27 @@ def test_every_attempt_is_shown_and_one_that_was_cut_off_to_its_end(capfd):
     assert lines == ["==> fit", "first", "==> fit, attempt 2", "second"]
 
 
+def test_a_gang_is_followed_until_its_last_rank_ends_and_each_is_named(capfd, monkeypatch):
+    run = Script()
+    run.plan({"sim": []})
+    run.progress("sim", total=2)
+    job, main = run.running_job(), threading.current_thread()
+    first, second = (run.begin("sim", job, label="sim[a]", rank=rank) for rank in range(2))
+    run.output(first, "sim[a]", "early\n")
+    run.finish(first)
+
+    def events():
+        run.output(second, "sim[a]", "late\n")
+        run.finish(second)
+        yield
+
+    steps = events()
+    monkeypatch.setattr(time, "sleep", lambda _: threading.current_thread() is main and next(steps))
+    lines = [line.partition(" (run")[0] for line in command(capfd, "logs", "sim[a]", "--follow").out.splitlines()]
+    assert lines == ["==> sim[a], rank 0", "early", "==> sim[a], rank 1", "late"]
+    assert [record["rank"] for record in json.loads(command(capfd, "logs", "sim", "--json").out)] == [0, 1]
+
+
 def test_follow_stops_where_the_next_call_in_the_slot_begins(capfd, monkeypatch):
     run = Script()
     run.plan({"fit": [], "next": []})

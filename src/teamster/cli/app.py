@@ -14,6 +14,9 @@ EXIT_INTERRUPTED = 130
 PipelineFile = Annotated[Path, typer.Option("--file", "-f", help="The pipeline's file.")]
 BackendName = Annotated[str | None, typer.Option("--backend", help="Use this backend, whatever teamster.toml says.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Directory = Annotated[
+    Path | None, typer.Option(metavar="FOLDER", help="Where the runs are, if the program set `directory` itself.")
+]
 DEFAULT_FILE = Path("pipeline.py")
 
 

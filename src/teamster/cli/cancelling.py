@@ -6,34 +6,34 @@ from typing import Annotated
 
 import typer
 
-from teamster.cli.app import DEFAULT_FILE, AsJson, PipelineFile, app
+from teamster.cli.app import DEFAULT_FILE, AsJson, Directory, PipelineFile, app
 from teamster.model.errors import ConfigError, TeamsterError
 
 
 @app.command()
 def cancel(
-    runs: Annotated[list[str] | None, typer.Argument(help="Runs to cancel, live ones too, by name or its end.")] = None,
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="[RUN]...", help="Runs that `teamster history` lists, live ones too.")
+    ] = None,
     file: PipelineFile = DEFAULT_FILE,
+    directory: Directory = None,
     as_json: AsJson = False,
 ) -> None:
     """Cancel the jobs that ended or killed runs have left. A live run's are cancelled only if it is named."""
     from teamster.backends.base import NoAnswer
+    from teamster.cli.runs import Runs
     from teamster.fleet import adoption, leases
-    from teamster.journal.folder import RunFolder
-    from teamster.model.config import load_config
-    from teamster.model.fields import suggest
+    from teamster.journal.folder import CONFORMANCE, DOCTOR, RunFolder
     from teamster.model.units import counted
 
-    directory = load_config(file.absolute().parent).directory
-    known = {name: folder for folder in RunFolder.all_in(directory) for name in (folder.name, folder.key)}
-    for name in runs or ():
-        if name not in known:
-            raise ConfigError(f"there is no run {name!r} in {directory}; {suggest(name, known)}")
-    named = {known[name] for name in runs or ()}
+    runs = Runs(file, directory)
+    aside = [runs.directory / DOCTOR, runs.directory / CONFORMANCE]
+    checks = [folder for place in aside for folder in RunFolder.all_in(place)]
+    named = {runs.named(name, checks) for name in names or ()}
 
     cancelled: dict[str, list[str]] = {}
     spared, failures = set(), []
-    for folder, held in leases.leases_in(directory):
+    for folder, held in [lease for place in (runs.directory, *aside) for lease in leases.leases_in(place)]:
         live = leases.is_live(held)
         driver = leases.driver_of(folder) if live else folder
         if named and named.isdisjoint({folder, driver}):
@@ -57,6 +57,7 @@ def cancel(
     else:
         lines = [f"Cancelled {counted(len(ids), 'job')} of run {name}." for name, ids in cancelled.items() if ids]
         lines += [f"Run {name} is live, so its jobs stay; `teamster cancel {name}` ends it." for name in sorted(spared)]
-        print("\n".join(lines) or "No jobs were left." * (not failures))
+        if lines or not failures:
+            print("\n".join(lines) or "No jobs were left.")
     if failures:
         raise TeamsterError("\n".join(failures))

@@ -5,11 +5,8 @@ from typing import Annotated
 
 import typer
 
-from teamster.cli.app import DEFAULT_FILE, AsJson, PipelineFile, app, complete_name
+from teamster.cli.app import DEFAULT_FILE, AsJson, Directory, PipelineFile, app, complete_name
 
-Directory = Annotated[
-    Path | None, typer.Option(metavar="FOLDER", help="Where the runs are, if the program set `directory` itself.")
-]
 RunName = Annotated[str | None, typer.Option("--run", metavar="ID", help="A run that `teamster history` lists.")]
 _NAME_HELP = "A target, a branch such as 'align[S017]', or a function."
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from teamster.cli.output import print_json, remark
 from teamster.cli.runs import Runs, read_run, refresh
 from teamster.display.text import harmless
+from teamster.journal.folder import key_of
 from teamster.journal.outputs import Stretch, names_run_in, stretches_of
 from teamster.journal.state import Batch, RunState
 from teamster.journal.summary import summarize_targets
@@ -98,12 +99,13 @@ def _follow(run: RunState, group: str, branch: str | None) -> bool:
         taken = len(run.batches)
         stretches = [stretch for stretch in stretches_of(run, watched) if branch in (None, stretch.name)]
         for stretch in stretches:
-            printer.headed |= branch is None and stretch.name != group
+            printer.headed |= stretch.rank is not None or (branch is None and stretch.name != group)
             # What was in the log before the journal was read cannot be the next call's.
             printer.show(stretch, up_to=sizes.get(stretch.file, 0) if stretch.is_running else None)
         own = [batch for batch in watched if branch is None or branch in names_run_in(batch)]
         has_run |= bool(own)
-        succeeded = branch and any(batch.end and batch.end.done and not batch.end.failed for batch in own)
+        ends = [batch.end for batch in own]
+        succeeded = branch and all(ends) and any(end and end.done and not end.failed for end in ends)
         if succeeded or not run.is_live or not _will_run(run, group):
             return has_run
         watched = [batch for batch in watched if batch.end is None]
@@ -129,7 +131,8 @@ class Printer:
         for chunk in _chunks(stretch, position, stretch.end if up_to is None else up_to):
             if _source(stretch) != self._last and (self._last or self.headed):
                 attempt = f", attempt {stretch.attempt}" if stretch.attempt > 1 else ""
-                heading = harmless(f"==> {stretch.name}{attempt} (run {stretch.run.rpartition('-')[2]}) <==\n")
+                rank = "" if stretch.rank is None else f", rank {stretch.rank}"
+                heading = harmless(f"==> {stretch.name}{rank}{attempt} (run {key_of(stretch.run)}) <==\n")
                 out.write(b"\n" * (not self._ends_line) + heading.encode())
             out.write(chunk)
             self._last, self._ends_line, position = _source(stretch), chunk.endswith(b"\n"), position + len(chunk)
@@ -139,7 +142,7 @@ class Printer:
 
 
 def _source(stretch: Stretch) -> tuple[object, ...]:
-    return stretch.name, stretch.run, stretch.attempt, stretch.file
+    return stretch.name, stretch.run, stretch.attempt, stretch.rank, stretch.file
 
 
 def _record(stretch: Stretch) -> dict[str, object]:
@@ -148,6 +151,7 @@ def _record(stretch: Stretch) -> dict[str, object]:
         "name": stretch.name,
         "run": stretch.run,
         "attempt": stretch.attempt,
+        "rank": stretch.rank,
         "file": str(stretch.file),
         "text": text,
     }

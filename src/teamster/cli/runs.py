@@ -2,20 +2,23 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from teamster.cli.app import DEFAULT_FILE
 from teamster.journal.folder import RunFolder
 from teamster.journal.state import RunState
-from teamster.model.config import load_config
+from teamster.model.config import CONFIG_NAME, load_config
 from teamster.model.errors import ConfigError, TeamsterError
 
 if TYPE_CHECKING:
     from teamster.pipeline.definition import Pipeline
 
+_SIGNS = (DEFAULT_FILE, CONFIG_NAME, ".teamster")
+"""Of a project's folder."""
 _CLOCK_SLACK = 5.0
+_LAST_LINE = 200  # bytes: more than a `RunEnded` takes
 
 
 class Runs:
@@ -27,12 +30,9 @@ class Runs:
         if directory and not directory.is_dir():
             raise ConfigError(f"--directory: there is no folder {directory.absolute()}")
         here = Path(os.path.abspath(file if file.is_dir() else file.parent))
-        self.project = here
-        self.directory = directory.absolute() if directory else load_config(here).directory
-        for folder in (here, *here.parents) if not (directory or file.exists()) else ():
-            if ((found := load_config(folder).directory) / "runs").is_dir() or (folder / DEFAULT_FILE).is_file():
-                self.project, self.directory = folder, found
-                break
+        upwards = () if directory or file.exists() else (here, *here.parents)
+        self.project = next((it for it in upwards if any(os.path.exists(it / sign) for sign in _SIGNS)), here)
+        self.directory = directory.absolute() if directory else load_config(self.project).directory
         self.file = self.project / (file.name if file.is_file() else DEFAULT_FILE)
         self.folders = RunFolder.all_in(self.directory)[::-1]
         """The latest first."""
@@ -41,8 +41,9 @@ class Runs:
     def none_yet(self) -> str:
         return f"no run has been recorded in {self.directory}"
 
-    def named(self, name: str) -> RunFolder:
-        found = [folder for folder in self.folders if folder.name.startswith(name) or folder.key.startswith(name)]
+    def named(self, name: str, others: Iterable[RunFolder] = ()) -> RunFolder:
+        folders = [*self.folders, *others] if name else []
+        found = [folder for folder in folders if folder.name.startswith(name) or folder.key.startswith(name)]
         if len(found) != 1:
             problem = f"{name!r} fits {len(found)} runs" if found else f"there is no run {name!r} in {self.directory}"
             raise ConfigError(f"{problem}; `teamster history` lists them")
@@ -93,7 +94,8 @@ def _has_ended(folder: RunFolder) -> bool:
     """A glance at the last line, which saves reading a long journal twice."""
     try:
         with folder.journal.open("rb") as file:
-            file.seek(max(file.seek(0, os.SEEK_END) - 200, 0))
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(size - _LAST_LINE, 0))
             return b'\n{"event":"RunEnded"' in file.read()
     except OSError:
         return True

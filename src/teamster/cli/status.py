@@ -10,7 +10,7 @@ from teamster.cli.output import print_json, print_lines, remark
 from teamster.cli.runs import Runs, refresh
 from teamster.display.tables import command_of, status_lines
 from teamster.display.text import Line, Style, a_few, is_terminal, moment, shortened
-from teamster.journal.folder import RunFolder
+from teamster.journal.folder import key_of
 from teamster.journal.state import Outcome, RunState
 from teamster.journal.summary import Summary, summarize
 from teamster.model.units import format_time
@@ -43,7 +43,7 @@ def show_status(runs: Runs, name: str | None, watch: bool, as_json: bool) -> Non
             print(f"Nothing has run yet: {runs.none_yet}.")
         return
     if len(live) > 1:
-        remark(f"also running: {a_few([_short(other) for other in live[1:]], 10)}. Choose one with --run")
+        remark(f"also running: {a_few([key_of(other.name) for other in live[1:]], 10)}. Choose one with --run")
     if watch and is_terminal(sys.stdout) and not as_json:
         _watch_in_place(run)
         return
@@ -109,7 +109,7 @@ def _history_lines(summaries: list[Summary]) -> list[Line]:
     rows = [["run", "started", "state", "backend", "took", "done", "skipped", "failed", "jobs", "command"]]
     for summary in summaries:
         past = _past(summary)
-        words = [past.run.rpartition("-")[2], moment(past.started), past.state, past.backend]
+        words = [key_of(past.run), moment(past.started), past.state, past.backend]
         counts = [f"{count:,}" for count in (past.done, past.skipped, past.failed, past.jobs)]
         rows.append([*words, format_time(past.seconds), *counts, shortened(command_of(summary), 60)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -120,7 +120,3 @@ def _history_lines(summaries: list[Summary]) -> list[Line]:
         state: Line = [("".join(cells[:2]), ""), (cells[2], colours.get(row[2], "red")), ("".join(cells[3:]), "")]
         lines.append(state if lines else [("".join(cells).rstrip(), "dim")])
     return lines
-
-
-def _short(run: RunState) -> str:
-    return RunFolder(run.journal.parent).key

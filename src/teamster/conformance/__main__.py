@@ -10,6 +10,7 @@ from pathlib import Path
 
 from teamster.backends import open_backend
 from teamster.conformance.checks import CHECKS, Bench, expect
+from teamster.journal.folder import CONFORMANCE
 from teamster.model.config import load_config
 from teamster.model.errors import ConfigError, TeamsterError
 from teamster.model.fields import suggest
@@ -30,7 +31,7 @@ def main(names: Sequence[str]) -> bool:
         if pools:
             print(f"skipped {name}: there is no pool {' or '.join(sorted(pools))}")
 
-    cluster = cluster_for(replace(config, directory=config.directory / "conformance", keep=0.0))
+    cluster = cluster_for(replace(config, directory=config.directory / CONFORMANCE, keep=0.0))
     run = driver_of(cluster).folder
     bench = Bench(cluster, config.pools, open_backend(config), Path(tempfile.mkdtemp(dir=run.path)))
     chosen = [name for name, pools in lacking.items() if not pools]

@@ -93,6 +93,8 @@ class BatchStarted(Event, kw_only=True):
     labels: list[str] = field(default_factory=list)
     """The names of the branches in their order, if it has several."""
     attempt: int = 1
+    rank: int | None = None
+    """In a gang, each rank's share of a call is a batch."""
 
 
 class Output(Struct, array_like=True):

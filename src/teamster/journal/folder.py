@@ -8,6 +8,9 @@ from typing import Self
 
 from teamster.model.errors import ConfigError
 
+DOCTOR, CONFORMANCE = "doctor", "conformance"
+"""Folders in `directory` for runs that check a site, so that these neither adopt jobs nor pass for the last run."""
+
 
 @dataclass(frozen=True)
 class RunFolder:
@@ -40,7 +43,7 @@ class RunFolder:
     @property
     def key(self) -> str:
         """The short, unique end of the name, which the run's job tags carry."""
-        return self.name.rpartition("-")[2]
+        return key_of(self.name)
 
     @property
     def journal(self) -> Path:
@@ -67,6 +70,10 @@ class RunFolder:
     def tasks(self) -> Path:
         """The folders of tasks that are not targets."""
         return self.path / "tasks"
+
+
+def key_of(run_name: str) -> str:
+    return run_name.rpartition("-")[2]
 
 
 def publish(path: Path, content: bytes) -> None:

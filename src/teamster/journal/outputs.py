@@ -12,6 +12,7 @@ class Stretch(Struct, frozen=True):
     name: str
     run: str
     attempt: int
+    rank: int | None
     file: Path
     start: int
     end: int | None
@@ -31,9 +32,8 @@ def stretches_of(run: RunState, batches: Iterable[Batch]) -> Iterator[Stretch]:
         for output in (batch.outputs or {}).values():
             end = output.start if output.end is None and batch.end else output.end  # it ended in silence
             is_running = end is None and run.is_live
-            yield Stretch(
-                output.label, run.name, batch.start.attempt, _log(run, output.file), output.start, end, is_running
-            )
+            attempt, rank, log = batch.start.attempt, batch.start.rank, _log(run, output.file)
+            yield Stretch(output.label, run.name, attempt, rank, log, output.start, end, is_running)
 
 
 def _log(run: RunState, recorded: str) -> Path:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from teamster.journal.events import Event, JobsChanged, JobsSubmitted
-from teamster.journal.folder import RunFolder
+from teamster.journal.folder import DOCTOR, RunFolder
 from teamster.model.config import Config
 from teamster.model.errors import ConfigError, TaskDied, TeamsterError
 from teamster.model.fields import suggest
@@ -60,11 +60,10 @@ def examine(config: Config, names: Sequence[str], patience: float, say: Callable
     secrets = {
         value: name for pool in pools.values() for name, value in pool.env.items() if len(value) >= _SHORTEST_SECRET
     }
-    # In a folder of its own it cannot adopt the jobs that a run has kept, nor pass for the last run.
     own = replace(
         config,
         pools=pools if config.pools else {},
-        directory=config.directory / "doctor",
+        directory=config.directory / DOCTOR,
         keep=0.0,
         max_jobs=None,
         defaults={},
