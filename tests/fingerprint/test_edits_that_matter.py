@@ -4,6 +4,7 @@ import pytest
 
 from support.fingerprints import before_and_after, cases
 
+DATACLASS = "import dataclasses\n@dataclasses.dataclass\nclass C:\n a: int = 0\n"
 # One file each, tried as the pipeline file and as a module that it imports.
 MATTER_ANYWHERE = {
     "operator": "def f(x): return x «+|-» 1",
@@ -18,6 +19,9 @@ MATTER_ANYWHERE = {
     "derived constant": "A = «1|2»\nK = A * 2\ndef f(): return K",
     "order of a dict": "K = «{'a': 1, 'b': 2}|{'b': 2, 'a': 1}»\ndef f(): return list(K)",
     "entry of a dict": "K = {'a': {'b': «1|2»}}\ndef f(): return K['a']['b']",
+    "field of a dataclass": f"{DATACLASS}S = C(a=«1|2»)\ndef f(): return S.a",
+    "field set later": f"{DATACLASS}S = C(a=1)\nS.a = «1|2»\ndef f(): return S.a",
+    "default of a field": f"{DATACLASS} b: int = «1|2»\nS = C(a=1)\ndef f(): return S.b",
     "entry set later": "K = {'a': 0}\nK['a'] = «1|2»\ndef f(): return K['a']",
     "entry through get": "K = {'a': «1|2»}\ndef f(): return K.get('a')",
     "list filled in a loop": "K = []\nfor i in range(«2|3»): K.append(i)\ndef f(): return K",
@@ -344,6 +348,8 @@ MATTER_IN_A_MODULE = {
 }
 # Ways to make `K` in a module that only a function imports, so that there is no live value to go by.
 MATTER_UNSEEN = {
+    "derived field": f"{DATACLASS} b: int = 0\n def __post_init__(s): s.a = s.b\nS = C(a=1, b=«1|2»)\nK = S.a",
+    "field changed by a function": f"{DATACLASS}S = C(a=1)\ndef g(s): s.a = «1|2»\ng(S)\nK = S.a",
     "changed in a loop": "K = [{}]\nfor d in K: d['a'] = «1|2»",
     "changed through an alias": "K = {'m': {}}\nm = K['m']\nm['a'] = «1|2»",
     "changed by a function": "def fill(d): d['a'] = «1|2»\nK = {}\nn = fill(d=K)",

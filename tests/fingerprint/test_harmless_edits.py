@@ -25,6 +25,18 @@ HARMLESS_ANYWHERE = {
     "other entry, through get": "K = {'a': 1, 'b': «1|2»}\ndef f(): return K.get('a')",
     "other entry set later": "K = {'a': 1}\nK['b'] = «1|2»\ndef f(): return K['a']",
     "other setting in a class": "class C:\n A = 1\n B = «1|2»\ndef f(): return C.A",
+    "other field of a dataclass": """
+        from dataclasses import dataclass
+        @dataclass(frozen=True)
+        class C:
+            "Settings."
+            a: int
+            b: int = 0
+            c: int = -1
+            d: int = «1|2»
+        S = C(a=1, b=«1|2»)
+        def f(): return S.a, S.c""",
+    "other entry of a namespace": "import types\nS = types.SimpleNamespace(a=1, b=«1|2»)\ndef f(): return S.a",
     "other constant of a pair": "A, B = 1, «2|3»\ndef f(): return A",
     "other block with the same variable": """
         with open('k.txt') as file: A = file.read()

@@ -1,5 +1,7 @@
 import random
 from collections import OrderedDict, namedtuple
+from itertools import count
+from pathlib import Path
 
 import numpy
 import pandas
@@ -7,8 +9,12 @@ import pytest
 
 import teamster as tm
 from teamster.pipeline import targets
+from teamster.pipeline.digests import id_of
+from teamster.pipeline.seeds import seed_of
+from teamster.store.pickling import Project
 
 from support import write
+from support.fingerprints import loaded
 from support.pipelines import Bench, run
 
 Pair = namedtuple("Pair", "left right")
@@ -235,3 +241,55 @@ def test_resources_may_be_functions_of_the_arguments_that_they_name():
     target.using(version="2", memory=lambda sample: sample)
     with pytest.raises(tm.PipelineFailed, match=r"`align\[a\]`: memory: 1 has no unit"):
         run(pipeline)
+
+
+def test_branches_whose_seeds_would_collide_get_distinct_ones_in_any_order():
+    project, seen = Project(Path.cwd()), {}
+    pair = next([seen[seed], n] for n in count() if seen.setdefault(seed := seed_of("a", id_of(n, project)), n) != n)
+    run(over(pair[:1], draw))
+    run(pipeline := over(pair, draw))
+    first, second = pipeline.read("a")
+    assert first[2] != second[2]
+    pipeline = over(pair[::-1], draw)
+    assert run(pipeline) == []
+    assert pipeline.read("a") == [second, first]
+
+
+def test_no_branches_over_a_dict_read_as_a_dict():
+    run(pipeline := over({}, abs))
+    assert pipeline.read("a") == {}
+
+
+def test_inserting_a_target_into_a_list_of_targets_builds_one_branch():
+    def define(names):
+        pipeline = tm.Pipeline()
+        pipeline.add("each", draw, tm.each([pipeline.add(name, echo, name) for name in names]))
+        return pipeline
+
+    run(define("bc"))
+    assert run(define("abc")) == ["a", "each[0]"]
+
+
+def test_inserting_an_output_among_others_of_its_name_builds_one_branch():
+    def save(text):
+        (file := tm.File(tm.context().directory / "out.txt")).write_text(text)
+        return file
+
+    def define(texts):
+        pipeline = over(texts, save)
+        pipeline.add("lengths", length, tm.each(pipeline.add("gathered", echo, pipeline["a"])))
+        return pipeline
+
+    run(define(["bb", "ccc"]))
+    pipeline = define(["a", "bb", "ccc"])
+    assert run(pipeline) == ["a[0]", "gathered", "lengths[out.txt]"]
+    assert pipeline.read("lengths") == [1, 2, 3]
+
+
+def test_a_branch_over_a_function_is_the_same_whether_the_file_is_run_or_imported():
+    def ids(name):
+        with loaded(".", {"pipeline.py": "def f(): pass\ng = lambda: f()"}, name) as script:
+            project = Project.of_script(Path.cwd(), vars(script))
+            return id_of(script.f, project), id_of(script.g, project)
+
+    assert ids("__pipeline__") == ids("pipeline")

@@ -28,6 +28,8 @@ def add(x, y=0):
         (lambda p: p.files("f"), "needs paths or patterns"),
         (lambda p: p.files("f", "*").using(cores=2), "runs no task"),
         (lambda p: list(p["one"]), "tm.each"),
+        (lambda p: p["one"]["column"], "make the part a target"),
+        (lambda p: f"out/{tm.each([1])}.txt", "tm.each has no value to put into text"),
         (lambda p: tm.each([tm.cross([1])]), "separate arguments"),
         (lambda p: p.outdated("on"), "did you mean 'one'"),
         (lambda p: p.outdated("one[0]"), "name the whole target"),

@@ -352,3 +352,54 @@ def test_a_target_hidden_in_an_object_is_an_error_that_says_where_targets_go():
     pipeline.add("b", echo, Holder(pipeline.add("a", echo, 1)))
     with pytest.raises(tm.PipelineFailed, match="`a` stands for its value only among"):
         run(pipeline)
+
+
+def test_swapping_a_target_and_a_branchs_element_is_a_change():
+    for order, expected in [(1, [9]), (-1, [-9])]:
+        pipeline = tm.Pipeline()
+        pipeline.add("difference", lambda x, y: x - y, *[pipeline.add("ten", echo, 10), tm.each([1])][::order])
+        run(pipeline)
+        assert pipeline.read("difference") == expected
+
+
+def test_a_file_among_a_targets_keys_matters_to_those_who_use_it():
+    pipeline = tm.Pipeline()
+    by_file = pipeline.add("by_file", echo, tm.each({tm.File("key"): 1}))
+    pipeline.add("texts", lambda values: [file.read_text() for file in values], by_file)
+    for text in ("old", "new"):
+        write("key", text)
+        run(pipeline)
+        assert pipeline.read("texts") == [text]
+
+
+def test_a_temporary_file_that_is_deleted_too_early_is_built_again_but_only_once(monkeypatch):
+    monkeypatch.setenv("TEAMSTER_FILE_LAG", "0s")
+
+    def consume(file, before=""):
+        text = file.read_text()
+        os.remove(file)
+        return before + text
+
+    pipeline = tm.Pipeline()
+    file = pipeline.add("file", save, "x", "x.tmp", temporary=True)
+    second = pipeline.add("second", consume, file, pipeline.add("first", consume, file))
+    pipeline.add("third", consume, file, second)
+    with pytest.raises(tm.PipelineFailed, match=r"third: .*`x.tmp` is missing"):
+        (bench := Bench()).run(pipeline)
+    assert (bench.built.count("file"), pipeline.read("second")) == (2, "xx")
+    assert run(pipeline) == ["file", "third"]
+
+
+@pytest.mark.parametrize("argument", [lambda: tm.File("out"), lambda: tm.each([tm.File("out")])])
+def test_naming_another_targets_output_by_its_path_gets_a_warning(argument):
+    def notices(text):
+        pipeline = tm.Pipeline()
+        pipeline.add("reader", text_of, argument())
+        pipeline.add("proper", text_of, pipeline.add("writer", save, text, "out"))
+        (bench := Bench()).run(pipeline)
+        return bench.notices
+
+    write("out", "old")
+    assert notices("old") == []
+    (notice,) = notices("new")
+    assert notice.startswith("`reader`: it took `out` as it was before `writer` wrote it")

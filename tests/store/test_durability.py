@@ -8,7 +8,7 @@ import random
 import pytest
 
 import teamster as tm
-from teamster.store import compaction
+from teamster.store import compaction, shelf
 
 from support.pipelines import Bench, Killed, files_in, layout_of, run
 
@@ -179,3 +179,12 @@ def test_checking_many_branches_takes_no_more_file_calls_than_checking_a_few(mon
         return len(calls)
 
     assert calls_to_check(5) + 10 > calls_to_check(500)
+
+
+def test_merging_segments_loses_nothing_that_the_file_system_is_slow_to_show(monkeypatch):
+    monkeypatch.setattr(compaction, "_MOST_SEALED", 1)
+    with monkeypatch.context() as patched:
+        patched.setattr(shelf, "_open_whole", lambda path, place: [])
+        (pipeline := tm.Pipeline()).add("blobs", blob, tm.each([200, 300, 400]))
+        run(pipeline)
+    assert pipeline.read("blobs") == [blob(200), blob(300), blob(400)]

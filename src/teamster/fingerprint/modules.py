@@ -28,6 +28,7 @@ _REPORTING = frozenset(
 )
 _LOOKING_UP = frozenset({"copy", "get", "items", "keys", "values"})
 _CONTAINERS = frozenset({"Counter", "OrderedDict", "defaultdict", "deque", "dict", "list", "set"})
+_NAMESPACES = frozenset({"types.SimpleNamespace", "argparse.Namespace"})
 
 
 class Statement:
@@ -138,13 +139,38 @@ class Module:
         if isinstance(value, ast.AnnAssign | ast.Assign) and list(map(chain_of, _targets(value))) == [(name,)]:
             value = value.value or value
         taken = 0
-        while taken < len(steps) and (inner := _entries(value).get(steps[taken])):
-            if isinstance(value, ast.ClassDef) and self.stores_attribute(steps[taken]):
+        while taken < len(steps) and (inner := (self._fields(value) or _entries(value)).get(steps[taken])):
+            if not steps[taken].startswith("[") and self.stores_attribute(steps[taken]):
                 break
             value, taken = inner, taken + 1
         if not taken or not isinstance(value, ast.expr):
             return (), statements
         return steps[:taken], [Statement(self, ast.Assign([ast.Name(name, ast.Store())], value), statements[0].guards)]
+
+    def _fields(self, value: ast.AST) -> dict[str, ast.expr]:
+        """What a call sets by keyword or default, if it makes a namespace or a dataclass that only holds them."""
+        if not isinstance(value, ast.Call) or value.args or not all(keyword.arg for keyword in value.keywords):
+            return {}
+        given = {str(keyword.arg): keyword.value for keyword in value.keywords}
+        if self._imported_as(value.func) in _NAMESPACES:
+            return given
+        match self.definers(value.func.id) if isinstance(value.func, ast.Name) else None:
+            case [Statement(guards=(), node=ast.ClassDef(bases=[], keywords=[], decorator_list=[mark], body=body))]:
+                declared = [each for each in body if not does_nothing(each) or isinstance(each, ast.AnnAssign)]
+                fields = [each for each in declared if isinstance(each, ast.AnnAssign)]
+                is_dataclass = self._imported_as(getattr(mark, "func", mark)) == "dataclasses.dataclass"
+                if is_dataclass and len(fields) == len(declared):
+                    plain = [each for each in fields if each.value is None or _is_literal(each.value)]
+                    values = {(name := ast.unparse(each.target)): given.get(name, each.value) for each in plain}
+                    return {name: found for name, found in values.items() if found}
+        return {}
+
+    def _imported_as(self, node: ast.AST) -> str | None:
+        chain = chain_of(node) or ("",)
+        imports = self.imports.get(chain[0], [])
+        if len(imports) != 1 or len(self.bindings[chain[0]]) != 1:
+            return None
+        return ".".join((imports[0].module, *imports[0].chain, *chain[1:]))
 
     def suspects(self, name: str) -> list[Statement]:
         """Further statements that may change a value on import, for when there is no live value to show if they did."""
@@ -292,6 +318,10 @@ def _entries(value: ast.AST) -> dict[str, ast.expr]:
                 )
             }
     return {}
+
+
+def _is_literal(value: ast.expr) -> bool:
+    return not any(isinstance(node, ast.Name | ast.Lambda) for node in ast.walk(value))
 
 
 def _mentions(reading: Reading, names: set[str], deferred: bool = True) -> bool:

@@ -5,6 +5,7 @@ import os
 import re
 import time
 import warnings
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import chdir
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ from teamster.pipeline.targets import refusal_to_branch
 from teamster.store.lag import LAG_VARIABLE, wait_for
 from teamster.store.layout import Layout
 from teamster.store.pickling import Project
-from teamster.store.records import Elements, Place, Result, TrackedFile, Value, encode, storable
+from teamster.store.records import BRANCH_SIZE, Elements, Place, Result, TrackedFile, Value, encode, storable
 from teamster.store.shelf import Loader, Spill, Writer
 from teamster.store.tracking import Sight, look_at, path_of, shown_as, stamp_at, track
 from teamster.values.files import File
@@ -33,6 +34,14 @@ from teamster.worker.shell import mpi
 
 _MOST_WARNINGS = 10
 _LOSSLESS = (PICKLE, "npy")
+
+
+class MissingInput(TeamsterError):
+    """A file among the arguments does not show as the driver saw it."""
+
+    def __init__(self, message: str, path: bytes = b"") -> None:
+        super().__init__(message)
+        self.path = path
 
 
 class Outcome(NamedTuple):
@@ -136,10 +145,11 @@ class Builder:
             return sight is not Sight.BEHIND
 
         if not wait_for(caught_up, self.project.absolute(file.path), self.lag):
-            raise TeamsterError(
+            raise MissingInput(
                 f"on {os.uname().nodename}, {shown_as(file.path)} is missing or is not what the driver saw, even after "
                 f"{format_time(self.lag)}. It must be on a file system that the jobs share and stay as it is during "
-                f"the run. If that file system is only slow, raise {LAG_VARIABLE}"
+                f"the run. If that file system is only slow, raise {LAG_VARIABLE}",
+                file.path,
             )
         return sight
 
@@ -175,6 +185,9 @@ class _Keeper:
         parts = list(value if keys is None else value.values())
         values = tuple([self.keep(part)[0] for part in parts])
         ids = tuple([id_of(known_by, self._project) for known_by in (parts if keys is None else keys)])
+        if keys is None and self.files:  # outputs in different branches' folders often have one name
+            uses = Counter(ids)
+            ids = tuple([v.digest[:BRANCH_SIZE] if uses[id_] > 1 else id_ for id_, v in zip(ids, values, strict=True)])
         labels = labels_of_elements(parts, self._project) if keys is None else labels_of_keys(keys, self._project)
         return Elements(values, ids, _optional_tuple(labels), None if keys is None else self._project.dumps(keys))
 

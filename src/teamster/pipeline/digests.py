@@ -7,6 +7,7 @@ from typing import Any
 from xxhash import xxh3_128_digest
 
 from teamster.pipeline.calls import Hole
+from teamster.pipeline.targets import Target
 from teamster.store.layout import inside_work_folder
 from teamster.store.pickling import Project
 from teamster.store.records import BRANCH_SIZE, encode, storable
@@ -30,34 +31,39 @@ def digest_of(
     on_name: Callable[[str], object] | None = None,
     holes: list[Hole] | None = None,
 ) -> bytes:
-    """Like `hash_value`, but all holes are alike, and it does not count which branch's folder an output is in."""
+    """Like `hash_value`, but it does not count which branch's folder an output is in.
+
+    Holes count by their kind alone, and are added to `holes`. Without that list, targets count by name.
+    """
     if type(value) in _ATOMS:
         return hash_value(value, project.root)
     hasher = _Hasher(project.root, on_file, on_code, on_name)
-    hasher.home, hasher.holes = project.home, [] if holes is None else holes
+    hasher.home, hasher.holes = project.home, holes
     return hasher.digest(value)
 
 
 class _Hasher(Hasher):
     home: str | None
-    holes: list[Hole]
+    holes: list[Hole] | None
 
     def parts_of(self, value: Any) -> Parts:
         if type(value) is Hole:
+            if self.holes is None:
+                return Parts("target", [value.source.name])
             self.holes.append(value)
-            return Parts("hole", ())
+            return Parts("target" if isinstance(value.source, Target) else "element", ())
         if isinstance(value, File) and (rest := inside_work_folder(str(value.path))) is not None:
             return Parts("output", (rest, self._on_file(value).hex() if self._on_file else ""))
-        if self.home and not self._on_code and isinstance(value, type) and value.__module__ == self.home:
-            name = f"{SCRIPT}:{value.__qualname__}"  # as when the pipeline's file is run instead of imported
-            if self._on_name:
-                self._on_name(name)
-            return Parts("name", [name])
         return super().parts_of(value)
+
+    def name_of(self, code: Any) -> str:
+        """The same whether the pipeline's file is run or imported."""
+        module, _, name = super().name_of(code).partition(":")
+        return f"{SCRIPT if module == self.home else module}:{name}"
 
 
 def id_of(key_or_element: object, project: Project) -> bytes:
-    """What a branch is known by. Files and code count by name, so that an edit leaves it the same branch."""
+    """What a branch is known by. Files, code and targets count by name, so that an edit leaves it the same branch."""
     return digest_of(key_or_element, project)[:BRANCH_SIZE]
 
 

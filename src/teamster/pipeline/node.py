@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Iterator
 from functools import cached_property
 
 from teamster.pipeline.calls import Supply
-from teamster.pipeline.digests import combine, digest_of
+from teamster.pipeline.digests import combine
+from teamster.pipeline.ingredients import Ingredients
 from teamster.pipeline.session import Session
-from teamster.pipeline.sources import Shape, Source, Stream
+from teamster.pipeline.sources import Shape, Source, Stream, Written
 from teamster.pipeline.targets import Fan, Target
 from teamster.store.reading import branch_name, find_branch
 from teamster.store.records import Manifest, Recipe, Result, State, TrackedFile, branch_of, storable
@@ -51,6 +53,8 @@ class Node:
         self.untracked: list[str] = []
         self.files: list[TrackedFile] = []
         """Those among the arguments that all branches share."""
+        self.own_files: list[TrackedFile] = []
+        """Of those, the ones that no target has passed on."""
         self.functions: list[object] = []
         """The script's functions and classes among the arguments."""
         self.listing: list[File] | None = None
@@ -116,6 +120,13 @@ class Node:
     def element_files(self, position: int) -> list[TrackedFile]:
         return [file for source in self.sources for file in source.files(source.element_for(position))]
 
+    def named_files(self) -> Iterator[TrackedFile]:
+        """Those that it was given by their paths, and not by a target."""
+        yield from self.own_files
+        for source in self.sources:
+            if isinstance(source, Written):
+                yield from source.named_files()
+
     def _done(self) -> list[int]:
         return [position for position, state in enumerate(self.states) if state == State.DONE]
 
@@ -130,7 +141,10 @@ class Node:
         parts = [self.session.identity(self.result_at(position).value) for position in self._done()]
         if not self.branched:
             return parts[0]
-        return combine(b"".join(parts), digest_of(self._done_keys(), self.session.project))
+        found = Ingredients(self.session)  # keys, too, may be files or instances of the project's classes
+        keys = found.digest(self._done_keys())
+        found.check_complete()
+        return combine(b"".join(parts), keys)
 
     @cached_property
     def outputs(self) -> list[TrackedFile]:
@@ -156,7 +170,7 @@ class Node:
         return self.as_it_stands()
 
     def as_it_stands(self) -> Manifest:
-        session, shape = self.session, self.shape or Shape([])
+        session, shape = self.session, Shape([]) if self.shape is None else self.shape
         errors = {position: describe_error(self.errors[position]) for position in list(self.errors)[:_MOST_ERRORS_KEPT]}
         labels = None if shape.labels is None else list(shape.labels)
         dict_keys = None if shape.keys is None else session.project.dumps(shape.keys)

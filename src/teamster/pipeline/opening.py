@@ -71,7 +71,7 @@ def open_call(node: Node, nodes: dict[str, Node]) -> None:
     for parts in found.code.values():
         recipe.parts.update(_quoted(parts))
     node.recipe, node.untracked = recipe, list(found.untracked)
-    files = [*found.files, *(file for file in found.code_files if file.digest)]
+    node.own_files = files = [*found.files, *(file for file in found.code_files if file.digest)]
     node.files = list(dict.fromkeys(files + [file for upstream in whole for file in upstream.outputs]))
 
     sources = [_source(node, name, hole, nodes, found) for name, hole in fans]
@@ -128,7 +128,7 @@ def _source(node: Node, argument: str, hole: Hole, nodes: dict[str, Node], found
             raise error
         raise Postponed(f"a job will have to take `{upstream.name}` apart into its elements")
     elif elements.refusal:
-        raise TeamsterError(f"{hole.source} over the value of `{upstream.name}`: {elements.refusal}")
+        raise TeamsterError(f"{hole.source!r} over the value of `{upstream.name}`: {elements.refusal}")
     else:
         source = Split(upstream, session, elements)
     source.hole, source.argument = hole, argument

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-import gc
 import os
 import queue
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
 from teamster.model.config import Config
@@ -17,7 +16,7 @@ from teamster.model.errors import ConfigError, TeamsterError
 from teamster.model.units import format_time
 from teamster.pipeline.dispatch import Dispatcher
 from teamster.pipeline.ingredients import Ingredients
-from teamster.pipeline.intake import Intake
+from teamster.pipeline.intake import REPAIRABLE, Intake
 from teamster.pipeline.node import Node
 from teamster.pipeline.opening import CODE, own_parts
 from teamster.pipeline.progress import Reporter, failure_of
@@ -30,7 +29,7 @@ from teamster.store.index import Store
 from teamster.store.lag import LAG_VARIABLE, refresh
 from teamster.store.layout import Layout
 from teamster.store.records import Result, State, StoreError, recipe_of
-from teamster.store.shelf import DamagedValue
+from teamster.tasks import collector
 
 if TYPE_CHECKING:
     from teamster.pipeline.definition import Pipeline
@@ -70,26 +69,18 @@ def run_on(
     driver: Driver, pipeline: Pipeline, targets: list[Target], store: Store, errors: str | None, borrowed: bool = False
 ) -> None:
     run = Run(Session(pipeline, driver.config, store, errors), targets, driver)
+    # Each full collection reads every table of branches, so at the usual rate a run's time would be quadratic.
+    collector.relax(run)
     try:
-        with _rare_collections():
-            run.to_the_end()
+        run.to_the_end()
     except (Exception, KeyboardInterrupt, SystemExit):
         # A cluster of the run's own is about to be closed, which ends its calls or keeps them as it should.
         run.abandon(abort=borrowed and not driver.config.keep)
         raise
+    finally:
+        collector.restore(run)
     if run.failures:
         raise failure_of(run.walk.nodes.values(), run.failures) from next(iter(run.failures.values()))
-
-
-@contextmanager
-def _rare_collections() -> Iterator[None]:
-    """Each full collection reads every table of branches, so at the usual rate a run's time would be quadratic."""
-    usual = gc.get_threshold()
-    gc.set_threshold(usual[0] and max(usual[0], 50_000), *usual[1:])
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)
 
 
 class Run:
@@ -129,6 +120,7 @@ class Run:
             else:
                 break
         self._record_the_rest()
+        self._intake.warn_of_hidden_dependencies(self.walk.nodes.values())
         close_run(self._store, self._intake.segments)
 
     def abandon(self, abort: bool) -> None:
@@ -226,7 +218,7 @@ class Run:
         self._inbox.put((then, about, future))
         if isinstance(about, Ticket) and not self._stopping and not future.cancelled():
             error = future.exception()
-            if error is not None and not isinstance(error, DamagedValue) and about.node.options["errors"] == "stop":
+            if error is not None and not isinstance(error, REPAIRABLE) and about.node.options["errors"] == "stop":
                 self._stop()
 
     def _stop(self) -> None:
@@ -311,7 +303,7 @@ class Run:
         return self.walk.nodes[ticket.node.name] is ticket.node
 
     def _branch_failed(self, ticket: Ticket, error: BaseException) -> None:
-        if isinstance(error, DamagedValue) and self._intake.repair(ticket.key, ticket.node.upstream, error):
+        if self._intake.repair(ticket.key, ticket.node.upstream, error):
             return
         self._session.failed[ticket.key] = error
         if self._is_current(ticket):
@@ -325,7 +317,7 @@ class Run:
         if not isinstance(outcome, BaseException):
             self._intake.keep(node, outcome)
             self._store.look_again()
-        elif not (isinstance(outcome, DamagedValue) and self._intake.repair(key, [node], outcome)):
+        elif not self._intake.repair(key, [node], outcome):
             self._session.splits[key] = outcome
 
     def _record_progress(self) -> None:

@@ -1,5 +1,6 @@
 """Seeding `random` and NumPy for one call, and telling afterwards whether the seed can have mattered."""
 
+import itertools
 import random
 import sys
 from collections.abc import Sequence
@@ -7,16 +8,34 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any, Self
 
-from xxhash import xxh32_intdigest
+from xxhash import xxh3_64_digest, xxh32_intdigest
 
 from teamster.worker import context
 
 _NUMPY_RANDOM = "numpy.random"
+_SEED_SIZE = 4
 
 
 def seed_of(target: str, branch: bytes) -> int:
     """It has 32 bits, which is all that NumPy's legacy generator and scikit-learn accept."""
-    return xxh32_intdigest(target.encode() + b"\0" + branch)
+    return xxh32_intdigest(target.encode() + b"\0") ^ int.from_bytes(branch[:_SEED_SIZE])
+
+
+def with_distinct_seeds(ids: Sequence[bytes]) -> Sequence[bytes]:
+    """Of branches that would share a seed, all but the least id get a new one, whatever their order.
+
+    The id changes, and not just the seed, so that no stored result stands for a call with another seed.
+    """
+    taken = {branch[:_SEED_SIZE] for branch in ids}
+    if len(taken) == len(ids):
+        return ids
+    renamed = {}
+    for before, branch in itertools.pairwise(sorted(ids)):
+        if before[:_SEED_SIZE] == branch[:_SEED_SIZE]:
+            tries = (xxh3_64_digest(b"seed" + branch, attempt) for attempt in itertools.count())
+            renamed[branch] = next(new for new in tries if new[:_SEED_SIZE] not in taken)
+            taken.add(renamed[branch][:_SEED_SIZE])
+    return [renamed.get(branch, branch) for branch in ids]
 
 
 class Seeded:

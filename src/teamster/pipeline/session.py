@@ -45,7 +45,7 @@ class Session:
         self.config = config
         self.store = store
         self.project = Project.of_script(pipeline._root, pipeline._namespace)
-        self.lag = longest_lag()
+        self.lag = longest_lag(one_machine=config.backend == "local")
         self.loader = Loader(store.layout, self.project, self.lag)
         self.fingerprinter = Fingerprinter(pipeline._root, pipeline._track)
         self.files = FileCache(store, self.project, hash_everything=config.backend == "local")

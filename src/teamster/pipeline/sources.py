@@ -6,7 +6,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from xxhash import xxh3_64_digest
@@ -16,6 +16,7 @@ from teamster.model.units import counted
 from teamster.pipeline.calls import Hole, Supply
 from teamster.pipeline.digests import combine, id_of, labels_of_elements, labels_of_keys
 from teamster.pipeline.ingredients import Ingredients
+from teamster.pipeline.seeds import with_distinct_seeds
 from teamster.pipeline.session import Session
 from teamster.pipeline.targets import MOST_BRANCHES, substitute
 from teamster.store.records import BRANCH_SIZE, DIGEST_SIZE, Elements, TrackedFile, Value
@@ -115,6 +116,9 @@ class Written(Source):
         inner = [file for hole in self._holes.get(element, ()) for file in self._nodes[hole.source.name].outputs]
         return self._files.get(element, []) + inner
 
+    def named_files(self) -> Iterator[TrackedFile]:
+        return itertools.chain.from_iterable(self._files.values())
+
     def load(self, element: int) -> Any:
         def fill(part: object) -> object:
             return self._nodes[part.source.name].supply().load(self._session.loader) if type(part) is Hole else part
@@ -202,7 +206,7 @@ def shape_of(sources: Sequence[Source]) -> Shape:
         for source in group:
             source.stride = stride
     if len(axes) == 1:
-        return axes[0]
+        return replace(axes[0], ids=with_distinct_seeds(axes[0].ids))
     # Ids follow the arguments' names, so that writing keywords in another order changes nothing.
     by_name = sorted(range(len(axes)), key=[min(map(sources.index, group)) for group in groups.values()].__getitem__)
     ids = [xxh3_64_digest(b"".join([parts[i] for i in by_name])) for parts in itertools.product(*(a.ids for a in axes))]
@@ -211,7 +215,7 @@ def shape_of(sources: Sequence[Source]) -> Shape:
         labels = list(map(",".join, itertools.product(*(axis.labels or map(str, range(len(axis))) for axis in axes))))
     if any(axis.keys is not None for axis in axes):
         keys = [sum(parts, ()) for parts in itertools.product(*map(_key_parts, axes))]
-    return Shape(ids, labels, keys, product=True)
+    return Shape(with_distinct_seeds(ids), labels, keys, product=True)
 
 
 def _key_parts(axis: Shape) -> list[tuple[Any, ...]]:

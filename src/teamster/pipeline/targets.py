@@ -59,15 +59,20 @@ class Fan:
     def __init__(self, over: object, crossed: bool) -> None:
         self._crossed = crossed
         self._holes: list[Hole] = []
-        self._over = over if isinstance(over, Target) else _capture(_elements_of(over, str(self)), self._holes)
+        self._over = over if isinstance(over, Target) else _capture(_elements_of(over, repr(self)), self._holes)
         if any(isinstance(hole.source, Fan) for hole in self._holes):
-            raise ConfigError(f"{self} cannot hold another tm.each or tm.cross; pass them as separate arguments")
+            raise ConfigError(f"{self!r} cannot hold another tm.each or tm.cross; pass them as separate arguments")
 
     def __repr__(self) -> str:
         return "tm.cross" if self._crossed else "tm.each"
 
+    def __str__(self) -> NoReturn:
+        raise ConfigError(
+            f"{self!r} has no value to put into text; pass it as an argument, and make the text in the task"
+        )
+
     def __reduce__(self) -> NoReturn:
-        raise TypeError(f"{self} works only among a target's arguments, or in lists, tuples and dicts there")
+        raise TypeError(f"{self!r} works only among a target's arguments, or in lists, tuples and dicts there")
 
 
 def each(over: "Target | Iterable[Any]", /) -> Any:
@@ -166,6 +171,12 @@ class Target:
 
     def __iter__(self) -> NoReturn:
         raise ConfigError(f"`{self._name}` has no value until the pipeline runs; branch over it with tm.each(...)")
+
+    def __getitem__(self, key: object) -> NoReturn:
+        raise ConfigError(
+            f"`{self._name}` has no value until the pipeline runs; pass it whole, or make the part a target: "
+            f"pipeline.add(name, operator.getitem, target, {key!r})"
+        )
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(

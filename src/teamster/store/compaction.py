@@ -43,7 +43,10 @@ def close_run(store: Store, holding_values: Collection[str]) -> None:
 
 
 def repack(store: Store, segments: Collection[str]) -> None:
-    """Move the values that are still wanted out of these segments into one, rewrite the index, and delete them."""
+    """Move the values that are still wanted out of these segments into one, rewrite the index, and delete them.
+
+    A segment with a value that cannot be read stays, since the file system may only be slow to show it.
+    """
     emptied, pack = set(segments), f"{store.token}.pack"
     loader = Loader(store.layout, Project(store.layout.path), patience=0)
 
@@ -51,6 +54,7 @@ def repack(store: Store, segments: Collection[str]) -> None:
         return value.place is not None and value.place.segment in emptied
 
     used = False
+    unread: set[str] = set()
     with Writer(store.layout, pack) as writer:
         for target in store.names("results"):
             results = store.results(target)
@@ -59,8 +63,9 @@ def repack(store: Store, segments: Collection[str]) -> None:
                     results[result.key] = writer.move(result, lambda v: loader.bytes_of(v) if leaves(v) else None)
                     used = True
                 except DamagedValue:
-                    del results[result.key]
+                    unread.update(value.place.segment for value in result.values() if value.place)
         writer.sync()
+    emptied -= unread
     ledger = store.ledger()
     taken = {name: offset for name, offset in ledger.taken.items() if name not in emptied}
     store.set_ledger(Ledger(taken, [name for name in ledger.sealed if name not in emptied] + [pack] * used))

@@ -10,11 +10,12 @@ from teamster.model.units import parse_time
 
 LAG_VARIABLE = "TEAMSTER_FILE_LAG"
 _USUAL_LAG = "60s"  # how long NFS caches a directory, unless it is mounted otherwise
+_ON_ONE_MACHINE = "1s"
 
 
-def longest_lag() -> float:
+def longest_lag(one_machine: bool = False) -> float:
     try:
-        return float(parse_time(os.environ.get(LAG_VARIABLE) or _USUAL_LAG))
+        return float(parse_time(os.environ.get(LAG_VARIABLE) or (_ON_ONE_MACHINE if one_machine else _USUAL_LAG)))
     except ConfigError as error:
         raise ConfigError(f"{LAG_VARIABLE}: {error}") from None
 

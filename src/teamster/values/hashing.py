@@ -263,8 +263,11 @@ class Hasher:
         if self._on_name and not is_standard(name):
             self._on_name(name)
 
+    def name_of(self, code: Any) -> str:
+        return code_name(code)
+
     def _by_name(self, code: Any) -> Parts:
-        name = code_name(code)
+        name = self.name_of(code)
         self._note_name(name)
         if isinstance(code, type) or "<" not in name:
             return Parts("name", [name])
@@ -299,7 +302,7 @@ class Hasher:
             if self._on_code and hasattr(value, "__wrapped__"):
                 return Parts("code", [self._on_code(value).hex()])
             if hasattr(value, "__wrapped__"):
-                self._note_name(code_name(value))
+                self._note_name(self.name_of(value))
             return Parts("global", ["" if is_script(owner) else owner.partition("._")[0], reduced])
         padded: list[Any] = [*reduced, None, None, None]
         maker, arguments, state, items, pairs = padded[:5]
