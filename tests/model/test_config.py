@@ -107,3 +107,14 @@ def test_a_decorated_function_stays_itself():
     assert tm.task(cores=2)(len)("abc") == 3
     with pytest.raises(tm.ConfigError, match="did you mean 'gpus'"):
         tm.task(gpu=1)
+
+
+def test_a_setting_of_pools_or_tasks_at_the_top_level_is_told_where_it_belongs():
+    with pytest.raises(tm.ConfigError, match=r"'memory' at the top level; set it for a pool.*or for tasks"):
+        tm.Cluster(memory="8GB")
+
+
+@pytest.mark.parametrize("name", ["two\nlines", "caf\udce9"], ids=["line break", "latin-1"])
+def test_a_folder_that_cannot_work_is_refused_by_name(tmp_path, name):
+    with pytest.raises(tm.ConfigError, match=r"(lines|udce9)' holds a line break or is not UTF-8"):
+        load_config(tmp_path / name)

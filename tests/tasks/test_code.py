@@ -1,6 +1,7 @@
 """A call runs the code that the driver had when it was submitted."""
 
 import importlib
+import os
 import sys
 import traceback
 from pathlib import Path
@@ -140,3 +141,19 @@ def test_importing_teamster_and_making_a_cluster_import_no_dask():
     code = "import sys, teamster as tm; print(sorted(m for m in sys.modules if m.startswith('teamster')));"
     code += "tm.Cluster('local').close(); print('distributed' in sys.modules, 'dask' in sys.modules)"
     assert python("-c", code).stdout == "['teamster', 'teamster.values', 'teamster.values.project']\nFalse False\n"
+
+
+def test_a_call_that_changes_directory_does_not_move_the_next(cluster, tmp_path):
+    def wander(_):
+        start = os.getcwd()
+        os.chdir("..")
+        return start
+
+    assert set(cluster.map(wander, range(200))) == {str(tmp_path)}
+    assert {future.result() for future in [cluster.submit(wander, n) for n in range(200)]} == {str(tmp_path)}
+
+
+def test_resources_can_be_put_on_what_another_decorator_made(cluster, project):
+    source = "import functools, teamster as tm\n@tm.task(cores=2)\n@functools.cache\ndef f(): return tm.context().cores"
+    write("stacked.py", source)
+    assert cluster.submit(importlib.import_module("stacked").f).result() == 2

@@ -3,7 +3,6 @@
 import functools
 import gc
 import os
-from collections import Counter
 
 import pytest
 
@@ -55,7 +54,8 @@ def test_separate_submits_are_batched_and_their_function_is_pickled_once(cluster
 @pytest.mark.parametrize("way", ["put", "closure", "partial"])
 def test_a_large_value_crosses_to_a_worker_once_and_is_forgotten_after_use(cluster, monkeypatch, way):
     session = driver_of(cluster).session
-    fetches, orders = count_calls(monkeypatch, session, "blob"), count_calls(monkeypatch, session.engine, "tell")
+    orders, fetches, blob = count_calls(monkeypatch, session.engine, "tell"), [], session.blob
+    monkeypatch.setattr(session, "blob", lambda key: fetches.append((key, len(blob(key)))) or blob(key))
     sent = count_calls(monkeypatch, session.engine, "run_batch")
     table = os.urandom(3_000_000)
     calls = {
@@ -64,11 +64,12 @@ def test_a_large_value_crosses_to_a_worker_once_and_is_forgotten_after_use(clust
         "partial": lambda: cluster.map(functools.partial(bytes.__getitem__, table), range(1000)),
     }
     assert bytes(calls[way]()) == table[:1000]
-    assert set(Counter(fetches).values()) == {1} and sum(len(call[-1]) for call in sent) < len(table)
+    (key,) = [key for key, size in fetches if size > len(table)]  # the snapshot of the code may be fetched too
+    assert sum(len(call[-1]) for call in sent) < len(table)
 
     def is_forgotten():
         cluster.submit(int).result()
         gc.collect()
-        return any(getattr(order, "blobs", None) == list(fetches[-1]) for _, order in orders)
+        return any(getattr(order, "blobs", None) == [key] for _, order in orders)
 
-    wait_until(is_forgotten, 20)
+    wait_until(is_forgotten)

@@ -10,8 +10,8 @@ from typing import Any
 
 from teamster.model import fields
 from teamster.model.errors import ConfigError
-from teamster.model.pool import Pool, read_pool
-from teamster.model.resources import Request, check_request
+from teamster.model.pool import POOL_CHECKS, Pool, read_pool
+from teamster.model.resources import RESOURCE_CHECKS, Request, check_request
 from teamster.model.units import format_memory, parse_time
 
 CONFIG_NAME = "teamster.toml"
@@ -90,10 +90,17 @@ def load_config(base: Path, arguments: Mapping[str, Any] | None = None, where: s
     for key, backend in meant_for.items():
         if backend not in (None, settings.get("backend")):  # it describes a batch system that has been overridden
             del settings[key]
+    for folder in (base, settings["directory"]):
+        if re.search(r"[\n\ud800-\udfff]", str(folder)):  # Dask cannot read keys from there, nor a message name it
+            raise ConfigError(f"the path {str(folder)!a} holds a line break or is not UTF-8; rename that folder")
     return Config(base=base, file=file, origins=origins, **settings)
 
 
 def _check_layer(values: Mapping[str, Any], origin: str, folder: Path) -> dict[str, Any]:
+    for key in values.keys() - {*CLUSTER_CHECKS, "pool"}:  # that one is likelier to mean `pools`
+        homes = {"a pool, under `pools`": POOL_CHECKS, "tasks, under `defaults`": RESOURCE_CHECKS}
+        if fitting := [home for home, checks in homes.items() if key in checks]:
+            raise ConfigError(f"{origin}: unknown key {key!r} at the top level; set it for {', or for '.join(fitting)}")
     layer = fields.checked(values, CLUSTER_CHECKS, origin)
     if "defaults" in layer:
         layer["defaults"] = check_request(layer["defaults"], f"{origin}: [defaults]")

@@ -106,7 +106,8 @@ def task(function: Function | None = None, /, **resources: Any) -> Function | Ca
     request = check_request(resources, "task()", functions=True)
 
     def mark(marked: Function) -> Function:
-        if not inspect.isfunction(marked):  # builtins and bound methods take no attributes
+        # Builtins and bound methods take no attributes. What a decorator made is pickled by name, so it must stay.
+        if inspect.ismethod(marked) or not (inspect.isfunction(marked) or hasattr(marked, "__wrapped__")):
             marked = cast(Function, functools.partial(marked))
         setattr(marked, _ATTRIBUTE, {**request_of(marked), **request})
         return marked

@@ -27,10 +27,13 @@ class Blobs:
         return self._live.get(key) or self.offer(Blob(key, data))
 
     def offer(self, blob: Blob) -> Blob:
-        if len(blob.data) > LARGEST_INLINE:
-            blob = self._live.setdefault(blob.key, blob)
-            weakref.finalize(blob, self._on_unused, blob.key).atexit = False
-        return blob
+        """Let workers fetch it. Returns the one to hold, which may be an equal one that was offered before."""
+        if len(blob.data) <= LARGEST_INLINE:
+            return blob
+        if known := self._live.get(blob.key):
+            return known
+        weakref.finalize(blob, self._on_unused, blob.key).atexit = False
+        return self._live.setdefault(blob.key, blob)
 
     def find(self, key: str) -> Blob | None:
         return self._live.get(key)

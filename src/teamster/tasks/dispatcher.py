@@ -1,29 +1,27 @@
-"""Gives ready calls to workers that have room, in batches, and takes in their outcomes."""
+"""Gives ready calls to workers that have room, in batches, and keeps account of the room."""
 
 import asyncio
 import itertools
 import sys
 import time
-from bisect import bisect_right
 from collections import defaultdict, deque
 from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Raw
-from msgspec.msgpack import Ext
 
-from teamster.journal.events import BatchEnded, BatchStarted, Notice, Output, OutputWritten, Size
+from teamster.journal.events import BatchEnded, BatchStarted, Notice, Size
 from teamster.journal.log import Journal
 from teamster.model.errors import NoPoolFits
 from teamster.model.resources import Resources
-from teamster.tasks import placement
+from teamster.tasks import outcomes, placement
 from teamster.tasks.blobs import LARGEST_INLINE
 from teamster.tasks.crews import Running, Worker
+from teamster.tasks.orphans import Orphans
 from teamster.tasks.ready import Line, ReadyQueue
 from teamster.tasks.routes import Routes
 from teamster.tasks.work import Sink, Work
-from teamster.values import wire
-from teamster.worker.messages import Abort, Batch, CallInfo, Death, Echo, Orphan, Rank, Report, Share, Span, encode
+from teamster.worker.messages import Abort, Batch, CallInfo, Death, Orphan, Rank, Report, Share, Span, encode
 
 if TYPE_CHECKING:
     from teamster.engine.engine import Engine
@@ -43,7 +41,6 @@ class Dispatcher:
         self.on_gang: Callable[[Line, Worker], None]
         self.paused = True
         """Until the jobs of an earlier run have told what they are still running."""
-        self.began = time.time()
         self._open: defaultdict[str, dict[Worker, None]] = defaultdict(dict)
         """By pool: the workers with a free core, the last to have had a batch at the end."""
         self._cores: defaultdict[str, int] = defaultdict(int)
@@ -52,14 +49,12 @@ class Dispatcher:
         self._due = False
         self._numbers = itertools.count()
         self._warned: set[str] = set()
-        self._orphans: dict[str, Running] = {}
-        self._leftovers: dict[str, Any] = {}
-        """Results of orphans that ended before their call was submitted again."""
+        self._orphans = Orphans(journal, lambda run: self.engine.tell(run.worker.address, Abort(run.id, 0)))
 
     # Calls
 
     def submit(self, work: Work, front: bool = False) -> None:
-        if work.info.key and (self._orphans or self._leftovers) and self._claim(work):
+        if work.info.key and self._orphans.claim(work):
             return
         line = self.ready.find(work) or self._new_line(work)
         if line:
@@ -106,6 +101,10 @@ class Dispatcher:
         self._release_holders()
         self.on_demand()
 
+    def is_running(self, sink: Sink) -> bool:
+        runs = (run for worker in self.workers.values() for run in worker.batches.values())
+        return any(work.sink is sink for run in runs for work in run.works)
+
     # Workers
 
     def add_worker(self, worker: Worker, orphans: list[Orphan]) -> None:
@@ -115,7 +114,7 @@ class Dispatcher:
             run = Running(next(self._numbers), worker, orphan.share, time.monotonic(), id=orphan.batch, orphan=orphan)
             run.label, run.calls = orphan.info.label or orphan.info.group, 1
             worker.take(orphan.share)
-            worker.batches[run.id] = self._orphans[orphan.info.key or ""] = run
+            worker.batches[run.id] = self._orphans.running[orphan.info.key or ""] = run
             self._journal_start(run, Resources(cores=orphan.share.cores), [orphan.info], 1)
         self.has_room(worker)
 
@@ -282,68 +281,27 @@ class Dispatcher:
 
     def take_report(self, run: Running, report: Report, large: bytes | None) -> None:
         if report.outputs:
-            self._journal_outputs(run, report)
-        values = wire.decode_outcomes(report.count, report.outcomes)
-        plain = Ext not in map(type, values)
-        if not plain:
-            values = [wire.open_outcome(v.code, memoryview(v.data)) if type(v) is Ext else v for v in values]
-        if large is not None:
-            values.append(wire.open_outcome(large[-1], memoryview(large)[:-1]))
-        plain = (plain and large is None) or wire.Raised not in map(type, values)
+            self.journal.write(outcomes.outputs_of(run, report))
+        values, plain = outcomes.values_in(report, large)
         if run.orphan and not run.works:
-            self._unclaimed(run, report, values if plain else [])
+            if report.final:
+                self._orphans.keep_result(run, report, values if plain else [])
+                self._end(run, report)
             return
-        retries = self._settle(run, values, plain)
-        unstarted = self._take_back(run, run.calls - report.kept) if report.kept < run.calls else []
+        retries = outcomes.settle(run, values, plain)
+        unstarted = outcomes.take_back(run, run.calls - report.kept) if report.kept < run.calls else []
         if report.final:
             self._end(run, report)
         self.again(retries + unstarted)
         if report.death:
             self.on_death(run, report.death, report)
 
-    def _settle(self, run: Running, values: list[Any], plain: bool) -> list[Work]:
-        """Give outcomes to their sinks. Returns the calls that raised and have retries left."""
-        retries, position = [], 0
-        while position < len(values):
-            count = min(len(run.works[0].rows), len(values) - position)
-            if not plain:
-                stretch = values[position : position + count]
-                count = next((max(n, 1) for n, value in enumerate(stretch) if type(value) is wire.Raised), count)
-            work = run.works[0].split(count)
-            if work is run.works[0]:
-                run.works.popleft()
-            if plain or type(values[position]) is not wire.Raised:
-                run.done += count
-                work.sink._deliver(work, values[position : position + count])
-            else:
-                run.failed += 1
-                if work.failures < work.task.retries and not run.formation:
-                    work.failures, work.attempt = work.failures + 1, work.attempt + 1
-                    retries.append(work)
-                else:
-                    work.sink._fail(work, values[position].error)
-            position += count
-        return retries
-
-    def _take_back(self, run: Running, count: int) -> list[Work]:
-        run.calls -= count
-        if run.worker.crew.tasks_left is not None:
-            run.worker.crew.tasks_left += count
-        works = []
-        while count:
-            work = run.works.pop()
-            if len(work.rows) > count:
-                run.works.append(work.split(len(work.rows) - count))
-            works.append(work)
-            count -= len(work.rows)
-        return works[::-1]
-
     def _end(self, run: Running, report: Report) -> None:
         worker, finished = run.worker, run.done + run.failed
         del worker.batches[run.id]
         self.engine.release(run.dask_key)
         if run.orphan:
-            self._orphans.pop(run.orphan.info.key or "", None)
+            self._orphans.running.pop(run.orphan.info.key or "", None)
         if not run.formation:
             worker.give_back(run.share, time.monotonic())
             self.has_room(worker)
@@ -368,42 +326,3 @@ class Dispatcher:
         )
         if not worker.crew.takes_tasks:
             self.on_demand()
-
-    def _journal_outputs(self, run: Running, report: Report) -> None:
-        starts = list(itertools.accumulate((len(work.rows) for work in run.works), initial=run.done + run.failed))
-        labels = [work.label for work in run.works] or [run.label]
-        outputs = [
-            Output(labels[min(max(bisect_right(starts, position) - 1, 0), len(labels) - 1)], report.log, start, end)
-            for position, start, end in report.outputs
-        ]
-        self.journal.write(OutputWritten(batch=run.number, outputs=outputs))
-
-    def echo(self, run: Running, echo: Echo) -> None:
-        mark = f"rank {run.rank}" if run.formation else run.label if run.calls == 1 else run.line and run.line.group
-        print("".join(f"[{mark}] {line}\n" for line in echo.text.split("\n")), end="", flush=True)
-
-    # What an earlier driver left running
-
-    def _claim(self, work: Work) -> bool:
-        key = work.info.key or ""
-        if key in self._leftovers:
-            work.sink._deliver(work, [self._leftovers.pop(key)])
-            return True
-        run = self._orphans.get(key)
-        if run and not run.works:
-            if work.sink._begin(work):
-                run.works.append(work)
-                self.journal.write(Notice(text=f"{work.label} is still running from an earlier run, and goes on"))
-            return True
-        for run in self._orphans.values():  # the same branch with another fingerprint is of no use any more
-            if run.label == work.info.label and not run.works:
-                self.engine.tell(run.worker.address, Abort(run.id, 0))
-        return False
-
-    def _unclaimed(self, run: Running, report: Report, values: list[Any]) -> None:
-        if report.final:
-            # What ended before this run began is in the store, unless the user has since removed it from there.
-            if values and run.orphan and report.time >= self.began - 1:
-                self._leftovers[run.orphan.info.key or ""] = values[0]
-            run.done = len(values)
-            self._end(run, report)

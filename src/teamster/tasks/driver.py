@@ -3,7 +3,9 @@
 import asyncio
 import concurrent.futures
 import itertools
+import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,9 +13,6 @@ from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
-
-import cloudpickle
-import msgspec
 
 from teamster.backends import open_backend
 from teamster.engine.addresses import hosts_to_listen_on
@@ -26,8 +25,9 @@ from teamster.model.resources import Resources
 from teamster.model.routing import DEFAULT_POOL
 from teamster.tasks import collector, lifetime
 from teamster.tasks.blobs import Blobs
+from teamster.tasks.dependencies import after_futures
 from teamster.tasks.futures import TaskFuture
-from teamster.tasks.packing import Code, Packer, Parcel, pack, result_blob
+from teamster.tasks.packing import Code, Packer, Parcel, pack
 from teamster.tasks.record import RunRecord
 from teamster.tasks.snapshots import Snapshots
 from teamster.tasks.work import Sink, Work
@@ -40,6 +40,16 @@ Result = TypeVar("Result")
 POSTS_PER_TURN = 20_000
 MANY_CALLS = 1000
 
+_started: "weakref.WeakSet[Driver]" = weakref.WeakSet()
+
+
+def _disown_all() -> None:
+    while _started:
+        _started.pop()._disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)
+
 
 class Driver:
     """Starts nothing until it is first asked to run something."""
@@ -48,13 +58,21 @@ class Driver:
         self.config = config
         self.backend = open_backend(config)
         self.pools = dict(config.pools) or {DEFAULT_POOL: Pool()}
-        self.record = RunRecord(config)
         self.blobs = Blobs(lambda key: self.post(self.session.forget, key) if self.is_started else None)
         self.snapshots = Snapshots(self.blobs)
         self.packer = Packer(self.blobs, self.snapshots)
         self.next_serial = itertools.count().__next__
         self.session: Session
         self.loop: asyncio.AbstractEventLoop
+        self._reset()
+        if config.initializer is not None:
+            parcel = Parcel([], [], set())
+            self.snapshots.initializer = pack(config.initializer, parcel, "The initializer")
+            named = [config.initializer.partition(":")[0]] if isinstance(config.initializer, str) else []
+            self.snapshots.current([*parcel.imports, *named])
+
+    def _reset(self) -> None:
+        self.record = RunRecord(self.config)
         self.is_started = False
         self.refusal: BaseException | None = None
         """Why it takes no more tasks."""
@@ -68,11 +86,13 @@ class Driver:
         self._callbacks = ThreadPoolExecutor(1, "teamster-callbacks")
         self._stop: Future[BaseException | None] = Future()
         self._closed = threading.Event()
-        if config.initializer is not None:
-            parcel = Parcel([], [], set())
-            self.snapshots.initializer = pack(config.initializer, parcel, "The initializer")
-            named = [config.initializer.partition(":")[0]] if isinstance(config.initializer, str) else []
-            self.snapshots.current([*parcel.imports, *named])
+
+    def _disown(self) -> None:
+        """In a forked child, which has no event loop, and whose parent still has the jobs."""
+        self._reset()
+        self.refusal = TeamsterError(
+            "this cluster belongs to the process that this one was forked from; submit there, or make another here"
+        )
 
     @property
     def folder(self) -> RunFolder:
@@ -106,7 +126,13 @@ class Driver:
         on_done: Callable[[TaskFuture[Any]], None] | None = None,
     ) -> TaskFuture[Any]:
         future, work, parcel = self.make_call(code, args, kwargs, resources, info, on_done)
-        self.enqueue(work, parcel)
+        try:
+            self.opened(future)
+            self.enqueue(work, parcel)
+        except BaseException:  # also Ctrl-C: nobody will hold this future, so nothing may wait for it
+            future._on_done = None
+            future.abort()
+            raise
         return future
 
     def make_call(
@@ -118,64 +144,31 @@ class Driver:
         info: CallInfo,
         on_done: Callable[[TaskFuture[Any]], None] | None = None,
     ) -> tuple[TaskFuture[Any], Work, Parcel | None]:
+        """The caller passes the future to `opened`, and the rest to `enqueue`."""
         row, size, parcel = self.packer.row(args, kwargs, info.group)
         future: TaskFuture[Any] = TaskFuture(self, resources, on_done)
         future._work = work = Work(code, [row], resources, info, future, self.next_serial(), 0, size)
-        self.opened(future)
         return future, work, parcel
 
     def enqueue(self, work: Work, parcel: Parcel | None, deliver: Callable[[Work], None] | None = None) -> None:
         """Pass calls to the event loop, once the futures among their arguments have their results."""
         if not self.is_started:
-            self._start_with(work, lambda: self.enqueue(work, parcel, deliver))
+            self.start(lambda: self.enqueue(work, parcel, deliver))
             return
-        deliver = deliver or self.session.submit
         own = work.code.parcel
         if parcel is None and not own.blobs:
-            self.post(deliver, work)
+            self.post(deliver or self.session.submit, work)
             return
         parcel = parcel or own
-        work.blobs = tuple({*own.blobs, *parcel.blobs})
+        work.blobs = tuple(map(self.blobs.offer, {*own.blobs, *parcel.blobs}))  # some may be another cluster's
         if parcel.imports - own.imports and not work.info.key:
             work.code = replace(work.code, snapshot=self.snapshots.current(parcel.imports))
         if awaited := {*own.futures, *parcel.futures}:
-            self._after(awaited, work, deliver)
+            if deliver is None and isinstance(work.sink, TaskFuture):
+                self.post(self.session.vet, work)
+            after_futures(awaited, work, deliver or self.session.submit, self.post, self.blobs)
         else:
-            self.post(deliver, work)
-
-    def _start_with(self, work: Work, enqueue: Callable[[], None]) -> None:
-        try:
-            self.start(enqueue)
-        except Exception:
-            self.settled(work.sink)
-            raise
-
-    def _after(self, awaited: set[Future[Any]], work: Work, deliver: Callable[[Work], None]) -> None:
-        depth = 1 + max(getattr(future, "_depth", 0) for future in awaited)
-        work.info = msgspec.structs.replace(work.info, depth=depth)
-        if isinstance(work.sink, TaskFuture):
-            work.sink._depth = depth
-
-        def arrived(future: Future[Any]) -> None:
-            if future not in awaited:  # another has failed
-                return
-            awaited.remove(future)
-            try:
-                blob = result_blob(future)
-                blob.data = blob.data or cloudpickle.dumps(future.result())
-                self.blobs.offer(blob)
-            except BaseException as error:
-                awaited.clear()
-                if future.cancelled() and isinstance(work.sink, TaskFuture):
-                    work.sink.cancel()
-                else:
-                    work.sink._fail(work, error)
-            else:
-                if not awaited and work.sink._postpone(work):
-                    deliver(work)
-
-        for future in list(awaited):
-            future.add_done_callback(lambda done: self.post(arrived, done))
+            self.post(deliver or self.session.submit, work)
 
     def check(self, resources: Resources, what: str = "the task") -> None:
         """Raise `NoPoolFits` if that is what submitting such a task would come to."""
@@ -205,6 +198,12 @@ class Driver:
         if self.is_started:
             self.post(self.session.recall, sink, works, running)
 
+    def wind_down(self, sink: Sink, kill: bool) -> None:
+        if self.is_started:
+            self.post(self.session.wind_down, sink, kill)
+        else:
+            sink._abandon(None)
+
     def run_callbacks(self, callbacks: Callable[[], None]) -> None:
         """A user's callback may block, or wait for another task, so it never runs on the event loop."""
         if threading.current_thread() is self._thread:
@@ -219,9 +218,14 @@ class Driver:
         """Call `function` on the event loop. Posts keep their order, and many share one wake-up."""
         self._posts.append((function, args))
         if not self._post_is_due:
-            self._post_is_due = True
-            with suppress(RuntimeError):  # it has closed
+            try:
+                self._post_is_due = True
                 self.loop.call_soon_threadsafe(self._take_posts)
+            except RuntimeError:  # it has closed
+                pass
+            except BaseException:  # Ctrl-C here must not leave every later post waiting for this wake-up
+                self._post_is_due = False
+                raise
 
     def _take_posts(self) -> None:
         self._post_is_due = False
@@ -258,24 +262,29 @@ class Driver:
                 return
             if self.refusal:
                 raise self.refusal.with_traceback(None)
-            from teamster.tasks.session import Session
+            with lifetime.interrupts_deferred():  # half a start, or half an import of Dask, could not be resumed
+                self._launch(then)
 
-            hosts = hosts_to_listen_on(self.config, this_machine_only=self.backend.name == "local")
-            self.session = Session(
-                self.config, self.backend, self.pools, self.folder, self.journal, self.blobs, self._break
-            )
-            self.loop = asyncio.new_event_loop()
-            self._thread = threading.Thread(target=self._run, args=(hosts,), name="teamster-driver", daemon=True)
-            self._thread.start()
-            self.is_started = True
-            self.expect_signals()
-            self.record.mention_batch_system()
+    def _launch(self, then: Callable[[], None]) -> None:
+        from teamster.tasks.session import Session
+
+        hosts = hosts_to_listen_on(self.config, this_machine_only=self.backend.name == "local")
+        self.session = Session(
+            self.config, self.backend, self.pools, self.folder, self.journal, self.blobs, self._break
+        )
+        self.loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._run, args=(hosts,), name="teamster-driver", daemon=True)
+        self._thread.start()
+        self.is_started = True
+        _started.add(self)
+        self.expect_signals()
+        self.record.mention_batch_system()
+        try:
             then()
             # While the site is being asked about itself. In another thread it could deadlock with the user's imports.
-            try:
-                import_module("teamster.engine.plain")
-            finally:
-                self.post(self.session.dask_is_imported.set)
+            import_module("teamster.engine.plain")
+        finally:
+            self.post(self.session.dask_is_imported.set)
 
     def _run(self, hosts: list[str]) -> None:
         async def serve() -> None:

@@ -131,4 +131,6 @@ class View(Executor):
         if kind:
             for future in list(self._futures):
                 future.abort()
-        self.shutdown(cancel_futures=kind is not None)
+            for mapping in list(self._mappings):
+                mapping.abort()
+        self.shutdown()

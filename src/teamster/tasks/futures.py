@@ -16,7 +16,6 @@ Result = TypeVar("Result")
 class Owner(Protocol):
     """What a sink needs of its driver."""
 
-    def opened(self, sink: Sink) -> None: ...
     def settled(self, sink: Sink) -> None: ...
     def recall(self, sink: Sink, works: list[Work], running: bool = False) -> None: ...
     def run_callbacks(self, callbacks: Callable[[], None]) -> None: ...
@@ -40,6 +39,7 @@ class TaskFuture(Future[Result]):
     """A `concurrent.futures.Future` whose task can also be stopped while it runs."""
 
     _done_callbacks: list[Callable[[Future[Result]], object]]
+    _followers: list[Callable[[Future[Result]], object]] | None = None
 
     def __init__(
         self, owner: Owner, resources: Resources, on_done: Callable[["TaskFuture[Result]"], None] | None = None
@@ -77,8 +77,21 @@ class TaskFuture(Future[Result]):
         self._invoke_callbacks()
         return True
 
+    def _follow(self, follower: Callable[[Future[Result]], object]) -> None:
+        """As `add_done_callback`, for quick ones of our own, which must not queue behind a user's that blocks."""
+        with self._condition:
+            if not self.done():
+                self._followers = self._followers or []
+                self._followers.append(follower)
+                return
+        follower(self)
+
     def _invoke_callbacks(self) -> None:
         self._work = None
+        if self._followers:
+            followers, self._followers = self._followers, None
+            for follower in followers:
+                follower(self)
         if self._on_done:
             self._on_done(self)
         if self._done_callbacks:

@@ -37,6 +37,7 @@ class Gang:
         try:
             self._opening, self._turns = opening, Turns()
             work.rows = [self._turns]
+            driver.opened(opening)
             driver.enqueue(work, None)
             if not futures.wait([opening], self._wait).done:
                 missing = f"a gang of {counted(len(self), 'rank')} was not there after {format_time(self._wait or 0)}"
@@ -117,6 +118,7 @@ class Gang:
             driver.post(turns.review)
 
         future, work, parcel = driver.make_call(code, args, kwargs, self._resources, CallInfo(code.name), done)
+        driver.opened(future)
         self._futures.add(future)
         turn = Turn(future, work, range(len(self)) if rank is None else range(rank, rank + 1), by_rank=rank is None)
         driver.post(turns.add, turn)

@@ -3,8 +3,9 @@
 import os
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import thread  # noqa: F401 (its exit hook is then registered before ours, and runs after)
+from contextlib import ExitStack, contextmanager
 from types import FrameType
 
 _SIGNALS = (signal.SIGTERM, signal.SIGHUP)
@@ -35,6 +36,28 @@ def unregister(close: Callable[[], None]) -> None:
                 signal.signal(number, signal.SIG_DFL)
 
 
+@contextmanager
+def interrupts_deferred() -> Iterator[None]:
+    """A first Ctrl-C takes effect when the block ends, and a second one at once."""
+    usual = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(usual):
+        yield
+        return
+
+    def note(number: int, frame: FrameType | None) -> None:
+        signal.signal(signal.SIGINT, usual)
+        noted.append(frame)
+
+    noted: list[FrameType | None] = []
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+        if noted:
+            usual(signal.SIGINT, noted[0])
+
+
 def _exit(number: int, frame: FrameType | None) -> None:
     if os.getpid() != _owner:  # a forked child, such as one of a multiprocessing pool
         signal.signal(number, signal.SIG_DFL)
@@ -43,8 +66,9 @@ def _exit(number: int, frame: FrameType | None) -> None:
 
 
 def _close_all() -> None:
-    while _closers and os.getpid() == _owner:
-        _closers.pop()()
+    with ExitStack() as stack:  # Ctrl-C while one closes does not leave the others open
+        for close in _closers if os.getpid() == _owner else ():
+            stack.callback(close)
 
 
 # Unlike `atexit`, this runs while threads can still be started, which Dask and the batch commands need.

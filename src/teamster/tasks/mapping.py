@@ -38,13 +38,15 @@ class Mapping:
         """Outcomes that have not been yielded, by the position of their first."""
         self._changed = threading.Condition()
         self._ending: BaseException | None = None
+        self._is_abandoned = False
+        """No call runs or will run, though some have not finished."""
 
     def start(self, timeout: float | None, buffersize: int | None) -> Iterator[Any]:
         deadline = None if timeout is None else time.monotonic() + timeout
         try:
             self._feed(buffersize)
-        except BaseException:
-            self.cancel()
+        except BaseException as error:
+            self._stop(kill=isinstance(error, KeyboardInterrupt))
             raise
         return self._results(deadline, buffersize)
 
@@ -54,7 +56,7 @@ class Mapping:
             while position < self._read:
                 with self._changed:
                     patience = None if deadline is None else deadline - time.monotonic()
-                    if not self._changed.wait_for(lambda: position in self._stretches or self._ending, patience):  # noqa: B023
+                    if not self._changed.wait_for(lambda: position in self._stretches or self._is_abandoned, patience):  # noqa: B023
                         raise TimeoutError(f"result {position} of map({self._code.name}) did not come in time")
                     stretch = self._stretches.pop(position, None) or Raised(self._ending or CancelledError())
                 if isinstance(stretch, Raised):
@@ -62,6 +64,9 @@ class Mapping:
                 yield from stretch
                 position += len(stretch)
                 self._feed(buffersize and position + buffersize)
+        except KeyboardInterrupt:  # a notebook goes on, and would have no way to stop the calls
+            self.abort()
+            raise
         finally:
             self.cancel()
 
@@ -99,6 +104,8 @@ class Mapping:
     def _enqueue(self, rows: list[Any], size: int, parcel: Parcel | None = None) -> None:
         if rows:
             with self._changed:
+                if self._ending:  # its view was shut down while there was more to read
+                    raise self._ending
                 self._driver.opened(self)
                 self._unfinished += len(rows)
             work = Work(self._code, rows, self._task, self._info, self, self._serial, self._read, size / len(rows))
@@ -111,18 +118,24 @@ class Mapping:
 
     def wait(self) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self._ending or not self._unfinished)
+            self._changed.wait_for(lambda: self._is_abandoned or not self._unfinished)
 
     def cancel(self) -> bool:
         """Drop the calls that have not begun."""
-        with self._changed:
-            had_unfinished = self._unfinished and not self._ending
-            self._ending = self._ending or CancelledError()
-            self._changed.notify_all()
-        if had_unfinished:
-            self._driver.recall(self, [])
-        self._driver.settled(self)
+        self._stop(kill=False)
         return True
+
+    def abort(self) -> None:
+        """Also kill those that run."""
+        self._stop(kill=True)
+
+    def _stop(self, kill: bool) -> None:
+        with self._changed:
+            has_ended, self._ending = self._ending is not None, self._ending or CancelledError()
+        if not self._unfinished:
+            self._driver.settled(self)
+        elif kill or not has_ended:
+            self._driver.wind_down(self, kill)
 
     def _begin(self, work: Work) -> bool:
         return self._ending is None
@@ -145,6 +158,6 @@ class Mapping:
 
     def _abandon(self, error: BaseException | None) -> None:
         with self._changed:
-            self._ending = self._ending or error or CancelledError()
+            self._ending, self._is_abandoned = self._ending or error or CancelledError(), True
             self._changed.notify_all()
         self._driver.settled(self)

@@ -2,7 +2,6 @@
 
 import asyncio
 import shutil
-import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
@@ -18,12 +17,13 @@ from teamster.journal.events import Notice, Wait, Waiting
 from teamster.journal.folder import RunFolder
 from teamster.journal.log import Journal
 from teamster.model.config import Config
-from teamster.model.errors import TeamsterError
+from teamster.model.errors import NoPoolFits, TeamsterError
 from teamster.model.pool import Pool
 from teamster.model.resources import DRIVER_POOL, Resources
 from teamster.model.routing import MachineRouter, Router
 from teamster.model.site import Site
 from teamster.model.units import counted
+from teamster.tasks import outcomes, succession
 from teamster.tasks.blobs import Blobs
 from teamster.tasks.deaths import Coroner
 from teamster.tasks.dispatcher import Dispatcher
@@ -35,10 +35,9 @@ from teamster.tasks.work import Sink, Work
 from teamster.worker import contact as files
 from teamster.worker.messages import Death, Echo, Ending, Forget, Hello, Present, Report, ToDriver
 
-REUNION_PATIENCE = 20.0
-"""How long adopted jobs that are running have to connect, before tasks that they may be running go elsewhere."""
 WAITS_INTERVAL = 1.0
 CANCEL_INTERVAL = 2.0
+WIND_DOWN_INTERVAL = 0.05
 
 
 def router_for(backend: Backend, pools: dict[str, Pool], site: Site) -> Router:
@@ -65,8 +64,9 @@ class Session:
         self._leases: list[leases.Lease] = []
         self._errands: set[asyncio.Task[None]] = set()
         self._fleets: list[Fleet] = []
-        self._early: list[Work] | None = []
-        """Calls that wait for the start to end."""
+        self._early: list[tuple[Callable[[Work], None], Work]] | None = []
+        """Calls that wait for the start to end, and what is to be done with each."""
+        self._routable: set[Resources] = set()
         self._may_keep = True
         self._sent_blobs: set[str] = set()
         self._waits: list[Wait] = []
@@ -111,7 +111,7 @@ class Session:
         self.is_listening.set()
         self.staffing.wake()
         if adopted:
-            await self._await_reunion()
+            await succession.reunion(self.staffing)
             self._open_doors()
 
     async def _describe(self) -> Site:
@@ -144,50 +144,18 @@ class Session:
         dispatcher.on_line = lambda line: self.staffing.refusal(line.route.shapes, revive=True)
 
     async def _adopt(self) -> bool:
-        fleets = {fleet.backend.name: fleet for fleet in self._fleets}
-        claimed = await in_thread(adoption.claim_abandoned, self.config.directory, fleets)
-        records = {lease: leases.submissions_of(lease.folder) for lease in claimed}
-        listings = {}
-        for name in {record.backend for each in records.values() for record in each}:
-            fleets[name].backend.watch(
-                [i for each in records.values() for r in each for i in r.ids if r.backend == name]
-            )
-            listings[name] = await fleets[name].list_jobs()
-        adopted = 0
-        for lease, its_records in records.items():
-            if any(listings[record.backend] is None for record in its_records):
-                lease.hand_on()
-                continue
-            self._leases.append(lease)
-            for name, listing in listings.items():
-                mine = [record for record in its_records if record.backend == name]
-                adopted += adoption.adopt(fleets[name], lease.folder, mine, listing or [], self.config.keep)
-        for name, listing in listings.items():
-            if listing is not None:
-                fleets[name].ledger.observe(listing, time.monotonic())
-                fleets[name].publish()
+        adopted = await succession.take_over(self.config, self._fleets, self._leases)
         self._write_contact(starting=True)
         if adopted:
             self._journal.write(Notice(text=f"took over {counted(adopted, 'job')} from an earlier run"))
         return bool(adopted)
 
-    async def _await_reunion(self) -> None:
-        deadline = time.monotonic() + REUNION_PATIENCE
-        for look in range(1, 10**6):
-            awaited = [f for f in self._fleets if any(job.state == "starting" for job in f.ledger.jobs.values())]
-            assembling = any(not crew.is_complete for crew in self.staffing.crews.values())
-            if not (awaited or assembling) or time.monotonic() > deadline:
-                return
-            await asyncio.sleep(0.05)
-            for fleet in awaited if look % 40 == 0 else ():
-                await fleet.poll()
-
     def _open_doors(self) -> None:
         early, self._early = self._early or [], None
         self.dispatcher.paused = False
-        for work in early:
+        for step, work in early:
             if work.sink._postpone(work):
-                self.dispatcher.submit(work)
+                step(work)
         self.dispatcher.dispatch_soon()
         self.spawn(self.staffing.run())
         self.spawn(self._record_waits())
@@ -227,7 +195,7 @@ class Session:
 
     def submit(self, work: Work) -> None:
         if self._early is not None:
-            self._early.append(work)
+            self._early.append((self.submit, work))
         else:
             self.dispatcher.submit(work)
 
@@ -236,6 +204,30 @@ class Session:
             self.dispatcher.recall(sink, works, running)
             if running:
                 self.gangs.abort(sink)
+
+    def vet(self, work: Work) -> None:
+        """A call that fits no pool fails now, rather than when the tasks that it waits for have run."""
+        if self._early is not None:
+            self._early.append((self.vet, work))
+        elif work.task not in self._routable:
+            try:
+                self.dispatcher.routes.route(work.task, work.label)
+                self._routable.add(work.task)
+            except NoPoolFits as error:
+                work.sink._fail(work, error)
+
+    def wind_down(self, sink: Sink, kill: bool) -> None:
+        """Drop a sink's waiting calls, and tell it when the others have ended."""
+
+        async def watch() -> None:
+            while self._early is None and self.dispatcher.is_running(sink):
+                await asyncio.sleep(WIND_DOWN_INTERVAL)
+                if kill:  # a batch may have gone on to its next call
+                    self.dispatcher.recall(sink, [], running=True)
+            sink._abandon(None)
+
+        self.recall(sink, [], kill)
+        self.spawn(watch())
 
     def forget(self, key: str) -> None:
         if key in self._sent_blobs and self._blobs.find(key) is None:
@@ -264,7 +256,7 @@ class Session:
                 if run.formation:
                     run.formation.review()
             case Echo() if worker and (run := worker.batches.get(message.batch)):
-                self.dispatcher.echo(run, message)
+                outcomes.echo(run, message)
             case Present() if worker:
                 self.gangs.answered(worker, message)
             case Ending() if worker:

@@ -36,6 +36,12 @@ class Family:
         with suppress(psutil.Error, IndexError):
             self._members[1:] = self._members[0].children(recursive=True)
 
+    def kill_children(self) -> None:
+        """Those that `find_children` found."""
+        for child in self._members[1:]:
+            with suppress(psutil.Error):
+                child.kill()
+
     def memory(self, exact: bool = False) -> int:
         """Bytes that the kernel cannot reclaim. The quick figure counts twice what forked children share."""
         total = 0

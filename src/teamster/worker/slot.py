@@ -11,12 +11,14 @@ import time
 import traceback
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
 import msgspec
 from msgspec.msgpack import Ext
 
+from teamster.model.errors import TeamsterError
 from teamster.values import wire
 from teamster.worker.board import INTERRUPTED, OUTPUT_START, PROGRESS, SIZE, STOP, Board
 from teamster.worker.context import Context, acting_as
@@ -47,7 +49,7 @@ class _BatchCutShort(Exception):
 
 class Slot:
     def __init__(self, setting: Setting) -> None:
-        self.setting = setting
+        self.setting, self.pid = setting, os.getpid()
         self.channel = socket.socket(fileno=setting.channel).makefile("rwb")
         self.board = Board(setting.board)
         self.log = os.dup(1)  # a task may close or redirect its own
@@ -98,21 +100,28 @@ class Slot:
                 self.began = _clocks()
                 if self.batch.timeout:
                     self._send(encode(Began()))
-            self._call_each(function)
+            rows = self.span.rows
+            self._call_each(function, rows[:1])
+            # Asking after every call would double what it costs; a function that moves does so from its first call.
+            if _working_directory() != self.directory:
+                for row in rows[1:]:
+                    self._go_home()
+                    self._call_each(function, [row])
+                self._go_home()
+            elif len(rows) > 1:
+                self._call_each(function, rows[1:])
         finally:
-            for stream in (sys.__stdout__, sys.__stderr__):
-                if stream and not stream.closed:
-                    stream.flush()
+            _flush()
             if (output_end := os.lseek(self.log, 0, os.SEEK_CUR)) > output_start:
                 self._send(encode(Wrote(self.span_start, output_start, output_end)))
                 cells[OUTPUT_START] = output_end
         self.span_start += len(self.span.rows)
 
-    def _call_each(self, function: Callable[..., Any]) -> None:
+    def _call_each(self, function: Callable[..., Any], rows: list[Any]) -> None:
         """The inner loop: what is added here is paid a million times a second."""
         cells, memory, atoms = self.board.cells, self.board.memory, wire.ATOMS
         done, end = self.board.progress()
-        for row in self.span.rows:
+        for row in rows:
             if cells[STOP] and done:
                 raise _BatchCutShort
             try:
@@ -141,7 +150,13 @@ class Slot:
             done += 1
             cells[PROGRESS] = done << 32 | end
 
+    def _go_home(self) -> None:
+        with suppress(OSError):  # the next batch will say so
+            os.chdir(self.directory)
+
     def _failure(self, error: BaseException) -> bytes:
+        if os.getpid() != self.pid:  # a child that the task forked must not answer for it
+            _end_child(error)
         if self.board.cells[INTERRUPTED]:
             traceback.print_exception(error)
             os._exit(1)
@@ -172,11 +187,20 @@ class Slot:
             snapshot = msgspec.msgpack.decode(self._blob(self.batch.snapshot), type=Snapshot)
             self.finder.use(snapshot)
             self.directory = snapshot.directory
-            os.chdir(self.directory)
+            self._enter_directory()
             if self.initialized is None:
                 self.initialized = _initialize(snapshot.initializer)
             self.snapshot_key = self.batch.snapshot
-        os.chdir(self.directory)
+        self._enter_directory()
+
+    def _enter_directory(self) -> None:
+        try:
+            os.chdir(self.directory)
+        except OSError as error:
+            raise TeamsterError(
+                f"the task was submitted in {self.directory}, which cannot be entered on {self.setting.node} "
+                f"({error.strerror}); submit it from a folder that the jobs can see"
+            ) from None
 
     def _arguments(self, row: Ext) -> Any:
         if row.code == wire.IN_BLOB:
@@ -229,6 +253,30 @@ class Slot:
         self.channel.write(len(frame).to_bytes(8, "big"))
         self.channel.write(frame)
         self.channel.flush()
+
+
+def _flush() -> None:
+    for stream in (sys.__stdout__, sys.__stderr__):
+        if stream and not stream.closed:
+            stream.flush()
+
+
+def _working_directory() -> str | None:
+    try:
+        return os.getcwd()
+    except OSError:  # it has been removed
+        return None
+
+
+def _end_child(error: BaseException) -> None:
+    """As the interpreter would."""
+    status = (error.code or 0) if isinstance(error, SystemExit) else None
+    try:
+        if not isinstance(status, int):
+            traceback.print_exception(error)
+        _flush()
+    finally:
+        os._exit(status if isinstance(status, int) else 1)
 
 
 def _fit(code: int, data: bytes, end: int) -> bytes:

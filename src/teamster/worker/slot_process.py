@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from teamster.worker import board
+from teamster.worker.memory import Family
 from teamster.worker.messages import FromSlot
 from teamster.worker.slot import Setting
 
@@ -84,8 +85,13 @@ class SlotProcess:
         return None if frame is None else _DECODER.decode(frame)
 
     def signal(self, number: int) -> None:
-        if self.alive:
-            self._signal_group(number)
+        if not self.alive:
+            return
+        family = Family(self.process.pid)
+        if number == signal.SIGKILL:  # programs such as `timeout` and `mpirun` leave the process group
+            family.find_children()
+        self._signal_group(number)
+        family.kill_children()
 
     def _signal_group(self, number: int) -> None:
         with suppress(ProcessLookupError, PermissionError):
