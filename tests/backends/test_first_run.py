@@ -1,5 +1,6 @@
 """`teamster init`, `doctor` and `script`."""
 
+import json
 import os
 import re
 import shutil
@@ -98,7 +99,9 @@ def test_init_never_runs_a_submit_command_and_does_not_guess(tmp_path, monkeypat
 def test_without_a_batch_system_init_and_doctor_use_this_machine():
     teamster("init", env={"PATH": os.devnull})
     assert load_config(Path()).backend == "local"
-    assert teamster("doctor").stdout.count("  ok  ") == len(STEPS)
+    found = json.loads(teamster("doctor", "--json").stdout)
+    assert found["ok"] and found["backend"] == "local"
+    assert [(step["name"], step["state"]) for step in found["pools"]["local"]] == [(name, "ok") for name in STEPS]
 
 
 @pytest.mark.slurm

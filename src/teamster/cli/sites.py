@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from teamster.cli.app import EXIT_FAILED, BackendName, app
+from teamster.cli.app import EXIT_FAILED, AsJson, BackendName, app
 
 
 @app.command()
@@ -27,15 +27,20 @@ def doctor(
     pools: Annotated[list[str] | None, typer.Argument(metavar="[POOL]...", help="All, unless named.")] = None,
     backend: BackendName = None,
     wait: Annotated[str, typer.Option(metavar="TIME", help="How long the jobs may take to start.")] = "10m",
+    as_json: AsJson = False,
 ) -> None:
     """Send one small job through each pool, and report every step."""
+    from teamster.cli.output import print_json
     from teamster.model.config import load_config
     from teamster.model.fields import checked, positive_time
     from teamster.sites.doctor import examine
 
     patience = checked({"--wait": wait}, {"--wait": positive_time}, "teamster doctor")["--wait"]
     config = load_config(Path.cwd(), {"backend": backend}, "teamster doctor")
-    if not examine(config, pools or (), patience, lambda text: print(text, flush=True)):
+    found = examine(config, pools or (), patience, lambda text: None if as_json else print(text, flush=True))
+    if as_json:
+        print_json(found)
+    if not found.ok:
         raise typer.Exit(EXIT_FAILED)
 
 

@@ -4,11 +4,13 @@ import os
 import platform
 import textwrap
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
+from teamster.display.text import harmless
 from teamster.journal.events import Event, JobsChanged, JobsSubmitted
 from teamster.journal.folder import DOCTOR, RunFolder
 from teamster.model.config import Config
@@ -25,6 +27,27 @@ from teamster.worker import contact
 
 _FILE_SYSTEM_LAG = 60.0
 _SHORTEST_SECRET = 6  # blanking shorter values would garble the report
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    state: Literal["ok", "failed", "not reached"]
+    detail: str = ""
+    advice: str = ""
+
+
+@dataclass
+class Examination:
+    """`teamster doctor --json` prints this, so its fields and those of `Step` are public."""
+
+    versions: dict[str, str]
+    platform: str
+    backend: str
+    settings: str | None
+    folder: str = ""
+    ok: bool = True
+    pools: dict[str, list[Step]] = field(default_factory=dict)
 
 
 @dataclass
@@ -50,8 +73,8 @@ class Visit:
         return self.future.done() or ("running" not in self.states and bool({"ending", "ended"} & self.states.keys()))
 
 
-def examine(config: Config, names: Sequence[str], patience: float, say: Callable[[str], None]) -> bool:
-    """Report through `say`, each pool as soon as it is known. Returns whether all is well."""
+def examine(config: Config, names: Sequence[str], patience: float, say: Callable[[str], None]) -> Examination:
+    """Also reports through `say`, each pool as soon as it is known."""
     pools = dict(config.pools) or {DEFAULT_POOL: Pool()}
     for name in names:
         if name not in pools:
@@ -71,12 +94,13 @@ def examine(config: Config, names: Sequence[str], patience: float, say: Callable
     )
     cluster = cluster_for(own)
     driver = driver_of(cluster)
-    versions = ", ".join(f"{name} {version}" for name, version in contact.versions().items())
-    say(f"{versions}, on {platform.platform()}")
+    file = str(config.file) if config.file else None
+    found = Examination(contact.versions(), platform.platform(), config.backend, file)
+    versions = ", ".join(f"{name} {version}" for name, version in found.versions.items())
+    say(f"{versions}, on {found.platform}")
     via = " through submit_via" if config.submit_via else ""
-    say(f"backend {config.backend}{via}, settings from {config.file or 'no file'}")
+    say(f"backend {config.backend}{via}, settings from {file or 'no file'}")
 
-    well = True
     try:
         driver.expect_signals()
         visits = [
@@ -89,16 +113,15 @@ def examine(config: Config, names: Sequence[str], patience: float, say: Callable
                 visits.remove(visit)
                 passed, failure = _judge(visit, cluster, patience)
                 visit.future.cancel()
-                report = "\n".join(_report(visit.pool, passed, failure))
-                for value, name in secrets.items():
-                    report = report.replace(value, f"${name}")
-                say(report)
-                well &= failure is None
+                found.pools[visit.pool] = steps = list(_steps(visit.pool, passed, failure, secrets))
+                found.ok &= failure is None
+                say("\n".join([f"\npool {visit.pool}", *map(_lines, steps)]))
             time.sleep(0.1)
     finally:
         cluster.close()
-    say("\nAll is well." if well else f"\nSomething failed. The scripts and logs are in {driver.folder.path}")
-    return well
+    found.folder = str(driver.folder.path)
+    say("\nAll is well." if found.ok else f"\nSomething failed. The scripts and logs are in {found.folder}")
+    return found
 
 
 def _send(cluster: Cluster, name: str, pool: Pool) -> Visit:
@@ -169,16 +192,25 @@ def _judge(visit: Visit, cluster: Cluster, patience: float) -> tuple[dict[str, s
     return passed | {"resources as asked": summary(job.size, found, driver.backend.gives_gpu_ids)}, None
 
 
-def _report(pool: str, passed: dict[str, str], failure: Failure | None) -> Iterator[str]:
-    yield f"\npool {pool}"
-    for step in STEPS:
-        if failure and step == failure.step:
-            yield f"  FAILED  {step}"
-            yield textwrap.indent(f"{failure.evidence}\n{failure.advice.replace('POOL', pool)}", " " * 12)
-        elif step in passed:
-            yield f"  ok      {step:20}{passed[step]}".rstrip()
+def _steps(pool: str, passed: dict[str, str], failure: Failure | None, secrets: Mapping[str, str]) -> Iterator[Step]:
+    def blanked(text: str) -> str:
+        for value in sorted(secrets, key=len, reverse=True):  # one may be a part of another
+            text = text.replace(value, f"${secrets[value]}")
+        return text
+
+    for name in STEPS:
+        if failure and name == failure.step:
+            yield Step(name, "failed", blanked(failure.evidence), failure.advice.replace("POOL", pool))
         else:
-            yield f"  -       {step:20}not reached"
+            yield Step(name, "ok", blanked(passed[name])) if name in passed else Step(name, "not reached")
+
+
+def _lines(step: Step) -> str:
+    if step.state == "failed":
+        return f"  FAILED  {step.name}\n" + textwrap.indent(harmless(f"{step.detail}\n{step.advice}"), " " * 12)
+    if step.state == "ok":
+        return f"  ok      {step.name:20}{step.detail}".rstrip()
+    return f"  -       {step.name:20}{step.state}"
 
 
 def _log(folder: RunFolder, tag: str) -> str | None:
