@@ -9,7 +9,8 @@ import pytest
 
 import teamster as tm
 from teamster.backends.allocation import Allocation
-from teamster.backends.holdings import SIGNS, read_slurm_job
+from teamster.backends.commands import SIGNS
+from teamster.backends.holdings import read_slurm_job
 from teamster.model.errors import TeamsterWarning
 from teamster.model.site import Node
 from teamster.model.units import GIB

@@ -17,8 +17,9 @@ from teamster.backends import backend_class, launch
 from teamster.backends import script as shell
 from teamster.backends.base import TAG_PATTERN, Backend, JobRequest, JobStatus, NoAnswer, Refused
 from teamster.backends.batch import BatchBackend
-from teamster.backends.commands import clean_environment
-from teamster.backends.holdings import SIGNS, Holding, read_holding, system_around
+from teamster.backends.commands import SIGNS, clean_environment
+from teamster.backends.holdings import Holding, read_holding, system_around
+from teamster.backends.local import ending_of
 from teamster.model import fields
 from teamster.model.errors import ConfigError
 from teamster.model.site import Node, Queue, Site
@@ -132,7 +133,7 @@ class Allocation(Backend):
         left = None if self._ends_at is None else max(self._ends_at - time.monotonic(), 0.0)
         listing = []
         for launcher, tag in list(self._launchers.items()):
-            if (ending := _ending_of(launcher)) is None:
+            if (ending := ending_of(launcher)) is None:
                 listing.append(JobStatus(self._id_of(launcher), "running", "running", tag, array=tag, time_left=left))
             else:
                 listing.append(JobStatus(self._id_of(launcher), "ended", ending, tag, array=tag))
@@ -146,16 +147,3 @@ class Allocation(Backend):
                 with suppress(OSError):
                     os.killpg(launcher.pid, signal.SIGKILL if launcher in self._signalled else signal.SIGTERM)
                 self._signalled.add(launcher)
-
-    def log_file(self, request: JobRequest, index: int) -> Path:
-        return request.log_folder / f"{request.tag}.{index}.log"
-
-
-def _ending_of(launcher: psutil.Process) -> str | None:
-    if isinstance(launcher, psutil.Popen):
-        status = launcher.poll()
-        return None if status is None else f"signal {-status}" if status < 0 else f"exit status {status}"
-    with suppress(psutil.Error):
-        if launcher.is_running() and launcher.status() != psutil.STATUS_ZOMBIE:
-            return None
-    return "ended"

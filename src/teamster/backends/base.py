@@ -22,6 +22,9 @@ from teamster.model.units import MIB, parse_memory
 TAG_PATTERN = r"tm-[0-9a-f]{8}-\d+"
 """Every submission has a tag of this form that no other has: the run's key, then a serial number."""
 
+Refusal = Literal["limit", "array_limit", "array_size", "never"]
+State = Literal["pending", "running", "stuck", "ended", "unknown"]
+
 
 @dataclass(frozen=True)
 class JobRequest:
@@ -62,7 +65,7 @@ class JobStatus:
     """One job, or one element of an array, in the queue's listing."""
 
     id: str
-    state: Literal["pending", "running", "stuck", "ended", "unknown"]
+    state: State
     """`stuck` will never run until someone acts. `unknown` is any other state: alive, and counted against limits."""
     words: str = ""
     """The state as the batch system spells it."""
@@ -95,7 +98,7 @@ class NoAnswer(Exception):
 class Refused(Exception):
     """A submission was certainly not accepted. The message is the batch system's own."""
 
-    def __init__(self, words: str, kind: Literal["limit", "array_limit", "array_size", "never"]) -> None:
+    def __init__(self, words: str, kind: Refusal) -> None:
         """`limit`: too many jobs just now. `array_limit`: too many submissions just now, whatever their size.
         `array_size`: too many jobs in this one. `never`: the request cannot pass as it is.
         """
@@ -179,9 +182,9 @@ class Backend(ABC):
     def cancel(self, ids: Sequence[str]) -> None:
         """Cancel these jobs and no others. One that is gone already is no error. Raises `NoAnswer`."""
 
-    @abstractmethod
     def log_file(self, request: JobRequest, index: int) -> Path:
         """Where one job's output goes while it runs."""
+        return request.log_folder / f"{request.tag}.{index}.log"
 
     def explain(self, job_id: str) -> Verdict | None:
         """Ask accounting how a job ended. None if it is absent or does not know yet."""

@@ -6,16 +6,14 @@ import shlex
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from teamster.backends import script as shell
-from teamster.backends.base import TAG_PATTERN, Backend, JobRequest, NoAnswer, Refused, launcher_line
+from teamster.backends.base import TAG_PATTERN, Backend, JobRequest, NoAnswer, Refusal, Refused, launcher_line
 from teamster.backends.commands import Commands, Reply, words
 from teamster.model import fields
 from teamster.model.errors import ConfigError
 from teamster.model.units import MIB
-
-Refusal = Literal["limit", "array_limit", "array_size", "never"]
 
 _COMMAND_TIMEOUT = 60.0
 _IDS_PER_CALL = 500
@@ -84,6 +82,11 @@ def flags(line: str, example: str = "", joined: bool = True) -> list[tuple[str, 
         else:
             raise ConfigError(f"options: {line!r} does not start with an option; write it like {example!r}")
     return found
+
+
+def resources_in(values: Sequence[str]) -> list[str]:
+    """The names in what follows qsub's `-l`."""
+    return re.findall(r"(?:^|,)\s*([\w.-]+)", ",".join(values))
 
 
 def is_plain(path: Path) -> bool:
@@ -175,7 +178,7 @@ class BatchBackend(Backend):
         return names
 
     def log_file(self, request: JobRequest, index: int) -> Path:
-        return request.log_folder / f"{request.tag}.{index + self.first_index}.log"
+        return super().log_file(request, index + self.first_index)
 
     def script(self, request: JobRequest) -> str:
         options = self.options(request)

@@ -39,7 +39,14 @@ _KEPT = (
     "SLURM_CONF SLURM_CONF_SERVER SLURM_CLUSTERS SLURM_JWT SLURM_MPI_TYPE SLURM_ROOT SLURM_HOME SLURM_DIR "
     "LSB_JOB_REPORT_MAIL"
 )
-_SIGNS_OF_A_JOB = ("SLURM_JOB_ID", "PBS_JOBID", "SGE_TASK_ID", "LSB_JOBID", "_CONDOR_JOB_AD")
+# Of being inside a job. Slurm's is first, since its wrappers for other systems' commands set their variables too.
+SIGNS = {
+    "slurm": "SLURM_JOB_ID",
+    "lsf": "LSB_JOBID",
+    "pbs": "PBS_JOBID",
+    "sge": "SGE_TASK_ID",
+    "htcondor": "_CONDOR_JOB_AD",
+}
 _BEGIN = "teamster: the command begins"
 _END = "teamster: the command has ended"
 _LONGEST_QUOTE = 2000
@@ -91,7 +98,7 @@ def words(value: object) -> tuple[str, ...]:
 
 def clean_environment(keep: Collection[str] = ()) -> dict[str, str]:
     kept, dropped = {*_KEPT.split(), *keep}, _DROPPED.split()
-    if any(sign in os.environ for sign in _SIGNS_OF_A_JOB):
+    if any(sign in os.environ for sign in SIGNS.values()):
         dropped += ["TMPDIR", "TMP", "TEMP"]  # they vanish with that job
     return {
         name: value

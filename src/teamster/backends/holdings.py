@@ -10,18 +10,10 @@ from typing import NamedTuple
 
 from teamster.backends.base import NoAnswer
 from teamster.backends.batch import BatchBackend
+from teamster.backends.commands import SIGNS
 from teamster.backends.slurm_site import read_time
 from teamster.model.errors import ConfigError, TeamsterWarning
 from teamster.model.units import MIB, counted
-
-# Slurm comes first, since its wrappers for other systems' commands set their variables too.
-SIGNS = {
-    "slurm": "SLURM_JOB_ID",
-    "lsf": "LSB_JOBID",
-    "pbs": "PBS_JOBID",
-    "sge": "SGE_TASK_ID",
-    "htcondor": "_CONDOR_JOB_AD",
-}
 
 
 class Holding(NamedTuple):

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-from teamster.backends.base import JobRequest, JobStatus, Verdict
+from teamster.backends.base import JobRequest, JobStatus, State, Verdict
 from teamster.backends.batch import BatchBackend, Directive, in_calls, mebibytes, plain_word, resource_name
 from teamster.backends.commands import Reply
 from teamster.model import fields
@@ -25,7 +25,7 @@ _JOB = (
 )
 _ENDING = "JobStatus,ExitCode,ExitSignal,ExitBySignal,RemoveReason,LastHoldReason,LastHoldReasonCode,MemoryUsage"
 _SLOT = "Machine,TotalSlotCpus,TotalSlotMemory,TotalSlotGPUs"
-_STATES = {
+_STATES: dict[int, tuple[State, str]] = {
     1: ("pending", "Idle"),
     2: ("running", "Running"),
     3: ("unknown", "Removed"),
@@ -181,7 +181,6 @@ def read_queue(reply: Reply, now: float) -> list[JobStatus]:
     for ad in read_ads(reply):
         if "ClusterId" not in ad or "ProcId" not in ad:
             raise reply.no_answer()
-        state: Any
         state, words = _STATES.get(ad.get("JobStatus", 0), ("unknown", str(ad.get("JobStatus"))))
         if state == "stuck" and ad.get("HoldReasonCode") == _SPOOLING:
             state = "pending"

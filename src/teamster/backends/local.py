@@ -24,7 +24,6 @@ class Local(Backend):
 
     def __init__(self, site: Mapping[str, Any], submit_via: str | None = None, where: str = "[site]") -> None:
         super().__init__(site, submit_via, where)
-        self._children: list[subprocess.Popen[bytes]] = []
         self._jobs: dict[psutil.Process, str] = {}
         self._has_looked_around = False
         self._devices: list[str] | None = None
@@ -51,10 +50,11 @@ class Local(Backend):
         # The driver may itself be a task, or inside a job.
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("TEAMSTER_JOB")}
         environment = inherited | {"TEAMSTER_STARTED": "", "CUDA_VISIBLE_DEVICES": ",".join(self._gpus())}
+        ids = []
         for index in range(request.count):
             try:
                 with self.log_file(request, index).open("ab") as log:
-                    child = subprocess.Popen(
+                    child = psutil.Popen(
                         request.command,
                         stdin=subprocess.DEVNULL,
                         stdout=log,
@@ -65,9 +65,9 @@ class Local(Backend):
                     )
             except OSError as error:
                 raise Refused(str(error), "never") from None
-            self._children.append(child)
-            self._jobs[psutil.Process(child.pid)] = request.tag
-        return [str(child.pid) for child in self._children[-request.count :]]
+            self._jobs[child] = request.tag
+            ids.append(str(child.pid))
+        return ids
 
     def poll(self) -> list[JobStatus]:
         if not self._has_looked_around:  # for the jobs of earlier drivers
@@ -77,16 +77,12 @@ class Local(Backend):
                 ours = process.info["uids"] and process.info["uids"].real == os.getuid()
                 if ours and "teamster.worker" in command and re.fullmatch(TAG_PATTERN, command[-1]):
                     self._jobs.setdefault(process, command[-1])
-        endings = {child.pid: child.poll() for child in self._children}
-        self._children = [child for child in self._children if endings[child.pid] is None]
         listing = []
         for process, tag in list(self._jobs.items()):
-            if _is_alive(process):
+            if (ending := ending_of(process)) is None:
                 listing.append(JobStatus(str(process.pid), "running", "running", tag, array=tag))
-            elif process.pid not in endings or endings[process.pid] is not None:
-                status = endings.get(process.pid)
-                words = "ended" if status is None else f"signal {-status}" if status < 0 else f"exit status {status}"
-                listing.append(JobStatus(str(process.pid), "ended", words, tag, array=tag))
+            else:
+                listing.append(JobStatus(str(process.pid), "ended", ending, tag, array=tag))
                 del self._jobs[process]
         return listing
 
@@ -96,12 +92,13 @@ class Local(Backend):
                 with suppress(psutil.Error):  # psutil checks that the pid has not been reused
                     process.kill()
 
-    def log_file(self, request: JobRequest, index: int) -> Path:
-        return request.log_folder / f"{request.tag}.{index}.log"
 
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
+def ending_of(process: psutil.Process) -> str | None:
+    """None while it lives. Only a child of ours tells how it ended."""
+    if isinstance(process, psutil.Popen):
+        status = process.poll()
+        return None if status is None else f"signal {-status}" if status < 0 else f"exit status {status}"
+    with suppress(psutil.Error):
+        if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            return None
+    return "ended"

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from teamster.backends import launch
-from teamster.backends.base import JobRequest, JobStatus, Verdict
+from teamster.backends.base import JobRequest, JobStatus, State, Verdict
 from teamster.backends.batch import (
     BatchBackend,
     Directive,
@@ -32,7 +32,7 @@ _JSRUN_RANKS = "jsrun -n {nodes} -r 1 -p {ranks} -c ALL_CPUS -g ALL_GPUS -b pack
 # The name comes last, since it may hold the delimiter. Older releases know only the first list.
 _BASIC_FIELDS = ("jobid", "jobindex", "stat", "queue", "job_name")
 _FIELDS = (*_BASIC_FIELDS[:-1], "run_time", "runtimelimit", "exit_reason", "pend_reason", "job_name")
-_STATES = {
+_STATES: dict[str, State] = {
     "PEND": "pending",
     "WAIT": "pending",
     "PROV": "pending",
@@ -205,7 +205,7 @@ def read_queue(reply: Reply, columns: Sequence[str] = _FIELDS) -> list[JobStatus
             column: "" if value.strip() == "-" else value.strip() for column, value in zip(columns, row, strict=True)
         }
         array, number, words = record["jobid"], int(record["jobindex"] or 0), record["stat"]
-        state: Any = _STATES.get(words, "unknown")
+        state = _STATES.get(words, "unknown")
         reason = record.get("exit_reason" if state == "ended" else "pend_reason", "")
         if state == "pending" and re.search(_HOPELESS, reason):
             state = "stuck"

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from teamster.backends import launch
-from teamster.backends.base import JobRequest, JobStatus, Verdict
+from teamster.backends.base import JobRequest, JobStatus, State, Verdict
 from teamster.backends.batch import (
     BatchBackend,
     Directive,
@@ -24,6 +24,7 @@ from teamster.backends.batch import (
     memory_scope,
     plain_word,
     resource_name,
+    resources_in,
 )
 from teamster.backends.commands import NotInstalled, Reply
 from teamster.backends.pbs_site import Record, describe, read_time, records
@@ -43,13 +44,15 @@ _EXITS: dict[int, Cause] = {
     -29: "walltime",
 }
 _PRO_EXITS: dict[int, Cause] = {-4: "node", -11: "preempted", -14: "node", -20: "node"}
-_STATES = {
+_STATES: dict[str, State] = {
     "Q": "pending",
     "W": "pending",
     "T": "pending",
     "R": "running",
     "H": "stuck",
-    **dict.fromkeys("CFX", "ended"),
+    "C": "ended",
+    "F": "ended",
+    "X": "ended",
 }
 
 
@@ -157,7 +160,7 @@ class Pbs(BatchBackend):
                 raise ConfigError(
                     f"options: with {line!r}, qsub would not just queue the script and name it; remove it"
                 )
-            requested = re.findall(r"(?:^|,)\s*([\w.-]+)", ",".join(values)) if option == "-l" else []
+            requested = resources_in(values) if option == "-l" else []
             names |= {f"-l {name}" for name in requested} or {"-J" if option == "-t" else option}
         return names
 
@@ -240,7 +243,7 @@ def read_queue(reply: Reply, torque: bool = False, suffixes: Mapping[str, str] |
         parent = listed.get(f"{array}[]{suffix}", {})
         record = {key: parent[key] for key in ("Job_Name", "queue", "comment") if key in parent} | dict(own)
         words, comment = record.get("job_state", ""), record.get("comment", "")
-        state: Any = _STATES.get(words, "unknown")
+        state = _STATES.get(words, "unknown")
         if words == "Q" and (comment.startswith("Can Never Run") or parent.get("job_state") == "H"):
             state = "stuck"
         reason = comment if state in ("pending", "stuck") and not comment.startswith("Job Array Began") else ""

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from teamster.backends import launch
-from teamster.backends.base import JobRequest, JobStatus, Verdict
+from teamster.backends.base import JobRequest, JobStatus, State, Verdict
 from teamster.backends.batch import (
     BatchBackend,
     Directive,
@@ -24,6 +24,7 @@ from teamster.backends.batch import (
     memory_scope,
     plain_word,
     resource_name,
+    resources_in,
 )
 from teamster.backends.commands import Reply
 from teamster.backends.sge_site import Catalogue, numbers, read_size, read_time, read_xml, settings
@@ -153,7 +154,7 @@ class GridEngine(BatchBackend):
                 raise ConfigError("options: with -sync, qsub would not just queue the script; remove it")
             if option == "-soft":
                 break
-            requested = re.findall(r"(?:^|,)\s*([\w.-]+)", ",".join(values)) if option == "-l" else []
+            requested = resources_in(values) if option == "-l" else []
             names |= {f"-l {_SHORTCUTS.get(name, name)}" for name in requested} or {option}
         return names
 
@@ -253,7 +254,7 @@ def read_queue(reply: Reply, now: float) -> list[JobStatus]:
     jobs = {}
     for entry in read_xml(reply, "job_info").iter("job_list"):
         array, words = entry.findtext("JB_job_number", ""), entry.findtext("state", "")
-        state: Any = "unknown"
+        state: State = "unknown"
         if "z" in words:
             state = "ended"
         elif "d" not in words and ("E" in words or ("h" in words and "q" in words)):

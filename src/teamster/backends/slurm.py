@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from teamster.backends import script as shell
-from teamster.backends.base import JobRequest, JobStatus, NoAnswer, Verdict, fill_in, launcher_line
+from teamster.backends.base import JobRequest, JobStatus, NoAnswer, State, Verdict, fill_in, launcher_line
 from teamster.backends.batch import (
     BatchBackend,
     Directive,
@@ -254,7 +254,7 @@ def read_queue(reply: Reply, cluster: str = "") -> list[JobStatus]:
         job, array, index, words, queue, start, left, reason, names = row.groups()
         suffix = f";{listed}" if listed else ""
         reason = "" if reason == "None" else reason
-        state: Any = "unknown"
+        state: State = "unknown"
         if words in _ENDINGS:
             state = "ended"
         elif words in _HELD or (words == "PENDING" and _HOPELESS.match(reason)):
