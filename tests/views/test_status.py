@@ -241,3 +241,8 @@ def test_quick_commands_import_nothing_heavy(arguments):
         "teamster.tasks",
     }
     assert "typer" in modules and not modules & heavy
+
+
+def test_an_error_names_the_program_once_and_cannot_steer_the_terminal(capfd):
+    assert command(capfd, "doctor", "--wait", "5", status=2).err.startswith("teamster doctor: --wait: ")
+    assert "\\x1b[2J" in command(capfd, "status", "--directory", "\x1b[2J", status=2).err

@@ -24,7 +24,10 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(EXIT_FAILED)
     except TeamsterError as error:
-        print(f"teamster: {error}", file=sys.stderr)
+        from teamster.display.text import harmless
+
+        text = harmless(str(error))
+        print(text if text.startswith("teamster ") else f"teamster: {text}", file=sys.stderr)
         sys.exit(EXIT_USAGE if isinstance(error, ConfigError) else EXIT_FAILED)
     except KeyboardInterrupt:
         sys.exit(EXIT_INTERRUPTED)
