@@ -5,6 +5,7 @@ import os
 import sys
 import traceback
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -155,5 +156,19 @@ def test_a_call_that_changes_directory_does_not_move_the_next(cluster, tmp_path)
 
 def test_resources_can_be_put_on_what_another_decorator_made(cluster, project):
     source = "import functools, teamster as tm\n@tm.task(cores=2)\n@functools.cache\ndef f(): return tm.context().cores"
-    write("stacked.py", source)
+    project("stacked.py", source)
     assert cluster.submit(importlib.import_module("stacked").f).result() == 2
+
+
+def test_an_edit_counts_once_ipythons_autoreload_has_patched_it_in(cluster, project, monkeypatch):
+    reloader = SimpleNamespace(failed={}, modules_mtimes={})
+    magics = SimpleNamespace(registry={"AutoreloadMagics": SimpleNamespace(_reloader=reloader)})
+    project("patched.py", "RATE = 1\ndef rate(): return RATE")
+    patched = importlib.import_module("patched")
+    monkeypatch.setitem(sys.modules, "IPython.extensions.autoreload", SimpleNamespace())
+    ipython = SimpleNamespace(get_ipython=lambda: SimpleNamespace(magics_manager=magics))
+    monkeypatch.setitem(sys.modules, "IPython", ipython)
+    project("patched.py", "RATE = 2\ndef rate(): return RATE")
+    assert cluster.submit(patched.rate).result() == 1
+    patched.RATE, reloader.modules_mtimes["patched"] = 2, os.stat(patched.__file__).st_mtime
+    wait_until(lambda: cluster.submit(patched.rate).result() == 2)

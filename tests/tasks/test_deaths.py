@@ -183,3 +183,16 @@ def test_at_the_walltime_a_task_resumes_from_its_checkpoint_moves_to_longer_jobs
     assert resumed.result() and moved.result() == "hour"
     assert died(endless).cause == "walltime" and "No pool has longer jobs" in str(endless.exception())
     assert slurm.queue() == {}
+
+
+def test_memory_that_earlier_tasks_leaked_costs_a_new_process_and_is_not_laid_on_the_task(caplog):
+    def leak(megabytes):
+        vars(sys).setdefault("leaked", []).append(bytes([1]) * megabytes * 2**20)
+        while sum(map(len, sys.leaked)) > 400 * 2**20:  # until the worker has seen it
+            time.sleep(0.02)
+        return os.getpid()
+
+    with tm.Cluster("local", site={"cores": 1, "memory": "400MB"}) as cluster:
+        strict = cluster.using(memory="250MB", grow=False)
+        assert strict.submit(leak, 210).result() != strict.submit(leak, 210).result()
+    assert "earlier tasks had left" in caplog.text

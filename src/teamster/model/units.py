@@ -77,6 +77,11 @@ def parse_time(value: object) -> Seconds:
     return Seconds(sum(float(number) * _SECONDS_IN[unit] for number, unit in parts))
 
 
+def parse_patience(value: object) -> float | None:
+    """How long to block. As in the standard library, a number is seconds and None is for ever."""
+    return value if value is None or isinstance(value, int | float) else parse_time(value)
+
+
 def format_memory(size: float) -> str:
     """Write a size so that `parse_memory` reads it back, to a tenth of its unit."""
     for power, unit in ((4, "TB"), (3, "GB"), (2, "MB"), (1, "KB")):

@@ -251,7 +251,7 @@ class Dispatcher:
         )
         worker.batches[run.id] = run
         run.dask_key = self.engine.run_batch(worker.address, first.info.group, run.id, encode(batch))
-        self._journal_start(run, task, [work.info for work in works], first.attempt)
+        self._journal_start(run, task, [work.info for work in works], first.attempt, rank and rank.rank)
         return run
 
     @staticmethod
@@ -259,7 +259,9 @@ class Dispatcher:
         stands_for_all = worker.crew.fleet.backend.one_job and worker.shape.pool not in task.pool
         return task.pool[0] if task.pool and stands_for_all else worker.shape.pool
 
-    def _journal_start(self, run: Running, task: Resources, infos: list[CallInfo], attempt: int) -> None:
+    def _journal_start(
+        self, run: Running, task: Resources, infos: list[CallInfo], attempt: int, rank: int | None = None
+    ) -> None:
         labels = [info.label for info in infos if info.label]
         size = Size(task.cores, task.memory, task.gpus.number, task.duration)
         job, pool = run.worker.crew.job.token, run.worker.shape.pool
@@ -274,6 +276,7 @@ class Dispatcher:
                 label=infos[0].label if run.calls == 1 else None,
                 labels=labels if run.calls > 1 else [],
                 attempt=attempt,
+                rank=rank,
             )
         )
 

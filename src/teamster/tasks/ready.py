@@ -147,7 +147,10 @@ class ReadyQueue:
     def in_order_for(self, shape: Shape) -> Iterator[Line]:
         """The lines that a job of this shape may serve. Any change to the queue ends the iterator's use."""
         queues = [lines for routed, lines in self._queues[shape.pool].items() if shape.serves(routed)]
-        return iter(queues[0]) if len(queues) == 1 else heapq.merge(*queues, key=_RANK)
+        if len(queues) == 1:
+            return iter(queues[0])
+        # Among equals, those that the job was fitted to go first: smaller ones have smaller jobs on the way.
+        return heapq.merge(*queues, key=lambda line: (_RANK(line)[:2], shape not in line.route.shapes, _RANK(line)[2:]))
 
     def _place(self, line: Line) -> None:
         """Priority first, then the deepest, then the oldest: so a stream of small calls cannot starve a large one."""

@@ -10,7 +10,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import resolve_name
-from types import CodeType, FunctionType
 
 from teamster.tasks.blobs import Blob, Blobs
 from teamster.values import project
@@ -36,7 +35,6 @@ class Snapshots:
         self._wanted: set[str] = set()
         """Imported inside functions that travel by value."""
         self._in_epoch: dict[str, tuple[str, bytes]] = {}
-        self._compiled: dict[str, tuple[CodeType, ...]] = {}
         self._snapshot: Snapshot | None = None
         self._taken: Taken
         self._epoch = int.from_bytes(os.urandom(6))  # so that no slot of an earlier driver passes for one of ours
@@ -76,7 +74,6 @@ class Snapshots:
         for name, module in sys.modules.copy().items():
             if (path := project.file_of(module)) and not name.startswith("__"):  # scripts travel by value
                 files[name] = path
-                self._notice_patching(path, vars(module))
         modules: dict[str, tuple[str, bytes]] = {}
         names, seen = [*files, *self._wanted], set()
         while names:
@@ -90,16 +87,6 @@ class Snapshots:
                 package = name if path.endswith("__init__.py") else name.rpartition(".")[0]
                 names += _imports_in(modules[name][1], package)
         return modules
-
-    def _notice_patching(self, path: str, namespace: dict[str, object]) -> None:
-        """IPython's autoreload may give functions new code without importing anything."""
-        holders = [namespace, *(vars(value) for value in list(namespace.values()) if type(value) is type)]
-        functions = [value for holder in holders for value in list(holder.values()) if type(value) is FunctionType]
-        compiled = tuple(function.__code__ for function in functions if function.__globals__ is namespace)
-        before = self._compiled.get(path, compiled)
-        if len(before) == len(compiled) and before != compiled:
-            project.remember(path)
-        self._compiled[path] = compiled
 
 
 def _unimported_file(name: str) -> str | None:

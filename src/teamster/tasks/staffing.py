@@ -231,15 +231,16 @@ class Staffing:
 
     def refusal(self, shapes: Iterable[Shape], revive: bool = False) -> PoolFailed | None:
         """The error for tasks whose pools have all stopped. With `revive`, one that stopped long ago is tried again."""
-        reasons = []
+        reasons, pool = [], ""
         for shape in shapes:
             health = self.fleet_of(shape.pool).ledger.health.get(shape)
             if health and health.stopped and revive and time.monotonic() - health.stopped_at > timing.RECOVERY:
                 health.stopped = None
             if not (health and health.stopped):
                 return None
+            pool = pool or shape.pool
             reasons.append(f"pool {shape.pool!r} has stopped: {health.stopped}")
-        advice = "Mend the pool's settings; `teamster script POOL` shows its script, and `teamster doctor` tries it."
+        advice = f"Mend the pool's settings; `teamster script {pool}` shows its script, and `teamster doctor` tries it."
         return PoolFailed("\n".join([*reasons, advice]))
 
     def task_ended(self, shape: Shape, calls: int, seconds: float) -> None:

@@ -48,7 +48,18 @@ def file_of(module: object) -> str | None:
 
 def source_of(path: str) -> bytes:
     """The file as it was last imported or, if it never was, as it is now."""
+    if _is_autoreloaded(path) and (source := _read(path)) != _imported_source.get(path):
+        remember(path, source)
     return _imported_source[path] if path in _imported_source else _read(path)
+
+
+def _is_autoreloaded(path: str) -> bool:
+    """IPython's autoreload may patch a module without importing it. It notes the time of each file that it applies."""
+    shell = "IPython.extensions.autoreload" in sys.modules and sys.modules["IPython"].get_ipython()
+    reloader = shell and getattr(shell.magics_manager.registry.get("AutoreloadMagics"), "_reloader", None)
+    if not reloader or path in reloader.failed or not os.path.exists(path):
+        return False
+    return os.stat(path).st_mtime in reloader.modules_mtimes.values()
 
 
 def remember(path: str, source: bytes | None = None) -> None:

@@ -26,6 +26,8 @@ class Execution:
         self.slot: SlotProcess | None = None
         self.family: Family | None = None
         self.used = self.peak = 0
+        self.inherited = 0
+        """The memory that earlier tasks had left in its slot."""
         self.sentence: Death | None = None
         """Why the supervisor ends the current call, if it does."""
         self._report = report
@@ -46,6 +48,8 @@ class Execution:
         """Run the batch to its last report. Just before that, `release` is told if the slot can take another."""
         loop = asyncio.get_running_loop()
         self.slot, self.family = slot, Family(slot.process.pid)
+        self.inherited = self.family.memory() if slot.has_served and not self.batch.rank else 0
+        slot.has_served = True
         self.family.forget_peak()
         self.family.offer_to_kernel(first=False)
         slot.board.reset(slot.log_end())

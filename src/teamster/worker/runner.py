@@ -258,10 +258,21 @@ class Runner:
             self._kernel_kills += 1
             greedy = memory.furthest_over(self._usage())
             evidence = "the kernel killed it when its job ran out of memory"
-            return Death("memory", evidence, blameless=greedy not in (None, execution) and not self._is_over(execution))
+            return self._out_of_memory(
+                execution, evidence, blameless=greedy not in (None, execution) and not self._is_over(execution)
+            )
         if status == -signal.SIGKILL and limit and execution.used > 0.8 * limit:
-            return Death("memory", f"it was killed near the job's limit of {format_memory(limit)}, so this is a guess")
+            evidence = f"it was killed near the job's limit of {format_memory(limit)}, so this is a guess"
+            return self._out_of_memory(execution, evidence)
         return Death("crash", f"its process was ended by {name}, from an unknown sender", blameless=True)
+
+    def _out_of_memory(self, execution: Execution, evidence: str, blameless: bool = False) -> Death:
+        """A leak builds up over many tasks, and the last one needs a new process rather than a larger job."""
+        reserved = execution.batch.share.memory or self.premises.memory
+        if reserved and execution.inherited > reserved / 2:
+            left = format_memory(execution.inherited)
+            return Death("memory", f"{evidence}; earlier tasks had left {left} in its process", blameless=True)
+        return Death("memory", evidence, blameless=blameless)
 
     def _usage(self) -> dict[Execution, tuple[int, int]]:
         running = [execution for execution in self.executions.values() if execution.family]
@@ -291,7 +302,7 @@ class Runner:
             elif memory.is_near(total := fixed + self._measure(exact=True), limit):
                 evidence = f"its job held {format_memory(total)} of {format_memory(limit)}"
                 if greedy := memory.furthest_over(self._usage()):
-                    greedy.kill(Death("memory", f"{evidence}, and this task was furthest over its request"))
+                    greedy.kill(self._out_of_memory(greedy, f"{evidence}, and this task was furthest over its request"))
 
     def _measure(self, census: bool = False, exact: bool = False) -> int:
         for execution in self.executions.values():

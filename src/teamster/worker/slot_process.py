@@ -35,6 +35,7 @@ class SlotKind(NamedTuple):
 class SlotProcess:
     def __init__(self, number: int, kind: SlotKind, log: Path) -> None:
         self.number, self.kind, self.log = number, kind, log
+        self.has_served = False
         self.process: asyncio.subprocess.Process
 
     async def start(self, environment: Mapping[str, str], **setting: Any) -> None:
