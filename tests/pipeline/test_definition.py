@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 import teamster as tm
@@ -17,6 +19,8 @@ def add(x, y=0):
         (lambda p: p.add("a[1]", add, 1), "square brackets"),
         (lambda p: p.add("", add, 1), "cannot name a target"),
         (lambda p: p.add("b", add(1)), "without calling the function"),
+        (lambda p: p.add("b", lambda: (yield)), "return a list"),
+        (lambda p: p.add("b", asyncio.sleep, 0), "with asyncio.run"),
         (lambda p: p.add("b", add), "missing a required argument: 'x'"),
         (lambda p: p.add("b", add, 1, memory="1GB"), r"\.using\(memory='1GB'\)"),
         (lambda p: p.add("b", add, 1, rerun="always"), r"\.using\(rerun=\.\.\.\)"),

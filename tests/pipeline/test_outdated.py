@@ -2,6 +2,7 @@ import functools
 import json
 import os
 import shutil
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from teamster.pipeline import file_cache, upkeep
 from teamster.store import tracking
 
 from support import write
+from support.fingerprints import loaded
 from support.pipelines import Bench, files_in, layout_of, run
 
 
@@ -220,12 +222,7 @@ def test_a_result_made_from_a_file_that_changed_in_the_queue_is_not_kept_for_the
     write("in.txt", "old")
     (pipeline := tm.Pipeline()).add("text", text_of, tm.File("in.txt"))
 
-    def edit(_):
-        before = os.stat("in.txt").st_ctime_ns
-        while write("in.txt", "newer").stat().st_ctime_ns == before:
-            pass
-
-    (bench := Bench(before_call=edit)).run(pipeline)
+    (bench := Bench(before_call=lambda _: edit_later("in.txt", "newer"))).run(pipeline)
     assert "`in.txt` changed while it was being built" in bench.notices[0]
     write("in.txt", "old")
     assert run(pipeline) == ["text"]
@@ -403,3 +400,22 @@ def test_naming_another_targets_output_by_its_path_gets_a_warning(argument):
     assert notices("old") == []
     (notice,) = notices("new")
     assert notice.startswith("`reader`: it took `out` as it was before `writer` wrote it")
+
+
+def edit_later(path, text):
+    now = time.time_ns()
+    while write(path, text).stat().st_ctime_ns <= now:
+        pass
+
+
+@pytest.mark.parametrize(("then", "rebuilt"), [("1", ["k"]), ("1 ", [])])
+def test_settings_that_were_edited_while_a_job_waited_cast_doubt_on_its_result(then, rebuilt):
+    files = {"a.py": "K = int(open('k.txt').read())\ndef f(): return K", "k.txt": "1"}
+    with loaded(".", files) as script:
+        (pipeline := tm.Pipeline()).add("k", script.f)
+        run(pipeline, before_call=lambda _: edit_later("k.txt", "1 "))
+        write("k.txt", then)
+        assert pipeline.outdated() == rebuilt
+        assert ("may have read another `k.txt`" in pipeline.why("k")) == bool(rebuilt)
+        assert upkeep.accept(pipeline, ["k"]) == {"k": (len(rebuilt), 0)}
+        assert pipeline.outdated() == []

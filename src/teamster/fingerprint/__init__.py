@@ -26,6 +26,8 @@ class CodeFingerprint:
     parts: dict[str, bytes]
     files: list[File]
     untracked: list[str]
+    read_on_import: set[File]
+    """Each job reads these again, so it may come to other values than those that `digest` stands for."""
 
 
 class Fingerprinter:
@@ -119,4 +121,4 @@ class Fingerprinter:
             )
         root = self._follower.root
         files = sorted(whole.files | node.files, key=lambda file: str(file).removeprefix(f"{root}/"))  # as after a move
-        return CodeFingerprint(combine([own, digest]), parts, files, untracked)
+        return CodeFingerprint(combine([own, digest]), parts, files, untracked, whole.read_on_import)

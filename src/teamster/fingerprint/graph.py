@@ -17,6 +17,7 @@ class Node:
     parts: list[tuple[str, bytes]] = field(default_factory=list)
     edges: set[Node] = field(default_factory=set)
     files: set[File] = field(default_factory=set)
+    read_on_import: set[File] = field(default_factory=set)  # they count through the values made from them
     untracked: set[str] = field(default_factory=set)
     packages: set[str] = field(default_factory=set)
     guessed: bool = False  # made from the source alone, where a live value could tell more
@@ -26,6 +27,7 @@ class Node:
         """Take on all that another leads to, but not its digests."""
         self.edges |= other.edges
         self.files |= other.files
+        self.read_on_import |= other.read_on_import
         self.untracked |= other.untracked
         self.packages |= other.packages
         self.guessed |= other.guessed

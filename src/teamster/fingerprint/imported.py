@@ -213,12 +213,15 @@ def _computing(symbol: Symbol) -> Iterator[Statement]:
             yield statement
 
 
-def add_named_inputs(node: Node, module: Module, origins: Origins) -> list[File]:
-    """With no live value to go by, track the files and environment variables that the statements spell out."""
+def files_named(module: Module, origins: Origins) -> list[File]:
     texts = [text for text in origins.texts if text and "\0" not in text] if origins.reads_files else []
     paths = (os.path.join(folder, text) for text in texts for folder in ("", os.path.dirname(module.file)))
-    files = [File(os.path.abspath(path)) for path in paths if os.path.isfile(path)]
-    node.files.update(files)
+    return [File(os.path.abspath(path)) for path in paths if os.path.isfile(path)]
+
+
+def add_named_inputs(node: Node, module: Module, origins: Origins) -> list[File]:
+    """With no live value to go by, track the files and environment variables that the statements spell out."""
+    node.files.update(files := files_named(module, origins))
     node.parts += [(f"${name}", combine([os.environ[name]])) for name in origins.variables if name in os.environ]
     return files
 

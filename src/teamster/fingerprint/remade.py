@@ -10,7 +10,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from teamster.fingerprint.graph import Node
-from teamster.fingerprint.imported import add_named_inputs, note_files_named
+from teamster.fingerprint.imported import add_named_inputs, files_named, note_files_named
 from teamster.fingerprint.live import CodeFollower, LiveHasher, defaults_of
 from teamster.fingerprint.lookup import Symbol
 from teamster.fingerprint.modules import Module, Statement
@@ -57,6 +57,7 @@ def add_remade(follower: CodeFollower, node: Node, symbol: Symbol, value: Any) -
         if type(value) in (list, tuple, dict) and any(map(_has_the_order_of_a_set, statements)):
             value = Parts("in no order", value.items() if type(value) is dict else value, ordered=False)
         _add_value(follower, node, label, value)
+        node.read_on_import.update(files_named(module, origins))
         note_files_named(node, label, [value])
         if _was_reassigned(statements, value) and not module.writers(name) and not module.stars:
             node.untracked.add(

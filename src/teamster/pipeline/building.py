@@ -6,8 +6,8 @@ import re
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import chdir
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import chdir, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import IO, Any, NamedTuple
@@ -117,6 +117,7 @@ class Builder:
                 warnings=outcome.warnings,
                 elements=keeper.take_apart(as_read) if order.split and not call.in_gang else None,
                 spoiled=outcome.spoiled,
+                assumes=tuple(self._edited_since_import(order)),
             )
             encoded = encode(result)
             if not (order.by_driver or call.in_gang):
@@ -132,6 +133,12 @@ class Builder:
                 keeper = _Keeper(self.project, None if by_driver else writer)
                 keeper.files = {file.path: file for file in result.value.files}
                 return encode(replace(result, elements=keeper.take_apart(value)))
+
+    def _edited_since_import(self, order: Order) -> Iterator[tuple[bytes, bytes]]:
+        for path in order.read_on_import:
+            with suppress(OSError):
+                if os.stat(self.project.absolute(path)).st_ctime_ns > order.began_ns:
+                    yield path, hash_file(self.project, path)
 
     def _writer(self) -> Writer:
         return Writer(self.layout, f"{self.token}-{re.sub(r'[^A-Za-z0-9.-]', '_', slot_name())}")
@@ -266,6 +273,7 @@ def join_ranks(results: list[Result]) -> Result:
         seconds=max(result.seconds for result in results),
         used_seed=any(result.used_seed for result in results),
         warnings=tuple(dict.fromkeys(text for result in results for text in result.warnings))[:_MOST_WARNINGS],
+        assumes=tuple(dict.fromkeys(file for result in results for file in result.assumes)),
         spoiled=max(result.spoiled for result in results),
     )
 

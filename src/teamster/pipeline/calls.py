@@ -49,6 +49,9 @@ class Order(Struct, array_like=True):
     """Whether another target branches over the value."""
     by_driver: bool
     """Whether values travel with the call, and the store is left alone."""
+    read_on_import: list[bytes]
+    began_ns: int
+    """When the run began, by which time the driver had read those files."""
 
 
 class Call(Struct, array_like=True, gc=False):

@@ -21,6 +21,7 @@ class Ingredients:
         """The parts of each fingerprint."""
         self.from_script: list[object] = []
         self.code_files: list[TrackedFile] = []
+        self.read_on_import: set[File] = set()
         self.untracked: dict[str, None] = {}
         self.unhashed: list[bytes] = []
 
@@ -32,6 +33,7 @@ class Ingredients:
         if fingerprint.digest not in self.code:
             self.code[fingerprint.digest] = fingerprint.parts
             self.from_script += [code] * is_script(str(getattr(code, "__module__", "builtins")))
+            self.read_on_import |= fingerprint.read_on_import
             self.untracked |= dict.fromkeys(fingerprint.untracked)
         files = [self._tracked(file) for file in fingerprint.files]
         self.code_files += files

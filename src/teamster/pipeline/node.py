@@ -55,6 +55,7 @@ class Node:
         """Those among the arguments that all branches share."""
         self.own_files: list[TrackedFile] = []
         """Of those, the ones that no target has passed on."""
+        self.read_on_import: list[bytes] = []
         self.functions: list[object] = []
         """The script's functions and classes among the arguments."""
         self.listing: list[File] | None = None

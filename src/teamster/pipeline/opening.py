@@ -13,7 +13,7 @@ from teamster.pipeline.node import Node
 from teamster.pipeline.sources import Source, Split, Stream, Written, shape_of
 from teamster.pipeline.targets import Target
 from teamster.store.records import Elements, Recipe, Result, TrackedFile, Value, storable
-from teamster.store.tracking import shown_as
+from teamster.store.tracking import path_of, shown_as
 from teamster.values.files import File
 from teamster.values.hashing import UnhashableValue
 
@@ -76,6 +76,7 @@ def open_call(node: Node, nodes: dict[str, Node]) -> None:
 
     sources = [_source(node, name, hole, nodes, found) for name, hole in fans]
     found.check_complete()
+    node.read_on_import = sorted({path_of(file, session.project) for file in found.read_on_import})
     node.functions = [code for code in found.from_script if code is not target._function]
     if sources:
         node.shape, node.sources = shape_of(sources), sources
@@ -116,6 +117,7 @@ def _source(node: Node, argument: str, hole: Hole, nodes: dict[str, Node], found
         source = Written(over if upstream is None else upstream.listing or [], session, own, nodes)
         found.unhashed += own.unhashed
         found.from_script += own.from_script
+        found.read_on_import |= own.read_on_import
         node.untracked += [sentence for sentence in own.untracked if sentence not in node.untracked]
     elif upstream.branched:
         source = Stream(upstream, session)

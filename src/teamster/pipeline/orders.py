@@ -31,7 +31,15 @@ class Orders:
         upstream = {other.name: other for other in node.upstream}
         holes = {h.index: upstream[h.source.name].supply() for h in target._holes if isinstance(h.source, Target)}
         arguments = Supply([Value(b"", self._session.project.dumps((target._args, target._kwargs)))], holes=holes)
-        return Order(node.name, self._for_slot(arguments), self._present(node.files), self._split, self.by_driver)
+        return Order(
+            target=node.name,
+            arguments=self._for_slot(arguments),
+            files=self._present(node.files),
+            split=self._split,
+            by_driver=self.by_driver,
+            read_on_import=node.read_on_import,
+            began_ns=self._session.began_ns,
+        )
 
     def call(self, position: int) -> Call:
         node = self._node

@@ -61,6 +61,8 @@ def run_pipeline(
     targets = pipeline._select(names)
     with Store.leased(Layout.under(config.directory)) as store, ExitStack() as stack:
         driver = driver_of(stack.enter_context(cluster_for(config)) if cluster is None else cluster)
+        if driver.refusal:
+            raise driver.refusal.with_traceback(None)
         with progress(driver.journal, quiet=quiet):
             run_on(driver, pipeline, targets, store, errors, borrowed=cluster is not None)
 

@@ -26,11 +26,14 @@ def with_distinct_seeds(ids: Sequence[bytes]) -> Sequence[bytes]:
 
     The id changes, and not just the seed, so that no stored result stands for a call with another seed.
     """
-    taken = {branch[:_SEED_SIZE] for branch in ids}
-    if len(taken) == len(ids):
+    taken: set[bytes] = set()
+    shared: set[bytes] = set()
+    for branch in ids:
+        (shared if (start := branch[:_SEED_SIZE]) in taken else taken).add(start)
+    if not shared:
         return ids
     renamed = {}
-    for before, branch in itertools.pairwise(sorted(ids)):
+    for before, branch in itertools.pairwise(sorted(branch for branch in ids if branch[:_SEED_SIZE] in shared)):
         if before[:_SEED_SIZE] == branch[:_SEED_SIZE]:
             tries = (xxh3_64_digest(b"seed" + branch, attempt) for attempt in itertools.count())
             renamed[branch] = next(new for new in tries if new[:_SEED_SIZE] not in taken)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from contextlib import AbstractContextManager, chdir, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -19,7 +20,6 @@ from teamster.store.pickling import Project
 from teamster.store.records import Value
 from teamster.store.shelf import Loader
 from teamster.store.tracking import path_of
-from teamster.values.files import File
 
 if TYPE_CHECKING:
     from teamster.pipeline.definition import Pipeline
@@ -42,6 +42,7 @@ class Session:
 
     def __init__(self, pipeline: Pipeline, config: Config, store: Store, errors: str | None = None) -> None:
         self.pipeline = pipeline
+        self.began_ns = time.time_ns()
         self.config = config
         self.store = store
         self.project = Project.of_script(pipeline._root, pipeline._namespace)
@@ -78,12 +79,12 @@ class Session:
             return value.digest
         if value.names not in self._code_of_names:
             fingerprints = [self.fingerprinter.named(name) for name in value.names]
-            files = [self._digest_of(file) for fingerprint in fingerprints for file in fingerprint.files]
+            files = [self.digest_at(path_of(file, self.project)) for each in fingerprints for file in each.files]
             self._code_of_names[value.names] = combine([fingerprint.digest for fingerprint in fingerprints], files)
         return combine(value.digest, self._code_of_names[value.names])
 
-    def _digest_of(self, file: File) -> bytes:
-        if (found := self.files.current(path := path_of(file, self.project))) is None:
+    def digest_at(self, path: bytes) -> bytes:
+        if (found := self.files.current(path)) is None:
             raise Unhashed(path)
         return found.digest
 

@@ -63,7 +63,7 @@ class Explanation:
             lines += ["It was built with warnings:", *(f"  {warning}" for warning in self.warnings)]
         if self.untracked:
             lines += ["Changes to these would go unnoticed:", *(f"  {sentence}" for sentence in self.untracked)]
-        return "\n".join(lines)
+        return "\n".join(line.replace("\n", "\n    ") for line in lines)
 
     __repr__ = __str__
 

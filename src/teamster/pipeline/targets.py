@@ -220,6 +220,10 @@ def check_call(name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str
             f"`{name}`: a {type(function).__name__} is not a function. "
             "Write pipeline.add(name, function, arguments...), without calling the function"
         )
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise ConfigError(f"`{name}`: {name_of(function)}() yields, and a generator cannot be stored; return a list")
+    if inspect.iscoroutinefunction(function):
+        raise ConfigError(f"`{name}`: {name_of(function)}() is async; call it from a plain function, with asyncio.run")
     refuse_misplaced_resources(function, kwargs, f"pipeline.add({name!r}, ...).using({{}})")
     try:
         signature = inspect.signature(function, follow_wrapped=False)

@@ -204,12 +204,20 @@ class Walk:
         if fault := self._fault(result):
             node.notes[position] = fault
             return None
-        if result.key != key and rerun != "never":
+        if doubted := result.assumes and rerun != "never" and self._broken_assumption(result):
+            if not (accepting := self._accept is not None and self._accept(node, position)):
+                node.notes[position] = f"its job may have read another {shown_as(doubted)}, edited during that run"
+                return None
+            result = replace(result, assumes=())
+        if doubted or (result.key != key and rerun != "never"):
             sources = tuple([(file.path, file.digest) for file in node.element_files(position)])
             result = replace(result, key=key, origin=result.origin or result.key, sources=sources)
             self.session.store.add(node.name, result)
             self.accepted += [(node, position)] * accepting
         return result
+
+    def _broken_assumption(self, result: Result) -> bytes | None:
+        return next((path for path, digest in result.assumes if self.session.digest_at(path) != digest), None)
 
     def _stray_for(self, node: Node, key: bytes) -> Result | None:
         """The result of a branch that is gone, if it had the same inputs and its seed made no difference.

@@ -84,6 +84,11 @@ class Result(Record, frozen=True):
     """Why a run must not reuse it."""
     origin: bytes = b""
     """The key that it was built under, if that was another."""
+    assumes: tuple[tuple[bytes, bytes], ...] = ()
+    """The path and new digest of each file that a module reads on import, if it was edited during the run.
+
+    The job may have seen either content, so the result holds only where the new one, too, leads to its key.
+    """
 
     def values(self) -> tuple[Value, ...]:
         """Those that have bytes."""
