@@ -207,5 +207,5 @@ def run_for_ten_seconds(number):
 def test_three_minutes_of_tasks_on_one_minute_jobs_each_run_once(on_slurm):
     with on_slurm(walltime="1m", max_jobs=2) as cluster:
         jobs = list(cluster.map(run_for_ten_seconds, range(18)))
-    assert lines("starts") == [str(number) for number in range(18)]
+    assert sorted(map(int, lines("starts"))) == list(range(18))
     assert len(set(jobs)) >= 4

@@ -136,7 +136,7 @@ def test_cancel_takes_a_dead_runs_jobs_a_live_ones_only_by_name_and_never_anothe
     with start_driver([sys.executable, "driver.py"]) as live:
         living = wait_until(lambda: len(slurm.queue()) == 4 and lines("started") and set(slurm.queue()))
         with start_driver([sys.executable, "driver.py"]):
-            everything = wait_until(lambda: len(slurm.queue()) == 7 and set(slurm.queue()))
+            everything = wait_until(lambda: len(slurm.queue()) == 7 and lines("started")[1:] and set(slurm.queue()))
 
         answer = json.loads(teamster("cancel", "--json").stdout)
         assert [set(jobs) for jobs in answer["cancelled"].values()] == [everything - living]
