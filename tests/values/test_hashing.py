@@ -123,6 +123,8 @@ def test_a_value_keeps_its_hash_through_pickle():
 
 
 def test_hashes_never_change_since_stores_keep_them():
+    import distributed  # noqa: F401 (it changes how exceptions are pickled)
+
     assert hash_value(python_values()).hex() == "8a59436a6ab9913989ffa97b5de1aac4"
     table = pd.DataFrame({"a": [1, 2], "b": [0.5, None], "c": pd.Series(["x", None], dtype=object)})
     assert hash_value([np.arange(6.0).reshape(2, 3), np.int32(1), table]).hex() == "d7898e39acaa925b2fdcc3723d1ac5d1"

@@ -370,7 +370,8 @@ def _is_attributes(state: Any) -> bool:
 
 
 def _reduce(value: Any) -> Any:
-    if reducer := copyreg.dispatch_table.get(type(value)):
+    # Importing Dask registers reducers for exceptions, which would give a driver other hashes than its slots.
+    if not isinstance(value, BaseException) and (reducer := copyreg.dispatch_table.get(type(value))):
         return reducer(value)
     try:
         return value.__reduce_ex__(4)
