@@ -224,6 +224,17 @@ def flaky(log, failures):
     return tm.context().attempt
 
 
+def test_so_is_a_small_one(cluster, tmp_path):
+    class Model:
+        def __reduce__(self):
+            return mark, (tmp_path / "loads",)
+
+    model, whole = cluster.put(Model()), cluster.using(cores=4)
+    for _ in range(3):
+        whole.submit(str, model).result()
+    assert len(lines(tmp_path / "loads")) == 1
+
+
 def test_exceptions_are_retried_only_as_often_as_asked(cluster):
     assert list(cluster.using(retries=2).map(flaky, ["a", "b", "c"], [2, 0, 1])) == [3, 1, 2]
     assert str(cluster.using(retries=1).submit(flaky, "d", 5).exception()) == "not yet"

@@ -1,17 +1,25 @@
 """Ctrl-C, forks and early endings leave nothing hanging."""
 
+import asyncio
 import operator
 import os
 import signal
 import threading
 from concurrent.futures import CancelledError
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import teamster as tm
-from teamster.tasks import lifetime
+from teamster.backends.local import Local
+from teamster.fleet import leases
+from teamster.journal.folder import RunFolder
+from teamster.model.config import Config
+from teamster.model.shape import Shape
+from teamster.tasks import lifetime, succession
 from teamster.tasks.cluster import driver_of
+from teamster.worker import contact
 
 from support import PATIENCE, wait_until
 from support.tasks import hold, is_running, lines
@@ -129,3 +137,32 @@ def test_abort_ends_children_that_have_left_the_process_group(cluster):
     (pid,) = wait_until(lambda: lines("pid"))
     assert future.abort()
     wait_until(lambda: not is_running(pid))
+
+
+def test_signals_to_end_wait_until_the_cluster_has_closed(monkeypatch):
+    unused, closed = tm.Cluster(), []
+
+    def hang_up(error):
+        for _ in range(2):
+            lifetime._exit(signal.SIGHUP, None)
+        closed.append(error)
+
+    monkeypatch.setattr(driver_of(unused).record, "close", hang_up)
+    with pytest.raises(SystemExit, match="129"), unused:
+        pass
+    assert closed == [None]
+
+
+def test_a_run_that_ends_while_it_takes_over_leaves_the_jobs_to_the_next(tmp_path):
+    folder = RunFolder.create(tmp_path)
+    folder.jobs.mkdir()
+    (folder.path / leases.FREE).touch()
+    contact.save(leases.record_file(folder, "tag"), leases.SubmissionRecord("tag", "local", Shape("local"), 1, ""))
+
+    async def list_jobs():
+        raise asyncio.CancelledError
+
+    fleet = SimpleNamespace(backend=Local({}), list_jobs=list_jobs)
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(succession.take_over(Config(tmp_path, tmp_path), [fleet], []))
+    assert (folder.path / leases.FREE).exists()

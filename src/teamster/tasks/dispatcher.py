@@ -251,7 +251,7 @@ class Dispatcher:
         )
         worker.batches[run.id] = run
         run.dask_key = self.engine.run_batch(worker.address, first.info.group, run.id, encode(batch))
-        self._journal_start(run, task, [work.info for work in works], first.attempt, rank and rank.rank)
+        self._journal_start(run, task, [work.info for work in works], first.attempt, rank.rank if rank else None)
         return run
 
     @staticmethod

@@ -86,6 +86,7 @@ class Driver:
         self._callbacks = ThreadPoolExecutor(1, "teamster-callbacks")
         self._stop: Future[BaseException | None] = Future()
         self._closed = threading.Event()
+        self._ended_by: BaseException | None = None
 
     def _disown(self) -> None:
         """In a forked child, which has no event loop, and whose parent still has the jobs."""
@@ -343,14 +344,16 @@ class Driver:
 
     def close(self, error: BaseException | None = None) -> None:
         """Cancel all tasks and jobs. `error` is what ends the run, for its record."""
-        with self._lock:
-            self._end(None)
-        if self.is_started:
-            self._closed.wait()
-        self._abandon_all(self._stop.result())
-        self._callbacks.shutdown(wait=False)
-        lifetime.unregister(self._at_exit)
-        self.record.close(error or self._stop.result())
+        self._ended_by = self._ended_by or error  # a second Ctrl-C leaves the rest to the program's end
+        with lifetime.terminations_deferred():
+            with self._lock:
+                self._end(None)
+            if self.is_started:
+                self._closed.wait()
+            self._abandon_all(self._stop.result())
+            self._callbacks.shutdown(wait=False)
+            self.record.close(self._ended_by or self._stop.result())
+            lifetime.unregister(self._at_exit)
 
     def _at_exit(self) -> None:
         try:

@@ -11,6 +11,7 @@ from types import FrameType
 _SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 _closers: list[Callable[[], None]] = []
 _owner = os.getpid()
+_deferred: list[int] | None = None
 
 
 def register(close: Callable[[], None]) -> None:
@@ -58,11 +59,30 @@ def interrupts_deferred() -> Iterator[None]:
             usual(signal.SIGINT, noted[0])
 
 
+@contextmanager
+def terminations_deferred() -> Iterator[None]:
+    """SIGTERM and SIGHUP take effect when the block ends. A dropped connection sends several."""
+    global _deferred
+    if threading.current_thread() is not threading.main_thread() or _deferred is not None:
+        yield
+        return
+    noted: list[int] = []
+    _deferred = noted
+    try:
+        yield
+    finally:
+        _deferred = None
+    if noted:
+        raise SystemExit(128 + noted[0])
+
+
 def _exit(number: int, frame: FrameType | None) -> None:
     if os.getpid() != _owner:  # a forked child, such as one of a multiprocessing pool
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
-    raise SystemExit(128 + number)
+    if _deferred is None:
+        raise SystemExit(128 + number)
+    _deferred.append(number)
 
 
 def _close_all() -> None:

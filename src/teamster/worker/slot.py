@@ -26,6 +26,7 @@ from teamster.worker.messages import Batch, Began, Finished, Snapshot, Span, Wro
 from teamster.worker.snapshot_import import SnapshotFinder
 
 _SPANS = msgspec.msgpack.Decoder(list[Span])
+_SMALL_VALUES = 64
 
 
 class Setting(msgspec.Struct):
@@ -59,12 +60,14 @@ class Slot:
         self.initialized: dict[str, Any] | None = None
         """What the initializer assigned to the script's globals, once it has run."""
         self.shared: dict[str, Any] = {}
+        self.small_values: dict[str, Any] = {}
+        """Those from `put` that come with each batch, so that nobody tells when they are no longer needed."""
         self.batch: Batch
         self.span: Span
         self.span_start = 0
 
     def serve(self) -> None:
-        wire.blob_reader = self._load
+        wire.blob_reader = self._value
         decode = msgspec.msgpack.Decoder(Batch).decode
         with acting_as(self._describe, self.setting.name):
             while header := self.channel.read(8):
@@ -206,6 +209,15 @@ class Slot:
         if row.code == wire.IN_BLOB:
             return self._load(bytes(row.data).decode(), False)
         return self._unpickle(memoryview(row.data))
+
+    def _value(self, key: str, shared: bool) -> Any:
+        if not shared or key not in self.batch.inline:
+            return self._load(key, shared)
+        if key not in self.small_values:
+            if len(self.small_values) >= _SMALL_VALUES:
+                del self.small_values[next(iter(self.small_values))]
+            self.small_values[key] = self._load(key, False)
+        return self.small_values[key]
 
     def _load(self, key: str, shared: bool) -> Any:
         if not shared:
