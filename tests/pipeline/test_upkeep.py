@@ -118,5 +118,7 @@ def test_clean_frees_old_run_folders_without_a_lease_save_the_last(tmp_path):
     for name in "1234":
         write(f".teamster/runs/{name}/journal.jsonl", "{}")
     write(".teamster/runs/2/lease.1", "")
-    assert clean(pipeline).run_folders == 2
+    check = write(".teamster/doctor/runs/5/journal.jsonl", "{}")
+    assert clean(pipeline).run_folders == 3
     assert sorted(path.name for path in (tmp_path / ".teamster/runs").iterdir()) == ["2", "4"]
+    assert not check.exists()

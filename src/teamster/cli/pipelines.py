@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from teamster.cli.app import DEFAULT_FILE, EXIT_FAILED, AsJson, BackendName, PipelineFile, app, complete_name
+from teamster.display.text import a_few, harmless
 from teamster.model.errors import ConfigError, PipelineFailed, TeamsterError
 from teamster.model.units import counted, format_memory
 
@@ -62,7 +63,7 @@ def run(
     except PipelineFailed as failed:
         name, error = next(iter(failed.failures.items()))
         if trace := traceback_of(error):
-            print(f"In `{name}`:\n{trace}", file=sys.stderr)
+            print(harmless(f"In `{name}`:\n{trace}"), file=sys.stderr)
         raise
 
 
@@ -73,7 +74,7 @@ def _show_survey(targets: "list[Explanation]", as_json: bool) -> None:
     outdated = [target for target in targets if target.state != "current"]
     for target in outdated:
         target.untracked = target.warnings = []
-        print(target)
+        print(harmless(str(target)))
     if outdated:
         print(f"{len(targets) - len(outdated):,} of {counted(len(targets), 'target')} up to date.")
     else:
@@ -178,11 +179,9 @@ def clean(
 
 
 def _show_cleaning(cleaning: "Cleaning", verb: str) -> None:
-    from teamster.pipeline.progress import some_of
-
     print(f"{verb} {format_memory(cleaning.total_bytes)}:")
     if cleaning.results or cleaning.value_bytes:
-        targets = f" of {some_of(list(cleaning.results))}" if cleaning.results else ""
+        targets = f" of {a_few(list(cleaning.results))}" if cleaning.results else ""
         print(
             f"  {counted(sum(cleaning.results.values()), 'old result')}{targets}: {format_memory(cleaning.value_bytes)}"
         )

@@ -67,6 +67,7 @@ class Orders:
             if not file.digest:
                 raise TeamsterError(
                     f"{shown_as(file.path)} does not exist; relative paths start from {self._session.project.root}. "
-                    "A tm.File among the arguments is an input: for an output, pass a plain path and return the File"
+                    "A tm.File among the arguments is an input: for an output, pass a plain path and return the File; "
+                    "if another target writes it, pass that target"
                 )
         return [self._session.files.freshest(file) for file in files]

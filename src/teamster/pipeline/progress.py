@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
+from teamster.display.text import a_few
 from teamster.journal.events import Notice, TargetFailed, TargetProgress, TargetsPlanned
 from teamster.journal.log import Journal
 from teamster.model.errors import NoPoolFits, PipelineFailed, TaskDied
@@ -18,7 +19,7 @@ from teamster.values.wire import RemoteTraceback
 
 _MOST_NOTICES = 5
 _MOST_FAILURE_EVENTS = 200
-_MOST_LISTED = 10
+MOST_LISTED = 10
 _LONGEST_TRACEBACK = 20_000
 _OWN_FRAME = re.compile(rf'^  File "{re.escape(str(Path(__file__).parents[1]))}/.*\n(?:    .*\n)*', re.MULTILINE)
 
@@ -92,25 +93,20 @@ def traceback_of(error: BaseException) -> str:
 def failure_of(nodes: Iterable[Node], failures: dict[str, BaseException]) -> PipelineFailed:
     first = next(iter(failures))
     lines = [f"{counted(len(failures), 'task')} failed:"]
-    for name in list(failures)[:_MOST_LISTED]:
+    for name in list(failures)[:MOST_LISTED]:
         lines.append(f"  {name}: " + describe_error(failures[name]).replace("\n", "\n    "))
-    if len(failures) > _MOST_LISTED:
-        lines.append(f"  and {len(failures) - _MOST_LISTED:,} more")
+    if len(failures) > MOST_LISTED:
+        lines.append(f"  and {len(failures) - MOST_LISTED:,} more")
     left_out, unbuilt = [], []
     for node in nodes:
         left_out += [node.name_at(position) for position, state in enumerate(node.states) if state == State.LEFT_OUT]
         if not node.errors and not (node.finished and node.usable):
             unbuilt.append(node.name)
     if left_out:
-        lines.append(f"Left out: {some_of(left_out)}")
+        lines.append(f"Left out: {a_few(left_out, MOST_LISTED)}")
     if unbuilt:
-        lines.append(f"Not built: {some_of(unbuilt)}")
+        lines.append(f"Not built: {a_few(unbuilt, MOST_LISTED)}")
     if all(isinstance(error, NoPoolFits) for error in failures.values()):
         return Unplaceable("\n".join(lines), failures)
     lines.append(f"Finished work is stored. To replay a failure under pdb: teamster debug {shlex.quote(first)}")
     return PipelineFailed("\n".join(lines), failures)
-
-
-def some_of(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_LISTED:,} more" if len(names) > _MOST_LISTED else ""
-    return ", ".join(names[:_MOST_LISTED]) + more

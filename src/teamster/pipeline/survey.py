@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import TYPE_CHECKING, Literal
 
+from teamster.display.text import a_few
 from teamster.model.config import Config
 from teamster.model.errors import ConfigError
 from teamster.model.units import counted
 from teamster.pipeline.ingredients import Ingredients
 from teamster.pipeline.node import Node, describe_error
 from teamster.pipeline.opening import ARGUMENT, CODE, own_parts
-from teamster.pipeline.progress import some_of
+from teamster.pipeline.progress import MOST_LISTED
 from teamster.pipeline.session import Session
 from teamster.pipeline.targets import Target
 from teamster.pipeline.walk import Walk
@@ -188,9 +189,8 @@ class _Explainer:
 
     def _waits(self) -> list[str]:
         names = [f"`{up.name}`" for up in self._node.upstream if not (up.finished and up.usable)]
-        return [f"it depends on {some_of(names)}, which {'is' if len(names) == 1 else 'are'} not up to date"] * bool(
-            names
-        )
+        verb = "is" if len(names) == 1 else "are"
+        return [f"it depends on {a_few(names, MOST_LISTED)}, which {verb} not up to date"] if names else []
 
     def _changes_since_last_run(self) -> list[str]:
         """What is sure to make a branch outdated, whatever comes from upstream."""

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from teamster.journal.folder import CONFORMANCE, DOCTOR, RunFolder
 from teamster.model.errors import ConfigError, TeamsterError
 from teamster.model.fields import suggest
 from teamster.pipeline.node import Node
@@ -238,9 +239,9 @@ class _Cleaner:
 
     def _old_runs(self) -> list[Path]:
         """Those whose drivers and jobs are gone, save the last, which `teamster status` shows."""
-        runs = self._store.layout.path.parent / "runs"
-        folders = [runs / name for name in sorted(names_in(runs))[:-1]]
-        return [run for run in folders if (run / "journal.jsonl").exists() and not any(run.glob("lease.*"))]
+        directory = self._store.layout.path.parent
+        checks = [*RunFolder.all_in(directory / DOCTOR), *RunFolder.all_in(directory / CONFORMANCE)]
+        return [run.path for run in RunFolder.all_in(directory)[:-1] + checks if not any(run.path.glob("lease.*"))]
 
 
 def _age_of(path: Path) -> float:
