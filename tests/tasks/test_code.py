@@ -9,6 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from teamster.values.project import source_of, unchanging
+
 from support import python, wait_until, write
 from support.tasks import hold, lines
 
@@ -172,3 +174,13 @@ def test_an_edit_counts_once_ipythons_autoreload_has_patched_it_in(cluster, proj
     assert cluster.submit(patched.rate).result() == 1
     patched.RATE, reloader.modules_mtimes["patched"] = 2, os.stat(patched.__file__).st_mtime
     wait_until(lambda: cluster.submit(patched.rate).result() == 2)
+
+
+def test_a_module_that_was_never_imported_can_be_held_as_it_was_first_read():
+    path = str(write("lazy.py", "old").absolute())
+    with unchanging():
+        with unchanging():
+            assert source_of(path) == b"old"
+        write(path, "new")
+        assert source_of(path) == b"old"
+    assert source_of(path) == b"new"

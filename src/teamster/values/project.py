@@ -9,11 +9,12 @@ from __future__ import annotations
 import os
 import site
 import sys
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Iterator, Sequence
     from types import ModuleType
 
 _NOT_PROJECT = tuple(
@@ -26,6 +27,8 @@ _NOT_PROJECT = tuple(
     )
 )
 _imported_source: dict[str, bytes] = {}
+_first_read: dict[str, bytes] = {}
+_pins: list[None] = []
 
 
 def is_project_file(path: object) -> bool:
@@ -50,7 +53,25 @@ def source_of(path: str) -> bytes:
     """The file as it was last imported or, if it never was, as it is now."""
     if _is_autoreloaded(path) and (source := _read(path)) != _imported_source.get(path):
         remember(path, source)
-    return _imported_source[path] if path in _imported_source else _read(path)
+    if path in _imported_source:
+        return _imported_source[path]
+    if not _pins:
+        return _read(path)
+    return _first_read.get(path) or _first_read.setdefault(path, _read(path))
+
+
+@contextmanager
+def unchanging() -> Iterator[None]:
+    """Meanwhile, a file that was never imported stays as it was first read: what is fingerprinted is what runs."""
+    _pins.append(None)
+    ImportWatcher.changes += 1  # no snapshot from before passes for current
+    try:
+        yield
+    finally:
+        _pins.pop()
+        if not _pins:
+            _first_read.clear()
+            ImportWatcher.changes += 1
 
 
 def _is_autoreloaded(path: str) -> bool:
