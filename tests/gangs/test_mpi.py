@@ -14,11 +14,12 @@ from support.tasks import is_running, lines
 SHOW_DEVICES = """sh -c 'echo "${PMI_RANK:?} $CUDA_VISIBLE_DEVICES ${RANK-}"'"""
 
 
-def check_an_abort_ends_the_program(gang, folder):
-    call = gang[0].submit(tm.mpi, "sh -c 'echo $$ >>{pids}; exec sleep 1000'", pids=folder / "pids")
-    wait_until(lambda: len(lines(folder / "pids")) == len(gang))
+def check_an_abort_ends_the_program(gang, folder, run=tm.mpi, launcher=""):
+    pids = folder / f"{run.__name__}.pids"
+    call = gang[0].submit(run, launcher + " sh -c 'echo $$ >>{pids}; exec sleep 1000'", pids=pids)
+    wait_until(lambda: len(lines(pids)) == len(gang))
     call.abort()
-    wait_until(lambda: not any(map(is_running, lines(folder / "pids"))))
+    wait_until(lambda: not any(map(is_running, lines(pids))))
 
 
 def test_mpi_on_this_machine(allreduce, tmp_path, monkeypatch):
@@ -43,6 +44,8 @@ def test_mpi_ranks_form_one_world_across_slurm_nodes(slurm, allreduce, tmp_path)
         placed = gang.run(tm.mpi, "sh -c 'echo $SLURM_PROCID $SLURMD_NODENAME'")
         assert sorted(placed.splitlines()) == [f"0 {first}", f"1 {first}", f"2 {second}"]
         check_an_abort_ends_the_program(gang, tmp_path)
+        own_launcher = "srun --overlap --ntasks=3 --ntasks-per-node=2 --cpus-per-task=1"
+        check_an_abort_ends_the_program(gang, tmp_path, tm.shell, own_launcher)
 
 
 def test_the_example_gives_the_sums_in_its_readme(allreduce, tmp_path):

@@ -69,13 +69,12 @@ def simulate(story, pools, habits=None, max_jobs=None, seed=0, gathering=GATHERI
 
 
 class _NoPlainDask:
+    is_in_use = False
+
     def loads(self, *_):
         return []
 
     take_notices = loads
-
-    def review(self, *_, **__):
-        return False, False, False
 
     async def retire(self, *_, **__):
         return True

@@ -139,6 +139,15 @@ def test_abort_ends_children_that_have_left_the_process_group(cluster):
     wait_until(lambda: not is_running(pid))
 
 
+def test_an_aborted_tasks_children_may_tidy_up_before_they_are_killed(cluster):
+    stubborn = "trap 'echo >> warned' TERM; echo $$ > pid; while true; do sleep 0.05 || true; done"
+    future = cluster.submit(tm.shell, "exec 2>/dev/null; " + stubborn)
+    (pid,) = wait_until(lambda: lines("pid"))
+    assert future.abort()
+    wait_until(lambda: not is_running(pid))
+    assert Path("warned").exists()
+
+
 def test_signals_to_end_wait_until_the_cluster_has_closed(monkeypatch):
     unused, closed = tm.Cluster(), []
 

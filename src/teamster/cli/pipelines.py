@@ -14,7 +14,6 @@ from teamster.model.errors import ConfigError, PipelineFailed, TeamsterError
 from teamster.model.units import counted, format_memory
 
 if TYPE_CHECKING:
-    from teamster.pipeline.survey import Explanation
     from teamster.pipeline.upkeep import Cleaning
     from teamster.store.layout import Layout
 
@@ -51,9 +50,14 @@ def run(
     pipeline = load_pipeline(file)
     config = pipeline._config({"backend": backend, "keep": keep}, "teamster run")
     if dry_run:
-        from teamster.pipeline.survey import survey
+        from teamster.pipeline.survey import overview, survey
 
-        _show_survey(survey(pipeline, targets or (), config), as_json)
+        explanations = survey(pipeline, targets or (), config)
+        if as_json:
+            print(json.dumps([asdict(explanation) for explanation in explanations], indent=2))
+        else:
+            outdated, ending = overview(explanations)
+            print(harmless("\n".join([*outdated, ending])))
         return
     from teamster.pipeline.progress import traceback_of
     from teamster.pipeline.run import run_pipeline
@@ -65,20 +69,6 @@ def run(
         if trace := traceback_of(error):
             print(harmless(f"In `{name}`:\n{trace}"), file=sys.stderr)
         raise
-
-
-def _show_survey(targets: "list[Explanation]", as_json: bool) -> None:
-    if as_json:
-        print(json.dumps([asdict(target) for target in targets], indent=2))
-        return
-    outdated = [target for target in targets if target.state != "current"]
-    for target in outdated:
-        target.untracked = target.warnings = []
-        print(harmless(str(target)))
-    if outdated:
-        print(f"{len(targets) - len(outdated):,} of {counted(len(targets), 'target')} up to date.")
-    else:
-        print("Everything is up to date.")
 
 
 @app.command()

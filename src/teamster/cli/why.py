@@ -14,7 +14,6 @@ from teamster.journal.state import RunState
 from teamster.journal.summary import TargetSummary, summarize, summarize_pools, summarize_targets
 from teamster.model.errors import ConfigError, TeamsterError
 from teamster.model.fields import suggest
-from teamster.model.units import counted
 
 if TYPE_CHECKING:
     from teamster.pipeline.survey import Explanation
@@ -77,16 +76,12 @@ def _of_pipeline(answer: Answer, runs: Runs) -> None:
     if pipeline is None:
         answer.paragraphs.append(f"{NOTHING} " + (idle if last else f"So far {runs.none_yet}."))
         return
-    from teamster.pipeline.survey import survey
+    from teamster.pipeline.survey import overview, survey
 
     explanations = survey(pipeline)
     answer.explained(explanations)
-    outdated = [explanation for explanation in explanations if explanation.state != "current"]
-    for explanation in outdated:
-        explanation.untracked = explanation.warnings = []
-    current = f"{len(explanations) - len(outdated):,} of {counted(len(explanations), 'target')} up to date."
-    ending = f"{idle} {current if outdated else 'Everything is up to date.'}"
-    answer.paragraphs.append("\n".join([*map(str, outdated), ending]))
+    outdated, ending = overview(explanations)
+    answer.paragraphs.append("\n".join([*outdated, f"{idle} {ending}"]))
 
 
 def _of_name(answer: Answer, runs: Runs, live: list[RunState], name: str) -> None:

@@ -18,7 +18,7 @@ from teamster.engine.engine import Engine
 from teamster.engine.needs import GPU, POOL, Need, on_one_machine, pool_of, requests_for
 from teamster.engine.scheduler import Tally
 from teamster.model.errors import NoPoolFits
-from teamster.model.pool import Pool
+from teamster.model.pool import cost_of, largest_tags
 from teamster.model.resources import DRIVER_POOL, Resources
 from teamster.model.routing import Route
 from teamster.model.shape import Shape
@@ -137,7 +137,7 @@ class PlainDask:
         if engine.options.main_pool:
             return {engine.options.main_pool}
         if all(pool.gpus or pool.max_gpus or pool.tags for pool in pools.values()):
-            return {min(pools, key=lambda name: _cost(pools[name]))}
+            return {min(pools, key=lambda name: (bool(pools[name].gpus), cost_of(pools[name])))}
         return set()
 
     def _route(self, need: Need, route: Router, defaults: Resources) -> Route | None:
@@ -195,9 +195,7 @@ class PlainDask:
             self._scheduler.fail_waiting(need, error)
 
     def _on_one_machine(self, resources: dict[str, float]) -> dict[str, float]:
-        tags: dict[str, float] = {}
-        for pool in self._engine.pools.values():
-            tags |= {tag: max(amount, tags.get(tag, 0)) for tag, amount in pool.tags.items()}
+        tags = largest_tags(self._engine.pools.values())
         own_machine = [] if self._engine.backend.name == "local" else [POOL + DRIVER_POOL]
         return on_one_machine(resources, tags, [GPU, *own_machine])
 
@@ -347,11 +345,6 @@ class PlainDask:
             if all(worker.processing for worker in old & here) and len(scheduler.running - old) >= awaited:
                 return
             await asyncio.sleep(0.05)
-
-
-def _cost(pool: Pool) -> tuple[float, ...]:
-    memory, cores = pool.memory or pool.max_memory, pool.cores or pool.max_cores
-    return bool(pool.gpus), memory or math.inf, cores or math.inf
 
 
 def _room_in(worker: WorkerState) -> float:

@@ -23,7 +23,7 @@ from teamster.fingerprint.sources import Sources
 from teamster.fingerprint.syntax import Reading, Use, read
 from teamster.model.resources import task
 from teamster.values.hashing import hash_value
-from teamster.values.names import bytecode, code_name, is_script, is_standard, names_in
+from teamster.values.names import bytecode, code_name, codes_in, is_script, is_standard, names_in
 from teamster.values.project import file_of
 
 Namespace = dict[str, Any]
@@ -192,5 +192,5 @@ def _found_as(module: str, qualified_name: str) -> object:
 def _imports_in(code: CodeType) -> set[Use]:
     import dis
 
-    uses = {Use((), step.argval) for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME" and step.argval}
-    return uses.union(*(_imports_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+    steps = (step for each in codes_in(code) for step in dis.get_instructions(each))
+    return {Use((), step.argval) for step in steps if step.opname == "IMPORT_NAME" and step.argval}

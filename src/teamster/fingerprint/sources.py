@@ -6,13 +6,12 @@ import __future__
 import ast
 import linecache
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType
 
 from teamster.fingerprint.lookup import parse
 from teamster.fingerprint.scopes import Function
-from teamster.values.names import bytecode
+from teamster.values.names import bytecode, codes_in
 from teamster.values.project import source_of
 
 Syntax = Function | ast.Lambda
@@ -30,7 +29,7 @@ class _Source:
         self._compiled: set[CodeType] | None = None
         if flags is not None:
             with warnings.catch_warnings(action="ignore"):
-                self._compiled = set(_codes(compile(text, file, "exec", flags, dont_inherit=True)))
+                self._compiled = set(codes_in(compile(text, file, "exec", flags, dont_inherit=True)))
 
     def find(self, code: CodeType) -> Syntax | None:
         if self._compiled is not None and code not in self._compiled:
@@ -60,13 +59,6 @@ def _compiles_to(node: Syntax, code: CodeType) -> bool:
         return False
     made = compile(ast.Expression(node), code.co_filename, "eval").co_consts
     return any(isinstance(each, CodeType) and repr(bytecode(each)) == repr(bytecode(code)) for each in made)
-
-
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes(constant)
 
 
 class Sources:

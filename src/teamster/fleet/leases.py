@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
-import psutil
 
 from teamster.journal.folder import RunFolder
+from teamster.journal.processes import birth_of, still_runs
 from teamster.model.shape import Shape
 from teamster.worker import contact as files
 
@@ -42,7 +42,7 @@ def submissions_of(folder: RunFolder) -> list[SubmissionRecord]:
 class Lease:
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
-        self._path = folder.path / f"lease.{os.getpid()}.{_birth(os.getpid())}.{os.uname().nodename}"
+        self._path = folder.path / f"lease.{os.getpid()}.{birth_of(os.getpid()) or 0}.{os.uname().nodename}"
 
     def take_new(self) -> None:
         self._path.touch()
@@ -80,21 +80,11 @@ def is_live(lease: Path) -> bool:
         return False
     _, pid, birth, host = lease.name.split(".", 3)
     if host == os.uname().nodename:
-        return _birth(int(pid)) == birth
+        return still_runs(int(pid), int(birth))
     try:
         return time.time() - lease.stat().st_mtime < SILENCE
     except OSError:  # it has just changed hands
         return True
-
-
-def _birth(pid: int) -> str | None:
-    """Tells a process from a later one with its pid."""
-    try:
-        process = psutil.Process(pid)
-        dead = process.status() == psutil.STATUS_ZOMBIE
-        return None if dead else str(round(100 * (process.create_time() - psutil.boot_time())))
-    except psutil.Error:
-        return None
 
 
 def driver_of(folder: RunFolder) -> RunFolder:

@@ -1,7 +1,8 @@
 """A pool: the recipe for one kind of job."""
 
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from teamster.model import fields
@@ -95,6 +96,19 @@ class Pool:
 
     def __repr__(self) -> str:
         return f"Pool({', '.join(f'{key}={value!r}' for key, value in vars(self).items())})"
+
+
+def cost_of(pool: Pool) -> tuple[float, float]:
+    """Least memory first, then fewest cores. A fitted pool ranks by its bounds, unset ones last."""
+    return pool.memory or pool.max_memory or math.inf, pool.cores or pool.max_cores or math.inf
+
+
+def largest_tags(pools: Iterable[Pool]) -> dict[str, float]:
+    """What one job offers that stands for all of these pools."""
+    tags: dict[str, float] = {}
+    for pool in pools:
+        tags |= {tag: max(amount, tags.get(tag, 0)) for tag, amount in pool.tags.items()}
+    return tags
 
 
 def read_pool(name: object, settings: object, where: str) -> Pool:

@@ -8,7 +8,7 @@ from typing import Literal
 from teamster.model.errors import NoPoolFits
 from teamster.model.fields import Gpus, suggest
 from teamster.model.fitting import Lacks, fit, queue_of
-from teamster.model.pool import Pool
+from teamster.model.pool import Pool, cost_of, largest_tags
 from teamster.model.resources import Resources
 from teamster.model.shape import Shape
 from teamster.model.site import Site
@@ -39,7 +39,7 @@ class Router:
             if name not in self.pools:
                 raise NoPoolFits(f"{what} names the pool {name!r}, which is not declared; {suggest(name, self.pools)}")
         shapes, lacks = [], {}
-        for name in task.pool or sorted(self.pools, key=self._cost):
+        for name in task.pool or sorted(self.pools, key=lambda name: cost_of(self.pools[name])):
             pool = self.pools[name]
             try:
                 shape = fit(name, pool, task, self.site, self._overhead, self._spans_nodes)
@@ -89,10 +89,6 @@ class Router:
             else:
                 yield from filter(None, (pool.walltime, queue.max_walltime))
 
-    def _cost(self, name: str) -> tuple[float, float]:
-        pool = self.pools[name]
-        return pool.memory or pool.max_memory or math.inf, pool.cores or pool.max_cores or math.inf
-
 
 def _is_kept_from(pool: Pool, task: Resources) -> bool:
     return bool(pool.gpus or pool.max_gpus or pool.tags) and not (task.gpus or task.tags)
@@ -104,9 +100,7 @@ class MachineRouter(Router):
     def __init__(self, name: str, declared: Mapping[str, Pool], site: Site, cuts_down: bool = True) -> None:
         super().__init__({name: Pool(max_jobs=1)}, site, overhead=0)
         self._cuts_down = cuts_down
-        tags: dict[str, float] = {}
-        for pool in declared.values():
-            tags |= {tag: max(amount, tags.get(tag, 0)) for tag, amount in pool.tags.items()}
+        tags = largest_tags(declared.values())
         node = site.queue(None).nodes[0]
         sizes = (node.cores or 1, node.memory, Gpus(node.gpus or 0))
         self.shape = Shape(name, *sizes, tags=tuple(sorted(tags.items())), nodes=node.number or 1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import TYPE_CHECKING, Literal
 
@@ -76,6 +76,13 @@ def survey(pipeline: Pipeline, names: Iterable[str | Target] = (), config: Confi
     """The named targets, or all, with what they depend on, each after its dependencies."""
     walk = look_over(pipeline, names, config)
     return [_Explainer(node).target() for node in walk.nodes.values()]
+
+
+def overview(explanations: list[Explanation]) -> tuple[list[str], str]:
+    """The reasons of each target that is not up to date, and a sentence about them all."""
+    outdated = [str(replace(each, untracked=[], warnings=[])) for each in explanations if each.state != "current"]
+    current = f"{len(explanations) - len(outdated):,} of {counted(len(explanations), 'target')} up to date."
+    return outdated, current if outdated else "Everything is up to date."
 
 
 def explain(pipeline: Pipeline, name: str) -> Explanation:

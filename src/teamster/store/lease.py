@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import NamedTuple, Self
 from urllib.parse import quote, unquote
 
-import psutil
 from xxhash import xxh32_hexdigest
 
+from teamster.journal.processes import birth_of, still_runs
 from teamster.model.units import format_time
 from teamster.store.layout import Layout, names_in
 from teamster.store.records import StoreError
@@ -28,33 +28,24 @@ _TRIES = 4
 
 class _Holder(NamedTuple):
     pid: int
-    started: int
-    """Seconds from the machine's boot to the process's start. It tells a process from a later one with its pid."""
+    birth: int
     store: str
     """A hash of the store's path, since copying a project copies its lease."""
     host: str
-
-
-def _started(pid: int) -> int | None:
-    try:
-        process = psutil.Process(pid)
-        return None if process.status() == psutil.STATUS_ZOMBIE else round(process.create_time() - psutil.boot_time())
-    except psutil.Error:
-        return None
 
 
 class Lease:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         where = xxh32_hexdigest(os.fsencode(layout.path.resolve()))
-        self._me = _Holder(os.getpid(), _started(os.getpid()) or 0, where, socket.gethostname())
+        self._me = _Holder(os.getpid(), birth_of(os.getpid()) or 0, where, socket.gethostname())
         self._file = layout.path
         self._released = threading.Event()
 
     def __enter__(self) -> Self:
         for _ in range(_TRIES):
-            pid, started, where, host = self._me
-            self._file = self._layout.path / f"lease.{os.urandom(4).hex()}.{pid}.{started}.{where}.{quote(host, '')}"
+            pid, birth, where, host = self._me
+            self._file = self._layout.path / f"lease.{os.urandom(4).hex()}.{pid}.{birth}.{where}.{quote(host, '')}"
             with self._layout.writing():
                 self._file.touch(exist_ok=False)
                 refusal = self._look_for_others()
@@ -89,8 +80,8 @@ class Lease:
         return None
 
     def _refusal(self, file: Path, now: float) -> str | None:
-        _, _, pid, started, where, host = file.name.split(".", 5)
-        holder = _Holder(int(pid), int(started), where, unquote(host))
+        _, _, pid, birth, where, host = file.name.split(".", 5)
+        holder = _Holder(int(pid), int(birth), where, unquote(host))
         message = (
             f"another run holds the store in {self._layout.path}: pid {holder.pid} on host {holder.host}. "
             "Wait for it to end, or stop it"
@@ -100,8 +91,7 @@ class Lease:
         with file.open("rb") as opened:  # opening makes NFS ask the server
             status = os.fstat(opened.fileno())
         if holder.host == self._me.host and status.st_uid == os.geteuid():
-            since_boot = _started(holder.pid)
-            return message if since_boot is not None and abs(since_boot - holder.started) <= 1 else None
+            return message if still_runs(holder.pid, holder.birth) else None
         left = EXPIRY_SECONDS - (now - status.st_mtime)
         return f"{message}. If it is dead, its lease runs out in {format_time(left)}" if left > 0 else None
 

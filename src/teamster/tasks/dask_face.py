@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from weakref import WeakSet
 
 from teamster.model.errors import ConfigError
-from teamster.model.units import counted, format_time, parse_time
+from teamster.model.units import counted, format_time, parse_patience
 from teamster.tasks.driver import Driver
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class DaskFace:
 
     def wait_for_workers(self, n_workers: int, timeout: str | timedelta | float | None = None) -> Any:
         """Block until so many Dask workers are connected. Jobs are started for them, unless `scale` sets the number."""
-        patience = timeout if timeout is None or isinstance(timeout, int | float) else parse_time(timeout)
+        patience = parse_patience(timeout)
         return self._blocking(lambda: self._driver.call(lambda: _wait_for_workers(self._driver, n_workers, patience)))
 
     def close(self) -> Any:

@@ -5,7 +5,7 @@ import functools
 import io
 import os
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import chain
@@ -19,7 +19,7 @@ from teamster.model.resources import name_of
 from teamster.tasks.blobs import Blob, Blobs
 from teamster.tasks.snapshots import Snapshots, Taken, with_parents
 from teamster.values import wire
-from teamster.values.names import SCRIPT, is_script
+from teamster.values.names import SCRIPT, codes_in, is_script, names_in
 from teamster.worker.messages import encode
 from teamster.worker.shell import mpi
 
@@ -185,7 +185,7 @@ def _is_steady(value: Any, looks: list[Callable[[], object]], seen: set[object])
     if kind is not FunctionType or value.__kwdefaults__ or vars(value).keys() - {"__teamster_request__"}:
         return False
     seen.add(value)
-    names = {name for code in _nested(value.__code__) for name in code.co_names}
+    names = names_in(value.__code__)
     own: list[Callable[[], object]] = [functools.partial(value.__globals__.get, name) for name in names]
     own += [functools.partial(getattr, value, "__defaults__")]
     own += [functools.partial(getattr, cell, "cell_contents") for cell in value.__closure__ or ()]
@@ -196,17 +196,10 @@ def _is_steady(value: Any, looks: list[Callable[[], object]], seen: set[object])
         return False
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)
-
-
 @functools.lru_cache(maxsize=1024)
 def _imports_in(outermost: CodeType) -> list[str]:
     names, module = [], ""
-    for instruction in chain.from_iterable(map(dis.get_instructions, _nested(outermost))):
+    for instruction in chain.from_iterable(map(dis.get_instructions, codes_in(outermost))):
         if instruction.opname == "IMPORT_NAME":
             names.append(module := instruction.argval)
         elif instruction.opname == "IMPORT_FROM" and module:

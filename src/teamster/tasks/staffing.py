@@ -145,7 +145,7 @@ class Staffing:
 
     def _review_plain(self, crew: Crew, now: float) -> tuple[bool, bool]:
         """Whether a job is busy with plain Dask tasks, and whether it is spent for them."""
-        if self.plain is None or not getattr(self.plain, "is_in_use", False):
+        if self.plain is None or not self.plain.is_in_use:
             return False, False
         job, ledger = crew.job, crew.fleet.ledger
         leaving = job.state != "running" or crew.leaving or job.shape.dedicated

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
 from types import CodeType
 
 from teamster.values.project import file_of
@@ -51,7 +52,14 @@ def bytecode(code: CodeType) -> tuple[object, ...]:
     return (code.co_code, code.co_exceptiontable, code.co_consts, arguments, names)
 
 
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    """A code object, and all that are nested in it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from codes_in(constant)
+
+
 def names_in(code: CodeType) -> list[str]:
     """Every global and attribute name that a code object or one inside it uses."""
-    inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in names_in(constant))
-    return sorted({*code.co_names, *inner})
+    return sorted({name for each in codes_in(code) for name in each.co_names})

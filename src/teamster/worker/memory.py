@@ -36,11 +36,15 @@ class Family:
         with suppress(psutil.Error, IndexError):
             self._members[1:] = self._members[0].children(recursive=True)
 
-    def kill_children(self) -> None:
-        """Those that `find_children` found."""
+    def signal_children(self, number: int) -> bool:
+        """Those that `find_children` found. False if none of them lives."""
+        any_lives = False
         for child in self._members[1:]:
             with suppress(psutil.Error):
-                child.kill()
+                if child.status() != psutil.STATUS_ZOMBIE:
+                    child.send_signal(number)
+                    any_lives = True
+        return any_lives
 
     def memory(self, exact: bool = False) -> int:
         """Bytes that the kernel cannot reclaim. The quick figure counts twice what forked children share."""

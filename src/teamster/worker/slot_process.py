@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -21,6 +22,8 @@ from teamster.worker.slot import Setting
 
 _DECODER: msgspec.msgpack.Decoder[FromSlot] = msgspec.msgpack.Decoder(FromSlot)
 _TAIL_BYTES = 2000
+CHILDREN_GRACE = 3.0
+"""Between SIGTERM and SIGKILL for what a killed task had started. `srun` needs it to end its program on other nodes."""
 
 
 class SlotKind(NamedTuple):
@@ -36,6 +39,7 @@ class SlotProcess:
     def __init__(self, number: int, kind: SlotKind, log: Path) -> None:
         self.number, self.kind, self.log = number, kind, log
         self.has_served = False
+        self._bereaved: Family | None = None
         self.process: asyncio.subprocess.Process
 
     async def start(self, environment: Mapping[str, str], **setting: Any) -> None:
@@ -62,6 +66,11 @@ class SlotProcess:
 
     async def _bury(self) -> int:
         status = await self.process.wait()
+        if family := self._bereaved:
+            deadline = time.monotonic() + CHILDREN_GRACE
+            while family.signal_children(0) and time.monotonic() < deadline:
+                await asyncio.sleep(0.01)
+            family.signal_children(signal.SIGKILL)
         self._signal_group(signal.SIGKILL)  # what a task started ends with it
         with suppress(OSError):  # a child that left the group may still hold the other end
             self._socket.shutdown(socket.SHUT_RD)
@@ -86,13 +95,17 @@ class SlotProcess:
         return None if frame is None else _DECODER.decode(frame)
 
     def signal(self, number: int) -> None:
-        if not self.alive:
+        if not self.alive or self._bereaved:
             return
-        family = Family(self.process.pid)
-        if number == signal.SIGKILL:  # programs such as `timeout` and `mpirun` leave the process group
-            family.find_children()
-        self._signal_group(number)
-        family.kill_children()
+        if number != signal.SIGKILL:
+            self._signal_group(number)
+            return
+        # Programs such as `timeout` and `mpirun` leave the process group, and can be found only while the slot lives.
+        self._bereaved = Family(self.process.pid)
+        self._bereaved.find_children()
+        with suppress(ProcessLookupError):
+            os.kill(self.process.pid, signal.SIGKILL)
+        self._bereaved.signal_children(signal.SIGTERM)
 
     def _signal_group(self, number: int) -> None:
         with suppress(ProcessLookupError, PermissionError):
