@@ -1,5 +1,6 @@
 """Real MPI programs, through each launcher."""
 
+import os
 import shutil
 
 import pytest
@@ -46,6 +47,14 @@ def test_mpi_ranks_form_one_world_across_slurm_nodes(slurm, allreduce, tmp_path)
         check_an_abort_ends_the_program(gang, tmp_path)
         own_launcher = "srun --overlap --ntasks=3 --ntasks-per-node=2 --cpus-per-task=1"
         check_an_abort_ends_the_program(gang, tmp_path, tm.shell, own_launcher)
+
+
+@pytest.mark.slurm
+def test_mpi_ranks_land_on_their_own_nodes_when_the_last_has_fewer(slurm, capfd):
+    with tm.Cluster("slurm", pools={"narrow": tm.Pool(max_cores=3)}) as cluster, cluster.gang(7) as gang:
+        held = gang.run(lambda: f"{tm.context().rank} {os.environ['SLURMD_NODENAME']}")
+        assert sorted(gang.run(tm.mpi, "sh -c 'echo $SLURM_PROCID $SLURMD_NODENAME'").splitlines()) == held
+    assert "srun:" not in capfd.readouterr().out
 
 
 def test_the_example_gives_the_sums_in_its_readme(allreduce, tmp_path):

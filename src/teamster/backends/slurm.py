@@ -100,9 +100,10 @@ class Slurm(BatchBackend):
     }
     spans_nodes = True
     node_variable = "SLURMD_NODENAME"
+    # srun ignores --ntasks-per-node where the last node has fewer ranks, and spreads them evenly.
     default_mpi_launcher = (
-        "srun --overlap --nodes={nodes} --ntasks={ranks} --ntasks-per-node={ranks_per_node} "
-        "--cpus-per-task={cores_per_rank} --distribution=block --kill-on-bad-exit=1 --export=ALL"
+        "srun --overlap --nodes={nodes} --ntasks={ranks} --distribution=plane={ranks_per_node} "
+        "--cpus-per-task={cores_per_rank} --kill-on-bad-exit=1 --export=ALL"
     )
     command_names = ("sbatch", "squeue", "scancel", "sacct", "sinfo", "scontrol", "sacctmgr")
     prefix = "#SBATCH"

@@ -9,8 +9,8 @@ from typing import Any
 
 from teamster.worker.context import Context
 
-# RANK and LOCAL_RANK describe rank 0 alone, and the launcher would give them to every process.
-_GUARD = "unset RANK LOCAL_RANK; (read -r -u {lifeline} || kill -TERM 0) >/dev/null 2>&1 & "
+# These describe rank 0 and its worker alone, and the launcher would apply them to every process.
+_GUARD = "unset RANK LOCAL_RANK SLURM_NTASKS_PER_NODE; (read -r -u {lifeline} || kill -TERM 0) >/dev/null 2>&1 & "
 # Its first argument has every rank's devices. An inner launcher's variables outrank those that it inherits from srun.
 _PICK_DEVICES = (
     'IFS=";" read -ra devices <<<"$1"; shift; '
