@@ -1,11 +1,14 @@
-"""Which waiting calls a job is offered first."""
+"""Which waiting calls a job is offered first, and how many."""
 
 from types import SimpleNamespace
+
+import pytest
 
 from teamster.model.resources import Resources
 from teamster.model.routing import Route
 from teamster.model.shape import Shape
-from teamster.tasks.ready import ReadyQueue
+from teamster.tasks import placement
+from teamster.tasks.ready import Line, ReadyQueue, Timing
 from teamster.tasks.work import Work
 from teamster.worker.messages import CallInfo
 
@@ -18,3 +21,11 @@ def test_among_equals_a_fitted_job_takes_the_tasks_that_it_was_fitted_to():
         ready.push(ready.line_for(work, Route(task, (shape,))), work)
     assert [line.group for line in ready.in_order_for(large)] == ["urgent", "large", "small"]
     assert [line.group for line in ready.in_order_for(small)] == ["urgent", "small"]
+
+
+@pytest.mark.parametrize(("waiting", "calls"), [(10_000, 64), (128, 32), (16, 6), (4, 2)])
+def test_batches_grow_with_the_backlog_but_a_stall_is_noticed_as_soon(waiting, calls):
+    line = Line("f", "f", Route(Resources(), ()), None, Timing(recent=1 / 64), 0, waiting=waiting)
+    assert placement.batch_size(line, lanes=2) == calls
+    patience = placement.patience(line, lanes=2)
+    assert patience.in_all > calls / 64 and patience.stalled == pytest.approx(0.15)

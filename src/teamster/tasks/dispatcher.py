@@ -21,7 +21,7 @@ from teamster.tasks.orphans import Orphans
 from teamster.tasks.ready import Line, ReadyQueue
 from teamster.tasks.routes import Routes
 from teamster.tasks.work import Sink, Work
-from teamster.worker.messages import Abort, Batch, CallInfo, Death, Orphan, Rank, Report, Share, Span, encode
+from teamster.worker.messages import Abort, Batch, CallInfo, Death, Orphan, Patience, Rank, Report, Share, Span, encode
 
 if TYPE_CHECKING:
     from teamster.engine.engine import Engine
@@ -199,12 +199,13 @@ class Dispatcher:
     def _start_next(self, worker: Worker, line: Line) -> None:
         crew, task = worker.crew, line.route.task
         lanes = sum(self._cores[shape.pool] for shape in line.route.shapes) // task.cores
+        patience = placement.patience(line, lanes)
         works = self.ready.take(line, min(placement.batch_size(line, lanes), crew.tasks_left or sys.maxsize))
         self._release_holders()
         if works:
             share = worker.share_for(task)
             worker.take(share)
-            run = self.launch(worker, works, task, share, placement.PATIENCE * placement.time_slice(lanes))
+            run = self.launch(worker, works, task, share, patience)
             run.line, line.running[run.number] = line, run.started
             if crew.tasks_left is not None:
                 crew.tasks_left -= run.calls
@@ -216,7 +217,7 @@ class Dispatcher:
         works: list[Work],
         task: Resources,
         share: Share,
-        patience: float,
+        patience: Patience,
         rank: Rank | None = None,
     ) -> Running:
         first, now = works[0], time.monotonic()

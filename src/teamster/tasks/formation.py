@@ -11,13 +11,12 @@ from urllib.parse import urlsplit
 
 from teamster.model.errors import TaskDied
 from teamster.model.resources import Resources
-from teamster.tasks import placement
 from teamster.tasks.crews import Running, Worker
 from teamster.tasks.deaths import Coroner
 from teamster.tasks.dispatcher import Dispatcher
 from teamster.tasks.remedies import Autopsy
 from teamster.tasks.work import Sink, Work
-from teamster.worker.messages import Abort, Death, Disband, Muster, Present, Rank, Report, Share
+from teamster.worker.messages import Abort, Death, Disband, Muster, Patience, Present, Rank, Report, Share
 
 GRACE = 0.5
 """How long the others run on after a rank raises. It may have raised for want of one whose death is not yet known."""
@@ -26,6 +25,7 @@ NOTICE = 5.0
 SILENCE = 30.0
 """A worker that has not stopped its ranks after so long counts as lost: its node may have died without a word."""
 
+_PATIENCE = Patience(0.1, 0.1)  # its first report tells where its output is
 _ids = itertools.count(1)
 
 
@@ -139,7 +139,7 @@ class Formation:
                 place.launcher = self.crew.fleet.backend.mpi_launcher(size, local_size, self.task.cores)
                 place.devices = [ids for member, _, _ in self._places for ids in self._present[member].devices]
             own = replace(work, sink=(sink := _RankSink(self, call, rank)))
-            run = self._dispatcher.launch(worker, [own], self.task, worker.share_for(self.task), placement.SLICE, place)
+            run = self._dispatcher.launch(worker, [own], self.task, worker.share_for(self.task), _PATIENCE, place)
             run.formation, run.rank, sink.run = self, rank, run
             call.runs.append(run)
             run.on_new_job = call.runs[0].on_new_job

@@ -7,15 +7,19 @@ from typing import NamedTuple
 
 from teamster.tasks.crews import Worker
 from teamster.tasks.ready import Line
-from teamster.worker.messages import Share
+from teamster.worker.messages import Patience, Share
 
 SLICE = 0.1
-"""A batch is sized to take about so long, which makes Dask's cost for it a few per cent."""
+"""A batch is sized to take about so long."""
+LONG_SLICE = 1.0
+"""While much waits, up to so long, since a slot idles for some 10 ms between two batches."""
+SLICES_AHEAD = 2
+"""A longer slice is no more than one in so many of what waits for each slot."""
 SLICE_PER_LANE = 0.005
 """With very many slots, batches grow so that the driver sees no more than 200 a second."""
 SMALLEST_SLICE = 0.01
-PATIENCE = 2.5
-"""A batch that takes so many slices hands back its unstarted calls."""
+OVERRUN = 1.5
+"""In short slices: how long a batch may outlast its own, and the least time in which a call must finish."""
 LARGEST_BATCH = 100_000
 LOOKAHEAD = 100
 """How many lines a worker considers before it waits for more room."""
@@ -99,8 +103,19 @@ def _in_node_order(worker: Worker) -> tuple[int, str]:
     return len(worker.node), worker.node  # c9 before c10
 
 
-def time_slice(lanes: int) -> float:
+def _short_slice(lanes: int) -> float:
     return max(SLICE, SLICE_PER_LANE * lanes)
+
+
+def _time_slice(line: Line, lanes: int) -> float:
+    backlog = line.waiting * (line.timing.recent or 0.0) / max(lanes, 1)
+    return max(_short_slice(lanes), min(backlog / SLICES_AHEAD, LONG_SLICE))
+
+
+def patience(line: Line, lanes: int) -> Patience:
+    """For the line's next batch."""
+    overrun = OVERRUN * _short_slice(lanes)
+    return Patience(_time_slice(line, lanes) + overrun, max(overrun, 3 * (line.timing.recent or 0.0)))
 
 
 def batch_size(line: Line, lanes: int) -> int:
@@ -109,4 +124,4 @@ def batch_size(line: Line, lanes: int) -> int:
     if timing.recent is None or task.timeout or task.needs_new_process or task.dedicated or task.duration:
         return 1
     fair = max(math.ceil(line.waiting / max(lanes, 1)), SMALLEST_SLICE / timing.recent)
-    return max(int(min(time_slice(lanes) / timing.recent, fair, timing.batch_limit or LARGEST_BATCH)), 1)
+    return max(int(min(_time_slice(line, lanes) / timing.recent, fair, timing.batch_limit or LARGEST_BATCH)), 1)

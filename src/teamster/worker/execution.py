@@ -37,6 +37,7 @@ class Execution:
         self._skipped = 0
         """Positions in reports and orders count from here."""
         self._over = False
+        self._timers: list[asyncio.TimerHandle] = []
         self._errands: set[asyncio.Task[None]] = set()
 
     async def run(
@@ -55,14 +56,14 @@ class Execution:
         slot.board.reset(slot.log_end())
         started = time.monotonic()
         slot.send(encode(self.batch))
-        timers = [loop.call_later(self.batch.patience, self._check_in_soon)]
+        self._watch(slot, loop.time() + self.batch.patience.in_all, finished=None)
         while not isinstance(message := await slot.receive(), Finished | None):
             if isinstance(message, Wrote):
                 self._outputs.append((message.position, message.start, message.end))
             elif isinstance(message, Began) and self.batch.timeout:
                 overdue = Death("timeout", f"it was still running after {format_time(self.batch.timeout)}")
-                timers.append(loop.call_later(self.batch.timeout, self.kill, overdue))
-        for timer in timers:
+                self._timers.append(loop.call_later(self.batch.timeout, self.kill, overdue))
+        for timer in self._timers:
             timer.cancel()
         large = await slot.receive_frame() if message and message.large else None
         if message and message.large and large is None:
@@ -102,7 +103,13 @@ class Execution:
         self._over = True
         self._report(Report(self.batch.id, 0, b"", kept=int(bool(death)), final=True, death=death), None)
 
-    def _check_in_soon(self) -> None:
+    def _watch(self, slot: SlotProcess, deadline: float, finished: int | None) -> None:
+        """Check in at the deadline, or sooner if no more calls have finished than at the last look."""
+        loop, done = asyncio.get_running_loop(), slot.board.progress()[0]
+        if done != finished and (left := deadline - loop.time()) > 0:
+            pause = min(left, self.batch.patience.stalled)
+            self._timers.append(loop.call_later(pause, self._watch, slot, deadline, done))
+            return
         errand = asyncio.create_task(self.check_in())
         self._errands.add(errand)
         errand.add_done_callback(self._errands.discard)

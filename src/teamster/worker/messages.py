@@ -58,6 +58,14 @@ class Share(Struct, array_like=True):
     tags: tuple[tuple[str, float], ...] = ()
 
 
+class Patience(Struct, array_like=True):
+    """When a batch reports what it has, and hands back the calls that have not started. Both are seconds."""
+
+    in_all: float
+    stalled: float
+    """With no call finishing."""
+
+
 class Rank(Struct):
     """A batch's place in a gang. Its slot is kept for that rank alone."""
 
@@ -91,8 +99,7 @@ class Batch(Struct, tag=True):
     """Snapshots of one epoch only add modules to each other, so a slot can go from one to the next."""
     share: Share
     pool: str
-    patience: float
-    """After so many seconds the calls that have not started are handed back."""
+    patience: Patience
     timeout: float | None = None
     fresh: bool = False
     echo: bool = False
