@@ -1,5 +1,8 @@
 """Measuring memory, and choosing whom to stop when a job runs short."""
 
+import os
+import time
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +13,8 @@ import psutil
 from teamster.model.units import MIB
 
 Holder = TypeVar("Holder")
+# Strangers are read again after so many seconds, since a process id can pass to one of our own.
+STRANGER_SPAN = 30.0
 
 
 def is_near(used: int, limit: int) -> bool:
@@ -32,9 +37,13 @@ class Family:
             self._members = [psutil.Process(pid)]
 
     def find_children(self) -> None:
-        """This reads every process of the machine, so it is called less often than `memory`."""
+        """This reads every process of the machine. To look often, use a `Census`."""
         with suppress(psutil.Error, IndexError):
-            self._members[1:] = self._members[0].children(recursive=True)
+            self.set_children(self._members[0].children(recursive=True))
+
+    def set_children(self, children: list[psutil.Process]) -> None:
+        if self._members:
+            self._members[1:] = children
 
     def signal_children(self, number: int) -> bool:
         """Those that `find_children` found. False if none of them lives."""
@@ -70,6 +79,35 @@ class Family:
         """If the kernel must kill, it should take a slot rather than the supervisor, and this one if `first`."""
         with suppress(OSError):
             Path(f"/proc/{self.pid}/oom_score_adj").write_bytes(b"1000" if first else b"500")
+
+
+class Census:
+    """Finds the children of this process's families, without reading a large node's other processes each time."""
+
+    def __init__(self) -> None:
+        self._strangers: set[int] = set()
+        self._forget_at = 0.0
+
+    def take(self, families: Iterable[Family]) -> None:
+        if time.monotonic() >= self._forget_at:
+            self._strangers, self._forget_at = set(), time.monotonic() + STRANGER_SPAN
+        present = set(psutil.pids())
+        children = defaultdict(list)
+        for pid in present - self._strangers - {os.getpid()}:
+            with suppress(psutil.Error):
+                process = psutil.Process(pid)
+                children[process.ppid()].append(process)
+
+        def descendants(pid: int) -> list[psutil.Process]:
+            found = list(children[pid])
+            for process in found:
+                found += children[process.pid]
+            return found
+
+        self._strangers = present - {process.pid for process in descendants(os.getpid())}
+        for family in families:
+            if family.pid not in self._strangers:
+                family.set_children(descendants(family.pid))
 
 
 class ControlGroup:

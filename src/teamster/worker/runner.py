@@ -282,7 +282,7 @@ class Runner:
         return execution.used > (execution.batch.share.memory or 0)
 
     async def _watch_memory(self) -> None:
-        supervisor = memory.Family(os.getpid())
+        supervisor, census = memory.Family(os.getpid()), memory.Census()
         for sample in itertools.count():
             await asyncio.sleep(SAMPLE_INTERVAL)
             if not self.executions:
@@ -290,7 +290,9 @@ class Runner:
             limit = self.premises.memory
             idle = sum(memory.Family(slot.process.pid).memory() for slot in self._idle)
             fixed = supervisor.memory() + idle
-            total = fixed + self._measure(census=sample % SAMPLES_PER_CENSUS == 0)
+            if sample % SAMPLES_PER_CENSUS == 0:
+                census.take(execution.family for execution in self.executions.values() if execution.family)
+            total = fixed + self._measure()
             greedy = memory.furthest_over(self._usage())
             if not limit or not greedy or not greedy.family or total < limit / 2:
                 continue
@@ -304,11 +306,9 @@ class Runner:
                 if greedy := memory.furthest_over(self._usage()):
                     greedy.kill(self._out_of_memory(greedy, f"{evidence}, and this task was furthest over its request"))
 
-    def _measure(self, census: bool = False, exact: bool = False) -> int:
+    def _measure(self, exact: bool = False) -> int:
         for execution in self.executions.values():
             if execution.family and execution.slot and execution.slot.alive:
-                if census:
-                    execution.family.find_children()
                 execution.used = execution.family.memory(exact)
                 execution.peak = max(execution.peak, execution.used)
         return sum(execution.used for execution in self.executions.values())
