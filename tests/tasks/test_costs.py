@@ -11,7 +11,7 @@ from teamster.tasks import packing
 from teamster.tasks.cluster import driver_of
 from teamster.tasks.futures import TaskFuture
 
-from support import wait_until
+from support import python, wait_until
 from support.tasks import hold
 
 pytestmark = pytest.mark.xdist_group("costs")
@@ -73,3 +73,15 @@ def test_a_large_value_crosses_to_a_worker_once_and_is_forgotten_after_use(clust
         return any(getattr(order, "blobs", None) == [key] for _, order in orders)
 
     wait_until(is_forgotten)
+
+
+@pytest.mark.parametrize("hard", [300, 1000])
+def test_a_driver_may_hold_as_many_connections_as_the_hard_limit_allows(hard):
+    program = f"""
+import resource, teamster as tm
+resource.setrlimit(resource.RLIMIT_NOFILE, (128, {hard}))
+with tm.Cluster("local") as cluster:
+    cluster.submit(int).result()
+    print(resource.getrlimit(resource.RLIMIT_NOFILE))
+"""
+    assert python("-c", program).stdout == f"({hard}, {hard})\n"

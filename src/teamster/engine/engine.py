@@ -4,8 +4,10 @@ import asyncio
 import contextvars
 import getpass
 import logging
+import resource
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Literal, Protocol
 
 import dask
@@ -30,6 +32,7 @@ from teamster.worker.messages import OPERATION, ToDriver, ToWorker, encode
 
 _MESSAGES: msgspec.msgpack.Decoder[ToDriver] = msgspec.msgpack.Decoder(ToDriver)
 DASHBOARD_PORT = 8787
+OPEN_FILES = 65_536
 
 
 class Listener(Protocol):
@@ -66,6 +69,7 @@ class Engine:
 
     async def _start(self, hosts: list[str], dashboard: bool) -> None:
         stay_in_process()
+        _allow_many_connections()
         make_keys(self._folder)
         self.security = security(self._folder)
         if dashboard:
@@ -169,6 +173,15 @@ class _Watcher(SchedulerPlugin):
             address, batch, _ = self._engine.batches[key]
             text = self._engine.scheduler.tasks[key].exception_text or ""
             asyncio.get_running_loop().call_soon(self._engine._listener.batch_erred, address, batch, text)
+
+
+def _allow_many_connections() -> None:
+    """A worker takes two sockets, so the usual soft limit of 1,024 open files would stop a cluster at 500."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, OPEN_FILES)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with suppress(ValueError, OSError):  # macOS has a lower limit than it reports
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _require_bokeh() -> None:
