@@ -116,6 +116,7 @@ def test_each_node_runs_one_copy_and_all_end_when_one_is_killed(system, jobs, fo
 @pytest.mark.parametrize("system", LIVE[:1])
 def test_slurms_copies_see_their_gpus_and_can_start_mpi_ranks(jobs):
     ranks = shlex.join([*jobs.backend.mpi_launcher(4, 2, 2), "sh", "-c", "echo rank $SLURM_PROCID $SLURMD_NODENAME"])
+    ranks = f"env -u SLURM_NTASKS_PER_NODE {ranks}"  # as `tm.mpi` starts it
     shell = f'echo "$SLURMD_NODENAME has $CUDA_VISIBLE_DEVICES"; [ $SLURM_PROCID = 1 ] || {ranks}'
     [job] = jobs.submit(shell, queue="gpu", nodes=2, cores=4, gpus=Gpus(1, "fake"), ranks_per_node=2)
     jobs.wait_for(lambda alive: not alive)
