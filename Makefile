@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL ?= --editable .
 WORKERS ?= 5
 
-.PHONY: demo test lint bench lock
+.PHONY: demo test quick lint bench lock
 
 demo: $(VENV)/.product
 	$(BIN)/teamster run --file examples/stdlib/pipeline.py --backend local
@@ -14,6 +14,9 @@ demo: $(VENV)/.product
 # Most tests wait for jobs rather than compute, so more run at once than there are cores.
 test: $(VENV)/.tools
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup $(TESTS)
+
+quick: $(VENV)/.tools
+	$(BIN)/pytest --numprocesses 2 --quiet -m quick $(TESTS)
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .

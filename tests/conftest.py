@@ -1,8 +1,11 @@
 import os
+import shutil
+import sys
 
 import pytest
 from hypothesis import settings
 
+from support import sites
 from support.testbeds import SlurmSpy, environment_of
 
 os.environ["TEAMSTER_HOST"] = "127.0.0.1"
@@ -41,3 +44,26 @@ def slurm(request, _testbeds, tmp_path, monkeypatch):
     spy = SlurmSpy(tmp_path, monkeypatch)
     yield spy
     spy.cancel_all()
+
+
+@pytest.fixture
+def folder(system, _testbeds, _own_folder, tmp_path, monkeypatch):
+    """A folder from which jobs can be submitted to the batch system that the test's `system` names."""
+    made = sites.set_up(system, tmp_path, monkeypatch)
+    yield made
+    if not made.is_relative_to(tmp_path):
+        shutil.rmtree(made, ignore_errors=True)
+
+
+_PROCESS_EVENTS = {"subprocess.Popen", "os.fork", "os.posix_spawn", "os.system"}
+_processes_started = []
+sys.addaudithook(lambda event, args: _processes_started.append(args) if event in _PROCESS_EVENTS else None)
+
+
+@pytest.fixture(autouse=True)
+def _quick_tests_start_no_process(request):
+    """Keeps `make quick` quick."""
+    _processes_started.clear()
+    yield
+    if request.node.get_closest_marker("quick"):
+        assert not _processes_started, "a test that starts a process cannot be marked `quick`"

@@ -2,8 +2,8 @@
 
 from teamster import Pool
 from teamster.backends.base import JobStatus
-from teamster.fleet.ledger import Ledger
 from teamster.fleet.planner import plan
+from teamster.fleet.state import FleetState
 from teamster.model.shape import Shape
 from teamster.model.site import Limit, Site
 
@@ -13,7 +13,7 @@ NOW = 1000.0
 
 def ledger_with(limit=None, max_array=None, max_jobs=None, **pool):
     site = Site(max_array=max_array, limits=(limit,) if limit else ())
-    return Ledger("0" * 8, {"a": Pool(**pool), "b": Pool(queue="other")}, site, max_jobs)
+    return FleetState("0" * 8, {"a": Pool(**pool), "b": Pool(queue="other")}, site, max_jobs)
 
 
 def add(ledger, shape, count, state, since=NOW - 1):

@@ -12,12 +12,12 @@ from distributed import Security
 
 import teamster as tm
 from teamster import jobqueue
-from teamster.fleet.requests import Recipes
+from teamster.fleet.requests import JobRequestFactory
 from teamster.model.errors import TeamsterWarning
 from teamster.model.resources import Resources
 from teamster.model.site import Site
 from teamster.tasks.session import router_for
-from teamster.worker.link import WORKER_OPTIONS
+from teamster.worker.connection import WORKER_OPTIONS
 
 from support import python, write
 
@@ -130,7 +130,7 @@ def request_in(header, system, lsf_unit):
 def our_workers(cluster, pool="default"):
     driver = cluster._driver
     shape = router_for(driver.backend, driver.pools, Site()).plain_shape(pool, Resources())
-    spec = Recipes(driver.backend, driver.config.base).spec(driver.pools[pool], shape)
+    spec = JobRequestFactory(driver.backend, driver.config.base).spec(driver.pools[pool], shape)
     own = json.loads(driver.pools[pool].env.get(WORKER_OPTIONS, "{}"))
     threads, memory = spec.cores // spec.processes, spec.memory // spec.processes
     return spec.processes, own.get("nthreads", threads), own.get("memory_limit", memory)

@@ -10,7 +10,7 @@ import pytest
 import teamster as tm
 from teamster.pipeline import targets
 from teamster.pipeline.digests import id_of
-from teamster.pipeline.seeds import seed_of
+from teamster.pipeline.remote.seeds import seed_of
 from teamster.store.pickling import Project
 
 from support import write
@@ -220,7 +220,7 @@ def test_a_branch_that_changes_a_shared_argument_does_not_change_it_for_the_next
 def test_too_many_combinations_are_refused_before_they_are_made():
     pipeline = tm.Pipeline()
     pipeline.add("grid", together, *(tm.cross(range(1000)) for _ in range(4)))
-    with pytest.raises(tm.PipelineFailed, match=f"{targets.MOST_BRANCHES:,}"):
+    with pytest.raises(tm.PipelineFailed, match=f"{targets.MAX_BRANCHES:,}"):
         run(pipeline)
 
 

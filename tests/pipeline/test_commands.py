@@ -91,7 +91,7 @@ def outdated():
 def test_a_run_with_nothing_to_do_imports_no_engine_however_it_is_started(project):
     for command in (["-m", "teamster", "run"], ["pipeline.py"]):
         imports = python("-X", "importtime", *command).stderr
-        assert "teamster.pipeline.walk" in imports
+        assert "teamster.pipeline.plan.planner" in imports
         assert "distributed" not in imports
 
 

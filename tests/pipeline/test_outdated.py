@@ -11,7 +11,8 @@ import pandas
 import pytest
 
 import teamster as tm
-from teamster.pipeline import file_cache, upkeep
+from teamster.pipeline import maintenance
+from teamster.pipeline.plan import file_cache
 from teamster.store import tracking
 
 from support import write
@@ -124,7 +125,7 @@ def test_never_keeps_the_result_until_it_is_lifted_or_invalidated():
     assert pipeline.outdated() == run(pipeline) == []
     assert pipeline.read("b") == "1"
     assert chain(2).outdated() == ["a", "b"]
-    upkeep.invalidate(layout_of(pipeline), ["a"])
+    maintenance.invalidate(layout_of(pipeline), ["a"])
     assert run(pipeline) == ["a", "b"]
     assert pipeline.read("b") == "2"
 
@@ -417,5 +418,5 @@ def test_settings_that_were_edited_while_a_job_waited_cast_doubt_on_its_result(t
         write("k.txt", then)
         assert pipeline.outdated() == rebuilt
         assert ("may have read another `k.txt`" in pipeline.why("k")) == bool(rebuilt)
-        assert upkeep.accept(pipeline, ["k"]) == {"k": (len(rebuilt), 0)}
+        assert maintenance.accept(pipeline, ["k"]) == {"k": (len(rebuilt), 0)}
         assert pipeline.outdated() == []

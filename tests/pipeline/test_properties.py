@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import teamster as tm
-from teamster.pipeline import upkeep
+from teamster.pipeline import maintenance
 
 from support.pipelines import Bench, Killed, layout_of, run
 
@@ -94,9 +94,9 @@ def take(action, first, second, graph, seed):
         shutil.rmtree(f".teamster/store/work/t{first}", ignore_errors=True)
     elif action == "invalidate":
         with suppress(tm.ConfigError):
-            upkeep.invalidate(layout_of(define(graph)), [f"t{first}"])
+            maintenance.invalidate(layout_of(define(graph)), [f"t{first}"])
     elif action == "clean":
-        upkeep.clean(layout_of(define(graph)), define(graph), delete=True)
+        maintenance.clean(layout_of(define(graph)), define(graph), delete=True)
     elif action == "fail":
         Path("broken").touch()
         with suppress(tm.PipelineFailed):

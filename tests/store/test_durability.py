@@ -8,7 +8,7 @@ import random
 import pytest
 
 import teamster as tm
-from teamster.store import compaction, shelf
+from teamster.store import compaction, value_files
 
 from support.pipelines import Bench, Killed, files_in, layout_of, run
 
@@ -137,7 +137,7 @@ def test_no_file_lock_is_needed(code, monkeypatch):
 
 
 def test_small_values_cost_no_file_and_segments_are_merged(monkeypatch):
-    monkeypatch.setattr(compaction, "_MOST_SEALED", 5)
+    monkeypatch.setattr(compaction, "_MAX_SEALED", 5)
     run(pipeline := define([0] * 50))
     assert not files_in(layout_of(pipeline).segments)
     for count in range(5, 60, 5):
@@ -182,9 +182,9 @@ def test_checking_many_branches_takes_no_more_file_calls_than_checking_a_few(mon
 
 
 def test_merging_segments_loses_nothing_that_the_file_system_is_slow_to_show(monkeypatch):
-    monkeypatch.setattr(compaction, "_MOST_SEALED", 1)
+    monkeypatch.setattr(compaction, "_MAX_SEALED", 1)
     with monkeypatch.context() as patched:
-        patched.setattr(shelf, "_open_whole", lambda path, place: [])
+        patched.setattr(value_files, "_open_whole", lambda path, place: [])
         (pipeline := tm.Pipeline()).add("blobs", blob, tm.each([200, 300, 400]))
         run(pipeline)
     assert pipeline.read("blobs") == [blob(200), blob(300), blob(400)]

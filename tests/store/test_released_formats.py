@@ -12,7 +12,7 @@ from support import python
 FIXTURES = Path(__file__).parent / "fixtures"
 CHECK = """
 import teamster as tm
-from teamster.pipeline.seeds import seed_of
+from teamster.pipeline.remote.seeds import seed_of
 from pipeline import pipeline
 from steps import Table
 

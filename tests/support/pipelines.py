@@ -12,7 +12,7 @@ from unittest import mock
 
 import cloudpickle
 
-from teamster.pipeline import run as running
+from teamster.pipeline.run import loop
 from teamster.store.index import Store
 from teamster.store.layout import Layout
 from teamster.worker.context import Context, acting_as
@@ -53,8 +53,8 @@ class Bench:
                     bench.run_one()
                 return super().get(block, timeout)
 
-        with mock.patch.object(running.queue, "SimpleQueue", Inbox), Store.leased(layout_of(pipeline)) as store:
-            running.run_on(self, pipeline, pipeline._select(names), store, errors)
+        with mock.patch.object(loop.queue, "SimpleQueue", Inbox), Store.leased(layout_of(pipeline)) as store:
+            loop.run_on(self, pipeline, pipeline._select(names), store, errors)
         return self.built
 
     @property

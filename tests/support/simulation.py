@@ -18,22 +18,22 @@ from unittest import mock
 import msgspec
 
 from teamster.fleet.fleet import Fleet
-from teamster.fleet.ledger import Ledger
-from teamster.fleet.requests import Recipes
+from teamster.fleet.requests import JobRequestFactory
+from teamster.fleet.state import FleetState
 from teamster.journal.events import Notice
 from teamster.journal.folder import RunFolder
 from teamster.journal.log import Journal
 from teamster.model.resources import Resources, check_request
 from teamster.model.routing import Router
-from teamster.tasks.blobs import Blob
-from teamster.tasks.dispatcher import Dispatcher
-from teamster.tasks.packing import Code
-from teamster.tasks.routes import Routes
+from teamster.protocol import run_files
+from teamster.protocol.messages import CallInfo, Hello, Leave, Report, warning_time
+from teamster.scheduler.autoscaler import GATHERING, Autoscaler
+from teamster.scheduler.blobs import Blob
+from teamster.scheduler.chunks import TaskChunk
+from teamster.scheduler.dispatch import Dispatcher
+from teamster.scheduler.routes import Routes
+from teamster.tasks.serialization import Code
 from teamster.tasks.snapshots import Taken
-from teamster.tasks.staffing import GATHERING, Staffing
-from teamster.tasks.work import Work
-from teamster.worker import contact
-from teamster.worker.messages import CallInfo, Hello, Leave, Report, warning_time
 
 from support.fake_site import FakeSite, Habits
 from support.virtual_time import run_in_virtual_time
@@ -42,7 +42,7 @@ TICK = 2.0
 """How often the loops wake when nothing happens. Their real pace would only make the runs slower."""
 _BLOB = Blob("blob", b"")
 _SNAPSHOT = Taken(_BLOB, 0)
-_versions = functools.cache(contact.versions)
+_versions = functools.cache(run_files.versions)
 
 
 def simulate(story, pools, habits=None, max_jobs=None, seed=0, gathering=GATHERING):
@@ -62,8 +62,8 @@ def simulate(story, pools, habits=None, max_jobs=None, seed=0, gathering=GATHERI
         tempfile.TemporaryDirectory() as directory,
         mock.patch("teamster.fleet.requests.versions", _versions),
         mock.patch("teamster.fleet.fleet.STEP_INTERVAL", TICK),
-        mock.patch("teamster.tasks.staffing.REVIEW_INTERVAL", TICK),
-        mock.patch("teamster.tasks.staffing.GATHERING", gathering),
+        mock.patch("teamster.scheduler.autoscaler.REVIEW_INTERVAL", TICK),
+        mock.patch("teamster.scheduler.autoscaler.GATHERING", gathering),
     ):
         return run_in_virtual_time(run(Path(directory)))
 
@@ -100,12 +100,12 @@ class World:
         folder.logs.mkdir()
         self._journal = Journal(folder.journal)
         self._journal.listeners.append(lambda event: isinstance(event, Notice) and self.notices.append(event.text))
-        self.ledger = Ledger(folder.key, pools, site.describe(), max_jobs)
-        self.fleet = Fleet(site, self.ledger, Recipes(site, directory), folder, self._journal)
+        self.ledger = FleetState(folder.key, pools, site.describe(), max_jobs)
+        self.fleet = Fleet(site, self.ledger, JobRequestFactory(site, directory), folder, self._journal)
         self.dispatcher = dispatcher = Dispatcher(
             Routes(Router(pools, site.describe(), 0), None), self._journal, self._spawn
         )
-        self.staffing = Staffing(dispatcher, [self.fleet], Resources())
+        self.staffing = Autoscaler(dispatcher, [self.fleet], Resources())
         self.staffing.plain = _NoPlainDask()
         dispatcher.engine, dispatcher.paused, dispatcher.on_demand = self, False, self.staffing.wake
         dispatcher.on_line = lambda line: self.staffing.refusal(line.route.shapes, revive=True)
@@ -125,7 +125,7 @@ class World:
         code = Code(kind, kind, _BLOB, None, _SNAPSHOT, True)
         task = Resources(**check_request(resources, "submit()"))
         self.submitted += count
-        self.dispatcher.submit(Work(code, [seconds] * count, task, CallInfo(kind), self, next(self._serials)))
+        self.dispatcher.submit(TaskChunk(code, [seconds] * count, task, CallInfo(kind), self, next(self._serials)))
 
     def scale(self, count, pool):
         self.staffing.held[pool] = count

@@ -7,7 +7,7 @@ import os
 import pytest
 
 from teamster.journal.events import BatchStarted
-from teamster.tasks import packing
+from teamster.tasks import serialization
 from teamster.tasks.cluster import driver_of
 from teamster.tasks.futures import TaskFuture
 
@@ -32,14 +32,14 @@ def count_calls(monkeypatch, owner, name):
 
 
 def test_a_map_of_short_calls_is_few_dask_tasks_with_no_future_and_no_pickle_for_each(cluster, batches, monkeypatch):
-    futures, pickles = count_calls(monkeypatch, TaskFuture, "__init__"), count_calls(monkeypatch, packing, "pack")
+    futures, pickles = count_calls(monkeypatch, TaskFuture, "__init__"), count_calls(monkeypatch, serialization, "pack")
     assert sum(cluster.map(abs, range(200_000))) == sum(range(200_000))
     assert len(batches) < 1000 and (len(futures), len(pickles)) == (0, 1)
 
 
 def test_separate_submits_are_batched_and_their_function_is_pickled_once(cluster, batches, monkeypatch):
     gate = cluster.using(cores=4).submit(hold, "started", "go")
-    pickles, usual = count_calls(monkeypatch, packing, "pack"), gc.get_threshold()
+    pickles, usual = count_calls(monkeypatch, serialization, "pack"), gc.get_threshold()
 
     def double(number):
         return 2 * number

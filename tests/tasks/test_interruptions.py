@@ -17,9 +17,10 @@ from teamster.fleet import leases
 from teamster.journal.folder import RunFolder
 from teamster.model.config import Config
 from teamster.model.shape import Shape
-from teamster.tasks import lifetime, succession
+from teamster.protocol import run_files
+from teamster.scheduler import recovery
+from teamster.tasks import shutdown
 from teamster.tasks.cluster import driver_of
-from teamster.worker import contact
 
 from support import PATIENCE, wait_until
 from support.tasks import hold, is_running, lines
@@ -56,7 +57,7 @@ def test_ctrl_c_inside_submit_leaves_nothing_to_wait_for(cluster, step):
 def test_a_first_ctrl_c_waits_for_the_start_and_a_second_does_not():
     before, reached = signal.signal(signal.SIGINT, interrupt), []
     for presses in (1, 2):
-        with pytest.raises(KeyboardInterrupt), lifetime.interrupts_deferred():
+        with pytest.raises(KeyboardInterrupt), shutdown.interrupts_deferred():
             for _ in range(presses):
                 signal.raise_signal(signal.SIGINT)
             reached.append(presses)
@@ -153,7 +154,7 @@ def test_signals_to_end_wait_until_the_cluster_has_closed(monkeypatch):
 
     def hang_up(error):
         for _ in range(2):
-            lifetime._exit(signal.SIGHUP, None)
+            shutdown._exit(signal.SIGHUP, None)
         closed.append(error)
 
     monkeypatch.setattr(driver_of(unused).record, "close", hang_up)
@@ -166,12 +167,12 @@ def test_a_run_that_ends_while_it_takes_over_leaves_the_jobs_to_the_next(tmp_pat
     folder = RunFolder.create(tmp_path)
     folder.jobs.mkdir()
     (folder.path / leases.FREE).touch()
-    contact.save(leases.record_file(folder, "tag"), leases.SubmissionRecord("tag", "local", Shape("local"), 1, ""))
+    run_files.save(leases.record_file(folder, "tag"), leases.SubmissionRecord("tag", "local", Shape("local"), 1, ""))
 
     async def list_jobs():
         raise asyncio.CancelledError
 
     fleet = SimpleNamespace(backend=Local({}), list_jobs=list_jobs)
     with pytest.raises(asyncio.CancelledError):
-        asyncio.run(succession.take_over(Config(tmp_path, tmp_path), [fleet], []))
+        asyncio.run(recovery.take_over(Config(tmp_path, tmp_path), [fleet], []))
     assert (folder.path / leases.FREE).exists()

@@ -15,10 +15,10 @@ import psutil
 
 from teamster.backends import backend_class, launch
 from teamster.backends import script as shell
+from teamster.backends.allocation_info import AllocationInfo, read_holding, system_around
 from teamster.backends.base import TAG_PATTERN, Backend, JobRequest, JobStatus, NoAnswer, Refused
 from teamster.backends.batch import BatchBackend
 from teamster.backends.commands import SIGNS, clean_environment
-from teamster.backends.holdings import Holding, read_holding, system_around
 from teamster.backends.local import ending_of
 from teamster.model import fields
 from teamster.model.errors import ConfigError
@@ -45,7 +45,7 @@ class Allocation(Backend):
         theirs = {key: value for key, value in site.items() if key not in _SIZES}
         name = system_around()
         self._around = cast(BatchBackend, backend_class(name)(theirs, None, where)) if name else None
-        self._known: Holding | None = None
+        self._known: AllocationInfo | None = None
         self._ends_at: float | None = None
         self._launchers: dict[psutil.Process, str] = {}
         """With their tags."""
@@ -61,7 +61,7 @@ class Allocation(Backend):
         return self._around
 
     @property
-    def _holding(self) -> Holding:
+    def _holding(self) -> AllocationInfo:
         if self._known is None:
             try:
                 told = read_holding(self._system, self.site.get("cores"))

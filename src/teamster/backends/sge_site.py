@@ -13,7 +13,7 @@ from teamster.model.site import Limit, Node, Queue, Site
 
 _MEMORY_NAMES = ("m_mem_free", "h_vmem", "mem_free", "virtual_free", "h_rss", "h_data", "mem_req", "ram_free", "mem")
 _GPU_NAMES = ("gpu", "gpus", "ngpus", "gpu_card", "cuda", "nvidia_gpu")
-_MOST_HOSTS_ASKED = 16
+_MAX_HOSTS_ASKED = 16
 _USUAL_ENVIRONMENTS = ("smp", "sharedmem", "openmp", "omp", "threaded", "threads", "thread", "shm", "def_slot")
 
 
@@ -121,7 +121,7 @@ class Catalogue:
     def _capacities(self, hosts: ElementTree.Element) -> dict[str, dict[str, str]]:
         """What each host has to book. That takes a call for each, so it is left unknown on all but small clusters."""
         listed = [name for host in hosts.iter("host") if (name := host.get("name", "")) != "global"]
-        if len(listed) > _MOST_HOSTS_ASKED:
+        if len(listed) > _MAX_HOSTS_ASKED:
             return {}
         with ThreadPoolExecutor(4) as threads:
             answers = dict(zip(listed, threads.map(lambda name: self.qconf("-se", name), listed), strict=True))

@@ -79,7 +79,7 @@ def graph(
     as_json: AsJson = False,
 ) -> None:
     """Print the graph of targets, coloured by state."""
-    from teamster.cli.drawing import show_graph
+    from teamster.cli.reports import show_graph
     from teamster.cli.runs import Runs
 
     show_graph(Runs(file, directory), run, format, as_json)
@@ -96,7 +96,7 @@ def report(
     as_json: Annotated[bool, typer.Option("--json", help="Print its figures as JSON.")] = False,
 ) -> None:
     """Write a web page about a run: its timeline, failures, use, and what to ask for next time."""
-    from teamster.cli.drawing import write_report
+    from teamster.cli.reports import write_report
     from teamster.cli.runs import Runs
 
     write_report(Runs(file, directory), run, output, as_json)

@@ -10,7 +10,7 @@ from teamster.cli.runs import Runs, read_run, refresh
 from teamster.display.text import harmless
 from teamster.journal.folder import key_of
 from teamster.journal.outputs import Stretch, names_run_in, stretches_of
-from teamster.journal.state import Batch, RunState
+from teamster.journal.state import BatchRecord, RunState
 from teamster.journal.summary import summarize_targets
 from teamster.model.errors import ConfigError, TeamsterError
 from teamster.model.fields import suggest
@@ -91,7 +91,7 @@ def _search(
 
 def _follow(run: RunState, group: str, branch: str | None) -> bool:
     """Returns whether this run ran it at all."""
-    watched: list[Batch] = []
+    watched: list[BatchRecord] = []
     printer = Printer(headed=False)
     taken, has_run, sizes = 0, False, dict[Path, int]()
     while True:

@@ -14,7 +14,7 @@ from teamster.model.errors import ConfigError, PipelineFailed, TeamsterError
 from teamster.model.units import counted, format_memory
 
 if TYPE_CHECKING:
-    from teamster.pipeline.upkeep import Cleaning
+    from teamster.pipeline.maintenance import CleanSummary
     from teamster.store.layout import Layout
 
 _HELP = "A target, or a branch such as 'align[S017]'."
@@ -50,7 +50,7 @@ def run(
     pipeline = load_pipeline(file)
     config = pipeline._config({"backend": backend, "keep": keep}, "teamster run")
     if dry_run:
-        from teamster.pipeline.survey import overview, survey
+        from teamster.pipeline.explain import overview, survey
 
         explanations = survey(pipeline, targets or (), config)
         if as_json:
@@ -59,8 +59,8 @@ def run(
             outdated, ending = overview(explanations)
             print(harmless("\n".join([*outdated, ending])))
         return
-    from teamster.pipeline.progress import traceback_of
-    from teamster.pipeline.run import run_pipeline
+    from teamster.pipeline.run.loop import run_pipeline
+    from teamster.pipeline.run.progress import traceback_of
 
     try:
         run_pipeline(pipeline, targets or (), config, errors=errors, quiet=quiet)
@@ -108,9 +108,9 @@ def _jsonable(value: Any) -> Any:
 @app.command()
 def invalidate(names: Names, file: PipelineFile = DEFAULT_FILE, as_json: AsJson = False) -> None:
     """Have targets or branches built anew by the next run."""
-    from teamster.pipeline import upkeep
+    from teamster.pipeline import maintenance
 
-    counts = upkeep.invalidate(_store_of(file), names)
+    counts = maintenance.invalidate(_store_of(file), names)
     if as_json:
         print(json.dumps(counts, indent=2))
         return
@@ -121,10 +121,10 @@ def invalidate(names: Names, file: PipelineFile = DEFAULT_FILE, as_json: AsJson 
 @app.command()
 def accept(names: Names, file: PipelineFile = DEFAULT_FILE, as_json: AsJson = False) -> None:
     """Keep the results of targets or branches after a harmless edit."""
-    from teamster.pipeline import upkeep
+    from teamster.pipeline import maintenance
     from teamster.pipeline.loading import load_pipeline
 
-    outcome = upkeep.accept(load_pipeline(file), names)
+    outcome = maintenance.accept(load_pipeline(file), names)
     if as_json:
         print(json.dumps({name: {"accepted": a, "outdated": o} for name, (a, o) in outcome.items()}, indent=2))
         return
@@ -145,7 +145,7 @@ def clean(
 ) -> None:
     """Free the results of earlier code and arguments, and the folders of old runs."""
     from teamster.model.config import load_config
-    from teamster.pipeline import upkeep
+    from teamster.pipeline import maintenance
     from teamster.pipeline.loading import load_pipeline
     from teamster.store.layout import Layout
 
@@ -153,7 +153,7 @@ def clean(
     pipeline = load_pipeline(file) if file.exists() or file != DEFAULT_FILE else None
     layout = Layout.under((pipeline._config() if pipeline else load_config(Path.cwd())).directory)
     delete = yes and not dry_run
-    cleaning = upkeep.clean(layout, pipeline, delete)
+    cleaning = maintenance.clean(layout, pipeline, delete)
     if as_json:
         print(json.dumps({**asdict(cleaning), "total_bytes": cleaning.total_bytes, "freed": delete}, indent=2))
     elif not cleaning:
@@ -165,10 +165,10 @@ def clean(
         if not sys.stdin.isatty():
             print("Nothing was deleted. To free it, run `teamster clean --yes`.")
         elif typer.confirm("Free it?"):
-            print(f"Freed {format_memory(upkeep.clean(layout, pipeline, delete=True).total_bytes)}.")
+            print(f"Freed {format_memory(maintenance.clean(layout, pipeline, delete=True).total_bytes)}.")
 
 
-def _show_cleaning(cleaning: "Cleaning", verb: str) -> None:
+def _show_cleaning(cleaning: "CleanSummary", verb: str) -> None:
     print(f"{verb} {format_memory(cleaning.total_bytes)}:")
     if cleaning.results or cleaning.value_bytes:
         targets = f" of {a_few(list(cleaning.results))}" if cleaning.results else ""

@@ -16,7 +16,7 @@ from teamster.model.errors import ConfigError, TeamsterError
 from teamster.model.fields import suggest
 
 if TYPE_CHECKING:
-    from teamster.pipeline.survey import Explanation
+    from teamster.pipeline.explain import Explanation
 
 
 class Answer:
@@ -76,7 +76,7 @@ def _of_pipeline(answer: Answer, runs: Runs) -> None:
     if pipeline is None:
         answer.paragraphs.append(f"{NOTHING} " + (idle if last else f"So far {runs.none_yet}."))
         return
-    from teamster.pipeline.survey import overview, survey
+    from teamster.pipeline.explain import overview, survey
 
     explanations = survey(pipeline)
     answer.explained(explanations)

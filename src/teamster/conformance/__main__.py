@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from teamster.backends import open_backend
-from teamster.conformance.checks import CHECKS, Bench, expect
+from teamster.conformance.checks import CHECKS, Harness, expect
 from teamster.journal.folder import CONFORMANCE
 from teamster.model.config import load_config
 from teamster.model.errors import ConfigError, TeamsterError
@@ -33,7 +33,7 @@ def main(names: Sequence[str]) -> bool:
 
     cluster = cluster_for(replace(config, directory=config.directory / CONFORMANCE, keep=0.0))
     run = driver_of(cluster).folder
-    bench = Bench(cluster, config.pools, open_backend(config), Path(tempfile.mkdtemp(dir=run.path)))
+    bench = Harness(cluster, config.pools, open_backend(config), Path(tempfile.mkdtemp(dir=run.path)))
     chosen = [name for name, pools in lacking.items() if not pools]
 
     def attempt(name: str) -> bool:
@@ -57,7 +57,7 @@ def main(names: Sequence[str]) -> bool:
     return attempt("empty queue") and all(outcomes)
 
 
-def _expect_empty(bench: Bench, key: str) -> None:
+def _expect_empty(bench: Harness, key: str) -> None:
     left = [job for job in bench.queue().values() if key in (job.tag or "")]
     expect(not left, f"these jobs outlived the cluster: {left}")
 

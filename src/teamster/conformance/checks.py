@@ -24,7 +24,7 @@ class Violation(Exception):
 
 
 @dataclass(frozen=True)
-class Bench:
+class Harness:
     cluster: Cluster
     pools: Mapping[str, Pool]
     backend: Backend
@@ -57,7 +57,7 @@ def eventually(condition: Callable[[], Value], what: str) -> Value:
     return value
 
 
-def routing(bench: Bench) -> None:
+def routing(bench: Harness) -> None:
     futures = {"cpu": bench.cluster.submit(_place), "gpu": bench.cluster.using(gpus=1).submit(_place)}
     for name, future in futures.items():
         pool, job_id, devices = future.result(PATIENCE)
@@ -72,7 +72,7 @@ def routing(bench: Bench) -> None:
             expect(len(devices) == (name == "gpu"), f"the task in pool {name} was given the GPUs {devices}")
 
 
-def array(bench: Bench) -> None:
+def array(bench: Harness) -> None:
     bench.cluster.scale(6, pool="waiting")
     ids = eventually(lambda: len(held := bench.ids("waiting")) == 6 and held, "six jobs were submitted") or set()
     listed = [job for job in bench.queue().values() if job.id in ids]
@@ -86,7 +86,7 @@ def array(bench: Bench) -> None:
     expect(len(left) == 2 and left == bench.ids("waiting"), f"{left} are left, and the pool has {bench.ids('waiting')}")
 
 
-def limit(bench: Bench) -> None:
+def limit(bench: Harness) -> None:
     count, gate = bench.pools["limited"].max_jobs or 10, bench.folder / "gate"
     # A name of its own keeps each job out of the others' array, which some limits would count as one.
     views = [bench.cluster.using(pool="limited", dedicated=True, job_name=f"limit{n}") for n in range(count)]
@@ -103,24 +103,24 @@ def limit(bench: Bench) -> None:
     expect(len(job_ids) == count, f"{count} dedicated tasks ran in the jobs {job_ids}")
 
 
-def memory(bench: Bench) -> None:
+def memory(bench: Harness) -> None:
     bench.variant("small", memory=bench.pools["cpu"].memory or "500MB")
     _expect_death(bench.cluster.using(pool="small", grow=False).submit(_outgrow), "memory")
 
 
-def walltime(bench: Bench) -> None:
+def walltime(bench: Harness) -> None:
     bench.variant("short", memory=bench.pools["cpu"].memory, walltime="45s")
     _expect_death(bench.cluster.using(pool="short").submit(time.sleep, 2 * PATIENCE), "walltime")
 
 
-def setup(bench: Bench) -> None:
+def setup(bench: Harness) -> None:
     bench.variant("broken", setup=["ls /no/such/folder"])
     error = bench.cluster.using(pool="broken").submit(_place).exception(PATIENCE)
     expect(isinstance(error, PoolFailed), f"expected PoolFailed, and got {error!r}")
     expect("ls: " in str(error), f"the error does not quote the shell: {error}")
 
 
-CHECKS: dict[str, tuple[Callable[[Bench], None], tuple[str, ...]]] = {
+CHECKS: dict[str, tuple[Callable[[Harness], None], tuple[str, ...]]] = {
     "routing": (routing, ("cpu", "gpu")),
     "array": (array, ("waiting",)),
     "memory": (memory, ("cpu",)),

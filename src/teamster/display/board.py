@@ -19,7 +19,7 @@ _REST = 20
 """Between frames, as a multiple of the time that one takes: the driver shares the interpreter."""
 
 
-class Board:
+class ProgressDisplay:
     def __init__(self) -> None:
         self._subjects: list[Subject] = []
         self._lock = threading.RLock()
@@ -106,4 +106,4 @@ class Board:
             print(as_text([[(stamp, ""), *line] for line in lines]), file=sys.stderr, flush=True)
 
 
-BOARD = Board()
+BOARD = ProgressDisplay()

@@ -18,7 +18,7 @@ from teamster.model.units import counted, format_time
 
 Tally = Callable[[], tuple[str, int, int | None]]
 
-_MOST_REMEDIES = 5
+_MAX_REMEDIES = 5
 """For each target and cause: a lost job may take a hundred tasks with it."""
 
 
@@ -45,9 +45,9 @@ class Feed:
             elif event.remedy and not quiet:
                 self._remedies[event.group, event.cause] += 1
                 count, text = self._remedies[event.group, event.cause], f"{first_line(event.message)}; {event.remedy}"
-                if count > _MOST_REMEDIES:
+                if count > _MAX_REMEDIES:
                     text = f"more tasks of `{event.group}` are tried again like this; `teamster report` lists them"
-                if count <= _MOST_REMEDIES + 1:
+                if count <= _MAX_REMEDIES + 1:
                     lines.append([("teamster: ", "yellow"), (text, "")])
         return lines
 

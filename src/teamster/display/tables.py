@@ -23,7 +23,7 @@ _STYLES: dict[TargetState, Style] = {
 """In the order in which they get a place on a screen that cannot hold them all."""
 _BAR = 20
 _WIDEST_NAME = 32
-_MOST_FAILURES = 10
+_MAX_FAILURES = 10
 
 
 def target_words(target: TargetSummary) -> Line:
@@ -132,9 +132,9 @@ def status_lines(summary: Summary, bars: bool, most: int | None = None) -> list[
         [],
     ]
     foot: list[Line] = [
-        [(f"{failure.name}: ", "red"), (first_line(failure.error), "")] for failure in summary.failures[:_MOST_FAILURES]
+        [(f"{failure.name}: ", "red"), (first_line(failure.error), "")] for failure in summary.failures[:_MAX_FAILURES]
     ]
-    if len(summary.failures) > _MOST_FAILURES:
+    if len(summary.failures) > _MAX_FAILURES:
         foot.append([("and more failures, which `teamster report` shows", "red")])
     foot += [[("warning: ", "yellow"), (first_line(text), "")] for text in summary.warnings[-3:]]
     if summary.waits:

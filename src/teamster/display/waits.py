@@ -7,7 +7,7 @@ from teamster.display.reasons import meanings_of
 from teamster.display.tables import target_words
 from teamster.display.text import a_few, as_text, first_line, harmless
 from teamster.journal.events import Size, Wait
-from teamster.journal.state import Batch, RunState
+from teamster.journal.state import BatchRecord, RunState
 from teamster.journal.summary import TargetSummary, summarize_targets
 from teamster.model.units import counted, format_memory, format_time
 
@@ -80,7 +80,7 @@ class Chains:
             return harmless(f"`{branch}` failed in this run: {first_line(failure.error)}")
         return f"`{harmless(branch)}` is not running now. Of its target:\n{self.of(target)}"
 
-    def _age(self, batch: Batch) -> str:
+    def _age(self, batch: BatchRecord) -> str:
         return format_time(self._now - batch.start.time)
 
     def of_everything(self) -> str:

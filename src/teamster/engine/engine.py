@@ -26,9 +26,9 @@ from teamster.journal.folder import RunFolder
 from teamster.model.config import Config
 from teamster.model.errors import ConfigError, TeamsterError
 from teamster.model.pool import Pool
-from teamster.worker.contact import security
-from teamster.worker.link import hurry, run_batch
-from teamster.worker.messages import OPERATION, ToDriver, ToWorker, encode
+from teamster.protocol.messages import OPERATION, ToDriver, ToWorker, encode
+from teamster.protocol.run_files import security
+from teamster.worker.connection import hurry, run_batch
 
 _MESSAGES: msgspec.msgpack.Decoder[ToDriver] = msgspec.msgpack.Decoder(ToDriver)
 DASHBOARD_PORT = 8787

@@ -22,7 +22,7 @@ from distributed.shuffle._scheduler_plugin import ShuffleSchedulerPlugin
 from distributed.spans import SpansSchedulerExtension
 from distributed.stealing import WorkStealing
 
-from teamster.worker.link import load_task, run_batch
+from teamster.worker.connection import load_task, run_batch
 
 OWN_CLIENT = "teamster-driver"
 MOVED_AT_ONCE = 2**26

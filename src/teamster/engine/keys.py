@@ -8,7 +8,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from teamster.journal.folder import RunFolder
-from teamster.worker.contact import key_files
+from teamster.protocol.run_files import key_files
 
 
 def make_keys(folder: RunFolder) -> None:

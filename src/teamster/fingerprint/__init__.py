@@ -11,7 +11,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from teamster.fingerprint.follower import Follower, is_pipeline
-from teamster.fingerprint.graph import Node, combine, reach
+from teamster.fingerprint.graph import CodeNode, combine, reach
 from teamster.fingerprint.live import LiveHasher, bound_to
 from teamster.fingerprint.syntax import Use
 from teamster.values.files import File
@@ -36,13 +36,13 @@ class Fingerprinter:
     def __init__(self, root: Path, track: Sequence[str] = ()) -> None:
         self._follower = Follower(root, track)
         self._fingerprints: dict[int | str, tuple[CodeFingerprint, object]] = {}  # with what keeps the id in use
-        self._values: dict[int, tuple[bytes, Node, object]] = {}
-        self._reached: dict[frozenset[Node], tuple[bytes, dict[str, bytes], Node]] = {}
+        self._values: dict[int, tuple[bytes, CodeNode, object]] = {}
+        self._reached: dict[frozenset[CodeNode], tuple[bytes, dict[str, bytes], CodeNode]] = {}
 
     def of(self, code: object) -> CodeFingerprint:
         """The fingerprint of any callable or class."""
         if id(code) not in self._fingerprints:
-            node = Node()
+            node = CodeNode()
             self._fingerprints[id(code)] = (self._finish(self._take(code, node), node), code)
         return self._fingerprints[id(code)][0]
 
@@ -50,7 +50,7 @@ class Fingerprinter:
         """The fingerprint of the class or function that `hash_value` met in a result, by the name that it gave."""
         if name not in self._fingerprints:
             module, _, qualified = name.partition(":")
-            top, node = qualified.partition(".")[0], Node()
+            top, node = qualified.partition(".")[0], CodeNode()
             if top.isidentifier() and (module == SCRIPT or self._follower.is_pipeline_module(module)):
                 for variables in self._scripts():
                     if top in variables:
@@ -71,7 +71,7 @@ class Fingerprinter:
         found = [*self._follower.scripts.values(), *(vars(sys.modules[name]) for name in [*loaded, SCRIPT])]
         return sorted(found, key=lambda variables: not any(map(is_pipeline, list(variables.values()))))
 
-    def _take(self, code: Any, node: Node) -> bytes:
+    def _take(self, code: Any, node: CodeNode) -> bytes:
         """Hash the values bound to a callable one by one: many closures may share one, and `why` can name it."""
         bound: dict[str, object]
         if type(code) is functools.partial:
@@ -95,15 +95,15 @@ class Fingerprinter:
             digest = combine([digest, name, node.parts[-1][1]])
         return digest
 
-    def _value(self, value: object, label: str, node: Node) -> bytes:
+    def _value(self, value: object, label: str, node: CodeNode) -> bytes:
         if id(value) not in self._values:
-            found = Node()
+            found = CodeNode()
             self._values[id(value)] = (LiveHasher(self._follower, found, label).digest(value), found, value)
         digest, found, _ = self._values[id(value)]
         node.absorb(found)
         return digest
 
-    def _finish(self, own: bytes, node: Node) -> CodeFingerprint:
+    def _finish(self, own: bytes, node: CodeNode) -> CodeFingerprint:
         edges = frozenset(node.edges)
         if edges not in self._reached:
             whole = reach(edges)

@@ -11,13 +11,13 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from teamster.fingerprint.graph import Graph, Node, combine
+from teamster.fingerprint.graph import CodeNode, Graph, combine
+from teamster.fingerprint.import_values import add_remade
 from teamster.fingerprint.imported import Imported, note_external, note_files_named
 from teamster.fingerprint.live import LiveHasher
 from teamster.fingerprint.lookup import Lookup
 from teamster.fingerprint.modules import Module
 from teamster.fingerprint.objects import narrow, unmarked
-from teamster.fingerprint.remade import add_remade
 from teamster.fingerprint.scopes import Chain, spelled, without_get
 from teamster.fingerprint.sources import Sources
 from teamster.fingerprint.syntax import Reading, Use, read
@@ -37,7 +37,7 @@ class Follower:
         self._graph = Graph()
         self.imported = Imported(self._graph, self.lookup, partial(add_remade, self))
         self._sources = Sources()
-        self._bodies: dict[tuple[int, int], tuple[bytes, Node, FunctionType]] = {}
+        self._bodies: dict[tuple[int, int], tuple[bytes, CodeNode, FunctionType]] = {}
         self._is_script: dict[str, bool] = {}
         self._variables: dict[int, object] = {}
         self.scripts: dict[int, Namespace] = {}
@@ -69,7 +69,7 @@ class Follower:
         name = str(name).replace(".<locals>", "")
         return name if self.is_script(module) else f"{module}.{name}"
 
-    def by_name(self, code: Any, node: Node) -> str | None:
+    def by_name(self, code: Any, node: CodeNode) -> str | None:
         """The name by which a slot would import something; None if it has to travel."""
         module, name = getattr(code, "__module__", None), getattr(code, "__qualname__", None)
         if not isinstance(name, str) or self.is_script(module):
@@ -89,17 +89,17 @@ class Follower:
             self.imported.visit(node, name, home, live=True)
         return f"{module}:{name}"
 
-    def module(self, module: ModuleType, node: Node, label: str, chain: Chain = ()) -> list[str]:
+    def module(self, module: ModuleType, node: CodeNode, label: str, chain: Chain = ()) -> list[str]:
         places = self.lookup.places(None, Use(chain, module.__name__))
         return sorted(filter(None, (self.imported.visit(node, label, place, live=True) for place in places)))
 
     # Code that travels
 
-    def by_value(self, function: FunctionType, node: Node) -> bytes:
+    def by_value(self, function: FunctionType, node: CodeNode) -> bytes:
         """Lead a node to a function's body and what that uses; returns the digest of the body alone."""
         key = (id(function.__code__), id(function.__globals__))
         if key not in self._bodies:
-            label, body = self.label(function), Node()
+            label, body = self.label(function), CodeNode()
             reading = self._read(function, label, body)
             body.build = partial(self._build_body, function, label, reading)
             self._bodies[key] = (reading.digest, body, function)
@@ -107,7 +107,7 @@ class Follower:
         node.edges.add(body)
         return digest
 
-    def _read(self, function: FunctionType, label: str, node: Node) -> Reading:
+    def _read(self, function: FunctionType, label: str, node: CodeNode) -> Reading:
         code, variables = function.__code__, function.__globals__
         if syntax := self._sources.syntax_of(code):
             return read(
@@ -134,7 +134,7 @@ class Follower:
         inner = type(value) is FunctionType and value.__code__ in task.__code__.co_consts
         return value is task or inner
 
-    def _build_body(self, function: FunctionType, label: str, reading: Reading, node: Node) -> None:
+    def _build_body(self, function: FunctionType, label: str, reading: Reading, node: CodeNode) -> None:
         variables = function.__globals__
         name = variables.get("__name__")
         home = None if self.is_script(name) else self.lookup.module(str(name))
@@ -149,7 +149,7 @@ class Follower:
         note_files_named(node, label, reading.texts if reading.reads_files else ())
         node.parts.append((label, combine([reading.digest, *meanings])))
 
-    def _link_global(self, node: Node, label: str, variables: Namespace, use: Use) -> list[str]:
+    def _link_global(self, node: CodeNode, label: str, variables: Namespace, use: Use) -> list[str]:
         name = use.chain[0]
         if name in _ABOUT_THE_MODULE:
             return []
@@ -168,8 +168,8 @@ class Follower:
         node.edges.add(self.variable(spelled((name, *steps)), value))
         return []
 
-    def variable(self, name: str, value: object, opened: bool = False) -> Node:
-        def build(node: Node) -> None:
+    def variable(self, name: str, value: object, opened: bool = False) -> CodeNode:
+        def build(node: CodeNode) -> None:
             node.parts.append((name, LiveHasher(self, node, name, opened=value if opened else None).digest(value)))
             note_files_named(node, name, [value])
 

@@ -11,19 +11,19 @@ from teamster.values.files import File
 
 
 @dataclass(eq=False)
-class Node:
+class CodeNode:
     """A function, a variable or a value. Its digests cover only itself; what it uses is in `edges`."""
 
     parts: list[tuple[str, bytes]] = field(default_factory=list)
-    edges: set[Node] = field(default_factory=set)
+    edges: set[CodeNode] = field(default_factory=set)
     files: set[File] = field(default_factory=set)
     read_on_import: set[File] = field(default_factory=set)  # they count through the values made from them
     untracked: set[str] = field(default_factory=set)
     packages: set[str] = field(default_factory=set)
     guessed: bool = False  # made from the source alone, where a live value could tell more
-    build: Callable[[Node], None] | None = None  # fills in the rest when it is first reached
+    build: Callable[[CodeNode], None] | None = None  # fills in the rest when it is first reached
 
-    def absorb(self, other: Node) -> None:
+    def absorb(self, other: CodeNode) -> None:
         """Take on all that another leads to, but not its digests."""
         self.edges |= other.edges
         self.files |= other.files
@@ -35,20 +35,20 @@ class Node:
 
 class Graph:
     def __init__(self) -> None:
-        self._nodes: dict[Hashable, Node] = {}
+        self._nodes: dict[Hashable, CodeNode] = {}
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._nodes
 
-    def node(self, key: Hashable, build: Callable[[Node], None]) -> Node:
+    def node(self, key: Hashable, build: Callable[[CodeNode], None]) -> CodeNode:
         if key not in self._nodes:
-            self._nodes[key] = Node(build=build)
+            self._nodes[key] = CodeNode(build=build)
         return self._nodes[key]
 
 
-def reach(starts: Iterable[Node]) -> Node:
+def reach(starts: Iterable[CodeNode]) -> CodeNode:
     """Everything that some nodes lead to, as one node with one part for each name, in order."""
-    whole = Node()
+    whole = CodeNode()
     digests: dict[str, set[bytes]] = {}
     seen = set(starts)
     waiting = list(seen)

@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import PurePath
 
 from teamster.fingerprint.effects import Effects
-from teamster.fingerprint.graph import Graph, Node, combine
+from teamster.fingerprint.graph import CodeNode, Graph, combine
 from teamster.fingerprint.lookup import External, Lookup, Opaque, Place, Symbol
 from teamster.fingerprint.modules import Module, Statement
 from teamster.fingerprint.objects import narrow
@@ -35,13 +35,13 @@ _FILE_NAME = re.compile(r"[^\0\n]{1,500}\.\w{1,8}")
 
 
 class Imported:
-    def __init__(self, graph: Graph, lookup: Lookup, add_value: Callable[[Node, Symbol, object], None]) -> None:
+    def __init__(self, graph: Graph, lookup: Lookup, add_value: Callable[[CodeNode, Symbol, object], None]) -> None:
         self._graph = graph
         self._lookup = lookup
         self._add_value = add_value
         self._effects = Effects(lookup)
 
-    def link(self, node: Node, label: str, home: Module | None, uses: Iterable[Use], live: bool) -> list[str]:
+    def link(self, node: CodeNode, label: str, home: Module | None, uses: Iterable[Use], live: bool) -> list[str]:
         """Lead a node to all that it uses, and tell what each name stands for."""
         meanings = set()
         for use in uses:
@@ -54,7 +54,7 @@ class Imported:
                     meanings.add(f"{use.module or ''}:{'.'.join(use.chain)}={meaning}")
         return sorted(meanings)
 
-    def visit(self, node: Node, label: str, place: Place, live: bool, home: Module | None = None) -> str | None:
+    def visit(self, node: CodeNode, label: str, place: Place, live: bool, home: Module | None = None) -> str | None:
         """Lead a node to one place. Returns the place's name, unless it is only an import on the way."""
         if isinstance(place, Symbol):
             if not self._has_own_meaning(place):
@@ -85,7 +85,7 @@ class Imported:
         places = self._lookup.places(module, Use((name,)))
         return bool(module.definers(name)) and not any(isinstance(place, External) for place in places)
 
-    def symbol(self, module: Module, name: str, live: bool, steps: Chain = ()) -> Node:
+    def symbol(self, module: Module, name: str, live: bool, steps: Chain = ()) -> CodeNode:
         """A top-level name. Of settings that no function changes, just the entry that `steps` lead to."""
         steps = without_get(steps)
         if not steps or module.imports.get(name) or module.writers(name):
@@ -97,7 +97,7 @@ class Imported:
         symbol = Symbol(module, name, steps)
         return self._graph.node((symbol, live), partial(self._build_symbol, symbol, live))
 
-    def _build_symbol(self, symbol: Symbol, live: bool, node: Node) -> None:
+    def _build_symbol(self, symbol: Symbol, live: bool, node: CodeNode) -> None:
         module, name, label = symbol.module, symbol.name, symbol.label
         digests: dict[str, list[bytes | str]] = {label: []}
         suspects = [] if live else module.suspects(name)
@@ -125,14 +125,14 @@ class Imported:
                     "that it names outright are tracked. Import the module at the top to track its value."
                 )
 
-    def reached_live(self, module: str, name: str) -> Node | None:
+    def reached_live(self, module: str, name: str) -> CodeNode | None:
         """A name's node with its live values, if some target has led there through imports at the top."""
         home = self._lookup.module(module)
         if isinstance(home, Module) and (Symbol(home, name), True) in self._graph:
             return self.symbol(home, name, live=True)
         return None
 
-    def _build_module(self, module: Module, live: bool, node: Node) -> None:
+    def _build_module(self, module: Module, live: bool, node: CodeNode) -> None:
         """A module that is passed around, or searched with `getattr`, counts with all that it holds."""
         uses = [Use((name,)) for name in module.bindings if not name.startswith("__") or name == "__getattr__"]
         inside = [f"{module.name}.{found.name}" for found in pkgutil.iter_modules(module.folders)]
@@ -143,15 +143,15 @@ class Imported:
         self.link(node, module.name, None, [Use((), name) for name in inside], False)
         node.parts.append((module.name, combine(meanings)))
 
-    def follow_imports(self, node: Node, reading: Reading) -> None:
+    def follow_imports(self, node: CodeNode, reading: Reading) -> None:
         """An import inside a function may fill a registry or change a setting, which no live value then shows."""
         modules = (self._lookup.module(name) for name in reading.imports)
         node.edges.update(self._on_import(module, None, False) for module in modules if isinstance(module, Module))
 
-    def _on_import(self, module: Module, package: str | None, live: bool) -> Node:
+    def _on_import(self, module: Module, package: str | None, live: bool) -> CodeNode:
         """What importing a module sets up in a library or, without one, in the project's other modules."""
 
-        def build(node: Node) -> None:
+        def build(node: CodeNode) -> None:
             label = f"{module.name} (its settings for {package or 'other modules'})"
             pieces: list[bytes | str] = []
             for statement in self._effects.on_library(module, package) if package else self._effects.on_others(module):
@@ -163,7 +163,7 @@ class Imported:
         return self._graph.node(("import", module, package, live), build)
 
 
-def note_external(node: Node, label: str, dotted: str) -> None:
+def note_external(node: CodeNode, label: str, dotted: str) -> None:
     if not is_standard(dotted):
         node.packages.add(dotted.partition(".")[0])
     elif _DYNAMIC.fullmatch(dotted):
@@ -176,7 +176,7 @@ def note_external(node: Node, label: str, dotted: str) -> None:
         node.untracked.add(f"{label} uses environment variables: those read while a task runs are not tracked.")
 
 
-def note_files_named(node: Node, label: str, texts: Iterable[object]) -> None:
+def note_files_named(node: CodeNode, label: str, texts: Iterable[object]) -> None:
     """A plain path that should have been a `tm.File` is the likeliest way to a stale result."""
     for text in texts:
         if isinstance(text, str | PurePath) and _FILE_NAME.fullmatch(str(text)) and os.path.isfile(text):
@@ -219,14 +219,14 @@ def files_named(module: Module, origins: Origins) -> list[File]:
     return [File(os.path.abspath(path)) for path in paths if os.path.isfile(path)]
 
 
-def add_named_inputs(node: Node, module: Module, origins: Origins) -> list[File]:
+def add_named_inputs(node: CodeNode, module: Module, origins: Origins) -> list[File]:
     """With no live value to go by, track the files and environment variables that the statements spell out."""
     node.files.update(files := files_named(module, origins))
     node.parts += [(f"${name}", combine([os.environ[name]])) for name in origins.variables if name in os.environ]
     return files
 
 
-def _build_opaque(opaque: Opaque, node: Node) -> None:
+def _build_opaque(opaque: Opaque, node: CodeNode) -> None:
     if opaque.file and os.path.isfile(opaque.file):
         node.parts.append((opaque.name, digest_file(opaque.file)))
         node.untracked.add(f"The module {opaque.name} {opaque.reason}: it counts as a whole, without what it uses.")

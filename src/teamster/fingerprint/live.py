@@ -12,7 +12,7 @@ from pathlib import Path
 from types import FunctionType, MappingProxyType, ModuleType
 from typing import Any, Protocol
 
-from teamster.fingerprint.graph import Node
+from teamster.fingerprint.graph import CodeNode
 from teamster.fingerprint.lookup import Lookup
 from teamster.fingerprint.objects import members_of, wrapped_by
 from teamster.values.files import File
@@ -34,10 +34,10 @@ class CodeFollower(Protocol):
     root: Path
     lookup: Lookup
 
-    def by_name(self, code: object, node: Node) -> str | None: ...
-    def by_value(self, function: FunctionType, node: Node) -> bytes: ...
-    def module(self, module: ModuleType, node: Node, label: str) -> object: ...
-    def variable(self, name: str, value: object, opened: bool = False) -> Node: ...
+    def by_name(self, code: object, node: CodeNode) -> str | None: ...
+    def by_value(self, function: FunctionType, node: CodeNode) -> bytes: ...
+    def module(self, module: ModuleType, node: CodeNode, label: str) -> object: ...
+    def variable(self, name: str, value: object, opened: bool = False) -> CodeNode: ...
     def is_followed(self, code: FunctionType | type) -> bool: ...
 
 
@@ -49,7 +49,7 @@ class LiveHasher(Hasher):
     """
 
     def __init__(
-        self, follower: CodeFollower, node: Node, label: str, remade: bool = False, opened: object = None
+        self, follower: CodeFollower, node: CodeNode, label: str, remade: bool = False, opened: object = None
     ) -> None:
         super().__init__(follower.root, self._note_file)
         self._follower = follower

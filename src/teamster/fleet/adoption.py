@@ -15,7 +15,7 @@ from teamster.fleet.fleet import Fleet
 from teamster.fleet.leases import Lease, SubmissionRecord
 from teamster.journal.folder import RunFolder, publish
 from teamster.model.config import Config
-from teamster.worker import contact as files
+from teamster.protocol import run_files
 
 _ACCESS = "access.json"
 
@@ -45,7 +45,7 @@ def adopt(
         fleet.homes[record.tag] = folder
         submission = ledger.enter(record.tag, record.shape, record.count, alive, now)
         for job in submission.jobs:
-            job.id, job.spared_until = alive[job.index], now + max(keep, files.GRACE)
+            job.id, job.spared_until = alive[job.index], now + max(keep, run_files.GRACE)
         adopted += len(alive)
     return adopted
 
@@ -76,9 +76,9 @@ def note_access(folder: RunFolder, config: Config) -> None:
 
 def cancel_run(folder: RunFolder) -> list[str]:
     """Cancel what is left of a run's jobs, see that they have gone, and return their ids. Raises `NoAnswer`."""
-    records, access = leases.submissions_of(folder), files.load(folder.jobs / _ACCESS, _Access)
+    records, access = leases.submissions_of(folder), run_files.load(folder.jobs / _ACCESS, _Access)
     # A job that starts in spite of all this leaves at once, and a driver that still lives gives up.
-    files.save(folder.contact, files.Contact(str(folder.path), closed=True))
+    run_files.save(folder.contact, run_files.Contact(str(folder.path), closed=True))
     cancelled: dict[str, None] = {}
     for name in {record.backend for record in records}:
         settings = (access.site, access.submit_via) if access and access.backend == name else ({}, None)

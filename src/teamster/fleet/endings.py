@@ -7,7 +7,7 @@ from pathlib import Path
 
 from teamster.backends.base import Verdict
 from teamster.backends.script import STOPS
-from teamster.worker.contact import ExitRecord
+from teamster.protocol.run_files import ExitRecord
 
 LOG_TAIL_BYTES = 2000
 

@@ -12,17 +12,17 @@ from teamster.fleet import leases, timing
 from teamster.fleet.endings import Ending, stopped_themselves, tail_of
 from teamster.fleet.health import MISHAP, is_misused, is_senseless
 from teamster.fleet.jobs import Job, Submission
-from teamster.fleet.ledger import Ledger
 from teamster.fleet.pace import PollClock
 from teamster.fleet.planner import plan
-from teamster.fleet.requests import Recipes
+from teamster.fleet.requests import JobRequestFactory
+from teamster.fleet.state import FleetState
 from teamster.fleet.threads import in_thread
 from teamster.journal.events import JobsChanged, JobsSubmitted, Notice, Size
 from teamster.journal.folder import RunFolder
 from teamster.journal.log import Journal
 from teamster.model.errors import ConfigError
 from teamster.model.shape import Shape
-from teamster.worker import contact as files
+from teamster.protocol import run_files
 
 STEP_INTERVAL = 0.5
 ACCOUNTING_PATIENCE = 10.0
@@ -30,7 +30,9 @@ _MISHAPS = ("cancelled", "preempted", "node")
 
 
 class Fleet:
-    def __init__(self, backend: Backend, ledger: Ledger, recipes: Recipes, folder: RunFolder, journal: Journal) -> None:
+    def __init__(
+        self, backend: Backend, ledger: FleetState, recipes: JobRequestFactory, folder: RunFolder, journal: Journal
+    ) -> None:
         self.backend, self.ledger, self.recipes = backend, ledger, recipes
         self.on_change: Callable[[list[Job]], None] = lambda jobs: None
         """Called with the jobs that have changed state, and also when only a pool's health has."""
@@ -186,7 +188,7 @@ class Fleet:
                     told = await in_thread(self.backend.explain, job.id)
                 verdict = told if told and (told.cause or not verdict.words) else verdict
         home, log = self.homes.get(job.submission.tag, self._folder), self._log_of(job)
-        record = await in_thread(files.load, files.exit_file(home, job.token), files.ExitRecord)
+        record = await in_thread(run_files.load, run_files.exit_file(home, job.token), run_files.ExitRecord)
         return Ending(verdict, record, log, await in_thread(tail_of, log))
 
     def _log_of(self, job: Job) -> Path:
@@ -225,14 +227,14 @@ class Fleet:
         script = folder.jobs / f"{tag}.sh"
         script.write_text(self.backend.script(request), encoding="utf-8")
         script.chmod(0o700)
-        files.save(files.spec_file(folder, tag), self.recipes.spec(pool, shape))
+        run_files.save(run_files.spec_file(folder, tag), self.recipes.spec(pool, shape))
         record = leases.SubmissionRecord(
             tag, self.backend.name, shape, submission.size, self.recipes.digest(pool, shape)
         )
-        files.save(leases.record_file(folder, tag), record)
+        run_files.save(leases.record_file(folder, tag), record)
         record.ids = self.backend.submit(request, script)
         with suppress(OSError):  # the jobs exist now, and their tag still finds them
-            files.save(leases.record_file(folder, tag), record)
+            run_files.save(leases.record_file(folder, tag), record)
         return record.ids
 
     def _cancel_is_due(self, now: float) -> bool:

@@ -49,7 +49,7 @@ class Health:
         self.trouble, self.not_before = trouble, now + timing.backoff(times)
 
 
-class Suspicions:
+class StartFailures:
     """Shapes and pools whose jobs keep failing.
 
     They are judged only when the jobs that had started by then have had their say: a bad node fails its jobs sooner

@@ -11,10 +11,10 @@ import msgspec
 from teamster.journal.folder import RunFolder
 from teamster.journal.processes import birth_of, still_runs
 from teamster.model.shape import Shape
-from teamster.worker import contact as files
+from teamster.protocol import run_files
 
 FREE = "lease.free"
-SILENCE = 8 * files.HEARTBEAT
+SILENCE = 8 * run_files.HEARTBEAT
 """A holder on another machine counts as dead once it has not touched its lease for so long."""
 
 
@@ -35,7 +35,7 @@ def record_file(folder: RunFolder, tag: str) -> Path:
 
 
 def submissions_of(folder: RunFolder) -> list[SubmissionRecord]:
-    records = (files.load(path, SubmissionRecord) for path in sorted(folder.jobs.glob("*.record.json")))
+    records = (run_files.load(path, SubmissionRecord) for path in sorted(folder.jobs.glob("*.record.json")))
     return [record for record in records if record]
 
 
@@ -89,5 +89,5 @@ def is_live(lease: Path) -> bool:
 
 def driver_of(folder: RunFolder) -> RunFolder:
     """The run whose driver has this one's jobs now: itself, or one that adopted them."""
-    contact = files.load(folder.contact, files.Contact)
+    contact = run_files.load(folder.contact, run_files.Contact)
     return RunFolder(folder.path.with_name(Path(contact.driver).name)) if contact else folder

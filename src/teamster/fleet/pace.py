@@ -5,7 +5,7 @@ import math
 from teamster.fleet import timing
 
 
-class Credit:
+class TokenBucket:
     """Allows a burst of commands, and then a steady rate."""
 
     def __init__(self, burst: int, interval: float) -> None:
@@ -27,7 +27,7 @@ class PollClock:
         self.failures = 0
         """In a row."""
         self._interval = self._rest = timing.FIRST_POLL
-        self._credit = Credit(timing.POLLS_AT_ONCE, timing.POLL_INTERVAL)
+        self._credit = TokenBucket(timing.POLLS_AT_ONCE, timing.POLL_INTERVAL)
 
     def hurry(self) -> None:
         if self.failures < timing.SILENT_POLLS:

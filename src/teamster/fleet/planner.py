@@ -9,7 +9,7 @@ from itertools import islice
 
 from teamster.fleet import timing
 from teamster.fleet.jobs import Job, Submission
-from teamster.fleet.ledger import Ledger, Want
+from teamster.fleet.state import FleetState, JobTarget
 from teamster.model.pool import DEFAULT_MAX_JOBS
 from teamster.model.shape import Shape
 from teamster.model.site import Limit
@@ -33,7 +33,7 @@ class _Group:
     """The jobs of one shape."""
 
     shape: Shape
-    want: Want
+    want: JobTarget
     pending: list[Job] = field(default_factory=list)
     idle: list[Job] = field(default_factory=list)
     busy: list[Job] = field(default_factory=list)
@@ -71,7 +71,7 @@ class _Cap:
     """The groups that may be using up the room, if there are more than those that it bounds."""
 
 
-def plan(ledger: Ledger, now: float) -> Plan:
+def plan(ledger: FleetState, now: float) -> Plan:
     result = Plan()
     groups = _gather(ledger, now, result)
     for group in groups:
@@ -106,11 +106,11 @@ def plan(ledger: Ledger, now: float) -> Plan:
     return result
 
 
-def _gather(ledger: Ledger, now: float, result: Plan) -> list[_Group]:
+def _gather(ledger: FleetState, now: float, result: Plan) -> list[_Group]:
     groups = {shape: _Group(shape, want) for shape, want in ledger.wants.items()}
     for submission in ledger.submissions.values():
         if submission.shape not in groups:
-            groups[submission.shape] = _Group(submission.shape, Want())
+            groups[submission.shape] = _Group(submission.shape, JobTarget())
         group = groups[submission.shape]
         group.queued += len(submission.jobs)
         group.arrays.append(submission)
@@ -168,7 +168,7 @@ def _take(group: _Group, jobs: list[Job], most: int, may_go: Callable[[Job], boo
     return list(going)
 
 
-def _caps(ledger: Ledger, groups: list[_Group], now: float) -> list[_Cap]:
+def _caps(ledger: FleetState, groups: list[_Group], now: float) -> list[_Cap]:
     def cap_on(members: list[_Group], most: int, words: str) -> _Cap:
         return _Cap(members, most - sum(group.queued for group in members), words)
 
@@ -199,7 +199,7 @@ def _caps(ledger: Ledger, groups: list[_Group], now: float) -> list[_Cap]:
     return caps
 
 
-def _site_cap(limit: Limit, members: list[_Group], ledger: Ledger) -> _Cap:
+def _site_cap(limit: Limit, members: list[_Group], ledger: FleetState) -> _Cap:
     others = [
         status
         for status in ledger.others
@@ -217,7 +217,7 @@ def _site_cap(limit: Limit, members: list[_Group], ledger: Ledger) -> _Cap:
     return _Cap(members, limit.most - ours - theirs, words, limit.counts)
 
 
-def _share_out(groups: list[_Group], ledger: Ledger) -> None:
+def _share_out(groups: list[_Group], ledger: FleetState) -> None:
     """Grant the room that there is, always to the group with the fewest jobs."""
     turns = [(group.share, place) for place, group in enumerate(groups)]
     heapq.heapify(turns)

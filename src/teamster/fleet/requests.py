@@ -14,11 +14,11 @@ from teamster.journal.folder import RunFolder
 from teamster.model.pool import Pool
 from teamster.model.shape import Shape
 from teamster.model.units import MIB
+from teamster.protocol.run_files import JobSpec, versions
 from teamster.values import project
-from teamster.worker.contact import JobSpec, versions
 
 
-class Recipes:
+class JobRequestFactory:
     def __init__(self, backend: Backend, directory: Path) -> None:
         self._backend, self._directory = backend, directory
         self._versions = versions()

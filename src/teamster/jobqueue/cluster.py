@@ -21,7 +21,7 @@ from teamster.backends import open_backend
 from teamster.backends.base import JobRequest
 from teamster.backends.batch import BatchBackend
 from teamster.engine.engine import Engine
-from teamster.jobqueue.pools import Recipe, recipe_for
+from teamster.jobqueue.pools import PoolSettings, recipe_for
 from teamster.jobqueue.scheduler_args import CLUSTER_DEFAULTS, config_for
 from teamster.jobqueue.settings import JOB_DEFAULTS, RENAMED, Settings, blaming, seconds, size
 from teamster.jobqueue.systems import SYSTEMS
@@ -31,10 +31,10 @@ from teamster.model import fields
 from teamster.model.errors import ConfigError
 from teamster.model.routing import DEFAULT_POOL
 from teamster.model.units import Seconds
+from teamster.scheduler.demand import WORTH_A_JOB
 from teamster.tasks import control
 from teamster.tasks.control import JobInfo
-from teamster.tasks.dask_face import DaskFace, Done
-from teamster.tasks.demand import WORTH_A_JOB
+from teamster.tasks.dask_cluster import DaskClusterInterface, Done
 from teamster.tasks.driver import Driver
 
 _by_address: WeakValueDictionary[str, Engine] = WeakValueDictionary()
@@ -57,7 +57,7 @@ class Adaptation:
     """Hold the jobs that there are."""
 
 
-class JobQueueCluster(DaskFace):
+class JobQueueCluster(DaskClusterInterface):
     """Takes the arguments of dask-jobqueue's class of the same name. It has no jobs until `scale` or `adapt`."""
 
     _section: ClassVar[str]
@@ -78,7 +78,7 @@ class JobQueueCluster(DaskFace):
         self.name = name or uuid.uuid4().hex[:8]
         self.asynchronous = asynchronous
         self._system, self._config_name = SYSTEMS[self._section], config_name or self._section
-        self._recipes: dict[str, Recipe] = {}
+        self._recipes: dict[str, PoolSettings] = {}
         self._readied: set[str] = set()
         self._steered: set[str] = set()
         """The pools that `scale` or `adapt` has named."""
@@ -105,7 +105,7 @@ class JobQueueCluster(DaskFace):
         defaults = JOB_DEFAULTS | dict(self._system.defaults) | more
         return Settings(self._config_name, arguments, defaults, RENAMED | dict(self._system.renamed))
 
-    def _recipe(self, name: str, settings: Settings, own_processes: bool) -> Recipe:
+    def _recipe(self, name: str, settings: Settings, own_processes: bool) -> PoolSettings:
         assert isinstance(self._backend, BatchBackend)
         recipe = recipe_for(name, settings, self._system, self._backend, own_processes)
         try:

@@ -15,18 +15,20 @@ from teamster.jobqueue.worker_args import WorkerArgs, read_worker_args
 from teamster.model import fields
 from teamster.model.errors import ConfigError
 from teamster.model.pool import Pool, read_pool
-from teamster.worker.link import WORKER_OPTIONS
+from teamster.worker.connection import WORKER_OPTIONS
 
 _USUAL_SHEBANGS = ("#!/usr/bin/env bash", "#!/bin/bash", "#!/usr/bin/env condor_submit")
 
 
-class Recipe(NamedTuple):
+class PoolSettings(NamedTuple):
     pool: Pool
     workers: WorkerArgs
     logs: str | None
 
 
-def recipe_for(name: str, settings: Settings, system: System, backend: BatchBackend, own_processes: bool) -> Recipe:
+def recipe_for(
+    name: str, settings: Settings, system: System, backend: BatchBackend, own_processes: bool
+) -> PoolSettings:
     """Unless `own_processes`, the number of processes is only inherited, and bends to the pool's cores and GPUs."""
     cores, memory = settings.get("cores", fields.at_least(1)), settings.get("memory", size)
     if cores is None or memory is None:
@@ -78,7 +80,7 @@ def recipe_for(name: str, settings: Settings, system: System, backend: BatchBack
         "skip_options": request.skip_options,
         "template": None if is_usual else _template(shebang, launcher),
     }
-    return Recipe(read_pool(name, pool, f"pool {name!r}"), workers, logs or None)
+    return PoolSettings(read_pool(name, pool, f"pool {name!r}"), workers, logs or None)
 
 
 def _check_worker_command(command: object) -> None:

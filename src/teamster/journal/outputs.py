@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from teamster.journal.state import Batch, RunState
+from teamster.journal.state import BatchRecord, RunState
 
 
 class Stretch(Struct, frozen=True):
@@ -20,14 +20,14 @@ class Stretch(Struct, frozen=True):
     is_running: bool
 
 
-def names_run_in(batch: Batch) -> list[str]:
+def names_run_in(batch: BatchRecord) -> list[str]:
     start = batch.start
     # Those after the last that ended were handed back.
     labels = start.labels[: batch.end.done + batch.end.failed] if batch.end else start.labels
     return [*([start.label] if start.label else labels), *(output.label for output in (batch.outputs or {}).values())]
 
 
-def stretches_of(run: RunState, batches: Iterable[Batch]) -> Iterator[Stretch]:
+def stretches_of(run: RunState, batches: Iterable[BatchRecord]) -> Iterator[Stretch]:
     for batch in batches:
         for output in (batch.outputs or {}).values():
             end = output.start if output.end is None and batch.end else output.end  # it ended in silence

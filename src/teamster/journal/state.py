@@ -12,11 +12,11 @@ from teamster.journal.log import JournalReader
 from teamster.model.errors import Cause
 
 Outcome = Literal["running", "finished", "failed", "interrupted", "died"]
-_MOST_NOTICES = 50
-_MOST_MISHAPS = 1000
+_MAX_NOTICES = 50
+_MAX_MISHAPS = 1000
 
 
-class Job(Struct, eq=False):
+class JobRecord(Struct, eq=False):
     id: str
     pool: str
     size: Size
@@ -37,7 +37,7 @@ class Job(Struct, eq=False):
         return self.size.gpus * self.nodes
 
 
-class Batch(Struct, eq=False, gc=False):
+class BatchRecord(Struct, eq=False, gc=False):
     start: events.BatchStarted
     end: events.BatchEnded | None = None
     """None while it runs, and for ever if the run ended first."""
@@ -52,7 +52,7 @@ class Group(Struct, eq=False):
     dependencies: list[str] = field(default_factory=list)
     progress: TargetProgress | None = None
     """None for a function."""
-    running: dict[int, Batch] = field(default_factory=dict)
+    running: dict[int, BatchRecord] = field(default_factory=dict)
     done: int = 0
     failed: int = 0
     seconds: float = 0.0
@@ -61,7 +61,7 @@ class Group(Struct, eq=False):
     """Calls that were running or waiting when the run ended."""
 
 
-class Mishap(Struct, omit_defaults=True):
+class LossRecord(Struct, omit_defaults=True):
     """A task that failed, or an attempt that died and has a `remedy`."""
 
     target: str
@@ -84,14 +84,14 @@ class RunState:
         self.plan: list[str] = []
         """The targets of the latest pipeline: one cluster may run several in turn."""
         self.planned_at = 0.0
-        self.jobs: dict[str, Job] = {}
-        self.open_jobs: dict[str, Job] = {}
-        self.running: dict[int, Batch] = {}
-        self.batches: list[Batch] = []
+        self.jobs: dict[str, JobRecord] = {}
+        self.open_jobs: dict[str, JobRecord] = {}
+        self.running: dict[int, BatchRecord] = {}
+        self.batches: list[BatchRecord] = []
         self.waits: list[Wait] = []
-        self.failures: dict[str, Mishap] = {}
-        self.retries: deque[Mishap] = deque(maxlen=_MOST_MISHAPS)
-        self.notices: deque[events.Notice] = deque(maxlen=_MOST_NOTICES)
+        self.failures: dict[str, LossRecord] = {}
+        self.retries: deque[LossRecord] = deque(maxlen=_MAX_MISHAPS)
+        self.notices: deque[events.Notice] = deque(maxlen=_MAX_NOTICES)
         self._keep_batches = keep_batches
         self._reader = JournalReader(journal)
 
@@ -124,7 +124,7 @@ class RunState:
         self.last_heard = event.time
         match event:
             case events.BatchStarted():
-                batch = self.running[event.batch] = self._group(event.group).running[event.batch] = Batch(event)
+                batch = self.running[event.batch] = self._group(event.group).running[event.batch] = BatchRecord(event)
                 if self._keep_batches:
                     self.batches.append(batch)
             case events.BatchEnded() if event.batch in self.running:
@@ -141,13 +141,15 @@ class RunState:
             case events.JobsSubmitted():
                 for index, id in event.jobs.items():
                     token = f"{event.tag}.{index}"
-                    self.jobs[token] = self.open_jobs[token] = Job(id, event.pool, event.size, event.nodes, event.time)
+                    self.jobs[token] = self.open_jobs[token] = JobRecord(
+                        id, event.pool, event.size, event.nodes, event.time
+                    )
             case events.JobsChanged():
                 self._change_jobs(event)
             case events.TaskLost():
                 self._lose(event)
             case events.TargetFailed():
-                self.failures[event.label] = Mishap(
+                self.failures[event.label] = LossRecord(
                     event.target, event.label, event.error, event.cause, event.traceback
                 )
             case events.TargetsPlanned():
@@ -164,7 +166,7 @@ class RunState:
             self.groups[name] = Group(name)
         return self.groups[name]
 
-    def _end_batch(self, batch: Batch, end: events.BatchEnded) -> None:
+    def _end_batch(self, batch: BatchRecord, end: events.BatchEnded) -> None:
         batch.end, group = end, self.groups[batch.start.group]
         group.running.pop(end.batch, None)
         group.done += end.done
@@ -183,12 +185,12 @@ class RunState:
                     del self.open_jobs[token]
 
     def _lose(self, event: events.TaskLost) -> None:
-        mishap = Mishap(event.group, event.label, event.message, event.cause, remedy=event.remedy)
+        mishap = LossRecord(event.group, event.label, event.message, event.cause, remedy=event.remedy)
         if event.remedy:
             self.retries.append(mishap)
             return
         self._group(event.group).failed += 1
-        if len(self.failures) < _MOST_MISHAPS:
+        if len(self.failures) < _MAX_MISHAPS:
             self.failures[event.label] = mishap
 
     def _plan(self, targets: dict[str, list[str]]) -> None:

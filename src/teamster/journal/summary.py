@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from teamster.journal.events import Notice, Wait
-from teamster.journal.state import Group, Mishap, Outcome, RunState
+from teamster.journal.state import Group, LossRecord, Outcome, RunState
 
 TargetState = Literal["waiting", "queued", "running", "built", "current", "failed", "blocked", "unfinished"]
 """`waiting` is for other targets, `queued` for a job. `unfinished` was cut short by the end of its run."""
@@ -60,7 +60,7 @@ class Summary(Struct):
     targets: list[TargetSummary]
     pools: list[PoolSummary]
     waits: list[Wait]
-    failures: list[Mishap]
+    failures: list[LossRecord]
     warnings: list[str]
 
 

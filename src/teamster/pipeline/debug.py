@@ -8,12 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 from teamster.model.errors import ConfigError, TeamsterError
-from teamster.pipeline.building import Builder
 from teamster.pipeline.definition import Pipeline
-from teamster.pipeline.node import Node, describe_error
-from teamster.pipeline.orders import Orders
-from teamster.pipeline.requests import Requests
-from teamster.pipeline.survey import look_over
+from teamster.pipeline.explain import look_over
+from teamster.pipeline.plan.state import TargetState, describe_error
+from teamster.pipeline.remote.build import Builder
+from teamster.pipeline.run.resources import BranchResources
+from teamster.pipeline.run.specs import SpecFactory
 from teamster.store.reading import split_name
 from teamster.store.records import State
 from teamster.worker.context import Context, acting_as
@@ -27,9 +27,9 @@ def debug(pipeline: Pipeline, name: str, step: bool) -> bool:
     if function is None:
         raise ConfigError(f"`{target}` is a list of files, and calls no function")
     position = _position(node, label)
-    orders = Orders(node, split=False)
+    orders = SpecFactory(node, split=False)
     order, call = orders.order, orders.call(position)
-    resources = Requests(node, session.config.defaults).asked_by(position)
+    resources = BranchResources(node, session.config.defaults).asked_by(position)
     context = Context(
         cores=resources.cores, memory=resources.memory, _seed=call.seed, _directory=orders.directory(call.key)
     )
@@ -74,7 +74,7 @@ def _step_through(function: Callable[..., Any], args: tuple[Any, ...], kwargs: d
     return not debugger.was_quit
 
 
-def _position(node: Node, label: str | None) -> int:
+def _position(node: TargetState, label: str | None) -> int:
     """The named branch, or else the first that failed, or else the first that is outdated."""
     if node.errors and not node.opened:
         raise TeamsterError(f"`{node.name}` fails before its function is called: {describe_error(node.errors[0])}")

@@ -20,7 +20,7 @@ from teamster.store.records import StoreError
 from teamster.values.project import is_project_file
 
 if TYPE_CHECKING:
-    from teamster.pipeline.survey import Explanation
+    from teamster.pipeline.explain import Explanation
     from teamster.tasks.cluster import Cluster
 
 _LONGEST_NAME = 200
@@ -79,20 +79,20 @@ class Pipeline:
                 f"{Pipeline._loading} calls run() while it is being loaded. "
                 'Remove the call, or put it under `if __name__ == "__main__":`'
             )
-        from teamster.pipeline.run import run_pipeline
+        from teamster.pipeline.run.loop import run_pipeline
 
         errors = fields.checked({"errors": errors}, {"errors": check_errors}, "run()").get("errors")
         run_pipeline(self, names, self._config(), cluster=cluster, errors=errors)
 
     def outdated(self, *names: str | Target) -> list[str]:
         """The targets that a run would build, or might once those before them are built, in the order of building."""
-        from teamster.pipeline.survey import survey
+        from teamster.pipeline.explain import survey
 
         return [target.name for target in survey(self, names) if target.state != "current"]
 
     def why(self, name: str | Target) -> Explanation:
         """Why a target or branch is outdated, and what its fingerprint cannot follow. Print the result."""
-        from teamster.pipeline.survey import explain
+        from teamster.pipeline.explain import explain
 
         return explain(self, _name_of(name))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from xxhash import xxh3_128_digest
 
-from teamster.pipeline.calls import Hole
+from teamster.pipeline.remote.calls import Placeholder
 from teamster.pipeline.targets import Target
 from teamster.store.layout import inside_work_folder
 from teamster.store.pickling import Project
@@ -29,7 +29,7 @@ def digest_of(
     on_file: Callable[[File], bytes] | None = None,
     on_code: Callable[[object], bytes] | None = None,
     on_name: Callable[[str], object] | None = None,
-    holes: list[Hole] | None = None,
+    holes: list[Placeholder] | None = None,
 ) -> bytes:
     """Like `hash_value`, but it does not count which branch's folder an output is in.
 
@@ -44,10 +44,10 @@ def digest_of(
 
 class _Hasher(Hasher):
     home: str | None
-    holes: list[Hole] | None
+    holes: list[Placeholder] | None
 
     def parts_of(self, value: Any) -> Parts:
-        if type(value) is Hole:
+        if type(value) is Placeholder:
             if self.holes is None:
                 return Parts("target", [value.source.name])
             self.holes.append(value)

@@ -10,10 +10,10 @@ from typing import Any, NoReturn, Self
 from teamster.model import fields
 from teamster.model.errors import ConfigError
 from teamster.model.resources import RESOURCE_CHECKS, Request, check_request, name_of, refuse_misplaced_resources
-from teamster.pipeline.calls import Hole
+from teamster.pipeline.remote.calls import Placeholder
 from teamster.values.formats import PICKLE, Format, check_format
 
-MOST_BRANCHES = 20_000_000
+MAX_BRANCHES = 20_000_000
 
 check_errors = fields.one_of("stop", "continue", "omit")
 _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
@@ -53,14 +53,14 @@ def check_settings(settings: Mapping[str, Any], where: str) -> tuple[Request, di
     return check_request(resources, where, functions=True), options
 
 
-class Fan:
+class BranchAxis:
     """An argument that stands for one element in each branch."""
 
     def __init__(self, over: object, crossed: bool) -> None:
         self._crossed = crossed
-        self._holes: list[Hole] = []
+        self._holes: list[Placeholder] = []
         self._over = over if isinstance(over, Target) else _capture(_elements_of(over, repr(self)), self._holes)
-        if any(isinstance(hole.source, Fan) for hole in self._holes):
+        if any(isinstance(hole.source, BranchAxis) for hole in self._holes):
             raise ConfigError(f"{self!r} cannot hold another tm.each or tm.cross; pass them as separate arguments")
 
     def __repr__(self) -> str:
@@ -77,12 +77,12 @@ class Fan:
 
 def each(over: "Target | Iterable[Any]", /) -> Any:
     """Make a branch for each element of a list, dict or target. All `each` arguments advance together."""
-    return Fan(over, crossed=False)
+    return BranchAxis(over, crossed=False)
 
 
 def cross(over: "Target | Iterable[Any]", /) -> Any:
     """Like `each`, but as a further axis: there is a branch for every combination."""
-    return Fan(over, crossed=True)
+    return BranchAxis(over, crossed=True)
 
 
 def refusal_to_branch(over: object) -> str | None:
@@ -99,19 +99,19 @@ def refusal_to_branch(over: object) -> str | None:
 def _elements_of(over: Any, mark: str) -> list[Any] | dict[Any, Any]:
     if refusal := refusal_to_branch(over):
         raise ConfigError(f"{mark}: {refusal}")
-    elements: Any = over if isinstance(over, Sized) else list(itertools.islice(over, MOST_BRANCHES + 1))
-    if len(elements) > MOST_BRANCHES:
-        raise ConfigError(f"{mark}: a target can have up to {MOST_BRANCHES:,} branches; group the elements")
+    elements: Any = over if isinstance(over, Sized) else list(itertools.islice(over, MAX_BRANCHES + 1))
+    if len(elements) > MAX_BRANCHES:
+        raise ConfigError(f"{mark}: a target can have up to {MAX_BRANCHES:,} branches; group the elements")
     return dict(elements) if isinstance(elements, Mapping) else list(elements)
 
 
-def _capture(value: Any, holes: list[Hole]) -> Any:
-    """Copy containers, so that later changes to them do not count, with a `Hole` for each target and mark."""
+def _capture(value: Any, holes: list[Placeholder]) -> Any:
+    """Copy containers, so that later changes to them do not count, with a `Placeholder` for each target and mark."""
 
     def mark(part: object) -> object:
-        if not isinstance(part, Target | Fan):
+        if not isinstance(part, Target | BranchAxis):
             return part
-        holes.append(Hole(len(holes), part))
+        holes.append(Placeholder(len(holes), part))
         return holes[-1]
 
     return substitute(value, mark)
@@ -185,7 +185,7 @@ class Target:
         )
 
     def _define(self, function: Callable[..., Any] | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        holes: list[Hole] = []
+        holes: list[Placeholder] = []
         self._args, self._kwargs = _capture((args, kwargs), holes)
         self._holes = holes
         self._function = function

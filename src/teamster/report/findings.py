@@ -2,21 +2,21 @@
 
 from msgspec import Struct
 
-from teamster.journal.state import Mishap, RunState
+from teamster.journal.state import LossRecord, RunState
 from teamster.journal.summary import Summary, summarize
 from teamster.report.advice import Advice, advise
 from teamster.report.usage import PoolUse, TargetUse, use_by_pool, use_by_target
 
 
-class Findings(Struct):
+class ReportData(Struct):
     status: Summary
     targets: list[TargetUse]
     pools: list[PoolUse]
-    retries: list[Mishap]
+    retries: list[LossRecord]
     advice: list[Advice]
 
 
-def findings_of(run: RunState, now: float) -> Findings:
+def findings_of(run: RunState, now: float) -> ReportData:
     """`run` must have kept its batches."""
     status = summarize(run, now)
     until = status.started + status.seconds
@@ -27,4 +27,4 @@ def findings_of(run: RunState, now: float) -> Findings:
     # A pipeline's own chores, such as "hashing files", are the only calls with a space in their function's name.
     own = [use for use in uses if states[use.name].kind == "target" or " " not in use.name]
     advice = [advise(use, states[use.name], use.name in grown, use.name in starved) for use in own]
-    return Findings(status, uses, use_by_pool(run, until), list(run.retries), [each for each in advice if each])
+    return ReportData(status, uses, use_by_pool(run, until), list(run.retries), [each for each in advice if each])

@@ -12,7 +12,7 @@ from teamster.journal.summary import TargetSummary
 from teamster.model.units import counted
 
 if TYPE_CHECKING:
-    from teamster.pipeline.survey import Explanation
+    from teamster.pipeline.explain import Explanation
 
 _GREEN, _AMBER, _GREY = ("#d3f2dd", "#218358"), ("#ffefc2", "#ab6400"), ("#eef0f3", "#7a818c")
 COLOURS = {

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from teamster.report.graph import Vertex
 
-MOST_VERTICES = 200
+MAX_VERTICES = 200
 BOX_HEIGHT = 46
 _ROW_GAP = 14
 _WAYPOINT_HEIGHT = 4

@@ -9,23 +9,23 @@ import jinja2
 from teamster import __version__
 from teamster.display.tables import by_state, command_of, headline
 from teamster.display.text import a_few, first_line, harmless, moment, shortened
-from teamster.journal.state import Mishap, RunState
+from teamster.journal.state import LossRecord, RunState
 from teamster.model.units import MIB, counted, format_memory, format_time
 from teamster.report import layout, timeline
-from teamster.report.findings import Findings
+from teamster.report.findings import ReportData
 from teamster.report.graph import COLOURS, vertices_of_run
 
 MARK = b'<meta name="generator" content="teamster'
-MOST_ROWS = 300
-MOST_MISHAPS = 30
+MAX_ROWS = 300
+MAX_MISHAPS = 30
 _PALETTE = 8
 _LETTERS = 30
 
 
-def render(run: RunState, findings: Findings) -> str:
+def render(run: RunState, findings: ReportData) -> str:
     status = findings.status
     by_cost = sorted(findings.targets, key=lambda use: -use.core_hours)
-    costliest, listed = {use.name for use in by_cost[:_PALETTE]}, {use.name for use in by_cost[:MOST_ROWS]}
+    costliest, listed = {use.name for use in by_cost[:_PALETTE]}, {use.name for use in by_cost[:MAX_ROWS]}
     legend = {name: f"c{n}" for n, name in enumerate(use.name for use in findings.targets if use.name in costliest)}
     styles = dict.fromkeys(run.groups, "other") | legend
     planned = set(run.plan)
@@ -66,14 +66,14 @@ def render(run: RunState, findings: Findings) -> str:
         failures=_alike(status.failures),
         retries=_alike(findings.retries),
         vertices=vertices,
-        picture=layout.lay_out(vertices, _LETTERS) if 0 < len(vertices) <= layout.MOST_VERTICES else None,
+        picture=layout.lay_out(vertices, _LETTERS) if 0 < len(vertices) <= layout.MAX_VERTICES else None,
         timeline=timeline.Timeline(run, status.started, status.seconds, styles),
         legend=legend,
         styles=styles,
         colours=COLOURS,
         limits={
-            "rows": MOST_ROWS,
-            "mishaps": MOST_MISHAPS,
+            "rows": MAX_ROWS,
+            "mishaps": MAX_MISHAPS,
             "letters": _LETTERS,
             "box": layout.BOX_HEIGHT,
             "width": timeline.WIDTH,
@@ -81,9 +81,9 @@ def render(run: RunState, findings: Findings) -> str:
     )
 
 
-def _alike(mishaps: list[Mishap]) -> list[list[Mishap]]:
+def _alike(mishaps: list[LossRecord]) -> list[list[LossRecord]]:
     """Branches that went wrong in the same way, but for their names and numbers, are shown once."""
-    groups: defaultdict[tuple[object, ...], list[Mishap]] = defaultdict(list)
+    groups: defaultdict[tuple[object, ...], list[LossRecord]] = defaultdict(list)
     for mishap in mishaps:
         gist = re.sub(r"\d+", "", first_line(mishap.error.replace(mishap.name, "")))
         groups[mishap.target, mishap.cause, gist].append(mishap)

@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from teamster.display.waits import size_words
-from teamster.journal.state import Batch, Job, RunState
+from teamster.journal.state import BatchRecord, JobRecord, RunState
 from teamster.model.units import counted, format_time
 from teamster.report.usage import held_for
 
 WIDTH = 1000
 """Shapes are drawn in a box that is so wide and as high as their cores, and then stretched."""
-MOST_JOB_ROWS = 16
-MOST_POOLS = 12
-MOST_TASK_SHAPES = 1500
+MAX_JOB_ROWS = 16
+MAX_POOLS = 12
+MAX_TASK_SHAPES = 1500
 """In a pool with more batches, each job shows how many of its cores were busy in place of its tasks."""
 _BINS = 500
 _TICK_STEPS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400]
@@ -26,7 +26,7 @@ Interval = tuple[float, float, int]
 
 
 @dataclass
-class Shape:
+class Bar:
     style: str
     path: str
     title: str = ""
@@ -37,7 +37,7 @@ class Row:
     label: str
     note: str
     cores: float
-    shapes: list[Shape] = field(default_factory=list)
+    shapes: list[Bar] = field(default_factory=list)
 
 
 @dataclass
@@ -53,13 +53,13 @@ class Timeline:
         """`styles` has the CSS class of each group."""
         self._began, self._seconds, self._until = began, max(seconds, 0.001), began + seconds
         self._styles = styles
-        self._batches: defaultdict[str, list[Batch]] = defaultdict(list)
+        self._batches: defaultdict[str, list[BatchRecord]] = defaultdict(list)
         for batch in run.batches:
             self._batches[batch.start.job].append(batch)
-        pools: defaultdict[str, dict[str, Job]] = defaultdict(dict)
+        pools: defaultdict[str, dict[str, JobRecord]] = defaultdict(dict)
         for token, job in run.jobs.items():
             pools[job.pool][token] = job
-        self.pools = [self._pool(name, jobs) for name, jobs in list(pools.items())[:MOST_POOLS]]
+        self.pools = [self._pool(name, jobs) for name, jobs in list(pools.items())[:MAX_POOLS]]
         self.pools_left_out = len(pools) - len(self.pools)
 
     @property
@@ -69,34 +69,34 @@ class Timeline:
         step = next((step for step in _TICK_STEPS if self._seconds / step <= 9), days)
         return [(100 * at / self._seconds, format_time(at)) for at in range(0, int(self._seconds * 0.97) + 1, step)]
 
-    def _pool(self, name: str, jobs: dict[str, Job]) -> PoolRows:
-        started_first = sorted(jobs, key=lambda token: jobs[token].started is None)[:MOST_JOB_ROWS]
+    def _pool(self, name: str, jobs: dict[str, JobRecord]) -> PoolRows:
+        started_first = sorted(jobs, key=lambda token: jobs[token].started is None)[:MAX_JOB_ROWS]
         shown = [token for token in jobs if token in started_first]
-        one_by_one = sum(len(self._batches[token]) for token in shown) <= MOST_TASK_SHAPES
+        one_by_one = sum(len(self._batches[token]) for token in shown) <= MAX_TASK_SHAPES
         rows = [self._job(jobs[token], self._batches[token], one_by_one) for token in shown]
         return PoolRows(name, self._together(jobs) if len(jobs) > 1 else None, rows, len(jobs) - len(rows))
 
-    def _together(self, jobs: dict[str, Job]) -> Row:
+    def _together(self, jobs: dict[str, JobRecord]) -> Row:
         held = self._binned((job.started, self._end(job), job.cores) for job in jobs.values() if job.started)
         asked = self._binned((job.submitted, self._end(job), job.cores) for job in jobs.values())
-        shapes = [Shape("queued", _area(asked), "queued"), Shape("idle", _area(held), "idle")]
+        shapes = [Bar("queued", _area(asked), "queued"), Bar("idle", _area(held), "idle")]
         shapes += self._stacked([batch for token in jobs for batch in self._batches[token]])
         peak = max(max(asked), 1.0)
         return Row(counted(len(jobs), "job"), f"up to {counted(round(peak), 'core')}", peak, shapes)
 
-    def _job(self, job: Job, batches: list[Batch], one_by_one: bool) -> Row:
+    def _job(self, job: JobRecord, batches: list[BatchRecord], one_by_one: bool) -> Row:
         size = size_words(replace(job.size, seconds=None))
         row = Row(f"job {job.id}", f"{job.nodes} x {size}" if job.nodes > 1 else size, job.cores)
         start, end = job.started or self._end(job), self._end(job)
         waited = f"queued for {format_time(start - job.submitted)}" + ("" if job.started else ", and never started")
-        row.shapes.append(Shape("queued", self._box(job.submitted, start, 0, job.cores), f"job {job.id}: {waited}"))
+        row.shapes.append(Bar("queued", self._box(job.submitted, start, 0, job.cores), f"job {job.id}: {waited}"))
         if job.started:
             ran = f"job {job.id}: ran for {format_time(end - start)}" + (f" ({job.reason})" if job.reason else "")
-            row.shapes.append(Shape("idle", self._box(start, end, 0, job.cores), ran))
+            row.shapes.append(Bar("idle", self._box(start, end, 0, job.cores), ran))
         row.shapes += self._tasks(job, batches) if one_by_one else self._stacked(batches)
         return row
 
-    def _tasks(self, job: Job, batches: list[Batch]) -> list[Shape]:
+    def _tasks(self, job: JobRecord, batches: list[BatchRecord]) -> list[Bar]:
         """Each batch on the lowest cores that are free."""
         free_at, shapes = [0.0] * job.cores, []
         for batch in batches:
@@ -112,10 +112,10 @@ class Timeline:
             mishap = "" if not batch.end else " (failed)" if batch.end.failed else "" if calls else " (died)"
             style = "broken" if mishap else self._styles[batch.start.group]
             edge = " apart" if self._x(end) - self._x(start) > 4 else ""
-            shapes.append(Shape(style + edge, path, f"{name}: {format_time(end - start)}{mishap}"))
+            shapes.append(Bar(style + edge, path, f"{name}: {format_time(end - start)}{mishap}"))
         return shapes
 
-    def _stacked(self, batches: list[Batch]) -> list[Shape]:
+    def _stacked(self, batches: list[BatchRecord]) -> list[Bar]:
         intervals: defaultdict[str, list[Interval]] = defaultdict(list)
         for batch in batches:
             intervals[self._styles[batch.start.group]].append(self._interval(batch))
@@ -124,7 +124,7 @@ class Timeline:
             busy = self._binned(own)
             tops = [below + cores for below, cores in zip(tops, busy, strict=True)]
             shapes.append(
-                Shape(style, _area([top if cores > 1e-6 else 0.0 for top, cores in zip(tops, busy, strict=True)]))
+                Bar(style, _area([top if cores > 1e-6 else 0.0 for top, cores in zip(tops, busy, strict=True)]))
             )
         return shapes[::-1]  # each is drawn from the floor, so the tallest goes behind
 
@@ -139,10 +139,10 @@ class Timeline:
                 steps[whole + 1] += change * (place - whole)
         return list(itertools.accumulate(steps[:_BINS]))
 
-    def _interval(self, batch: Batch) -> Interval:
+    def _interval(self, batch: BatchRecord) -> Interval:
         return batch.start.time, batch.start.time + held_for(batch, self._until), batch.start.size.cores
 
-    def _end(self, job: Job) -> float:
+    def _end(self, job: JobRecord) -> float:
         return job.ended or self._until
 
     def _x(self, moment: float) -> float:

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from msgspec import Struct
 
-from teamster.journal.state import Batch, RunState
+from teamster.journal.state import BatchRecord, RunState
 
 _SHORTEST_CPU_SAMPLE = 1.0
 """In a shorter batch, starting up outweighs the work."""
@@ -47,18 +47,18 @@ class PoolUse(Struct):
     idle_gpu_hours: float = 0.0
 
 
-def held_for(batch: Batch, until: float) -> float:
+def held_for(batch: BatchRecord, until: float) -> float:
     return max((batch.end.time if batch.end else until) - batch.start.time, 0.0)
 
 
 def use_by_target(run: RunState, until: float) -> list[TargetUse]:
-    batches: defaultdict[str, list[Batch]] = defaultdict(list)
+    batches: defaultdict[str, list[BatchRecord]] = defaultdict(list)
     for batch in run.batches:
         batches[batch.start.group].append(batch)
     return [_target_use(name, batches[name], until) for name in run.groups if name in batches]
 
 
-def _target_use(name: str, batches: list[Batch], until: float) -> TargetUse:
+def _target_use(name: str, batches: list[BatchRecord], until: float) -> TargetUse:
     sizes = {batch.start.size for batch in batches if batch.start.attempt == 1} or {batches[0].start.size}
     ends = [batch.end for batch in batches if batch.end]
     timed = [end for end in ends if end.done or end.failed]

@@ -19,11 +19,11 @@ from teamster.model.fields import suggest
 from teamster.model.pool import Pool
 from teamster.model.routing import DEFAULT_POOL
 from teamster.model.units import format_time
+from teamster.protocol import run_files
 from teamster.sites import diagnosis
 from teamster.sites.diagnosis import SHARED, STEPS, Failure
-from teamster.sites.probe import Findings, probe, shortfall, summary
+from teamster.sites.probe import ProbeResult, probe, shortfall, summary
 from teamster.tasks.cluster import Cluster, cluster_for, driver_of
-from teamster.worker import contact
 
 _FILE_SYSTEM_LAG = 60.0
 _SHORTEST_SECRET = 6  # blanking shorter values would garble the report
@@ -56,7 +56,7 @@ class Visit:
 
     pool: str
     question: Path
-    future: "Future[Findings]" = field(default_factory=Future)
+    future: "Future[ProbeResult]" = field(default_factory=Future)
     submitted: JobsSubmitted | None = None
     states: dict[str, JobsChanged] = field(default_factory=dict)
     latest: JobsChanged | None = None
@@ -95,7 +95,7 @@ def examine(config: Config, names: Sequence[str], patience: float, say: Callable
     cluster = cluster_for(own)
     driver = driver_of(cluster)
     file = str(config.file) if config.file else None
-    found = Examination(contact.versions(), platform.platform(), config.backend, file)
+    found = Examination(run_files.versions(), platform.platform(), config.backend, file)
     versions = ", ".join(f"{name} {version}" for name, version in found.versions.items())
     say(f"{versions}, on {found.platform}")
     via = " through submit_via" if config.submit_via else ""
@@ -151,7 +151,7 @@ def _judge(visit: Visit, cluster: Cluster, patience: float) -> tuple[dict[str, s
         advice = "Try again when the batch system answers and you have fewer jobs, or raise --wait."
         return {}, Failure("accepted", cluster.why(), advice)
     passed = {"accepted": f"job {job.jobs[0]}"}
-    record = contact.load(contact.exit_file(driver.folder, f"{job.tag}.0"), contact.ExitRecord)
+    record = run_files.load(run_files.exit_file(driver.folder, f"{job.tag}.0"), run_files.ExitRecord)
     log = _log(driver.folder, job.tag)
     if start := visit.states.get("starting") or visit.states.get("running"):
         passed["started"] = f"after {format_time(max(start.time - job.time, 0))}"

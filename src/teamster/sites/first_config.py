@@ -16,7 +16,7 @@ from teamster.model.errors import ConfigError, TeamsterError
 from teamster.model.site import Queue, Site
 from teamster.model.units import GIB, MIB, counted, format_memory, format_time
 
-_MOST_QUEUES_LISTED = 20
+_MAX_QUEUES_LISTED = 20
 _LOCAL = """\
 # No batch system was found, so tasks run on this machine.
 # On a cluster, remove this file and run `teamster init` there.
@@ -87,10 +87,10 @@ def config_text(backend: str, site: Site, discovered: Mapping[str, object], subm
             ]
     if named := [name for name in site.queues if name]:
         lines += ["", "# The queues here:"]
-        width = max(map(len, named[:_MOST_QUEUES_LISTED]))
-        lines += [f"#   {name:{width}}  {_summary(site.queues[name])}".rstrip() for name in named[:_MOST_QUEUES_LISTED]]
-        if len(named) > _MOST_QUEUES_LISTED:
-            lines.append(f"#   and {len(named) - _MOST_QUEUES_LISTED} more")
+        width = max(map(len, named[:_MAX_QUEUES_LISTED]))
+        lines += [f"#   {name:{width}}  {_summary(site.queues[name])}".rstrip() for name in named[:_MAX_QUEUES_LISTED]]
+        if len(named) > _MAX_QUEUES_LISTED:
+            lines.append(f"#   and {len(named) - _MAX_QUEUES_LISTED} more")
     if settings := [f"# {key} = {_toml(value)}" for key, value in discovered.items() if value]:
         lines += ["", "[site]  # Teamster found these, and will again; set one where it is wrong", *settings]
     return "\n".join(lines) + "\n"

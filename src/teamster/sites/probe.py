@@ -15,7 +15,7 @@ _CORE_COUNTS = ("SLURM_CPUS_ON_NODE", "NSLOTS", "NCPUS", "PBS_NUM_PPN", "LSB_DJO
 
 
 @dataclass(frozen=True)
-class Findings:
+class ProbeResult:
     node: str
     python: str
     cores: int | None
@@ -25,7 +25,7 @@ class Findings:
     store_error: str | None
 
 
-def probe(question: str) -> Findings:
+def probe(question: str) -> ProbeResult:
     """Answer the driver's file with one beside it, and look around."""
     store_error = None
     try:
@@ -37,7 +37,7 @@ def probe(question: str) -> Findings:
         cores.append(usable)
     limits = [ControlGroup().limit() or 0, resource.getrlimit(resource.RLIMIT_AS)[0]]
     limits.append(int(os.environ.get("SLURM_MEM_PER_NODE") or 0) * MIB)
-    return Findings(
+    return ProbeResult(
         node=context().hosts[0],
         python=sys.executable,
         cores=min(cores, default=None),
@@ -47,7 +47,7 @@ def probe(question: str) -> Findings:
     )
 
 
-def shortfall(asked: Size, found: Findings, gives_gpu_ids: bool) -> tuple[str, str] | None:
+def shortfall(asked: Size, found: ProbeResult, gives_gpu_ids: bool) -> tuple[str, str] | None:
     """What the job lacks, and the settings to look at."""
     overrides = "`options`, `skip_options` and `template`"
     if found.cores and found.cores < asked.cores:
@@ -60,7 +60,7 @@ def shortfall(asked: Size, found: Findings, gives_gpu_ids: bool) -> tuple[str, s
     return None
 
 
-def summary(asked: Size, found: Findings, gives_gpu_ids: bool) -> str:
+def summary(asked: Size, found: ProbeResult, gives_gpu_ids: bool) -> str:
     parts = [counted(asked.cores, "core"), format_memory(asked.memory) if asked.memory else "the site's default memory"]
     if asked.gpus:
         parts.append(counted(asked.gpus, "GPU"))

@@ -9,10 +9,10 @@ from teamster.store.index import Store
 from teamster.store.layout import names_in
 from teamster.store.pickling import Project
 from teamster.store.records import Ledger, Value
-from teamster.store.shelf import DamagedValue, Loader, Writer
+from teamster.store.value_files import DamagedValue, Loader, Writer
 
-_MOST_SEALED = 32
-_MOST_BYTES_TO_MERGE = 256 * 2**20
+_MAX_SEALED = 32
+_MAX_BYTES_TO_MERGE = 256 * 2**20
 _INDEX_SLACK = 2**20
 _ABANDONED_SECONDS = 14 * 86400  # longer than a job outlives its driver
 
@@ -36,7 +36,7 @@ def close_run(store: Store, holding_values: Collection[str]) -> None:
     _delete(store, own.difference(holding_values))
 
     small = _smallest(store, sealed)
-    if len(small) > _MOST_SEALED:
+    if len(small) > _MAX_SEALED:
         repack(store, small)
     elif size > 2 * store.ledger().compact_size + _INDEX_SLACK:
         store.rewrite()
@@ -83,9 +83,9 @@ def _status(store: Store, segment: str) -> os.stat_result:
 def _smallest(store: Store, segments: list[str]) -> list[str]:
     """As many as can be merged without keeping the user waiting."""
     chosen, total = [], 0
-    if len(segments) > _MOST_SEALED:
+    if len(segments) > _MAX_SEALED:
         for size, name in sorted((_status(store, name).st_size, name) for name in segments):
-            if (total := total + size) <= _MOST_BYTES_TO_MERGE:
+            if (total := total + size) <= _MAX_BYTES_TO_MERGE:
                 chosen.append(name)
     return chosen
 

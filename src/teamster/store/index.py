@@ -27,7 +27,7 @@ from teamster.store.records import (
 
 Decoded = TypeVar("Decoded")
 
-_MOST_IN_A_FRAME = 1000
+_MAX_IN_A_FRAME = 1000
 _TABLES: dict[str, tuple[Any, str]] = {
     "results": (list[Result], "key"),
     "files": (list[TrackedFile], "path"),
@@ -201,8 +201,8 @@ class Store:
         self, file: IO[bytes], rows: Iterable[tuple[tuple[str, str], list[Any]]], singles: Iterable[tuple[str, str]]
     ) -> None:
         for (kind, name), added in rows:
-            for start in range(0, len(added), _MOST_IN_A_FRAME):
-                append_frame(file, entry(kind, name, added[start : start + _MOST_IN_A_FRAME]))
+            for start in range(0, len(added), _MAX_IN_A_FRAME):
+                append_frame(file, entry(kind, name, added[start : start + _MAX_IN_A_FRAME]))
         for kind, name in singles:
             append_frame(file, entry(kind, name, Raw(self._singles[kind, name])))
 

@@ -17,7 +17,7 @@ from teamster.store.lag import lag_left, longest_lag
 from teamster.store.layout import Layout
 from teamster.store.pickling import Project
 from teamster.store.records import Manifest, State, StoreError
-from teamster.store.shelf import DamagedValue, Loader
+from teamster.store.value_files import DamagedValue, Loader
 
 _UNBUILT = {
     State.WAITING: "was not reached by the last run",

@@ -17,14 +17,14 @@ from teamster.model.resources import Resources, check_request
 from teamster.model.units import parse_patience
 from teamster.tasks import control
 from teamster.tasks.control import JobInfo
-from teamster.tasks.dask_face import DaskFace
+from teamster.tasks.dask_cluster import DaskClusterInterface
 from teamster.tasks.driver import Driver
 from teamster.tasks.executor import Executor
 from teamster.tasks.gang import Gang
 from teamster.values import project
 
 
-class Cluster(Executor, DaskFace):
+class Cluster(Executor, DaskClusterInterface):
     """A `concurrent.futures.Executor` that gets each task a job that fits it.
 
     Settings that are left out come from the nearest `teamster.toml`. It starts when it is first given something to do.

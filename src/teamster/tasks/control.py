@@ -16,7 +16,7 @@ from teamster.model.units import counted, format_time
 from teamster.tasks.driver import Driver
 
 if TYPE_CHECKING:
-    from teamster.tasks.staffing import Staffing
+    from teamster.scheduler.autoscaler import Autoscaler
 
 NOTHING_ASKED = 5.0
 """Waiting for jobs without a timeout fails once none has been asked for in so many seconds."""
@@ -89,7 +89,7 @@ def adapt(driver: Driver, pool: str | None) -> None:
 
 def wait_for_jobs(driver: Driver, count: int | None, pool: str | None, patience: float | None) -> None:
     async def wait() -> None:
-        from teamster.tasks.waits import reason_for
+        from teamster.scheduler.explain import reason_for
 
         staffing, began = driver.session.staffing, time.monotonic()
         kept = _kept_jobs(staffing, pool)
@@ -124,13 +124,13 @@ def wait_for_jobs(driver: Driver, count: int | None, pool: str | None, patience:
     driver.call(wait)
 
 
-def _most_jobs(staffing: "Staffing", pool: str | None) -> int:
+def _most_jobs(staffing: "Autoscaler", pool: str | None) -> int:
     ledger = staffing.fleets[0].ledger
     by_pool = sum(each.max_jobs or sys.maxsize for name, each in ledger.pools.items() if pool in (None, name))
     return min(by_pool, ledger.max_jobs or sys.maxsize)
 
 
-def _kept_jobs(staffing: "Staffing", pool: str | None) -> dict[str, int]:
+def _kept_jobs(staffing: "Autoscaler", pool: str | None) -> dict[str, int]:
     kept = {name: each.min_jobs for name, each in staffing.fleets[0].ledger.pools.items()} | staffing.held
     return {name: count for name, count in kept.items() if count and pool in (None, name)}
 
@@ -172,7 +172,7 @@ def why_group(driver: Driver, group: str) -> str:
 
 def script(driver: Driver, pool: str, request: Request) -> str:
     from teamster.backends.base import NoAnswer
-    from teamster.fleet.requests import Recipes
+    from teamster.fleet.requests import JobRequestFactory
     from teamster.model.site import Site
     from teamster.tasks.session import router_for
 
@@ -185,5 +185,5 @@ def script(driver: Driver, pool: str, request: Request) -> str:
     task = Resources(**{**config.defaults, **request, "pool": (pool,)})
     shape = router.route(task).shapes[0] if request else router.plain_shape(pool, task)
     folder = driver.folder if driver.is_started else RunFolder(config.directory / "runs" / "RUN-00000000")
-    recipes = Recipes(backend, config.base)
+    recipes = JobRequestFactory(backend, config.base)
     return backend.script(recipes.request(router.pools[pool], shape, folder, f"tm-{folder.key}-0", 1))

@@ -7,14 +7,18 @@ from typing import Any
 import cloudpickle
 import msgspec
 
-from teamster.tasks.blobs import Blobs
+from teamster.scheduler.blobs import Blobs
+from teamster.scheduler.chunks import TaskChunk
 from teamster.tasks.futures import TaskFuture
-from teamster.tasks.packing import result_blob
-from teamster.tasks.work import Work
+from teamster.tasks.serialization import result_blob
 
 
 def after_futures(
-    awaited: set[Future[Any]], work: Work, deliver: Callable[[Work], None], post: Callable[..., None], blobs: Blobs
+    awaited: set[Future[Any]],
+    work: TaskChunk,
+    deliver: Callable[[TaskChunk], None],
+    post: Callable[..., None],
+    blobs: Blobs,
 ) -> None:
     """Have `deliver(work)` called on the event loop when all have results. If one has none, the calls end as it did."""
     depth = 1 + max(getattr(future, "_depth", 0) for future in awaited)

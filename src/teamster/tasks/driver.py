@@ -23,18 +23,18 @@ from teamster.model.errors import TeamsterError
 from teamster.model.pool import Pool
 from teamster.model.resources import Resources
 from teamster.model.routing import DEFAULT_POOL
-from teamster.tasks import collector, lifetime
-from teamster.tasks.blobs import Blobs
+from teamster.protocol.messages import CallInfo
+from teamster.scheduler.blobs import Blobs
+from teamster.scheduler.chunks import ResultHandler, TaskChunk
+from teamster.tasks import garbage_collection, shutdown
 from teamster.tasks.dependencies import after_futures
 from teamster.tasks.futures import TaskFuture
-from teamster.tasks.packing import Code, Packer, Parcel, pack
 from teamster.tasks.record import RunRecord
+from teamster.tasks.serialization import Code, Packer, Parcel, pack
 from teamster.tasks.snapshots import Snapshots
-from teamster.tasks.work import Sink, Work
-from teamster.worker.messages import CallInfo
 
 if TYPE_CHECKING:
-    from teamster.tasks.session import Session
+    from teamster.tasks.session import ClusterSession
 
 Result = TypeVar("Result")
 POSTS_PER_TURN = 20_000
@@ -62,7 +62,7 @@ class Driver:
         self.snapshots = Snapshots(self.blobs)
         self.packer = Packer(self.blobs, self.snapshots)
         self.next_serial = itertools.count().__next__
-        self.session: Session
+        self.session: ClusterSession
         self.loop: asyncio.AbstractEventLoop
         self._reset()
         if config.initializer is not None:
@@ -81,7 +81,7 @@ class Driver:
         self._thread: threading.Thread | None = None
         self._posts: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
         self._post_is_due = False
-        self._unsettled: set[Sink] = set()
+        self._unsettled: set[ResultHandler] = set()
         self._all_settled = threading.Event()
         self._callbacks = ThreadPoolExecutor(1, "teamster-callbacks")
         self._stop: Future[BaseException | None] = Future()
@@ -109,7 +109,7 @@ class Driver:
 
     def expect_signals(self) -> None:
         """From now until `close`, SIGTERM unwinds the program. Only the main thread can arrange that."""
-        lifetime.register(self._at_exit)
+        shutdown.register(self._at_exit)
 
     # Submitting
 
@@ -144,14 +144,16 @@ class Driver:
         resources: Resources,
         info: CallInfo,
         on_done: Callable[[TaskFuture[Any]], None] | None = None,
-    ) -> tuple[TaskFuture[Any], Work, Parcel | None]:
+    ) -> tuple[TaskFuture[Any], TaskChunk, Parcel | None]:
         """The caller passes the future to `opened`, and the rest to `enqueue`."""
         row, size, parcel = self.packer.row(args, kwargs, info.group)
         future: TaskFuture[Any] = TaskFuture(self, resources, on_done)
-        future._work = work = Work(code, [row], resources, info, future, self.next_serial(), 0, size)
+        future._work = work = TaskChunk(code, [row], resources, info, future, self.next_serial(), 0, size)
         return future, work, parcel
 
-    def enqueue(self, work: Work, parcel: Parcel | None, deliver: Callable[[Work], None] | None = None) -> None:
+    def enqueue(
+        self, work: TaskChunk, parcel: Parcel | None, deliver: Callable[[TaskChunk], None] | None = None
+    ) -> None:
         """Pass calls to the event loop, once the futures among their arguments have their results."""
         if not self.is_started:
             self.start(lambda: self.enqueue(work, parcel, deliver))
@@ -181,25 +183,25 @@ class Driver:
 
     # What sinks ask for
 
-    def opened(self, sink: Sink) -> None:
+    def opened(self, sink: ResultHandler) -> None:
         self._unsettled.add(sink)
         if len(self._unsettled) == MANY_CALLS:
-            collector.relax(self)
+            garbage_collection.relax(self)
         if self.refusal:
             self.settled(sink)
             raise self.refusal.with_traceback(None)
 
-    def settled(self, sink: Sink) -> None:
+    def settled(self, sink: ResultHandler) -> None:
         self._unsettled.discard(sink)
         if not self._unsettled:
-            collector.restore(self)
+            garbage_collection.restore(self)
             self._all_settled.set()
 
-    def recall(self, sink: Sink, works: list[Work], running: bool = False) -> None:
+    def recall(self, sink: ResultHandler, works: list[TaskChunk], running: bool = False) -> None:
         if self.is_started:
             self.post(self.session.recall, sink, works, running)
 
-    def wind_down(self, sink: Sink, kill: bool) -> None:
+    def wind_down(self, sink: ResultHandler, kill: bool) -> None:
         if self.is_started:
             self.post(self.session.wind_down, sink, kill)
         else:
@@ -263,14 +265,14 @@ class Driver:
                 return
             if self.refusal:
                 raise self.refusal.with_traceback(None)
-            with lifetime.interrupts_deferred():  # half a start, or half an import of Dask, could not be resumed
+            with shutdown.interrupts_deferred():  # half a start, or half an import of Dask, could not be resumed
                 self._launch(then)
 
     def _launch(self, then: Callable[[], None]) -> None:
-        from teamster.tasks.session import Session
+        from teamster.tasks.session import ClusterSession
 
         hosts = hosts_to_listen_on(self.config, this_machine_only=self.backend.name == "local")
-        self.session = Session(
+        self.session = ClusterSession(
             self.config, self.backend, self.pools, self.folder, self.journal, self.blobs, self._break
         )
         self.loop = asyncio.new_event_loop()
@@ -345,7 +347,7 @@ class Driver:
     def close(self, error: BaseException | None = None) -> None:
         """Cancel all tasks and jobs. `error` is what ends the run, for its record."""
         self._ended_by = self._ended_by or error  # a second Ctrl-C leaves the rest to the program's end
-        with lifetime.terminations_deferred():
+        with shutdown.terminations_deferred():
             with self._lock:
                 self._end(None)
             if self.is_started:
@@ -353,7 +355,7 @@ class Driver:
             self._abandon_all(self._stop.result())
             self._callbacks.shutdown(wait=False)
             self.record.close(self._ended_by or self._stop.result())
-            lifetime.unregister(self._at_exit)
+            shutdown.unregister(self._at_exit)
 
     def _at_exit(self) -> None:
         try:

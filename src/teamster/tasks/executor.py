@@ -9,10 +9,10 @@ from typing import Any, ParamSpec, Self, TypeVar
 
 from teamster.model.errors import ConfigError
 from teamster.model.resources import Request, Resources, check_request, refuse_misplaced_resources, request_of
+from teamster.protocol.messages import CallInfo
 from teamster.tasks.driver import Driver
 from teamster.tasks.futures import TaskFuture
 from teamster.tasks.mapping import Mapping
-from teamster.worker.messages import CallInfo
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

@@ -8,7 +8,7 @@ from concurrent.futures._base import CANCELLED, FINISHED, PENDING, RUNNING
 from typing import Any, Protocol, TypeVar
 
 from teamster.model.resources import Resources
-from teamster.tasks.work import Sink, Work
+from teamster.scheduler.chunks import ResultHandler, TaskChunk
 
 Result = TypeVar("Result")
 
@@ -16,8 +16,8 @@ Result = TypeVar("Result")
 class Owner(Protocol):
     """What a sink needs of its driver."""
 
-    def settled(self, sink: Sink) -> None: ...
-    def recall(self, sink: Sink, works: list[Work], running: bool = False) -> None: ...
+    def settled(self, sink: ResultHandler) -> None: ...
+    def recall(self, sink: ResultHandler, works: list[TaskChunk], running: bool = False) -> None: ...
     def run_callbacks(self, callbacks: Callable[[], None]) -> None: ...
 
 
@@ -48,7 +48,7 @@ class TaskFuture(Future[Result]):
         self._state, self._result, self._exception = PENDING, None, None
         self._waiters, self._done_callbacks = [], []
         self._owner, self._resources, self._on_done = owner, resources, on_done
-        self._work: Work | None = None
+        self._work: TaskChunk | None = None
         self._depth = 0
         self._withdrawn = False
 
@@ -98,22 +98,22 @@ class TaskFuture(Future[Result]):
             self._owner.run_callbacks(super()._invoke_callbacks)  # type: ignore[misc]
         self._owner.settled(self)
 
-    def _begin(self, work: Work) -> bool:
+    def _begin(self, work: TaskChunk) -> bool:
         with self._condition:
             if self._state == PENDING:
                 self._state = RUNNING
             return self._state == RUNNING
 
-    def _postpone(self, work: Work) -> bool:
+    def _postpone(self, work: TaskChunk) -> bool:
         with self._condition:
             if self._state == RUNNING:
                 self._state, self._resources = PENDING, work.task
         return self._state == PENDING and not (self._withdrawn and self._cancel(running=False, recall=False))
 
-    def _deliver(self, work: Work, values: list[Any]) -> None:
+    def _deliver(self, work: TaskChunk, values: list[Any]) -> None:
         self._finish(values[0], None)
 
-    def _fail(self, work: Work, error: BaseException) -> None:
+    def _fail(self, work: TaskChunk, error: BaseException) -> None:
         self._finish(None, error)
 
     def _abandon(self, error: BaseException | None) -> None:

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, Self
 from teamster.model.errors import ConfigError
 from teamster.model.resources import Resources, refuse_misplaced_resources, request_of
 from teamster.model.units import counted, format_time
+from teamster.protocol.messages import CallInfo
 from teamster.tasks.driver import Driver
 from teamster.tasks.futures import TaskFuture
-from teamster.worker.messages import CallInfo
 
 if TYPE_CHECKING:
-    from teamster.tasks.turns import Turns
+    from teamster.scheduler.gangs.calls import GangCallQueue
 
 
 class Gang:
@@ -21,13 +21,13 @@ class Gang:
 
     def __init__(self, driver: Driver, resources: Resources, wait: float | None, why: Callable[[str], str]) -> None:
         self._driver, self._resources, self._wait, self._why = driver, resources, wait, why
-        self._turns: Turns | None = None
+        self._turns: GangCallQueue | None = None
         self._opening: TaskFuture[Any] | None = None
         self._futures: set[TaskFuture[Any]] = set()
 
     def open(self) -> Self:
         """Wait until every rank is there, as entering does."""
-        from teamster.tasks.turns import Turns
+        from teamster.scheduler.gangs.calls import GangCallQueue
 
         if self._turns:
             return self
@@ -35,7 +35,7 @@ class Gang:
         info = CallInfo(f"gang-{driver.next_serial()}")
         opening, work, _ = driver.make_call(driver.prepare(len), (), {}, self._resources, info)
         try:
-            self._opening, self._turns = opening, Turns()
+            self._opening, self._turns = opening, GangCallQueue()
             work.rows = [self._turns]
             driver.opened(opening)
             driver.enqueue(work, None)
@@ -97,7 +97,7 @@ class Gang:
         finally:
             future.abort()
 
-    def _held(self) -> "Turns":
+    def _held(self) -> "GangCallQueue":
         if self._turns is None:
             raise RuntimeError("this gang is not open; use it inside `with cluster.gang(...) as gang:`")
         return self._turns
@@ -105,7 +105,7 @@ class Gang:
     def _submit(
         self, rank: int | None, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> TaskFuture[Any]:
-        from teamster.tasks.turns import Turn
+        from teamster.scheduler.gangs.calls import QueuedGangCall
 
         turns, driver = self._held(), self._driver
         self._check(fn, kwargs)
@@ -120,7 +120,9 @@ class Gang:
         future, work, parcel = driver.make_call(code, args, kwargs, self._resources, CallInfo(code.name), done)
         driver.opened(future)
         self._futures.add(future)
-        turn = Turn(future, work, range(len(self)) if rank is None else range(rank, rank + 1), by_rank=rank is None)
+        turn = QueuedGangCall(
+            future, work, range(len(self)) if rank is None else range(rank, rank + 1), by_rank=rank is None
+        )
         driver.post(turns.add, turn)
         driver.enqueue(work, parcel, lambda work: turns.admit(turn))
         return future

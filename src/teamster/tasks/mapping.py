@@ -8,10 +8,10 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from teamster.model.resources import Resources
-from teamster.tasks.packing import LARGEST_ROW, Parcel, size_of_atoms
-from teamster.tasks.work import Work
+from teamster.protocol.messages import CallInfo
+from teamster.scheduler.chunks import TaskChunk
+from teamster.tasks.serialization import LARGEST_ROW, Parcel, size_of_atoms
 from teamster.values.wire import Raised
-from teamster.worker.messages import CallInfo
 
 if TYPE_CHECKING:
     from teamster.tasks.driver import Driver
@@ -108,7 +108,7 @@ class Mapping:
                     raise self._ending
                 self._driver.opened(self)
                 self._unfinished += len(rows)
-            work = Work(self._code, rows, self._task, self._info, self, self._serial, self._read, size / len(rows))
+            work = TaskChunk(self._code, rows, self._task, self._info, self, self._serial, self._read, size / len(rows))
             self._read += len(rows)
             self._driver.enqueue(work, parcel)
 
@@ -137,18 +137,18 @@ class Mapping:
         elif kill or not has_ended:
             self._driver.wind_down(self, kill)
 
-    def _begin(self, work: Work) -> bool:
+    def _begin(self, work: TaskChunk) -> bool:
         return self._ending is None
 
     _postpone = _begin
 
-    def _deliver(self, work: Work, values: list[Any]) -> None:
+    def _deliver(self, work: TaskChunk, values: list[Any]) -> None:
         self._keep(work, values)
 
-    def _fail(self, work: Work, error: BaseException) -> None:
+    def _fail(self, work: TaskChunk, error: BaseException) -> None:
         self._keep(work, Raised(error))
 
-    def _keep(self, work: Work, stretch: list[Any] | Raised) -> None:
+    def _keep(self, work: TaskChunk, stretch: list[Any] | Raised) -> None:
         with self._changed:
             self._stretches[work.first] = stretch
             self._unfinished -= len(work.rows)

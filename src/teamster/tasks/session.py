@@ -10,8 +10,8 @@ from teamster.backends.base import Backend, NoAnswer
 from teamster.backends.local import Local
 from teamster.fleet import adoption, leases, timing
 from teamster.fleet.fleet import Fleet
-from teamster.fleet.ledger import Ledger
-from teamster.fleet.requests import Recipes
+from teamster.fleet.requests import JobRequestFactory
+from teamster.fleet.state import FleetState
 from teamster.fleet.threads import in_thread
 from teamster.journal.events import Notice, Wait, Waiting
 from teamster.journal.folder import RunFolder
@@ -23,17 +23,17 @@ from teamster.model.resources import DRIVER_POOL, Resources
 from teamster.model.routing import MachineRouter, Router
 from teamster.model.site import Site
 from teamster.model.units import counted
-from teamster.tasks import outcomes, succession
-from teamster.tasks.blobs import Blobs
-from teamster.tasks.deaths import Coroner
-from teamster.tasks.dispatcher import Dispatcher
-from teamster.tasks.gangs import Gangs
-from teamster.tasks.routes import Routes
-from teamster.tasks.staffing import Staffing
-from teamster.tasks.waits import waits_of
-from teamster.tasks.work import Sink, Work
-from teamster.worker import contact as files
-from teamster.worker.messages import Death, Echo, Ending, Forget, Hello, Present, Report, ToDriver
+from teamster.protocol import run_files
+from teamster.protocol.messages import Death, Echo, Forget, Hello, JobEnding, RanksReserved, Report, ToDriver
+from teamster.scheduler import outcomes, recovery
+from teamster.scheduler.autoscaler import Autoscaler
+from teamster.scheduler.blobs import Blobs
+from teamster.scheduler.chunks import ResultHandler, TaskChunk
+from teamster.scheduler.dispatch import Dispatcher
+from teamster.scheduler.explain import waits_of
+from teamster.scheduler.failures import FailureHandler
+from teamster.scheduler.gangs.manager import GangManager
+from teamster.scheduler.routes import Routes
 
 WAITS_INTERVAL = 1.0
 CANCEL_INTERVAL = 2.0
@@ -46,7 +46,7 @@ def router_for(backend: Backend, pools: dict[str, Pool], site: Site) -> Router:
     return Router(pools, site, backend.site.get("worker_overhead", backend.worker_overhead), backend.spans_nodes)
 
 
-class Session:
+class ClusterSession:
     def __init__(
         self,
         config: Config,
@@ -60,11 +60,11 @@ class Session:
         self.config, self.backend, self.pools = config, backend, pools
         self._folder, self._journal, self._blobs, self._on_error = folder, journal, blobs, on_error
         self._local = None if backend.name == "local" else Local({})
-        self._recipes = {each: Recipes(each, config.base) for each in (backend, self._local) if each}
+        self._recipes = {each: JobRequestFactory(each, config.base) for each in (backend, self._local) if each}
         self._leases: list[leases.Lease] = []
         self._errands: set[asyncio.Task[None]] = set()
         self._fleets: list[Fleet] = []
-        self._early: list[tuple[Callable[[Work], None], Work]] | None = []
+        self._early: list[tuple[Callable[[TaskChunk], None], TaskChunk]] | None = []
         """Calls that wait for the start to end, and what is to be done with each."""
         self._routable: set[Resources] = set()
         self._may_keep = True
@@ -111,7 +111,7 @@ class Session:
         self.is_listening.set()
         self.staffing.wake()
         if adopted:
-            await succession.reunion(self.staffing)
+            await recovery.reunion(self.staffing)
             self._open_doors()
 
     async def _describe(self) -> Site:
@@ -127,15 +127,15 @@ class Session:
         own = MachineRouter(DRIVER_POOL, self.pools, machine) if self._local else None
         for backend, router, most in ((self.backend, main, self.config.max_jobs), (self._local, own, None)):
             if backend and router:
-                ledger = Ledger(self._folder.key, router.pools, router.site, most)
+                ledger = FleetState(self._folder.key, router.pools, router.site, most)
                 ledger.start_timeout = backend.site.get("start_timeout", timing.START_TIMEOUT)
                 if self._fleets:
                     ledger.serials = self._fleets[0].ledger.serials
                 self._fleets.append(Fleet(backend, ledger, self._recipes[backend], self._folder, self._journal))
         dispatcher = self.dispatcher = Dispatcher(Routes(main, own), self._journal, self.spawn)
-        self.staffing = Staffing(dispatcher, self._fleets, Resources(**self.config.defaults))
-        coroner = Coroner(dispatcher, self._folder)
-        self.gangs = Gangs(dispatcher, coroner, self.staffing)
+        self.staffing = Autoscaler(dispatcher, self._fleets, Resources(**self.config.defaults))
+        coroner = FailureHandler(dispatcher, self._folder)
+        self.gangs = GangManager(dispatcher, coroner, self.staffing)
         dispatcher.on_demand, dispatcher.on_death, dispatcher.on_gang = (
             self.staffing.wake,
             coroner.on_death,
@@ -144,7 +144,7 @@ class Session:
         dispatcher.on_line = lambda line: self.staffing.refusal(line.route.shapes, revive=True)
 
     async def _adopt(self) -> bool:
-        adopted = await succession.take_over(self.config, self._fleets, self._leases)
+        adopted = await recovery.take_over(self.config, self._fleets, self._leases)
         self._write_contact(starting=True)
         if adopted:
             self._journal.write(Notice(text=f"took over {counted(adopted, 'job')} from an earlier run"))
@@ -164,18 +164,20 @@ class Session:
 
     def _write_contact(self, **state: Any) -> None:
         for lease in self._leases:
-            files.save(lease.folder.contact, files.Contact(str(self._folder.path), keep=self.config.keep, **state))
+            run_files.save(
+                lease.folder.contact, run_files.Contact(str(self._folder.path), keep=self.config.keep, **state)
+            )
 
     async def _keep_leases(self) -> None:
         while True:
-            await asyncio.sleep(files.HEARTBEAT)
+            await asyncio.sleep(run_files.HEARTBEAT)
             for lease in self._leases:
                 await in_thread(lease.renew)
 
     async def _heed_cancel(self) -> None:
         while True:
             await asyncio.sleep(CANCEL_INTERVAL)
-            contact = await in_thread(files.load, self._folder.contact, files.Contact)
+            contact = await in_thread(run_files.load, self._folder.contact, run_files.Contact)
             if contact and contact.closed:
                 self._may_keep = False
                 raise TeamsterError("this run was cancelled with `teamster cancel`")
@@ -193,19 +195,19 @@ class Session:
 
     # What the driver passes on
 
-    def submit(self, work: Work) -> None:
+    def submit(self, work: TaskChunk) -> None:
         if self._early is not None:
             self._early.append((self.submit, work))
         else:
             self.dispatcher.submit(work)
 
-    def recall(self, sink: Sink, works: list[Work], running: bool) -> None:
+    def recall(self, sink: ResultHandler, works: list[TaskChunk], running: bool) -> None:
         if self._early is None:
             self.dispatcher.recall(sink, works, running)
             if running:
                 self.gangs.abort(sink)
 
-    def vet(self, work: Work) -> None:
+    def vet(self, work: TaskChunk) -> None:
         """A call that fits no pool fails now, rather than when the tasks that it waits for have run."""
         if self._early is not None:
             self._early.append((self.vet, work))
@@ -216,7 +218,7 @@ class Session:
             except NoPoolFits as error:
                 work.sink._fail(work, error)
 
-    def wind_down(self, sink: Sink, kill: bool) -> None:
+    def wind_down(self, sink: ResultHandler, kill: bool) -> None:
         """Drop a sink's waiting calls, and tell it when the others have ended."""
 
         async def watch() -> None:
@@ -257,9 +259,9 @@ class Session:
                     run.formation.review()
             case Echo() if worker and (run := worker.batches.get(message.batch)):
                 outcomes.echo(run, message)
-            case Present() if worker:
+            case RanksReserved() if worker:
                 self.gangs.answered(worker, message)
-            case Ending() if worker:
+            case JobEnding() if worker:
                 worker.crew.leaving_by_signal |= not worker.crew.leaving
                 worker.crew.leaving = True
                 self.engine.scheduler.expected_to_leave.add(address)

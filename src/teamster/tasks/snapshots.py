@@ -11,9 +11,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import resolve_name
 
-from teamster.tasks.blobs import Blob, Blobs
+from teamster.protocol.messages import Snapshot, encode
+from teamster.scheduler.blobs import Blob, Blobs
 from teamster.values import project
-from teamster.worker.messages import Snapshot, encode
 
 # Finding too much is harmless, and this is fifty times as fast as parsing.
 _IMPORT = re.compile(rb"(?:^|[:;])[ \t]*(?:from[ \t]+([.\w]+)[ \t]+)?import[ \t]+(\([^)]*\)|(?:\\\n|[^\n#;])*)", re.M)

@@ -37,7 +37,7 @@ _SHARED_GENERATORS = (("random", "_inst"), ("numpy.random.mtrand", "_rand"))
 # Attributes that libraries fill in as a value is used: sparse matrices, and `numpy.vectorize`.
 _SCRATCH = frozenset({"_has_sorted_indices", "_has_canonical_format", "_ufunc"})
 _DEEPEST = 1_000_000
-_MOST_REVISITS = 20_000
+_MAX_REVISITS = 20_000
 
 
 class UnhashableValue(TeamsterError):
@@ -210,7 +210,7 @@ class Hasher:
 
         In a dense web that takes exponential time. There the hash may differ for equal values, never the reverse.
         """
-        while len(self._cyclic) > frame.cyclic_before and self._revisits < _MOST_REVISITS:
+        while len(self._cyclic) > frame.cyclic_before and self._revisits < _MAX_REVISITS:
             key, (_, value) = self._cyclic.popitem()
             self._forgotten[key] = value
 

@@ -10,10 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from teamster.journal.folder import RunFolder
-from teamster.worker import contact as files
-from teamster.worker.contact import ExitRecord, JobSpec
+from teamster.protocol import run_files
+from teamster.protocol.run_files import ExitRecord, JobSpec
 from teamster.worker.memory import ControlGroup
-from teamster.worker.runner import THREAD_VARIABLES, Premises
+from teamster.worker.slot_pool import THREAD_VARIABLES, WorkerConfig
 
 FILE_SYSTEM_LAG = 60.0
 
@@ -30,13 +30,13 @@ def main(run_folder: str, tag: str, part: str | None = None) -> int:
     record = _check_versions(spec) or asyncio.run(_supervise(folder, job, spec, int(part or 0)))
     print(f"teamster: leaving: {record.reason}", file=sys.stderr, flush=True)
     with suppress(OSError):
-        files.save(files.exit_file(folder, job), record)
+        run_files.save(run_files.exit_file(folder, job), record)
     return int(record.failed)
 
 
 def _wait_for_spec(folder: RunFolder, tag: str) -> JobSpec | None:
     deadline = time.monotonic() + FILE_SYSTEM_LAG
-    while (spec := files.load(files.spec_file(folder, tag), JobSpec)) is None and time.monotonic() < deadline:
+    while (spec := run_files.load(run_files.spec_file(folder, tag), JobSpec)) is None and time.monotonic() < deadline:
         try:
             os.listdir(folder.jobs)  # refreshes what NFS believes of the folder
         except OSError:
@@ -46,7 +46,7 @@ def _wait_for_spec(folder: RunFolder, tag: str) -> JobSpec | None:
 
 
 def _check_versions(spec: JobSpec) -> ExitRecord | None:
-    here = files.versions()
+    here = run_files.versions()
     differences = [f"{name} {here[name]}, not {was}" for name, was in spec.versions.items() if here[name] != was]
     if not differences:
         return None
@@ -61,7 +61,7 @@ async def _supervise(folder: RunFolder, job: str, spec: JobSpec, part: int) -> E
     node = os.environ.get(spec.node_variable or "") or os.uname().nodename
     memory = spec.memory or ControlGroup().limit()
     gpus = _devices(spec, part)
-    premises = Premises(
+    premises = WorkerConfig(
         name=f"{job}.{node}.{part}",
         job_id=os.environ.get("TEAMSTER_JOB_ID") or str(os.getpid()),
         node=node,

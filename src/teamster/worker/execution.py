@@ -8,9 +8,9 @@ from collections.abc import Awaitable, Callable
 import msgspec
 
 from teamster.model.units import format_time
-from teamster.worker import board
-from teamster.worker.memory import Family
-from teamster.worker.messages import Batch, Began, CallInfo, Death, Finished, Report, Span, Wrote, encode
+from teamster.protocol.messages import Batch, Began, CallInfo, Death, Finished, Report, Span, Wrote, encode
+from teamster.worker import result_buffer
+from teamster.worker.memory import ProcessTree
 from teamster.worker.slot_process import SlotProcess
 
 Reporter = Callable[[Report, bytes | None], None]
@@ -24,7 +24,7 @@ class Execution:
     def __init__(self, batch: Batch, report: Reporter) -> None:
         self.batch = batch
         self.slot: SlotProcess | None = None
-        self.family: Family | None = None
+        self.family: ProcessTree | None = None
         self.used = self.peak = 0
         self.inherited = 0
         """The memory that earlier tasks had left in its slot."""
@@ -32,7 +32,7 @@ class Execution:
         """Why the supervisor ends the current call, if it does."""
         self._report = report
         self._kept = batch.calls
-        self._reported, self._reported_end = 0, board.FIRST_OUTCOME
+        self._reported, self._reported_end = 0, result_buffer.FIRST_OUTCOME
         self._outputs: list[tuple[int, int, int | None]] = []
         self._skipped = 0
         """Positions in reports and orders count from here."""
@@ -48,7 +48,7 @@ class Execution:
     ) -> None:
         """Run the batch to its last report. Just before that, `release` is told if the slot can take another."""
         loop = asyncio.get_running_loop()
-        self.slot, self.family = slot, Family(slot.process.pid)
+        self.slot, self.family = slot, ProcessTree(slot.process.pid)
         self.inherited = self.family.memory() if slot.has_served and not self.batch.rank else 0
         slot.has_served = True
         self.family.forget_peak()
@@ -75,7 +75,7 @@ class Execution:
         report.kept = self._reported + (large is not None)
         if death and self._reported < self._kept:
             report.kept += 1
-            written_from = slot.board.cells[board.OUTPUT_START]
+            written_from = slot.board.cells[result_buffer.OUTPUT_START]
             report.death = msgspec.structs.replace(death, log=death.log or slot.log_tail(written_from))
             report.outputs.append((self._reported, written_from, slot.log_end()))
         report.seconds = message.seconds if message else time.monotonic() - started
@@ -118,13 +118,13 @@ class Execution:
         """Pass on what has finished, and hand back all that comes after the current call."""
         if self.slot is None or self._over:
             return
-        self.slot.board.cells[board.STOP] = 1
+        self.slot.board.cells[result_buffer.STOP] = 1
         await asyncio.sleep(_SETTLE)
         if not self._over:
             report = self._harvest(self.slot, final=False)
             report.kept = self._kept = min(self._kept, self._reported + 1)
             if self._reported < self._kept:
-                report.outputs.append((self._reported, self.slot.board.cells[board.OUTPUT_START], None))
+                report.outputs.append((self._reported, self.slot.board.cells[result_buffer.OUTPUT_START], None))
             self._send(report, None)
 
     async def abort(self, position: int) -> None:
@@ -141,7 +141,7 @@ class Execution:
             return
         self.sentence = self.sentence or death
         if self.slot:
-            self.slot.board.cells[board.STOP] = self.slot.board.cells[board.INTERRUPTED] = 1
+            self.slot.board.cells[result_buffer.STOP] = self.slot.board.cells[result_buffer.INTERRUPTED] = 1
             self.slot.signal(number)
 
     def cut_down(self) -> CallInfo | None:

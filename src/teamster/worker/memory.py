@@ -27,7 +27,7 @@ def furthest_over(usage: Mapping[Holder, tuple[int, int]]) -> Holder | None:
     return max(excess, key=excess.__getitem__, default=None)
 
 
-class Family:
+class ProcessTree:
     """A process and its descendants."""
 
     def __init__(self, pid: int) -> None:
@@ -37,7 +37,7 @@ class Family:
             self._members = [psutil.Process(pid)]
 
     def find_children(self) -> None:
-        """This reads every process of the machine. To look often, use a `Census`."""
+        """This reads every process of the machine. To look often, use a `ProcessScanner`."""
         with suppress(psutil.Error, IndexError):
             self.set_children(self._members[0].children(recursive=True))
 
@@ -81,14 +81,14 @@ class Family:
             Path(f"/proc/{self.pid}/oom_score_adj").write_bytes(b"1000" if first else b"500")
 
 
-class Census:
+class ProcessScanner:
     """Finds the children of this process's families, without reading a large node's other processes each time."""
 
     def __init__(self) -> None:
         self._strangers: set[int] = set()
         self._forget_at = 0.0
 
-    def take(self, families: Iterable[Family]) -> None:
+    def take(self, families: Iterable[ProcessTree]) -> None:
         if time.monotonic() >= self._forget_at:
             self._strangers, self._forget_at = set(), time.monotonic() + STRANGER_SPAN
         present = set(psutil.pids())

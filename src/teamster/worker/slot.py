@@ -19,10 +19,10 @@ import msgspec
 from msgspec.msgpack import Ext
 
 from teamster.model.errors import TeamsterError
+from teamster.protocol.messages import Batch, Began, Finished, Snapshot, Span, Wrote, encode
 from teamster.values import wire
-from teamster.worker.board import INTERRUPTED, OUTPUT_START, PROGRESS, SIZE, STOP, Board
 from teamster.worker.context import Context, acting_as
-from teamster.worker.messages import Batch, Began, Finished, Snapshot, Span, Wrote, encode
+from teamster.worker.result_buffer import INTERRUPTED, OUTPUT_START, PROGRESS, SIZE, STOP, ResultBuffer
 from teamster.worker.snapshot_import import SnapshotFinder
 
 _SPANS = msgspec.msgpack.Decoder(list[Span])
@@ -52,7 +52,7 @@ class Slot:
     def __init__(self, setting: Setting) -> None:
         self.setting, self.pid = setting, os.getpid()
         self.channel = socket.socket(fileno=setting.channel).makefile("rwb")
-        self.board = Board(setting.board)
+        self.board = ResultBuffer(setting.board)
         self.log = os.dup(1)  # a task may close or redirect its own
         self.finder = SnapshotFinder()
         self.snapshot_key: str | None = None

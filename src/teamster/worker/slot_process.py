@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from teamster.worker import board
-from teamster.worker.memory import Family
-from teamster.worker.messages import FromSlot
+from teamster.protocol.messages import FromSlot
+from teamster.worker import result_buffer
+from teamster.worker.memory import ProcessTree
 from teamster.worker.slot import Setting
 
 _DECODER: msgspec.msgpack.Decoder[FromSlot] = msgspec.msgpack.Decoder(FromSlot)
@@ -39,7 +39,7 @@ class SlotProcess:
     def __init__(self, number: int, kind: SlotKind, log: Path) -> None:
         self.number, self.kind, self.log = number, kind, log
         self.has_served = False
-        self._bereaved: Family | None = None
+        self._bereaved: ProcessTree | None = None
         self.process: asyncio.subprocess.Process
 
     async def start(self, environment: Mapping[str, str], **setting: Any) -> None:
@@ -48,8 +48,8 @@ class SlotProcess:
         self._socket, theirs = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
         with theirs, tempfile.TemporaryFile() as shared, open(lifeline, "rb"):
-            shared.truncate(board.SIZE)
-            self.board = board.Board(shared.fileno())
+            shared.truncate(result_buffer.SIZE)
+            self.board = result_buffer.ResultBuffer(shared.fileno())
             descriptors: dict[str, Any] = {"channel": theirs.fileno(), "board": shared.fileno(), "lifeline": lifeline}
             self.process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-c", "from teamster.worker.slot import main; main()"),
@@ -101,7 +101,7 @@ class SlotProcess:
             self._signal_group(number)
             return
         # Programs such as `timeout` and `mpirun` leave the process group, and can be found only while the slot lives.
-        self._bereaved = Family(self.process.pid)
+        self._bereaved = ProcessTree(self.process.pid)
         self._bereaved.find_children()
         with suppress(ProcessLookupError):
             os.kill(self.process.pid, signal.SIGKILL)

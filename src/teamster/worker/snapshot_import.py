@@ -8,8 +8,8 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import decode_source, spec_from_file_location
 from types import CodeType, ModuleType
 
+from teamster.protocol.messages import Snapshot
 from teamster.values import project
-from teamster.worker.messages import Snapshot
 
 
 class SnapshotFinder:

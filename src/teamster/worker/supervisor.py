@@ -9,27 +9,27 @@ from pathlib import Path
 
 from teamster.journal.folder import RunFolder
 from teamster.model.units import format_time
-from teamster.worker import contact as files
-from teamster.worker.contact import Contact, ExitRecord, JobSpec
-from teamster.worker.link import Link, Unreachable, find_route
-from teamster.worker.messages import (
+from teamster.protocol import run_files
+from teamster.protocol.messages import (
     Abort,
     Death,
-    Disband,
-    Ending,
     Forget,
     Hello,
+    JobEnding,
     Leave,
-    Muster,
     Orphan,
-    Present,
+    RanksReserved,
+    ReleaseRanks,
     Report,
+    ReserveRanks,
     TimeLeft,
     ToDriver,
     ToWorker,
     warning_time,
 )
-from teamster.worker.runner import Premises, Runner
+from teamster.protocol.run_files import Contact, ExitRecord, JobSpec
+from teamster.worker.connection import DriverConnection, Unreachable, find_route
+from teamster.worker.slot_pool import SlotPool, WorkerConfig
 
 DRIVER_START = 180.0
 """How long a driver may take to listen, after it has submitted its first jobs."""
@@ -38,11 +38,11 @@ SIGNAL_GRACE = 600.0
 
 
 class Supervisor:
-    def __init__(self, job: str, spec: JobSpec, premises: Premises, started: float) -> None:
+    def __init__(self, job: str, spec: JobSpec, premises: WorkerConfig, started: float) -> None:
         self.job, self.spec, self.premises, self.started = job, spec, premises, started
         self._loop = asyncio.get_running_loop()
-        self._runner = Runner(premises, self._report, self._send, self._fetch)
-        self._link: Link | None = None
+        self._runner = SlotPool(premises, self._report, self._send, self._fetch)
+        self._link: DriverConnection | None = None
         self._orphans: list[Orphan] = []
         self._held: dict[int, tuple[Report, bytes | None]] = {}
         """The last reports of orphans, for the next driver."""
@@ -60,7 +60,7 @@ class Supervisor:
         serving.add_done_callback(self._served)
         record, grace = await self._exit
         serving.cancel()
-        self._send(Ending())
+        self._send(JobEnding())
         await self._runner.end(Death(record.cause, record.reason, blameless=True), grace)
         if self._link:
             await self._link.close()
@@ -84,7 +84,7 @@ class Supervisor:
         idle_since: float | None = None  # None until a driver has been served
         pause = 0.02
         while True:
-            contact = files.load(path, Contact)
+            contact = run_files.load(path, Contact)
             if contact is None or contact.closed:
                 return ExitRecord("its run is over")
             if contact.addresses and contact != tried:
@@ -106,17 +106,17 @@ class Supervisor:
             elif contact.starting:
                 waits_until = max(idle_since + contact.keep, last_sign_of_life + DRIVER_START)
             else:
-                waits_until = idle_since + (contact.keep or files.GRACE)
+                waits_until = idle_since + (contact.keep or run_files.GRACE)
             if time.time() > waits_until:
                 return _given_up(failure)
             await asyncio.sleep(pause)
             pause = min(pause * 1.2, 1.0)
 
     async def _is_touched(self, path: Path) -> bool:
-        before = files.load(path, Contact), path.stat().st_mtime
-        for _ in range(int(2 * files.HEARTBEAT)):
+        before = run_files.load(path, Contact), path.stat().st_mtime
+        for _ in range(int(2 * run_files.HEARTBEAT)):
             await asyncio.sleep(1)
-            if files.load(path, Contact) != before[0]:
+            if run_files.load(path, Contact) != before[0]:
                 return False
         return path.stat().st_mtime != before[1]
 
@@ -124,12 +124,12 @@ class Supervisor:
         """Work for one driver until it is lost."""
         driver, premises = RunFolder(Path(contact.driver)), self.premises
         try:
-            security = files.security(driver)
+            security = run_files.security(driver)
             address, own_address = await find_route(contact.addresses, security)
         except FileNotFoundError as error:
             raise Unreachable(f"its keys are gone ({error})") from None
         gpus = self.spec.gpus // self.spec.processes
-        link = Link(lambda batch: self._runner.spawn(self._runner.run(batch)), self._obey)
+        link = DriverConnection(lambda batch: self._runner.spawn(self._runner.run(batch)), self._obey)
         await link.open(
             address,
             own_address,
@@ -177,11 +177,11 @@ class Supervisor:
                 self._runner.forget(order.blobs)
             case TimeLeft():
                 self._set_time_left(order.seconds)
-            case Muster() if self._link:
+            case ReserveRanks() if self._link:
                 ranks = range(order.first_rank, order.first_rank + order.ranks)
                 devices = [self._runner.gpus_for((order.gang, rank), order.gpus) for rank in ranks]
-                self._link.send(Present(order.gang, self._link.free_port(), devices))
-            case Disband():
+                self._link.send(RanksReserved(order.gang, self._link.free_port(), devices))
+            case ReleaseRanks():
                 self._runner.disband(order.gang)
             case Leave():
                 self._leave(ExitRecord("the driver dismissed it"))

@@ -1,0 +1,1 @@
+"""Works out a pipeline's branches, and which of them are outdated."""

@@ -1,0 +1,54 @@
+"""Hashing what the user wrote into a pipeline: arguments, and the files and code among them."""
+
+from teamster.pipeline.digests import digest_of
+from teamster.pipeline.plan.context import PlanContext
+from teamster.pipeline.plan.file_cache import Unhashed
+from teamster.pipeline.remote.calls import Placeholder
+from teamster.store.records import TrackedFile
+from teamster.store.tracking import path_of
+from teamster.values.files import File
+from teamster.values.names import is_script
+
+
+class ArgumentHasher:
+    """Collects what it meets in all that it hashes."""
+
+    def __init__(self, session: PlanContext) -> None:
+        self._session = session
+        self.files: list[TrackedFile] = []
+        self.holes: list[Placeholder] = []
+        self.code: dict[bytes, dict[str, bytes]] = {}
+        """The parts of each fingerprint."""
+        self.from_script: list[object] = []
+        self.code_files: list[TrackedFile] = []
+        self.read_on_import: set[File] = set()
+        self.untracked: dict[str, None] = {}
+        self.unhashed: list[bytes] = []
+
+    def digest(self, value: object) -> bytes:
+        return digest_of(value, self._session.project, self._on_file, self.on_code, holes=self.holes)
+
+    def on_code(self, code: object) -> bytes:
+        fingerprint = self._session.fingerprinter.of(code)
+        if fingerprint.digest not in self.code:
+            self.code[fingerprint.digest] = fingerprint.parts
+            self.from_script += [code] * is_script(str(getattr(code, "__module__", "builtins")))
+            self.read_on_import |= fingerprint.read_on_import
+            self.untracked |= dict.fromkeys(fingerprint.untracked)
+        files = [self._tracked(file) for file in fingerprint.files]
+        self.code_files += files
+        return fingerprint.digest + b"".join(file.digest or b"?" for file in files)
+
+    def check_complete(self) -> None:
+        if self.unhashed:
+            raise Unhashed(self.unhashed[0])
+
+    def _on_file(self, file: File) -> bytes:
+        self.files.append(self._tracked(file))
+        return self.files[-1].digest
+
+    def _tracked(self, file: File) -> TrackedFile:
+        path = path_of(file, self._session.project)
+        if (found := self._session.files.current(path)) is None:
+            self.unhashed.append(path)
+        return found or TrackedFile(path)

@@ -1,0 +1,1 @@
+"""The part of a pipeline's run that happens in a slot."""

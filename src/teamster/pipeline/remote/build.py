@@ -1,0 +1,283 @@
+"""What runs in a slot: call a target's function, and store what it returns."""
+
+import io
+import os
+import re
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import chdir, suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import IO, Any, NamedTuple
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from teamster.model.errors import TeamsterError
+from teamster.model.units import format_time
+from teamster.pipeline.digests import combine, digest_of, id_of, labels_of_elements, labels_of_keys
+from teamster.pipeline.remote.calls import BranchSpec, TargetSpec, decode_call, decode_order
+from teamster.pipeline.remote.seeds import Seeded
+from teamster.pipeline.targets import refusal_to_branch
+from teamster.store.lag import LAG_VARIABLE, wait_for
+from teamster.store.layout import Layout
+from teamster.store.pickling import Project
+from teamster.store.records import BRANCH_SIZE, Elements, Place, Result, TrackedFile, Value, encode, storable
+from teamster.store.tracking import Sight, look_at, path_of, shown_as, stamp_at, track
+from teamster.store.value_files import Loader, Spill, Writer
+from teamster.values.files import File
+from teamster.values.formats import NAMED_FORMATS, PICKLE, Format
+from teamster.worker.context import context, slot_name
+from teamster.worker.shell import mpi
+
+_MAX_WARNINGS = 10
+_LOSSLESS = (PICKLE, "npy")
+
+
+class MissingInput(TeamsterError):
+    """A file among the arguments does not show as the driver saw it."""
+
+    def __init__(self, message: str, path: bytes = b"") -> None:
+        super().__init__(message)
+        self.path = path
+
+
+class Outcome(NamedTuple):
+    """What came of calling a function."""
+
+    value: Any
+    seconds: float
+    used_seed: bool
+    warnings: tuple[str, ...]
+    spoiled: str
+
+
+@dataclass
+class Builder:
+    """Sent to each worker once. It has the `order` too if there are many calls to share it."""
+
+    layout: Layout
+    project: Project
+    token: str
+    lag: float
+    function: Callable[..., Any]
+    format: str | Format = PICKLE
+    order: bytes = b""
+    companions: Collection[object] = ()
+    """Functions among the arguments. They come along so that what they import is in the snapshot."""
+
+    def __call__(self, encoded_call: bytes) -> bytes:
+        call = decode_call(encoded_call)
+        order = call.order or self._shared_order
+        with chdir(self.project.root):
+            outcome = self.call_function(order, call)
+            os.chdir(self.project.root)
+            return self.store_value(order, call, outcome)
+
+    @cached_property
+    def _shared_order(self) -> TargetSpec:
+        return decode_order(self.order)
+
+    @cached_property
+    def loader(self) -> Loader:
+        return Loader(self.layout, self.project, self.lag)
+
+    def call_function(self, order: TargetSpec, call: BranchSpec) -> Outcome:
+        files = [*order.files, *call.files]
+        changed = [file for file in files if self._await_input(file) is Sight.CHANGED]
+        # Each call loads its own copy, so that one that changes an argument does not change it for the next.
+        args, kwargs = order.arguments.load(self.loader, call.elements)
+        seed = (call.seed + context().rank) % 2**32 if call.in_gang else call.seed
+        with warnings.catch_warnings(record=True) as caught, Seeded(seed) as seeded:
+            start = time.perf_counter()
+            try:
+                value = self.function(*args, **kwargs)
+            except BaseException as error:
+                for text in _texts_of(caught):
+                    error.add_note(f"Before this, it warned: {text}")
+                raise
+            seconds = time.perf_counter() - start
+        changed += [file for file in files if look_at(file, self.project) is Sight.CHANGED]
+        spoiled = f"{shown_as(changed[0].path)} changed while it was being built" if changed else ""
+        return Outcome(value, seconds, seeded.used, _texts_of(caught), spoiled)
+
+    def store_value(self, order: TargetSpec, call: BranchSpec, outcome: Outcome) -> bytes:
+        with self._writer() as writer:
+            keeper = _ValueEncoder(self.project, None if order.by_driver else writer)
+            value, as_read = keeper.keep(outcome.value, self.format)
+            result = Result(
+                key=call.key,
+                value=value,
+                built=time.time(),
+                seconds=outcome.seconds,
+                used_seed=outcome.used_seed,
+                sources=tuple([(file.path, file.digest) for file in call.files]),
+                warnings=outcome.warnings,
+                elements=keeper.take_apart(as_read) if order.split and not call.in_gang else None,
+                spoiled=outcome.spoiled,
+                assumes=tuple(self._edited_since_import(order)),
+            )
+            encoded = encode(result)
+            if not (order.by_driver or call.in_gang):
+                writer.record(order.target, encoded)
+            return encoded
+
+    def split(self, encoded_result: bytes, by_driver: bool) -> bytes:
+        """Add the elements to a result that was built before anything branched over it."""
+        result = msgpack.decode(encoded_result, type=Result)
+        with chdir(self.project.root):
+            value = self.loader.load(result.value)
+            with self._writer() as writer:
+                keeper = _ValueEncoder(self.project, None if by_driver else writer)
+                keeper.files = {file.path: file for file in result.value.files}
+                return encode(replace(result, elements=keeper.take_apart(value)))
+
+    def _edited_since_import(self, order: TargetSpec) -> Iterator[tuple[bytes, bytes]]:
+        for path in order.read_on_import:
+            with suppress(OSError):
+                if os.stat(self.project.absolute(path)).st_ctime_ns > order.began_ns:
+                    yield path, hash_file(self.project, path)
+
+    def _writer(self) -> Writer:
+        return Writer(self.layout, f"{self.token}-{re.sub(r'[^A-Za-z0-9.-]', '_', slot_name())}")
+
+    def _await_input(self, file: TrackedFile) -> Sight:
+        sight = Sight.BEHIND
+
+        def caught_up() -> bool:
+            nonlocal sight
+            sight = look_at(file, self.project)
+            return sight is not Sight.BEHIND
+
+        if not wait_for(caught_up, self.project.absolute(file.path), self.lag):
+            raise MissingInput(
+                f"on {os.uname().nodename}, {shown_as(file.path)} is missing or is not what the driver saw, even after "
+                f"{format_time(self.lag)}. It must be on a file system that the jobs share and stay as it is during "
+                f"the run. If that file system is only slow, raise {LAG_VARIABLE}",
+                file.path,
+            )
+        return sight
+
+
+def _texts_of(caught: list[warnings.WarningMessage]) -> tuple[str, ...]:
+    texts = dict.fromkeys(storable(f"{warning.category.__name__}: {warning.message}") for warning in caught)
+    return tuple(texts)[:_MAX_WARNINGS]
+
+
+class _ValueEncoder:
+    """Turns what a function returned into `Value`s. Without a writer, they carry all their bytes."""
+
+    def __init__(self, project: Project, writer: Writer | None) -> None:
+        self._project = project
+        self._writer = writer
+        self.files: dict[bytes, TrackedFile] = {}
+
+    def keep(self, value: Any, format: str | Format = PICKLE) -> tuple[Value, Any]:
+        """Also returns the value as a reader will get it, since that is what its digest must stand for."""
+        if format == PICKLE:
+            digest, files, names = self._describe(value)
+            data, place = self._pickle(value)
+            return Value(digest, data, place, files, names), value
+        data, place, value = self._write(value, format)
+        digest, files, names = self._describe(value)
+        reader = format.encode() if isinstance(format, str) else self._project.dumps(format.read)
+        return Value(digest, data, place, files, names, reader), value
+
+    def take_apart(self, value: Any) -> Elements:
+        if refusal := refusal_to_branch(value):
+            return Elements(refusal=refusal)
+        keys = list(value) if isinstance(value, Mapping) else None
+        parts = list(value if keys is None else value.values())
+        values = tuple([self.keep(part)[0] for part in parts])
+        ids = tuple([id_of(known_by, self._project) for known_by in (parts if keys is None else keys)])
+        if keys is None and self.files:  # outputs in different branches' folders often have one name
+            uses = Counter(ids)
+            ids = tuple([v.digest[:BRANCH_SIZE] if uses[id_] > 1 else id_ for id_, v in zip(ids, values, strict=True)])
+        labels = labels_of_elements(parts, self._project) if keys is None else labels_of_keys(keys, self._project)
+        return Elements(values, ids, _optional_tuple(labels), None if keys is None else self._project.dumps(keys))
+
+    def _describe(self, value: object) -> tuple[bytes, tuple[TrackedFile, ...], tuple[str, ...]]:
+        files: dict[bytes, TrackedFile] = {}
+        names: set[str] = set()
+
+        def on_file(file: File) -> bytes:
+            path = path_of(file, self._project)
+            if path not in self.files:
+                self.files[path] = track(path, self._project, stamp_at(path, self._project), file.temporary)
+            if not self.files[path].digest:
+                raise TeamsterError(f"the result names {file!r}, which does not exist. Write it before returning it")
+            return files.setdefault(path, self.files[path]).digest
+
+        digest = digest_of(value, self._project, on_file, on_name=names.add)
+        return digest, tuple(files.values()), tuple(sorted(names))
+
+    def _pickle(self, value: object) -> tuple[bytes, Place | None]:
+        if self._writer is None:
+            return self._project.dumps(value), None
+        if value is None or type(value) in (int, float):
+            return self._writer.keep(self._project.dumps(value))
+        self._project.dump(value, spill := Spill(self._writer))
+        return spill.keep()
+
+    def _write(self, value: Any, format: str | Format) -> tuple[bytes, Place | None, Any]:
+        chosen = NAMED_FORMATS[format] if isinstance(format, str) else format
+        file: IO[bytes] = self._writer.draft() if self._writer else _Unclosable()
+        try:
+            chosen.write(value, file)
+        except (TypeError, ValueError, ImportError) as error:
+            which = f"the format {format!r}" if isinstance(format, str) else "its format"
+            raise TeamsterError(
+                f"its result, a {type(value).__name__}, cannot be stored in {which}: {error}. "
+                "Return something else, or change `format`"
+            ) from error
+        if not file.closed:
+            file.flush()
+        if format not in _LOSSLESS:
+            with io.BytesIO(file.getvalue()) if isinstance(file, _Unclosable) else open(file.name, "rb") as written:
+                value = chosen.read(written)
+        if isinstance(file, _Unclosable):
+            return file.getvalue(), None, value
+        assert self._writer
+        return *self._writer.keep_draft(file), value
+
+
+class _Unclosable(io.BytesIO):
+    """Some writers close the file that they are given."""
+
+    def close(self) -> None:
+        pass
+
+
+def _optional_tuple(labels: Iterable[str] | None) -> tuple[str, ...] | None:
+    return None if labels is None else tuple(labels)
+
+
+def speaks_for_all_ranks(function: object) -> bool:
+    """`tm.mpi` runs one program for the whole gang, from rank 0."""
+    while isinstance(function, partial):
+        function = function.func
+    return function is mpi
+
+
+def join_ranks(results: list[Result]) -> Result:
+    """One result, whose value is the list of what each rank returned. No value has to be loaded for it."""
+    parts = tuple([result.value for result in results])
+    files = {file.path: file for part in parts for file in part.files}
+    names = {name for part in parts for name in part.names}
+    digest = combine("ranks", [part.digest for part in parts])
+    return replace(
+        results[0],
+        value=Value(digest, files=tuple(files.values()), names=tuple(sorted(names)), ranks=parts),
+        seconds=max(result.seconds for result in results),
+        used_seed=any(result.used_seed for result in results),
+        warnings=tuple(dict.fromkeys(text for result in results for text in result.warnings))[:_MAX_WARNINGS],
+        assumes=tuple(dict.fromkeys(file for result in results for file in result.assumes)),
+        spoiled=max(result.spoiled for result in results),
+    )
+
+
+def hash_file(project: Project, path: bytes) -> bytes:
+    """For a file that is too large to read on the login node."""
+    return track(path, project, stamp_at(path, project)).digest

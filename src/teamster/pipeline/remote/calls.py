@@ -1,0 +1,68 @@
+"""What the driver tells a slot in order to have a branch built."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from msgspec import Struct, msgpack
+
+from teamster.store import pickling
+from teamster.store.records import TrackedFile, Value
+from teamster.store.value_files import Loader
+
+
+class Placeholder:
+    """The place of a target or a `tm.each` among arguments."""
+
+    __slots__ = ("index", "source")
+
+    def __init__(self, index: int, source: Any) -> None:
+        self.index = index
+        self.source = source
+
+    def __reduce__(self) -> tuple[Callable[[int], Any], tuple[int]]:
+        return pickling.hole, (self.index,)
+
+
+class ArgumentRef(Struct, array_like=True, omit_defaults=True, gc=False):
+    """How to come by an argument: one value, or the branches of a target."""
+
+    values: list[Value]
+    form: Literal["one", "list", "dict"] = "one"
+    keys: bytes = b""
+    holes: "dict[int, ArgumentRef] | None" = None
+
+    def load(self, loader: Loader, more: "dict[int, ArgumentRef] | None" = None) -> Any:
+        if self.form == "one":
+            holes = {**(self.holes or {}), **(more or {})}
+            return loader.load(self.values[0], lambda index: holes[index].load(loader))
+        loaded = [loader.load(value) for value in self.values]
+        return loaded if self.form == "list" else dict(zip(loader.project.loads(self.keys), loaded, strict=True))
+
+
+class TargetSpec(Struct, array_like=True):
+    """What all branches of a target share."""
+
+    target: str
+    arguments: ArgumentRef
+    files: list[TrackedFile]
+    split: bool
+    """Whether another target branches over the value."""
+    by_driver: bool
+    """Whether values travel with the call, and the store is left alone."""
+    read_on_import: list[bytes]
+    began_ns: int
+    """When the run began, by which time the driver had read those files."""
+
+
+class BranchSpec(Struct, array_like=True, gc=False):
+    key: bytes
+    seed: int
+    elements: dict[int, ArgumentRef]
+    files: list[TrackedFile]
+    in_gang: bool = False
+    """Then each rank stores only its value, and the driver records them once all have succeeded."""
+    order: TargetSpec | None = None
+
+
+decode_call = msgpack.Decoder(BranchSpec).decode
+decode_order = msgpack.Decoder(TargetSpec).decode

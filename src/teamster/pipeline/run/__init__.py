@@ -1,0 +1,1 @@
+"""Runs a pipeline: submits outdated branches, and records their results."""

@@ -1,0 +1,112 @@
+"""What a run tells the journal, and what it says when it has failed."""
+
+import re
+import shlex
+import traceback
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal
+
+from teamster.display.text import a_few
+from teamster.journal.events import Notice, TargetFailed, TargetProgress, TargetsPlanned
+from teamster.journal.log import Journal
+from teamster.model.errors import NoPoolFits, PipelineFailed, TaskDied
+from teamster.model.units import counted
+from teamster.pipeline.plan.state import TargetState, describe_error
+from teamster.store.records import State, storable
+from teamster.values.wire import RemoteTraceback
+
+_MAX_NOTICES = 5
+_MAX_FAILURE_EVENTS = 200
+MAX_LISTED = 10
+_LONGEST_TRACEBACK = 20_000
+_OWN_FRAME = re.compile(rf'^  File "{re.escape(str(Path(__file__).parents[2]))}/.*\n(?:    .*\n)*', re.MULTILINE)
+
+
+class Unplaceable(NoPoolFits, PipelineFailed):
+    """A run whose only failures are targets that fit no pool."""
+
+
+class Reporter:
+    """Keeps a target with a million branches from saying the same thing a million times."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._notices: Counter[tuple[str, str]] = Counter()
+        self._warnings: set[tuple[str, str]] = set()
+        self._failed: set[str] = set()
+        self._failure_events: Counter[str] = Counter()
+
+    def planned(self, nodes: Iterable[TargetState]) -> None:
+        self._journal.write(TargetsPlanned(targets={node.name: [up.name for up in node.upstream] for node in nodes}))
+
+    def progress(self, node: TargetState) -> None:
+        count = node.states.count
+        failed = len(node.errors)
+        blocked = count(State.FAILED) + count(State.BLOCKED) + count(State.LEFT_OUT) + bool(node.verdict) - failed
+        self._journal.write(
+            TargetProgress(
+                target=node.name,
+                total=len(node.states) if node.opened else 1 if node.verdict or not node.branched else None,
+                built=node.built,
+                skipped=count(State.DONE) - node.built,
+                failed=failed,
+                blocked=blocked,
+                upstream=[] if node.finished else [up.name for up in node.upstream if not up.finished],
+            )
+        )
+
+    def say(self, target: str, text: str, level: Literal["info", "warning"] = "info") -> None:
+        self._notices[target, level] += 1
+        if self._notices[target, level] <= _MAX_NOTICES:
+            self._journal.write(Notice(text=storable(text), level=level))
+        elif self._notices[target, level] == _MAX_NOTICES + 1:
+            self._journal.write(Notice(text=f"`{target}` has more to say like this, which is not shown", level=level))
+
+    def warned(self, target: str, name: str, warning: str) -> None:
+        if self._notices[target, "warning"] <= _MAX_NOTICES and (target, warning) not in self._warnings:
+            self._warnings.add((target, warning))
+            self.say(target, f"`{name}`: {warning}", "warning")
+
+    def failed(self, target: str, name: str, error: BaseException) -> None:
+        if self._failure_events[target] < _MAX_FAILURE_EVENTS and name not in self._failed:
+            self._failure_events[target] += 1
+            self._failed.add(name)
+            cause = error.cause if isinstance(error, TaskDied) else None
+            event = TargetFailed(
+                target=target, label=name, error=describe_error(error), traceback=traceback_of(error), cause=cause
+            )
+            self._journal.write(event)
+
+
+def traceback_of(error: BaseException) -> str:
+    """Without the frames that lead to the user's code. Empty if that leaves none."""
+    remote = error.__cause__ if isinstance(error.__cause__, RemoteTraceback) else None
+    whole = str(remote).partition("\n\n")[2] if remote else "".join(traceback.format_exception(error))
+    text = _OWN_FRAME.sub("", "\n".join(storable(line) for line in whole.splitlines()))
+    if '\n  File "' not in text:
+        return ""
+    return text if len(text) <= _LONGEST_TRACEBACK else f"...{text[-_LONGEST_TRACEBACK:]}"
+
+
+def failure_of(nodes: Iterable[TargetState], failures: dict[str, BaseException]) -> PipelineFailed:
+    first = next(iter(failures))
+    lines = [f"{counted(len(failures), 'task')} failed:"]
+    for name in list(failures)[:MAX_LISTED]:
+        lines.append(f"  {name}: " + describe_error(failures[name]).replace("\n", "\n    "))
+    if len(failures) > MAX_LISTED:
+        lines.append(f"  and {len(failures) - MAX_LISTED:,} more")
+    left_out, unbuilt = [], []
+    for node in nodes:
+        left_out += [node.name_at(position) for position, state in enumerate(node.states) if state == State.LEFT_OUT]
+        if not node.errors and not (node.finished and node.usable):
+            unbuilt.append(node.name)
+    if left_out:
+        lines.append(f"Left out: {a_few(left_out, MAX_LISTED)}")
+    if unbuilt:
+        lines.append(f"Not built: {a_few(unbuilt, MAX_LISTED)}")
+    if all(isinstance(error, NoPoolFits) for error in failures.values()):
+        return Unplaceable("\n".join(lines), failures)
+    lines.append(f"Finished work is stored. To replay a failure under pdb: teamster debug {shlex.quote(first)}")
+    return PipelineFailed("\n".join(lines), failures)

@@ -1,0 +1,241 @@
+"""What the driver, a supervisor and a slot say to each other. Both ends always run the same version."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from teamster.model.errors import Cause
+
+
+class CallInfo(Struct, frozen=True, array_like=True, gc=False):
+    """What a call is known by."""
+
+    group: str
+    """The target, or else the function's name."""
+    label: str | None = None
+    key: str | None = None
+    """Set on calls that store their own result: they outlive a lost driver, and the next one finds them by it."""
+    seed: int | None = None
+    directory: str | None = None
+    depth: int = 0
+    """How many calls lead up to this one. Deeper ones go first, which finishes the chains that were started."""
+
+
+class Span(Struct, array_like=True, gc=False):
+    """Consecutive calls of one function. `values.wire` describes the rows."""
+
+    serial: int
+    """Numbers the driver's `submit` and `map` calls."""
+    first: int
+    """The first row's position in its `map`."""
+    function: str
+    reusable: bool
+    """Whether one unpickled copy of the function may serve many calls."""
+    rows: list[Any]
+    info: CallInfo
+    attempt: int
+
+
+class Snapshot(Struct):
+    """The driver's code, as a slot needs it."""
+
+    directory: str
+    path: list[str]
+    modules: dict[str, tuple[str, bytes]]
+    """The file and source of each project module, by name."""
+    namespaces: dict[str, list[str]]
+    """The folders of those of their packages that have no file."""
+    initializer: bytes | None
+
+
+class Share(Struct, array_like=True):
+    """The part of a worker that a batch holds."""
+
+    cores: int
+    memory: int | None
+    gpus: int
+    tags: tuple[tuple[str, float], ...] = ()
+
+
+class Timeouts(Struct, array_like=True):
+    """When a batch reports what it has, and hands back the calls that have not started. Both are seconds."""
+
+    in_all: float
+    stalled: float
+    """With no call finishing."""
+
+
+class Rank(Struct):
+    """A batch's place in a gang. Its slot is kept for that rank alone."""
+
+    gang: int
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    hosts: list[str]
+    master: tuple[str, int]
+    resumes: bool
+    """Whether it has had a call, so that only the process which ran that will do."""
+    launcher: list[str] = []
+    devices: list[list[str]] = []
+    """The GPUs of every rank. Only rank 0, which starts MPI programs, gets these two."""
+
+
+class Batch(Struct, tag=True):
+    """Calls to run one after another in one slot."""
+
+    id: int
+    calls: int
+    spans: Raw
+    """A list of `Span`, which the supervisor passes on unread."""
+    inline: dict[str, bytes]
+    """Small blobs, by key."""
+    blobs: list[str]
+    """The keys of large ones, which a worker fetches once."""
+    snapshot: str
+    epoch: int
+    """Snapshots of one epoch only add modules to each other, so a slot can go from one to the next."""
+    share: Share
+    pool: str
+    patience: Timeouts
+    timeout: float | None = None
+    fresh: bool = False
+    echo: bool = False
+    rank: Rank | None = None
+
+
+class Death(Struct):
+    cause: Cause | None
+    """None if the job itself is ending, which only the batch system can explain."""
+    evidence: str
+    log: str = ""
+    blameless: bool = False
+    """The call did nothing to deserve it, as far as the worker can tell."""
+
+
+class Report(Struct, tag=True):
+    """A batch's progress: outcomes since the last report, and how many of its calls this worker still answers for."""
+
+    batch: int
+    count: int
+    outcomes: bytes
+    kept: int
+    """Calls from this position on have not started, and never will here."""
+    final: bool
+    log: str = ""
+    outputs: list[tuple[int, int, int | None]] = []
+    """A call's position, and the start and end of its output in `log`."""
+    death: Death | None = None
+    """Of the call after the last outcome."""
+    crowded: bool = False
+    """The batch ended early because its results were large."""
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    peak_memory: int = 0
+    time: float = 0.0
+
+
+class Orphan(Struct):
+    """A call that a lost driver left running."""
+
+    batch: int
+    info: CallInfo
+    share: Share
+
+
+class Hello(Struct, tag=True):
+    job: str
+    job_id: str
+    node: str
+    time_left: float | None
+    memory: int | None
+    """The worker's limit, also where the site's default set it."""
+    knows_gpus: bool
+    orphans: list[Orphan]
+
+
+class JobEnding(Struct, tag=True):
+    """The job is about to end, and takes no more calls."""
+
+
+class Echo(Struct, tag=True):
+    """Lines that a batch has written."""
+
+    batch: int
+    text: str
+
+
+class Abort(Struct, tag=True):
+    batch: int
+    position: int
+
+
+class Forget(Struct, tag=True):
+    blobs: list[str]
+
+
+class TimeLeft(Struct, tag=True):
+    seconds: float
+
+
+class ReserveRanks(Struct, tag=True):
+    """Set aside `gpus` for each of a gang's ranks on this worker, and answer."""
+
+    gang: int
+    first_rank: int
+    ranks: int
+    gpus: int
+
+
+class RanksReserved(Struct, tag=True):
+    gang: int
+    port: int
+    """One that is free on this node."""
+    devices: list[list[str]]
+
+
+class ReleaseRanks(Struct, tag=True):
+    """End the slots of a gang's ranks."""
+
+    gang: int
+
+
+class Leave(Struct, tag=True):
+    pass
+
+
+class Began(Struct, tag=True):
+    """The slot has its function, and starts the first call."""
+
+
+class Wrote(Struct, tag=True):
+    position: int
+    start: int
+    end: int
+
+
+class Finished(Struct, tag=True):
+    """The slot's last word on a batch. A result that was too large for the board follows it as a frame of its own."""
+
+    seconds: float
+    cpu_seconds: float
+    large: bool = False
+    refused_memory: str | None = None
+    """The traceback of a `MemoryError` under an address-space limit."""
+
+
+ToDriver = Hello | Report | JobEnding | Echo | RanksReserved
+ToWorker = Abort | Forget | TimeLeft | ReserveRanks | ReleaseRanks | Leave
+FromSlot = Began | Wrote | Finished
+
+OPERATION = "teamster"
+"""The name of these messages on Dask's stream between the scheduler and a worker."""
+
+encode = msgspec.msgpack.encode
+
+
+def warning_time(walltime: float) -> float:
+    """How long before its job's end a task gets SIGTERM."""
+    return min(120.0, walltime / 10)

@@ -1,0 +1,1 @@
+"""Scheduling of gangs: tasks whose ranks all run at once."""

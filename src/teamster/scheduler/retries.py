@@ -1,0 +1,116 @@
+"""What to do about an attempt that died, and how to tell it. These functions change nothing."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from teamster.model.errors import Cause
+from teamster.model.resources import Resources
+from teamster.model.units import counted, format_memory, format_time
+from teamster.scheduler.chunks import TaskChunk
+
+MAX_LOSSES = 10
+"""Attempts in a row that may be lost to preemption, a lost node, a cancelled job or walltime, with no progress."""
+MAX_UNEXPLAINED_LOSSES = 3
+"""Fewer where the cause is unknown, since the task itself may be it."""
+
+Stretch = Callable[[Resources, Literal["memory", "duration"], float, float], Resources | None]
+
+_HEADLINES: dict[Cause, str] = {
+    "memory": "ran out of memory",
+    "walltime": "ran into its job's walltime",
+    "timeout": "timed out",
+    "crash": "crashed",
+    "preempted": "was preempted",
+    "node": "was lost with its node",
+    "cancelled": "was lost when its job was cancelled",
+    "unknown": "was lost for an unknown reason",
+}
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    cause: Cause
+    evidence: str
+    blameless: bool
+    pool: str
+    job_id: str
+    node: str
+    seconds: float
+    peak_memory: int = 0
+    reserved: int | None = None
+    """What the task had by its request or its share, or else what its job had."""
+    whole_job: float | None = None
+    """The job's walltime, if the task started together with it."""
+    verdict: str = ""
+    log: str = ""
+    log_tail: str = ""
+
+
+class RetryDecision(NamedTuple):
+    task: Resources | None
+    """The request for the next attempt; None if there is to be none."""
+    words: str
+    """What is tried next, or else what the user should change."""
+    counts_as: Literal["failure", "loss", "nothing"] = "nothing"
+
+
+def choose_remedy(work: TaskChunk, death: Diagnosis, progressed: bool, stretch: Stretch) -> RetryDecision:
+    task, cause = work.task, death.cause
+    losses = 0 if progressed else work.losses
+    if cause == "walltime" and progressed:
+        return RetryDecision(task, "it wrote to its directory, so it goes on in another job", "loss")
+    if cause == "walltime":
+        had = death.whole_job or death.seconds
+        longer = stretch(task, "duration", had, max(2 * had, task.duration or 0))
+        if longer and longer.duration and losses < MAX_LOSSES:
+            return RetryDecision(longer, f"it runs again on a job with {format_time(longer.duration)} left", "loss")
+        advice = "No pool has longer jobs. Raise a pool's `walltime`, or save checkpoints in tm.context().directory"
+        return RetryDecision(None, advice)
+    if cause == "memory" and not (death.blameless and losses < MAX_UNEXPLAINED_LOSSES):
+        return _more_memory(task, death, stretch)
+    if death.blameless:
+        if losses < (MAX_LOSSES if cause in ("preempted", "node", "cancelled") else MAX_UNEXPLAINED_LOSSES):
+            return RetryDecision(task, "it runs again as it was", "loss")
+        return RetryDecision(
+            None, f"It was lost {losses + 1} times in a row. Try another pool, or look for a cause in the log"
+        )
+    if work.failures < task.retries:
+        return RetryDecision(task, f"it runs again (retry {work.failures + 1} of {task.retries})", "failure")
+    if cause == "timeout":
+        return RetryDecision(None, "Raise its `timeout`, or find where it hangs")
+    return RetryDecision(
+        None, "Call the function outside the cluster to find the fault, or set `retries` if it comes and goes"
+    )
+
+
+def _more_memory(task: Resources, death: Diagnosis, stretch: Stretch) -> RetryDecision:
+    had = task.memory or death.reserved or death.peak_memory or 2**29
+    wanted = 2 * had
+    while wanted <= death.peak_memory:  # it is already known not to be enough
+        wanted *= 2
+    if not task.grow:
+        return RetryDecision(None, f'Ask for more, such as memory="{format_memory(wanted)}", or leave out grow=False')
+    if larger := stretch(task, "memory", had, wanted):
+        return RetryDecision(larger, f"it runs again with {format_memory(larger.memory or 0)}")
+    return RetryDecision(
+        None, f"No pool has more than {format_memory(had)} for it. Declare a larger one, or make it use less"
+    )
+
+
+def describe(label: str, work: TaskChunk, death: Diagnosis, remedy: RetryDecision) -> str:
+    used = [format_time(death.seconds)]
+    if death.peak_memory:
+        used.append(f"{'at least ' * (death.cause == 'memory')}{format_memory(death.peak_memory)}")
+    asked = str(work.task) + (f", timeout {format_time(work.task.timeout)}" if work.task.timeout else "")
+    lines = [
+        f"{label} {_HEADLINES[death.cause]} (cause: {death.cause}): {death.evidence}",
+        f"where: pool {death.pool}, job {death.job_id} on {death.node}, after {counted(work.attempt, 'attempt')}",
+        f"asked for: {asked}; used: {', '.join(used)}",
+        f"the batch system's verdict: {death.verdict or 'none; the job itself did not end'}",
+    ]
+    if death.log_tail.strip():
+        lines += [f"the end of {death.log}:", *(f"  {line}" for line in death.log_tail.strip().splitlines()[-15:])]
+    if remedy.task is None:
+        lines.append(f"{remedy.words}.")
+    return "\n  ".join(lines)

@@ -1,0 +1,354 @@
+"""A worker's slots: starting them for batches, watching their memory, and ending them."""
+
+import asyncio
+import itertools
+import os
+import signal
+import tempfile
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from teamster.journal.folder import RunFolder
+from teamster.model.units import format_memory
+from teamster.protocol.messages import Batch, Death, Echo, Orphan
+from teamster.worker import memory
+from teamster.worker.execution import Execution, Reporter
+from teamster.worker.slot_process import SlotKind, SlotProcess
+
+THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMBA_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "POLARS_MAX_THREADS",
+    "RAYON_NUM_THREADS",
+)
+SAMPLE_INTERVAL = 0.1
+SAMPLES_PER_CENSUS = 5
+"""Child processes are looked for at every so many samples."""
+EXIT_GRACE = 2.0
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    """What one worker has to share out."""
+
+    name: str
+    job_id: str
+    node: str
+    folder: RunFolder
+    cores: int
+    memory: int | None
+    gpus: list[str] | None
+    """Device ids; None where the batch system does not tell them."""
+    own_variables: list[str]
+
+
+class SlotPool:
+    def __init__(
+        self,
+        premises: WorkerConfig,
+        report: Reporter,
+        echo: Callable[[Echo], None],
+        fetch: Callable[[str], Awaitable[bytes]],
+    ) -> None:
+        self.premises = premises
+        self.executions: dict[int, Execution] = {}
+        self.task_folder = premises.folder.tasks
+        self._report, self._echo, self._fetch = report, echo, fetch
+        self._idle: list[SlotProcess] = []
+        self._numbers: set[int] = set()
+        self._gpus_of: dict[Execution | tuple[int, int], list[str]] = {}
+        """A rank keeps its GPUs from one call to the next."""
+        self._disbanding: set[asyncio.Task[None]] = set()
+        self._blob_folder = tempfile.TemporaryDirectory(prefix="teamster-")
+        self._blobs: dict[str, asyncio.Task[None]] = {}
+        self._aborted_early: set[int] = set()
+        self._orphan_ids = itertools.count(-1, -1)
+        self._ending = False
+        self._errands: set[asyncio.Task[Any]] = set()
+        self._cgroup = memory.ControlGroup()
+        self._kernel_kills = self._cgroup.kills()
+        self.spawn(self._watch_memory())
+
+    def spawn(self, errand: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(errand)
+        self._errands.add(task)
+        task.add_done_callback(self._errands.discard)
+        return task
+
+    async def run(self, batch: Batch) -> None:
+        execution = Execution(batch, self._report)
+        if self._ending or batch.id in self._aborted_early:
+            execution.give_up(None)
+            return
+        self.executions[batch.id] = execution
+        holder = (batch.rank.gang, batch.rank.rank) if batch.rank else execution
+        try:
+            await self._run(execution, self.gpus_for(holder, batch.share.gpus))
+        finally:
+            self._gpus_of.pop(execution, None)
+            del self.executions[batch.id]
+
+    def gpus_for(self, holder: Execution | tuple[int, int], count: int) -> list[str]:
+        if holder not in self._gpus_of:
+            taken = {gpu for gpus in self._gpus_of.values() for gpu in gpus}
+            self._gpus_of[holder] = [gpu for gpu in self.premises.gpus or () if gpu not in taken][:count]
+        return self._gpus_of[holder]
+
+    def disband(self, gang: int | None = None) -> None:
+        """Free the slots and GPUs of a gang's ranks, or of all gangs'."""
+        ranks = [holder for holder in self._gpus_of if isinstance(holder, tuple) and gang in (holder[0], None)]
+        for rank in ranks:
+            del self._gpus_of[rank]
+        leaving = self.spawn(self._evict([slot for slot in self._idle if slot.kind.rank in ranks], EXIT_GRACE))
+        self._disbanding.add(leaving)
+        leaving.add_done_callback(self._disbanding.discard)
+
+    def _death_between_calls(self, execution: Execution) -> Death | None:
+        """A new process would lack what the rank's earlier calls left in the old one."""
+        rank = execution.batch.rank
+        if not rank or not rank.resumes:
+            return None
+        slot = next((slot for slot in self._idle if slot.kind.rank == (rank.gang, rank.rank)), None)
+        if slot is None:
+            return Death("crash", "its process ended, between two calls")
+        if (status := slot.process.returncode) is None:
+            return None
+        death = self._explain(execution, status)
+        return Death(death.cause, f"{death.evidence}, between two calls", blameless=death.blameless)
+
+    async def _run(self, execution: Execution, gpus: list[str]) -> None:
+        batch = execution.batch
+        try:
+            for key in batch.blobs:
+                await self._have_blob(key)
+            if self._disbanding and (gpus or batch.rank):  # the old ranks still hold their devices and ports
+                await asyncio.wait(self._disbanding)
+            if death := self._death_between_calls(execution):
+                execution.give_up(death)
+                return
+            slot = await self._slot_for(batch, gpus)
+        except Exception as error:
+            execution.give_up(Death("unknown", f"the worker could not start it: {error!r}", blameless=True))
+            return
+        if execution.sentence:
+            execution.give_up(None)
+            self._idle.append(slot)
+            return
+        relay = self.spawn(self._relay(slot, batch, slot.log_end())) if batch.echo else None
+
+        async def before_last_report(reusable: bool) -> None:
+            if relay:
+                relay.cancel()
+                await asyncio.wait([relay])
+            if reusable and (batch.rank or not batch.fresh):
+                self._idle.append(slot)
+            else:  # its memory and devices must be free before the driver hears that they are
+                await self._close(slot, EXIT_GRACE if reusable else 0.0)
+
+        await execution.run(slot, self._explain, before_last_report)
+
+    async def _have_blob(self, key: str) -> None:
+        async def download() -> None:
+            await asyncio.to_thread(Path(self._blob_folder.name, key).write_bytes, await self._fetch(key))
+
+        if key not in self._blobs:
+            self._blobs[key] = asyncio.create_task(download())
+        try:
+            await asyncio.shield(self._blobs[key])
+        except Exception:
+            self.forget([key])
+            raise
+
+    def forget(self, keys: list[str]) -> None:
+        for key in keys:
+            if self._blobs.pop(key, None):
+                Path(self._blob_folder.name, key).unlink(missing_ok=True)
+
+    async def _slot_for(self, batch: Batch, gpus: list[str]) -> SlotProcess:
+        rank = batch.rank
+        kind = SlotKind(
+            0 if rank else batch.epoch, batch.share.cores, tuple(gpus), (rank.gang, rank.rank) if rank else None
+        )
+        for slot in reversed(self._idle):
+            if slot.kind == kind and slot.alive and (rank or not batch.fresh):
+                self._idle.remove(slot)
+                return slot
+        # An idle slot still holds whatever its tasks took on their devices.
+        surplus = len(self._idle) + len(self.executions) - self.premises.cores
+        in_the_way = [
+            slot
+            for place, slot in enumerate(self._idle)
+            if not slot.alive or set(slot.kind.gpus) & set(gpus) or (place < surplus and not slot.kind.rank)
+        ]
+        await self._evict(in_the_way, EXIT_GRACE)
+
+        number = next(number for number in itertools.count() if number not in self._numbers)
+        self._numbers.add(number)
+        name = f"{self.premises.name}.slot{number}"
+        slot = SlotProcess(number, kind, self.premises.folder.logs / f"{name}.log")
+        await slot.start(
+            self._environment(batch, gpus),
+            name=name,
+            job_id=self.premises.job_id,
+            node=self.premises.node,
+            gpus=gpus,
+            blob_folder=self._blob_folder.name,
+            task_folder=str(self.task_folder),
+        )
+        return slot
+
+    def _environment(self, batch: Batch, gpus: list[str]) -> dict[str, str]:
+        ours = dict.fromkeys(THREAD_VARIABLES, str(batch.share.cores))
+        if "OMP_NUM_THREADS" in self.premises.own_variables:  # the other libraries fall back on it
+            ours = {}
+        if self.premises.gpus is not None:
+            ours["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        if rank := batch.rank:
+            ours |= {
+                "RANK": str(rank.rank),
+                "WORLD_SIZE": str(rank.size),
+                "LOCAL_RANK": str(rank.local_rank),
+                "LOCAL_WORLD_SIZE": str(rank.local_size),
+                "MASTER_ADDR": rank.master[0],
+                "MASTER_PORT": str(rank.master[1]),
+            }
+        own = {name: os.environ[name] for name in self.premises.own_variables if name in os.environ}
+        inherited = {name: value for name, value in os.environ.items() if name not in THREAD_VARIABLES}
+        return inherited | ours | own
+
+    async def _evict(self, slots: list[SlotProcess], grace: float) -> None:
+        slots = [slot for slot in slots if slot in self._idle]
+        self._idle = [slot for slot in self._idle if slot not in slots]
+        await asyncio.gather(*(self._close(slot, grace) for slot in slots))
+
+    async def _close(self, slot: SlotProcess, grace: float) -> None:
+        await slot.close(grace)
+        self._numbers.discard(slot.number)
+
+    async def _relay(self, slot: SlotProcess, batch: Batch, sent: int) -> None:
+        """Send a batch's output to the driver, in whole lines while it runs and to its end when cancelled."""
+        try:
+            while True:
+                await asyncio.sleep(SAMPLE_INTERVAL)
+                lines, newline, _ = slot.read_log(sent, slot.log_end()).rpartition(b"\n")
+                if newline:
+                    sent += len(lines) + 1
+                    self._echo(Echo(batch.id, lines.decode(errors="replace")))
+        finally:
+            if rest := slot.read_log(sent, slot.log_end()):
+                self._echo(Echo(batch.id, rest.decode(errors="replace").removesuffix("\n")))
+
+    def _explain(self, execution: Execution, status: int) -> Death:
+        """Why a slot died that the supervisor did not kill."""
+        if status >= 0:
+            return Death("crash", f"its process exited with status {status}")
+        name = signal.strsignal(-status) or "an unknown signal"
+        name = f"{signal.Signals(-status).name} ({name})" if -status in signal.Signals.__members__.values() else name
+        if status not in (-signal.SIGKILL, -signal.SIGTERM):
+            return Death("crash", f"its process was ended by {name}")
+        limit = self.premises.memory
+        if status == -signal.SIGKILL and self._cgroup.kills() > self._kernel_kills:
+            self._kernel_kills += 1
+            greedy = memory.furthest_over(self._usage())
+            evidence = "the kernel killed it when its job ran out of memory"
+            return self._out_of_memory(
+                execution, evidence, blameless=greedy not in (None, execution) and not self._is_over(execution)
+            )
+        if status == -signal.SIGKILL and limit and execution.used > 0.8 * limit:
+            evidence = f"it was killed near the job's limit of {format_memory(limit)}, so this is a guess"
+            return self._out_of_memory(execution, evidence)
+        return Death("crash", f"its process was ended by {name}, from an unknown sender", blameless=True)
+
+    def _out_of_memory(self, execution: Execution, evidence: str, blameless: bool = False) -> Death:
+        """A leak builds up over many tasks, and the last one needs a new process rather than a larger job."""
+        reserved = execution.batch.share.memory or self.premises.memory
+        if reserved and execution.inherited > reserved / 2:
+            left = format_memory(execution.inherited)
+            return Death("memory", f"{evidence}; earlier tasks had left {left} in its process", blameless=True)
+        return Death("memory", evidence, blameless=blameless)
+
+    def _usage(self) -> dict[Execution, tuple[int, int]]:
+        running = [execution for execution in self.executions.values() if execution.family]
+        return {execution: (execution.used, execution.batch.share.memory or 0) for execution in running}
+
+    def _is_over(self, execution: Execution) -> bool:
+        return execution.used > (execution.batch.share.memory or 0)
+
+    async def _watch_memory(self) -> None:
+        supervisor, census = memory.ProcessTree(os.getpid()), memory.ProcessScanner()
+        for sample in itertools.count():
+            await asyncio.sleep(SAMPLE_INTERVAL)
+            if not self.executions:
+                continue
+            limit = self.premises.memory
+            idle = sum(memory.ProcessTree(slot.process.pid).memory() for slot in self._idle)
+            fixed = supervisor.memory() + idle
+            if sample % SAMPLES_PER_CENSUS == 0:
+                census.take(execution.family for execution in self.executions.values() if execution.family)
+            total = fixed + self._measure()
+            greedy = memory.furthest_over(self._usage())
+            if not limit or not greedy or not greedy.family or total < limit / 2:
+                continue
+            greedy.family.offer_to_kernel(first=True)
+            if not memory.is_near(total, limit) or any(execution.sentence for execution in self._usage()):
+                continue
+            if spare := [slot for slot in self._idle if not slot.kind.rank]:
+                await self._evict(spare, 0.0)
+            elif memory.is_near(total := fixed + self._measure(exact=True), limit):
+                evidence = f"its job held {format_memory(total)} of {format_memory(limit)}"
+                if greedy := memory.furthest_over(self._usage()):
+                    greedy.kill(self._out_of_memory(greedy, f"{evidence}, and this task was furthest over its request"))
+
+    def _measure(self, exact: bool = False) -> int:
+        for execution in self.executions.values():
+            if execution.family and execution.slot and execution.slot.alive:
+                execution.used = execution.family.memory(exact)
+                execution.peak = max(execution.peak, execution.used)
+        return sum(execution.used for execution in self.executions.values())
+
+    def abort(self, batch: int, position: int) -> None:
+        if batch in self.executions:
+            self.spawn(self.executions[batch].abort(position))
+        else:  # the batch comes by way of Dask's scheduler, so it can be overtaken
+            self._aborted_early.add(batch)
+
+    async def orphan(self) -> list[Orphan]:
+        """The driver is lost: let calls that store their own results finish, and end everything else."""
+        await asyncio.gather(*(execution.check_in() for execution in list(self.executions.values())))
+        orphans = []
+        for execution in list(self.executions.values()):
+            batch, info = execution.batch, execution.cut_down()
+            # The next driver counts its batches from 0 too.
+            del self.executions[batch.id]
+            batch.id = next(self._orphan_ids)
+            self.executions[batch.id] = execution
+            if info and info.key and not batch.rank:
+                orphans.append(Orphan(batch.id, info, batch.share))
+            else:
+                execution.kill(Death("cancelled", "its driver was lost"))
+        self._aborted_early.clear()
+        self.disband()
+        self.spawn(self._evict(self._idle, EXIT_GRACE))
+        return orphans
+
+    async def end(self, death: Death, grace: float) -> None:
+        """Send running calls SIGTERM, and kill those that are left after `grace`."""
+        self._ending = True
+        for execution in self.executions.values():
+            execution.kill(death, signal.SIGTERM)
+        asyncio.get_running_loop().call_later(grace, self.kill_all)
+        while self.executions:
+            await asyncio.sleep(0.02)
+        await self._evict(self._idle, EXIT_GRACE)
+        self._blob_folder.cleanup()
+
+    def kill_all(self) -> None:
+        for execution in self.executions.values():
+            execution.kill(Death("cancelled", "its job was ended"))
