@@ -21,25 +21,25 @@ def shell():
         yield process
 
 
-def test_a_late_descendant_counts_for_its_own_family_alone():
+def test_a_late_descendant_counts_for_its_own_tree_alone():
     with shell() as growing, shell() as quiet:
-        census, families = ProcessScanner(), [ProcessTree(growing.pid), ProcessTree(quiet.pid)]
-        census.take(families)
-        assert families[0].memory() < 20 * MB
+        scanner, trees = ProcessScanner(), [ProcessTree(growing.pid), ProcessTree(quiet.pid)]
+        scanner.scan(trees)
+        assert trees[0].memory() < 20 * MB
         growing.stdin.write(b"\n")
         growing.stdout.readline()
-        census.take(families)
-        assert families[0].memory() > 60 * MB
-        assert families[1].memory() < 20 * MB
+        scanner.scan(trees)
+        assert trees[0].memory() > 60 * MB
+        assert trees[1].memory() < 20 * MB
 
 
 def test_other_processes_are_read_once_however_many_tasks_run(monkeypatch):
     read, ppid, other = [], psutil.Process.ppid, psutil.Process().ppid()
     monkeypatch.setattr(psutil.Process, "ppid", lambda process: read.append(process.pid) or ppid(process))
-    monkeypatch.setattr("teamster.worker.memory.STRANGER_SPAN", 3600)
+    monkeypatch.setattr("teamster.worker.memory.RESCAN_INTERVAL", 3600)
     with ExitStack() as stack:
-        census, families = ProcessScanner(), [ProcessTree(stack.enter_context(shell()).pid) for _ in range(8)]
+        scanner, trees = ProcessScanner(), [ProcessTree(stack.enter_context(shell()).pid) for _ in range(8)]
         for _ in range(3):
-            census.take(families)
+            scanner.scan(trees)
     assert read.count(other) == 1
-    assert read.count(families[0].pid) == 3
+    assert read.count(trees[0].pid) == 3

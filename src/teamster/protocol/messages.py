@@ -9,7 +9,7 @@ from teamster.model.errors import Cause
 
 
 class CallInfo(Struct, frozen=True, array_like=True, gc=False):
-    """What a call is known by."""
+    """What describes a call, apart from its function and arguments."""
 
     group: str
     """The target, or else the function's name."""
@@ -63,7 +63,7 @@ class Timeouts(Struct, array_like=True):
 
     in_all: float
     stalled: float
-    """With no call finishing."""
+    """The longest time in which no call finishes."""
 
 
 class Rank(Struct):
@@ -77,7 +77,7 @@ class Rank(Struct):
     hosts: list[str]
     master: tuple[str, int]
     resumes: bool
-    """Whether it has had a call, so that only the process which ran that will do."""
+    """Whether it has had a call, so that it must use the process which ran that call."""
     launcher: list[str] = []
     devices: list[list[str]] = []
     """The GPUs of every rank. Only rank 0, which starts MPI programs, gets these two."""
@@ -107,16 +107,18 @@ class Batch(Struct, tag=True):
 
 
 class Death(Struct):
+    """Why a call ended with neither a result nor an exception."""
+
     cause: Cause | None
     """None if the job itself is ending, which only the batch system can explain."""
     evidence: str
     log: str = ""
     blameless: bool = False
-    """The call did nothing to deserve it, as far as the worker can tell."""
+    """The call did not cause its own death, as far as the worker can tell."""
 
 
 class Report(Struct, tag=True):
-    """A batch's progress: outcomes since the last report, and how many of its calls this worker still answers for."""
+    """A batch's progress: outcomes since the last report, and how many of its calls this worker keeps."""
 
     batch: int
     count: int
@@ -128,7 +130,7 @@ class Report(Struct, tag=True):
     outputs: list[tuple[int, int, int | None]] = []
     """A call's position, and the start and end of its output in `log`."""
     death: Death | None = None
-    """Of the call after the last outcome."""
+    """The death of the call after the last outcome."""
     crowded: bool = False
     """The batch ended early because its results were large."""
     seconds: float = 0.0
@@ -146,6 +148,8 @@ class Orphan(Struct):
 
 
 class Hello(Struct, tag=True):
+    """A worker's first message to a driver."""
+
     job: str
     job_id: str
     node: str
@@ -168,15 +172,21 @@ class Echo(Struct, tag=True):
 
 
 class Abort(Struct, tag=True):
+    """Kill the call at `position` of a batch, if it is the one that runs."""
+
     batch: int
     position: int
 
 
 class Forget(Struct, tag=True):
+    """Delete these blobs, which no call needs any more."""
+
     blobs: list[str]
 
 
 class TimeLeft(Struct, tag=True):
+    """How long the job has until its walltime, according to the batch system."""
+
     seconds: float
 
 
@@ -190,6 +200,8 @@ class ReserveRanks(Struct, tag=True):
 
 
 class RanksReserved(Struct, tag=True):
+    """The answer to `ReserveRanks`."""
+
     gang: int
     port: int
     """One that is free on this node."""
@@ -203,7 +215,7 @@ class ReleaseRanks(Struct, tag=True):
 
 
 class Leave(Struct, tag=True):
-    pass
+    """End the worker."""
 
 
 class Began(Struct, tag=True):
@@ -211,13 +223,15 @@ class Began(Struct, tag=True):
 
 
 class Wrote(Struct, tag=True):
+    """Where in the slot's log the output of the span at `position` starts and ends."""
+
     position: int
     start: int
     end: int
 
 
 class Finished(Struct, tag=True):
-    """The slot's last word on a batch. A result that was too large for the board follows it as a frame of its own."""
+    """The slot's last message about a batch. A result too large for the shared buffer follows as its own frame."""
 
     seconds: float
     cpu_seconds: float

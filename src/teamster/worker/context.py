@@ -1,4 +1,8 @@
-"""What a task can learn about itself."""
+"""What a task can learn about itself.
+
+This module's path is a stored spelling: fingerprints name `teamster.worker.context:context`, and stored pickles may
+name `Context` and its fields. Moving or renaming them would outdate users' results.
+"""
 
 import os
 from collections.abc import Callable, Iterator
@@ -11,11 +15,29 @@ from teamster.model.resources import DRIVER_POOL
 
 @dataclass(frozen=True, kw_only=True)
 class Context:
+    """Where a task runs, and what is reserved for it. `tm.context()` returns one; it is read-only.
+
+    Attributes:
+        pool: The name of the pool whose job runs the task.
+        job_id: The batch system's id of that job. None outside a job.
+        cores: The cores reserved for the task.
+        memory: The bytes reserved for it. None if it has not asked for any.
+        gpus: The device ids of its GPUs.
+        attempt: 1 the first time that the task runs, 2 at its first retry, and so on.
+        rank: Its number in its gang, from 0.
+        size: The number of ranks in its gang.
+        local_rank: Its number among the gang's ranks on this node.
+        hosts: The nodes of its gang in the order of the ranks, each once.
+
+    Example:
+        >>> here = tm.context()
+        >>> tm.shell("sort --parallel={cores} {file}", cores=here.cores, file="names.txt")
+    """
+
     pool: str = DRIVER_POOL
     job_id: str | None = None
     cores: int = 1
     memory: int | None = None
-    """Bytes reserved for the task; None where nobody has said."""
     gpus: list[str] = field(default_factory=list)
     attempt: int = 1
     _seed: int = 0
@@ -23,10 +45,7 @@ class Context:
     size: int = 1
     local_rank: int = 0
     hosts: list[str] = field(default_factory=lambda: [os.uname().nodename])
-    """The nodes of the task's gang, in the order of its ranks, each once."""
     _directory: str = field(default=".", repr=False)
-    _launcher: list[str] = field(default_factory=list, repr=False)
-    _devices: list[list[str]] = field(default_factory=list, repr=False)
 
     @property
     def seed(self) -> int:
@@ -43,6 +62,14 @@ class Context:
         return folder
 
 
+@dataclass(frozen=True, kw_only=True)
+class RankContext(Context):
+    """The context of a gang's rank. Rank 0 also knows what `tm.mpi` needs to start a program on all ranks."""
+
+    launcher: list[str] = field(default_factory=list, repr=False)
+    gpus_by_rank: list[list[str]] = field(default_factory=list, repr=False)
+
+
 seed_reads = 0
 """Grows whenever a task looks at its seed, so that a pipeline can tell which results depend on theirs."""
 _describe: Callable[[], Context] = Context
@@ -50,7 +77,14 @@ _slot_name: str | None = None
 
 
 def context() -> Context:
-    """The running task's place and resources. Outside a task it describes this process, with one core."""
+    """Return the running task's `Context`: where it runs, what is reserved for it, and its folders.
+
+    Outside a task it describes this process, with one core, so a function can also be called directly.
+
+    Example:
+        >>> def count(path):
+        ...     return tm.shell("pigz -dc -p {cores} {path} | wc -l", cores=tm.context().cores, path=path)
+    """
     return _describe()
 
 
@@ -67,5 +101,5 @@ def acting_as(describe: Callable[[], Context], slot: str | None = None) -> Itera
 
 
 def slot_name() -> str:
-    """A name that no other live process has, and that this slot's successor takes over."""
+    """A name that no other live process has, and that the slot which replaces this one reuses."""
     return _slot_name or f"{os.uname().nodename}.{os.getpid()}"

@@ -1,4 +1,4 @@
-"""Measuring memory, and choosing whom to stop when a job runs short."""
+"""Measuring memory, and choosing which task to stop when a job runs short."""
 
 import os
 import time
@@ -13,8 +13,8 @@ import psutil
 from teamster.model.units import MIB
 
 Holder = TypeVar("Holder")
-# Strangers are read again after so many seconds, since a process id can pass to one of our own.
-STRANGER_SPAN = 30.0
+# Unrelated processes are read again after so many seconds, since one of our own may get the id of one that ended.
+RESCAN_INTERVAL = 30.0
 
 
 def is_near(used: int, limit: int) -> bool:
@@ -46,14 +46,14 @@ class ProcessTree:
             self._members[1:] = children
 
     def signal_children(self, number: int) -> bool:
-        """Those that `find_children` found. False if none of them lives."""
-        any_lives = False
+        """Signal those that `find_children` found. Returns False if none of them is alive."""
+        any_alive = False
         for child in self._members[1:]:
             with suppress(psutil.Error):
                 if child.status() != psutil.STATUS_ZOMBIE:
                     child.send_signal(number)
-                    any_lives = True
-        return any_lives
+                    any_alive = True
+        return any_alive
 
     def memory(self, exact: bool = False) -> int:
         """Bytes that the kernel cannot reclaim. The quick figure counts twice what forked children share."""
@@ -67,33 +67,33 @@ class ProcessTree:
                 total += private
         return total
 
-    def forget_peak(self) -> None:
+    def reset_peak(self) -> None:
         with suppress(OSError):
             Path(f"/proc/{self.pid}/clear_refs").write_bytes(b"5")
 
     def peak(self) -> int:
-        """The first process's highest resident size since `forget_peak`, where the kernel keeps it."""
+        """The first process's highest resident size since `reset_peak`, where the kernel keeps it."""
         return _number_after("VmHWM:", [Path(f"/proc/{self.pid}/status")]) * 1024
 
-    def offer_to_kernel(self, first: bool) -> None:
-        """If the kernel must kill, it should take a slot rather than the supervisor, and this one if `first`."""
+    def set_oom_priority(self, first: bool) -> None:
+        """If the kernel must kill, it should scan a slot rather than the supervisor, and this one if `first`."""
         with suppress(OSError):
             Path(f"/proc/{self.pid}/oom_score_adj").write_bytes(b"1000" if first else b"500")
 
 
 class ProcessScanner:
-    """Finds the children of this process's families, without reading a large node's other processes each time."""
+    """Finds the descendants of this process's slots, without reading a large node's other processes each time."""
 
     def __init__(self) -> None:
-        self._strangers: set[int] = set()
-        self._forget_at = 0.0
+        self._unrelated: set[int] = set()
+        self._rescan_at = 0.0
 
-    def take(self, families: Iterable[ProcessTree]) -> None:
-        if time.monotonic() >= self._forget_at:
-            self._strangers, self._forget_at = set(), time.monotonic() + STRANGER_SPAN
+    def scan(self, trees: Iterable[ProcessTree]) -> None:
+        if time.monotonic() >= self._rescan_at:
+            self._unrelated, self._rescan_at = set(), time.monotonic() + RESCAN_INTERVAL
         present = set(psutil.pids())
         children = defaultdict(list)
-        for pid in present - self._strangers - {os.getpid()}:
+        for pid in present - self._unrelated - {os.getpid()}:
             with suppress(psutil.Error):
                 process = psutil.Process(pid)
                 children[process.ppid()].append(process)
@@ -104,14 +104,14 @@ class ProcessScanner:
                 found += children[process.pid]
             return found
 
-        self._strangers = present - {process.pid for process in descendants(os.getpid())}
-        for family in families:
-            if family.pid not in self._strangers:
-                family.set_children(descendants(family.pid))
+        self._unrelated = present - {process.pid for process in descendants(os.getpid())}
+        for tree in trees:
+            if tree.pid not in self._unrelated:
+                tree.set_children(descendants(tree.pid))
 
 
 class ControlGroup:
-    """This process's memory cgroup, of either version. Without one, it knows nothing."""
+    """This process's memory cgroup, of either version. Without one, it reports no limit and no kills."""
 
     def __init__(self) -> None:
         self._folders: list[Path] = []
@@ -132,7 +132,7 @@ class ControlGroup:
         return min((limit for limit in limits if 0 < limit < psutil.virtual_memory().total), default=None)
 
     def kills(self) -> int:
-        """How many processes the kernel has killed here for want of memory."""
+        """How many processes the kernel has killed here because memory ran out."""
         names = ("memory.events", "memory.oom_control")
         return _number_after("oom_kill ", [folder / name for folder in self._folders for name in names])
 

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from teamster.worker.context import Context
+from teamster.worker.context import RankContext
 
-# These describe rank 0 and its worker alone, and the launcher would apply them to every process.
+# The variables describe rank 0 alone, but the launcher would apply them to every process. The subshell waits for a
+# pipe to close, which happens when the slot dies, and then ends the launcher.
 _GUARD = "unset RANK LOCAL_RANK SLURM_NTASKS_PER_NODE; (read -r -u {lifeline} || kill -TERM 0) >/dev/null 2>&1 & "
 # Its first argument has every rank's devices. An inner launcher's variables outrank those that it inherits from srun.
 _PICK_DEVICES = (
@@ -33,22 +34,26 @@ def guarded() -> Iterator[tuple[str, dict[str, Any]]]:
         os.close(lifeline)
 
 
-def launch_words(here: Context) -> list[str]:
-    words = list(here._launcher)
-    is_srun = os.path.basename(words[0]) == "srun"
-    if is_srun and not any(re.match(r"-w|--nodelist", word) for word in words):
-        words.insert(1, f"--nodelist={','.join(here.hosts)}")
-    if is_srun and not any(word.startswith("--mpi") for word in words) and (plugin := _plugin()):
-        words.insert(1, f"--mpi={plugin}")
+def launcher_argv(here: RankContext) -> list[str]:
+    """What goes before the user's program on the command line."""
+    argv = list(here.launcher)
+    is_srun = os.path.basename(argv[0]) == "srun"
+    if is_srun and not any(re.match(r"-w|--nodelist", argument) for argument in argv):
+        argv.insert(1, f"--nodelist={','.join(here.hosts)}")
+    if is_srun and not any(argument.startswith("--mpi") for argument in argv) and (plugin := _plugin()):
+        argv.insert(1, f"--mpi={plugin}")
     if here.gpus and (is_srun or len(here.hosts) == 1):
-        words += ["bash", "-c", _PICK_DEVICES, "mpi", ";".join(",".join(ids) for ids in here._devices)]
+        argv += ["bash", "-c", _PICK_DEVICES, "mpi", ";".join(",".join(ids) for ids in here.gpus_by_rank)]
     elif here.gpus:  # it is not known where this launcher puts a rank, so each sees its node's GPUs
-        words = ["env", "-u", "CUDA_VISIBLE_DEVICES", *words]
-    return words
+        argv = ["env", "-u", "CUDA_VISIBLE_DEVICES", *argv]
+    return argv
 
 
 def _plugin() -> str | None:
-    """Slurm's own default is no plugin, under which each process runs, without complaint, as a world of one."""
+    """The MPI plugin that srun should use, or None if the site or the user has chosen one.
+
+    Slurm's default is no plugin. Each process then silently runs as rank 0 of 1.
+    """
     if os.environ.get("SLURM_MPI_TYPE", "none") != "none":
         return None
     if re.search(r"^MpiDefault *= *(?!none|\(null\))\S", _output("scontrol", "show", "config"), re.M):

@@ -10,17 +10,19 @@ SIZE = 4 * 2**20
 
 # Cells of 64 bits.
 PROGRESS = 0
-"""By the slot: calls finished, shifted left by 32, and the end of their outcomes. One cell keeps the two in step."""
+"""Written by the slot: calls finished, shifted left by 32, and the end of their outcomes, so both change at once."""
 OUTPUT_START = 1
-"""By the slot: where its log stood when the current span began."""
+"""Written by the slot: where its log stood when the current span began."""
 STOP = 2
-"""By either: start no further call."""
+"""Written by either: start no further call."""
 INTERRUPTED = 3
-"""By the supervisor: the job is ending, so an exception from now on is not the task's own fault."""
+"""Written by the supervisor: the job is ending, so an exception from now on is not the task's own fault."""
 FIRST_OUTCOME = 32
 
 
 class ResultBuffer:
+    """One process's view of that memory: `cells` are the counters and flags, and the outcomes follow them."""
+
     def __init__(self, descriptor: int) -> None:
         self.memory = mmap.mmap(descriptor, SIZE)
         self.cells = memoryview(self.memory)[:FIRST_OUTCOME].cast("q")

@@ -1,4 +1,8 @@
-"""Shell commands as tasks."""
+"""Shell commands as tasks.
+
+This module's path is a stored spelling: fingerprints name `teamster.worker.shell:shell` and `...:mpi`.
+Moving or renaming them would outdate users' results.
+"""
 
 import os
 import re
@@ -11,7 +15,7 @@ from collections.abc import Iterable, Mapping
 from typing import IO, Any
 
 from teamster.model.errors import ConfigError, TeamsterError
-from teamster.worker.context import context
+from teamster.worker.context import RankContext, context
 
 # `module` is a shell function, which a job's environment may not carry.
 _FIND_MODULE = (
@@ -31,24 +35,47 @@ class ShellFailed(subprocess.CalledProcessError, TeamsterError):
 def shell(command: str, /, **values: object) -> str:
     """Run `command` with `bash -e -o pipefail`, and return its standard output.
 
-    Each `{name}` that is passed as a keyword is replaced by its value, quoted; a list gives separate words. All other
-    braces are the shell's.
+    Args:
+        command: The command. Each `{name}` that is passed as a keyword is replaced by its value, quoted. All other
+            braces are left to the shell.
+        **values: Text, numbers and paths. A list gives separate words.
+
+    Raises:
+        subprocess.CalledProcessError: The command failed. The error is a `TeamsterError` too.
+        ConfigError: A value stands where it cannot be quoted.
+
+    Example:
+        >>> tm.shell("cat {files} | wc -l", files=["a.txt", "my notes.txt"])
     """
     return _run(substitute(command, values))
 
 
 def mpi(command: str, /, **values: object) -> str:
-    """As `shell`, for an MPI program: rank 0 starts it on every rank of the task, through the site's launcher."""
+    """Run an MPI program on every rank of the task, through the site's launcher.
+
+    Rank 0 starts the program and returns its standard output. The other ranks return "".
+
+    Args:
+        command: The program and its arguments, with placeholders as in `tm.shell`.
+        **values: As in `tm.shell`.
+
+    Raises:
+        subprocess.CalledProcessError: The program failed. The error is a `TeamsterError` too.
+        ConfigError: The task has no ranks, or a value stands where it cannot be quoted.
+
+    Example:
+        >>> cluster.using(ranks=64).submit(tm.mpi, "./simulate {config}", config="run.toml")
+    """
     here = context()
     line = substitute(command, values)
     if here.rank:
         return ""
-    if not here._launcher:
+    if not isinstance(here, RankContext) or not here.launcher:
         raise ConfigError("mpi() needs to know how many ranks to start; run it in a task with using(ranks=N)")
     from teamster.worker import mpi_launch
 
     with mpi_launch.guarded() as (preamble, options):
-        return _run(f"{shlex.join(mpi_launch.launch_words(here))} {line.lstrip()}", preamble, **options)
+        return _run(f"{shlex.join(mpi_launch.launcher_argv(here))} {line.lstrip()}", preamble, **options)
 
 
 def substitute(command: str, values: Mapping[str, object]) -> str:

@@ -21,7 +21,7 @@ from msgspec.msgpack import Ext
 from teamster.model.errors import TeamsterError
 from teamster.protocol.messages import Batch, Began, Finished, Snapshot, Span, Wrote, encode
 from teamster.values import wire
-from teamster.worker.context import Context, acting_as
+from teamster.worker.context import Context, RankContext, acting_as
 from teamster.worker.result_buffer import INTERRUPTED, OUTPUT_START, PROGRESS, SIZE, STOP, ResultBuffer
 from teamster.worker.snapshot_import import SnapshotFinder
 
@@ -29,7 +29,7 @@ _SPANS = msgspec.msgpack.Decoder(list[Span])
 _SMALL_VALUES = 64
 
 
-class Setting(msgspec.Struct):
+class SlotConfig(msgspec.Struct):
     """What the supervisor tells a slot once, at its start."""
 
     name: str
@@ -39,20 +39,24 @@ class Setting(msgspec.Struct):
     blob_folder: str
     task_folder: str
     channel: int
-    board: int
+    buffer: int
     lifeline: int
 
 
 class _BatchCutShort(Exception):
+    """Ends a batch before its last call."""
+
     def __init__(self, large: bytes | None = None, refused_memory: str | None = None) -> None:
         self.large, self.refused_memory = large, refused_memory
 
 
 class Slot:
-    def __init__(self, setting: Setting) -> None:
-        self.setting, self.pid = setting, os.getpid()
-        self.channel = socket.socket(fileno=setting.channel).makefile("rwb")
-        self.board = ResultBuffer(setting.board)
+    """Owns the functions and shared values that its process has loaded. Runs in that process's main thread."""
+
+    def __init__(self, config: SlotConfig) -> None:
+        self.config, self.pid = config, os.getpid()
+        self.channel = socket.socket(fileno=config.channel).makefile("rwb")
+        self.buffer = ResultBuffer(config.buffer)
         self.log = os.dup(1)  # a task may close or redirect its own
         self.finder = SnapshotFinder()
         self.snapshot_key: str | None = None
@@ -61,7 +65,7 @@ class Slot:
         """What the initializer assigned to the script's globals, once it has run."""
         self.shared: dict[str, Any] = {}
         self.small_values: dict[str, Any] = {}
-        """Those from `put` that come with each batch, so that nobody tells when they are no longer needed."""
+        """Small values from `put`. The driver does not say when they are unused, so only the latest few are kept."""
         self.batch: Batch
         self.span: Span
         self.span_start = 0
@@ -69,13 +73,13 @@ class Slot:
     def serve(self) -> None:
         wire.blob_reader = self._value
         decode = msgspec.msgpack.Decoder(Batch).decode
-        with acting_as(self._describe, self.setting.name):
+        with acting_as(self._describe, self.config.name):
             while header := self.channel.read(8):
                 self.batch = decode(self.channel.read(int.from_bytes(header, "big")))
                 self._run_batch()
 
     def _run_batch(self) -> None:
-        for key in [key for key in self.shared if not os.path.exists(os.path.join(self.setting.blob_folder, key))]:
+        for key in [key for key in self.shared if not os.path.exists(os.path.join(self.config.blob_folder, key))]:
             del self.shared[key]
         self.span_start = 0
         self.began: tuple[float, float] | None = None
@@ -93,7 +97,7 @@ class Slot:
             self._send(ending.large)
 
     def _run_span(self) -> None:
-        cells = self.board.cells
+        cells = self.buffer.cells
         if cells[STOP] and self.span_start:
             raise _BatchCutShort
         output_start = cells[OUTPUT_START]
@@ -105,12 +109,12 @@ class Slot:
                     self._send(encode(Began()))
             rows = self.span.rows
             self._call_each(function, rows[:1])
-            # Asking after every call would double what it costs; a function that moves does so from its first call.
+            # A check after every call would double its cost, so the first call decides if the function changes folder.
             if _working_directory() != self.directory:
                 for row in rows[1:]:
-                    self._go_home()
+                    self._restore_directory()
                     self._call_each(function, [row])
-                self._go_home()
+                self._restore_directory()
             elif len(rows) > 1:
                 self._call_each(function, rows[1:])
         finally:
@@ -121,9 +125,9 @@ class Slot:
         self.span_start += len(self.span.rows)
 
     def _call_each(self, function: Callable[..., Any], rows: list[Any]) -> None:
-        """The inner loop: what is added here is paid a million times a second."""
-        cells, memory, atoms = self.board.cells, self.board.memory, wire.ATOMS
-        done, end = self.board.progress()
+        """The inner loop. It can run a million times a second, so keep it free of system calls."""
+        cells, memory, atoms = self.buffer.cells, self.buffer.memory, wire.ATOMS
+        done, end = self.buffer.progress()
         for row in rows:
             if cells[STOP] and done:
                 raise _BatchCutShort
@@ -142,37 +146,37 @@ class Slot:
                 except wire.UNENCODABLE:
                     outcome = None
                 if outcome is None or len(outcome) > SIZE - end:
-                    outcome = _fit(wire.PICKLED, _pickle_result(value), end)
+                    outcome = _buffer_entry(wire.PICKLED, _pickle_result(value), end)
                 del value
             except _BatchCutShort:
                 raise
             except BaseException as error:
-                outcome = _fit(wire.FAILED, self._failure(error), end)
+                outcome = _buffer_entry(wire.FAILED, self._failure(error), end)
             start, end = end, end + len(outcome)
             memory[start:end] = outcome
             done += 1
             cells[PROGRESS] = done << 32 | end
 
-    def _go_home(self) -> None:
+    def _restore_directory(self) -> None:
         with suppress(OSError):  # the next batch will say so
             os.chdir(self.directory)
 
     def _failure(self, error: BaseException) -> bytes:
         if os.getpid() != self.pid:  # a child that the task forked must not answer for it
             _end_child(error)
-        if self.board.cells[INTERRUPTED]:
+        if self.buffer.cells[INTERRUPTED]:
             traceback.print_exception(error)
             os._exit(1)
         if isinstance(error, MemoryError) and _address_space_is_limited():
             raise _BatchCutShort(refused_memory="".join(traceback.format_exception(error, limit=-3)))
         if isinstance(error, ModuleNotFoundError):
-            error.add_note(f"The task ran {sys.executable} on {self.setting.node}, with sys.path = {sys.path}")
+            error.add_note(f"The task ran {sys.executable} on {self.config.node}, with sys.path = {sys.path}")
         if self.span.info.key:  # the pipeline may want to start nothing new
-            self.board.cells[STOP] = 1
+            self.buffer.cells[STOP] = 1
         return wire.pickle_failure(error)
 
     def _function(self) -> Callable[..., Any]:
-        """The span's function or, if it cannot be had, one that fails every call with the reason."""
+        """The span's function or, if it cannot be loaded, one that fails every call with the reason."""
         try:
             if self.span_start == 0 or self.initialized is None:
                 self._prepare()
@@ -201,7 +205,7 @@ class Slot:
             os.chdir(self.directory)
         except OSError as error:
             raise TeamsterError(
-                f"the task was submitted in {self.directory}, which cannot be entered on {self.setting.node} "
+                f"the task was submitted in {self.directory}, which cannot be entered on {self.config.node} "
                 f"({error.strerror}); submit it from a folder that the jobs can see"
             ) from None
 
@@ -235,30 +239,35 @@ class Slot:
     def _blob(self, key: str) -> bytes:
         if key in self.batch.inline:
             return self.batch.inline[key]
-        with open(os.path.join(self.setting.blob_folder, key), "rb") as file:
+        with open(os.path.join(self.config.blob_folder, key), "rb") as file:
             return file.read()
 
     def _describe(self) -> Context:
         batch, span, rank = self.batch, self.span, self.batch.rank
-        index = span.first + self.board.progress()[0] - self.span_start
+        index = span.first + self.buffer.progress()[0] - self.span_start
         seed = span.info.seed
         if seed is None:  # an odd multiplier gives every call of a map a seed of its own
             seed = (zlib.crc32(span.serial.to_bytes(8, "big")) + index * 2654435761) % 2**32
-        return Context(
-            pool=batch.pool,
-            job_id=self.setting.job_id,
-            cores=batch.share.cores,
-            memory=batch.share.memory,
-            gpus=list(self.setting.gpus),
-            attempt=span.attempt,
-            _seed=(seed + rank.rank) % 2**32 if rank else seed,
-            rank=rank.rank if rank else 0,
-            size=rank.size if rank else 1,
-            local_rank=rank.local_rank if rank else 0,
-            hosts=list(rank.hosts) if rank else [self.setting.node],
-            _directory=span.info.directory or os.path.join(self.setting.task_folder, f"{span.serial}.{index}"),
-            _launcher=rank.launcher if rank else [],
-            _devices=rank.devices if rank else [],
+        fields: dict[str, Any] = {
+            "pool": batch.pool,
+            "job_id": self.config.job_id,
+            "cores": batch.share.cores,
+            "memory": batch.share.memory,
+            "gpus": list(self.config.gpus),
+            "attempt": span.attempt,
+            "_directory": span.info.directory or os.path.join(self.config.task_folder, f"{span.serial}.{index}"),
+        }
+        if rank is None:
+            return Context(**fields, _seed=seed, hosts=[self.config.node])
+        return RankContext(
+            **fields,
+            _seed=(seed + rank.rank) % 2**32,
+            rank=rank.rank,
+            size=rank.size,
+            local_rank=rank.local_rank,
+            hosts=list(rank.hosts),
+            launcher=rank.launcher,
+            gpus_by_rank=rank.devices,
         )
 
     def _send(self, frame: bytes) -> None:
@@ -281,7 +290,7 @@ def _working_directory() -> str | None:
 
 
 def _end_child(error: BaseException) -> None:
-    """As the interpreter would."""
+    """Exit from a forked child with the status that the interpreter would give."""
     status = (error.code or 0) if isinstance(error, SystemExit) else None
     try:
         if not isinstance(status, int):
@@ -291,8 +300,8 @@ def _end_child(error: BaseException) -> None:
         os._exit(status if isinstance(status, int) else 1)
 
 
-def _fit(code: int, data: bytes, end: int) -> bytes:
-    """An outcome for the board. One that does not fit ends the batch, and goes by the channel."""
+def _buffer_entry(code: int, data: bytes, end: int) -> bytes:
+    """An outcome for the buffer. One that does not fit ends the batch, and goes by the channel."""
     if len(data) + 8 > SIZE - end:
         raise _BatchCutShort(large=data + bytes([code]))
     return encode(Ext(code, data))
@@ -342,12 +351,12 @@ def _clocks() -> tuple[float, float]:
 
 
 def main() -> None:
-    setting = msgspec.json.decode(sys.argv.pop(), type=Setting)
-    for descriptor in (setting.channel, setting.board, setting.lifeline):
+    config = msgspec.json.decode(sys.argv.pop(), type=SlotConfig)
+    for descriptor in (config.channel, config.buffer, config.lifeline):
         os.set_inheritable(descriptor, False)
     # When the supervisor dies this pipe closes, and the kernel ends the whole process group with SIGIO.
-    fcntl.fcntl(setting.lifeline, fcntl.F_SETOWN, -os.getpgrp())
-    fcntl.fcntl(setting.lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    fcntl.fcntl(config.lifeline, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(config.lifeline, fcntl.F_SETFL, os.O_ASYNC)
     faulthandler.enable()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    Slot(setting).serve()
+    Slot(config).serve()

@@ -29,7 +29,7 @@ THREAD_VARIABLES = (
     "RAYON_NUM_THREADS",
 )
 SAMPLE_INTERVAL = 0.1
-SAMPLES_PER_CENSUS = 5
+SAMPLES_PER_SCAN = 5
 """Child processes are looked for at every so many samples."""
 EXIT_GRACE = 2.0
 
@@ -50,42 +50,48 @@ class WorkerConfig:
 
 
 class SlotPool:
+    """Owns a worker's slots, the batches that run in them, its GPU assignments and its copies of large blobs.
+
+    Runs on the supervisor's event loop.
+    """
+
     def __init__(
         self,
-        premises: WorkerConfig,
+        config: WorkerConfig,
         report: Reporter,
         echo: Callable[[Echo], None],
         fetch: Callable[[str], Awaitable[bytes]],
     ) -> None:
-        self.premises = premises
+        self.config = config
         self.executions: dict[int, Execution] = {}
-        self.task_folder = premises.folder.tasks
+        self.task_folder = config.folder.tasks
         self._report, self._echo, self._fetch = report, echo, fetch
         self._idle: list[SlotProcess] = []
         self._numbers: set[int] = set()
         self._gpus_of: dict[Execution | tuple[int, int], list[str]] = {}
         """A rank keeps its GPUs from one call to the next."""
-        self._disbanding: set[asyncio.Task[None]] = set()
+        self._closing_ranks: set[asyncio.Task[None]] = set()
         self._blob_folder = tempfile.TemporaryDirectory(prefix="teamster-")
         self._blobs: dict[str, asyncio.Task[None]] = {}
         self._aborted_early: set[int] = set()
         self._orphan_ids = itertools.count(-1, -1)
         self._ending = False
-        self._errands: set[asyncio.Task[Any]] = set()
+        self._background: set[asyncio.Task[Any]] = set()
         self._cgroup = memory.ControlGroup()
         self._kernel_kills = self._cgroup.kills()
         self.spawn(self._watch_memory())
 
-    def spawn(self, errand: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(errand)
-        self._errands.add(task)
-        task.add_done_callback(self._errands.discard)
+    def spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Run `coroutine` in the background. The event loop itself keeps only a weak reference to it."""
+        task = asyncio.create_task(coroutine)
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
         return task
 
     async def run(self, batch: Batch) -> None:
         execution = Execution(batch, self._report)
         if self._ending or batch.id in self._aborted_early:
-            execution.give_up(None)
+            execution.end_unstarted(None)
             return
         self.executions[batch.id] = execution
         holder = (batch.rank.gang, batch.rank.rank) if batch.rank else execution
@@ -98,7 +104,7 @@ class SlotPool:
     def gpus_for(self, holder: Execution | tuple[int, int], count: int) -> list[str]:
         if holder not in self._gpus_of:
             taken = {gpu for gpus in self._gpus_of.values() for gpu in gpus}
-            self._gpus_of[holder] = [gpu for gpu in self.premises.gpus or () if gpu not in taken][:count]
+            self._gpus_of[holder] = [gpu for gpu in self.config.gpus or () if gpu not in taken][:count]
         return self._gpus_of[holder]
 
     def disband(self, gang: int | None = None) -> None:
@@ -106,12 +112,12 @@ class SlotPool:
         ranks = [holder for holder in self._gpus_of if isinstance(holder, tuple) and gang in (holder[0], None)]
         for rank in ranks:
             del self._gpus_of[rank]
-        leaving = self.spawn(self._evict([slot for slot in self._idle if slot.kind.rank in ranks], EXIT_GRACE))
-        self._disbanding.add(leaving)
-        leaving.add_done_callback(self._disbanding.discard)
+        closing = self.spawn(self._close_idle([slot for slot in self._idle if slot.kind.rank in ranks], EXIT_GRACE))
+        self._closing_ranks.add(closing)
+        closing.add_done_callback(self._closing_ranks.discard)
 
     def _death_between_calls(self, execution: Execution) -> Death | None:
-        """A new process would lack what the rank's earlier calls left in the old one."""
+        """Why a rank cannot go on, if its slot has ended. A new slot would lack the state of its earlier calls."""
         rank = execution.batch.rank
         if not rank or not rank.resumes:
             return None
@@ -128,20 +134,20 @@ class SlotPool:
         try:
             for key in batch.blobs:
                 await self._have_blob(key)
-            if self._disbanding and (gpus or batch.rank):  # the old ranks still hold their devices and ports
-                await asyncio.wait(self._disbanding)
+            if self._closing_ranks and (gpus or batch.rank):  # the old ranks still hold their devices and ports
+                await asyncio.wait(self._closing_ranks)
             if death := self._death_between_calls(execution):
-                execution.give_up(death)
+                execution.end_unstarted(death)
                 return
             slot = await self._slot_for(batch, gpus)
         except Exception as error:
-            execution.give_up(Death("unknown", f"the worker could not start it: {error!r}", blameless=True))
+            execution.end_unstarted(Death("unknown", f"the worker could not start it: {error!r}", blameless=True))
             return
-        if execution.sentence:
-            execution.give_up(None)
+        if execution.kill_reason:
+            execution.end_unstarted(None)
             self._idle.append(slot)
             return
-        relay = self.spawn(self._relay(slot, batch, slot.log_end())) if batch.echo else None
+        relay = self.spawn(self._echo_output(slot, batch, slot.log_end())) if batch.echo else None
 
         async def before_last_report(reusable: bool) -> None:
             if relay:
@@ -181,23 +187,23 @@ class SlotPool:
                 self._idle.remove(slot)
                 return slot
         # An idle slot still holds whatever its tasks took on their devices.
-        surplus = len(self._idle) + len(self.executions) - self.premises.cores
-        in_the_way = [
+        surplus = len(self._idle) + len(self.executions) - self.config.cores
+        unwanted = [
             slot
             for place, slot in enumerate(self._idle)
             if not slot.alive or set(slot.kind.gpus) & set(gpus) or (place < surplus and not slot.kind.rank)
         ]
-        await self._evict(in_the_way, EXIT_GRACE)
+        await self._close_idle(unwanted, EXIT_GRACE)
 
         number = next(number for number in itertools.count() if number not in self._numbers)
         self._numbers.add(number)
-        name = f"{self.premises.name}.slot{number}"
-        slot = SlotProcess(number, kind, self.premises.folder.logs / f"{name}.log")
+        name = f"{self.config.name}.slot{number}"
+        slot = SlotProcess(number, kind, self.config.folder.logs / f"{name}.log")
         await slot.start(
             self._environment(batch, gpus),
             name=name,
-            job_id=self.premises.job_id,
-            node=self.premises.node,
+            job_id=self.config.job_id,
+            node=self.config.node,
             gpus=gpus,
             blob_folder=self._blob_folder.name,
             task_folder=str(self.task_folder),
@@ -206,9 +212,9 @@ class SlotPool:
 
     def _environment(self, batch: Batch, gpus: list[str]) -> dict[str, str]:
         ours = dict.fromkeys(THREAD_VARIABLES, str(batch.share.cores))
-        if "OMP_NUM_THREADS" in self.premises.own_variables:  # the other libraries fall back on it
+        if "OMP_NUM_THREADS" in self.config.own_variables:  # the other libraries fall back on it
             ours = {}
-        if self.premises.gpus is not None:
+        if self.config.gpus is not None:
             ours["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         if rank := batch.rank:
             ours |= {
@@ -219,11 +225,11 @@ class SlotPool:
                 "MASTER_ADDR": rank.master[0],
                 "MASTER_PORT": str(rank.master[1]),
             }
-        own = {name: os.environ[name] for name in self.premises.own_variables if name in os.environ}
+        own = {name: os.environ[name] for name in self.config.own_variables if name in os.environ}
         inherited = {name: value for name, value in os.environ.items() if name not in THREAD_VARIABLES}
         return inherited | ours | own
 
-    async def _evict(self, slots: list[SlotProcess], grace: float) -> None:
+    async def _close_idle(self, slots: list[SlotProcess], grace: float) -> None:
         slots = [slot for slot in slots if slot in self._idle]
         self._idle = [slot for slot in self._idle if slot not in slots]
         await asyncio.gather(*(self._close(slot, grace) for slot in slots))
@@ -232,7 +238,7 @@ class SlotPool:
         await slot.close(grace)
         self._numbers.discard(slot.number)
 
-    async def _relay(self, slot: SlotProcess, batch: Batch, sent: int) -> None:
+    async def _echo_output(self, slot: SlotProcess, batch: Batch, sent: int) -> None:
         """Send a batch's output to the driver, in whole lines while it runs and to its end when cancelled."""
         try:
             while True:
@@ -250,16 +256,17 @@ class SlotPool:
         if status >= 0:
             return Death("crash", f"its process exited with status {status}")
         name = signal.strsignal(-status) or "an unknown signal"
-        name = f"{signal.Signals(-status).name} ({name})" if -status in signal.Signals.__members__.values() else name
+        if -status in signal.Signals.__members__.values():
+            name = f"{signal.Signals(-status).name} ({name})"
         if status not in (-signal.SIGKILL, -signal.SIGTERM):
             return Death("crash", f"its process was ended by {name}")
-        limit = self.premises.memory
+        limit = self.config.memory
         if status == -signal.SIGKILL and self._cgroup.kills() > self._kernel_kills:
             self._kernel_kills += 1
-            greedy = memory.furthest_over(self._usage())
+            worst = memory.furthest_over(self._usage())
             evidence = "the kernel killed it when its job ran out of memory"
             return self._out_of_memory(
-                execution, evidence, blameless=greedy not in (None, execution) and not self._is_over(execution)
+                execution, evidence, blameless=worst not in (None, execution) and not self._is_over(execution)
             )
         if status == -signal.SIGKILL and limit and execution.used > 0.8 * limit:
             evidence = f"it was killed near the job's limit of {format_memory(limit)}, so this is a guess"
@@ -267,56 +274,56 @@ class SlotPool:
         return Death("crash", f"its process was ended by {name}, from an unknown sender", blameless=True)
 
     def _out_of_memory(self, execution: Execution, evidence: str, blameless: bool = False) -> Death:
-        """A leak builds up over many tasks, and the last one needs a new process rather than a larger job."""
-        reserved = execution.batch.share.memory or self.premises.memory
+        """If earlier tasks leaked most of the memory, this one needs a new slot rather than a larger job."""
+        reserved = execution.batch.share.memory or self.config.memory
         if reserved and execution.inherited > reserved / 2:
             left = format_memory(execution.inherited)
             return Death("memory", f"{evidence}; earlier tasks had left {left} in its process", blameless=True)
         return Death("memory", evidence, blameless=blameless)
 
     def _usage(self) -> dict[Execution, tuple[int, int]]:
-        running = [execution for execution in self.executions.values() if execution.family]
+        running = [execution for execution in self.executions.values() if execution.processes]
         return {execution: (execution.used, execution.batch.share.memory or 0) for execution in running}
 
     def _is_over(self, execution: Execution) -> bool:
         return execution.used > (execution.batch.share.memory or 0)
 
     async def _watch_memory(self) -> None:
-        supervisor, census = memory.ProcessTree(os.getpid()), memory.ProcessScanner()
+        supervisor, scanner = memory.ProcessTree(os.getpid()), memory.ProcessScanner()
         for sample in itertools.count():
             await asyncio.sleep(SAMPLE_INTERVAL)
             if not self.executions:
                 continue
-            limit = self.premises.memory
+            limit = self.config.memory
             idle = sum(memory.ProcessTree(slot.process.pid).memory() for slot in self._idle)
             fixed = supervisor.memory() + idle
-            if sample % SAMPLES_PER_CENSUS == 0:
-                census.take(execution.family for execution in self.executions.values() if execution.family)
+            if sample % SAMPLES_PER_SCAN == 0:
+                scanner.scan(execution.processes for execution in self.executions.values() if execution.processes)
             total = fixed + self._measure()
-            greedy = memory.furthest_over(self._usage())
-            if not limit or not greedy or not greedy.family or total < limit / 2:
+            worst = memory.furthest_over(self._usage())
+            if not limit or not worst or not worst.processes or total < limit / 2:
                 continue
-            greedy.family.offer_to_kernel(first=True)
-            if not memory.is_near(total, limit) or any(execution.sentence for execution in self._usage()):
+            worst.processes.set_oom_priority(first=True)
+            if not memory.is_near(total, limit) or any(execution.kill_reason for execution in self._usage()):
                 continue
             if spare := [slot for slot in self._idle if not slot.kind.rank]:
-                await self._evict(spare, 0.0)
+                await self._close_idle(spare, 0.0)
             elif memory.is_near(total := fixed + self._measure(exact=True), limit):
                 evidence = f"its job held {format_memory(total)} of {format_memory(limit)}"
-                if greedy := memory.furthest_over(self._usage()):
-                    greedy.kill(self._out_of_memory(greedy, f"{evidence}, and this task was furthest over its request"))
+                if worst := memory.furthest_over(self._usage()):
+                    worst.kill(self._out_of_memory(worst, f"{evidence}, and this task was furthest over its request"))
 
     def _measure(self, exact: bool = False) -> int:
         for execution in self.executions.values():
-            if execution.family and execution.slot and execution.slot.alive:
-                execution.used = execution.family.memory(exact)
+            if execution.processes and execution.slot and execution.slot.alive:
+                execution.used = execution.processes.memory(exact)
                 execution.peak = max(execution.peak, execution.used)
         return sum(execution.used for execution in self.executions.values())
 
     def abort(self, batch: int, position: int) -> None:
         if batch in self.executions:
             self.spawn(self.executions[batch].abort(position))
-        else:  # the batch comes by way of Dask's scheduler, so it can be overtaken
+        else:  # the batch comes by way of Dask's scheduler, so the abort can arrive first
             self._aborted_early.add(batch)
 
     async def orphan(self) -> list[Orphan]:
@@ -324,7 +331,7 @@ class SlotPool:
         await asyncio.gather(*(execution.check_in() for execution in list(self.executions.values())))
         orphans = []
         for execution in list(self.executions.values()):
-            batch, info = execution.batch, execution.cut_down()
+            batch, info = execution.batch, execution.keep_current_call()
             # The next driver counts its batches from 0 too.
             del self.executions[batch.id]
             batch.id = next(self._orphan_ids)
@@ -335,7 +342,7 @@ class SlotPool:
                 execution.kill(Death("cancelled", "its driver was lost"))
         self._aborted_early.clear()
         self.disband()
-        self.spawn(self._evict(self._idle, EXIT_GRACE))
+        self.spawn(self._close_idle(self._idle, EXIT_GRACE))
         return orphans
 
     async def end(self, death: Death, grace: float) -> None:
@@ -346,7 +353,7 @@ class SlotPool:
         asyncio.get_running_loop().call_later(grace, self.kill_all)
         while self.executions:
             await asyncio.sleep(0.02)
-        await self._evict(self._idle, EXIT_GRACE)
+        await self._close_idle(self._idle, EXIT_GRACE)
         self._blob_folder.cleanup()
 
     def kill_all(self) -> None:

@@ -18,7 +18,7 @@ import msgspec
 from teamster.protocol.messages import FromSlot
 from teamster.worker import result_buffer
 from teamster.worker.memory import ProcessTree
-from teamster.worker.slot import Setting
+from teamster.worker.slot import SlotConfig
 
 _DECODER: msgspec.msgpack.Decoder[FromSlot] = msgspec.msgpack.Decoder(FromSlot)
 _TAIL_BYTES = 2000
@@ -36,24 +36,26 @@ class SlotKind(NamedTuple):
 
 
 class SlotProcess:
+    """Owns one slot's process, log, socket and shared memory. Runs on the supervisor's event loop."""
+
     def __init__(self, number: int, kind: SlotKind, log: Path) -> None:
         self.number, self.kind, self.log = number, kind, log
-        self.has_served = False
-        self._bereaved: ProcessTree | None = None
+        self.has_run_tasks = False
+        self._killed_tree: ProcessTree | None = None
         self.process: asyncio.subprocess.Process
 
-    async def start(self, environment: Mapping[str, str], **setting: Any) -> None:
+    async def start(self, environment: Mapping[str, str], **config: Any) -> None:
         self._log = os.open(self.log, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
         os.lseek(self._log, 0, os.SEEK_END)
         self._socket, theirs = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
         with theirs, tempfile.TemporaryFile() as shared, open(lifeline, "rb"):
             shared.truncate(result_buffer.SIZE)
-            self.board = result_buffer.ResultBuffer(shared.fileno())
-            descriptors: dict[str, Any] = {"channel": theirs.fileno(), "board": shared.fileno(), "lifeline": lifeline}
+            self.buffer = result_buffer.ResultBuffer(shared.fileno())
+            descriptors: dict[str, Any] = {"channel": theirs.fileno(), "buffer": shared.fileno(), "lifeline": lifeline}
             self.process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-c", "from teamster.worker.slot import main; main()"),
-                msgspec.json.encode(Setting(**setting, **descriptors)),
+                msgspec.json.encode(SlotConfig(**config, **descriptors)),
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -62,15 +64,15 @@ class SlotProcess:
                 process_group=0,
             )
         self._reader, self._writer = await asyncio.open_connection(sock=self._socket, limit=2**22)
-        self.gone = asyncio.create_task(self._bury())
+        self.exited = asyncio.create_task(self._wait_for_exit())
 
-    async def _bury(self) -> int:
+    async def _wait_for_exit(self) -> int:
         status = await self.process.wait()
-        if family := self._bereaved:
+        if tree := self._killed_tree:
             deadline = time.monotonic() + CHILDREN_GRACE
-            while family.signal_children(0) and time.monotonic() < deadline:
+            while tree.signal_children(0) and time.monotonic() < deadline:
                 await asyncio.sleep(0.01)
-            family.signal_children(signal.SIGKILL)
+            tree.signal_children(signal.SIGKILL)
         self._signal_group(signal.SIGKILL)  # what a task started ends with it
         with suppress(OSError):  # a child that left the group may still hold the other end
             self._socket.shutdown(socket.SHUT_RD)
@@ -95,17 +97,17 @@ class SlotProcess:
         return None if frame is None else _DECODER.decode(frame)
 
     def signal(self, number: int) -> None:
-        if not self.alive or self._bereaved:
+        if not self.alive or self._killed_tree:
             return
         if number != signal.SIGKILL:
             self._signal_group(number)
             return
         # Programs such as `timeout` and `mpirun` leave the process group, and can be found only while the slot lives.
-        self._bereaved = ProcessTree(self.process.pid)
-        self._bereaved.find_children()
+        self._killed_tree = ProcessTree(self.process.pid)
+        self._killed_tree.find_children()
         with suppress(ProcessLookupError):
             os.kill(self.process.pid, signal.SIGKILL)
-        self._bereaved.signal_children(signal.SIGTERM)
+        self._killed_tree.signal_children(signal.SIGTERM)
 
     def _signal_group(self, number: int) -> None:
         with suppress(ProcessLookupError, PermissionError):
@@ -116,9 +118,9 @@ class SlotProcess:
         if grace and self.alive:
             with suppress(OSError):
                 self._writer.write_eof()
-            await asyncio.wait([self.gone], timeout=grace)
+            await asyncio.wait([self.exited], timeout=grace)
         self.signal(signal.SIGKILL)
-        await self.gone
+        await self.exited
         self._writer.close()
         os.close(self._lifeline)
         os.close(self._log)

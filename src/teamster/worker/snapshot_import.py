@@ -13,6 +13,8 @@ from teamster.values import project
 
 
 class SnapshotFinder:
+    """An import hook that owns the sources of all snapshots that its slot has been given."""
+
     def __init__(self) -> None:
         self.modules: dict[str, tuple[str, bytes]] = {}
         self.namespaces: dict[str, list[str]] = {}

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 import teamster as tm
-from teamster.worker.context import Context
-from teamster.worker.mpi_launch import launch_words
+from teamster.worker.context import RankContext
+from teamster.worker.mpi_launch import launcher_argv
 
 from support import ROOT, python, shim, wait_until
 from support.tasks import is_running, lines
@@ -83,5 +83,5 @@ def test_srun_gets_a_plugin_only_where_nobody_chose_one(
     monkeypatch.delenv("SLURM_MPI_TYPE", raising=False)
     if chosen:
         monkeypatch.setenv("SLURM_MPI_TYPE", chosen)
-    words = launch_words(Context(_launcher=["srun", *launcher]))
+    words = launcher_argv(RankContext(launcher=["srun", *launcher]))
     assert [word for word in words if word.startswith("--mpi")] == added
