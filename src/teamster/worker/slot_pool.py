@@ -107,7 +107,7 @@ class SlotPool:
             self._gpus_of[holder] = [gpu for gpu in self.config.gpus or () if gpu not in taken][:count]
         return self._gpus_of[holder]
 
-    def disband(self, gang: int | None = None) -> None:
+    def release_ranks(self, gang: int | None = None) -> None:
         """Free the slots and GPUs of a gang's ranks, or of all gangs'."""
         ranks = [holder for holder in self._gpus_of if isinstance(holder, tuple) and gang in (holder[0], None)]
         for rank in ranks:
@@ -341,7 +341,7 @@ class SlotPool:
             else:
                 execution.kill(Death("cancelled", "its driver was lost"))
         self._aborted_early.clear()
-        self.disband()
+        self.release_ranks()
         self.spawn(self._close_idle(self._idle, EXIT_GRACE))
         return orphans
 

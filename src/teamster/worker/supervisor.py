@@ -182,7 +182,7 @@ class Supervisor:
                 devices = [self._runner.gpus_for((order.gang, rank), order.gpus) for rank in ranks]
                 self._link.send(RanksReserved(order.gang, self._link.free_port(), devices))
             case ReleaseRanks():
-                self._runner.disband(order.gang)
+                self._runner.release_ranks(order.gang)
             case Leave():
                 self._leave(ExitRecord("the driver dismissed it"))
 
