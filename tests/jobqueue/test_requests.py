@@ -128,7 +128,7 @@ def request_in(header, system, lsf_unit):
 
 
 def our_workers(cluster, pool="default"):
-    driver = cluster._driver
+    driver = cluster.task_client.driver
     shape = router_for(driver.backend, driver.pools, Site()).plain_shape(pool, Resources())
     spec = JobRequestFactory(driver.backend, driver.config.base).spec(driver.pools[pool], shape)
     own = json.loads(driver.pools[pool].env.get(WORKER_OPTIONS, "{}"))
@@ -208,11 +208,13 @@ def test_the_sites_settings_come_from_arguments_and_teamster_toml():
     write(
         "teamster.toml", 'backend = "lsf"\nsubmit_via = "env"\n[site]\ncommand_timeout = "5s"\n[pools.other]\ncores = 1'
     )
-    driver = ours("LSF", **SIZE, use_stdin=False, interface="ib0", scheduler_options={"host": "127.0.0.1:8786"})._driver
+    driver = ours(
+        "LSF", **SIZE, use_stdin=False, interface="ib0", scheduler_options={"host": "127.0.0.1:8786"}
+    ).task_client.driver
     assert driver.backend.site == {"command_timeout": 5, "script_on": "argument", "worker_interface": "ib0"}
     assert (driver.config.host, driver.config.interface, driver.config.dask.port) == (("127.0.0.1",), None, 8786)
     assert list(driver.pools) == ["default"] and driver.backend.submit_via == "env"
-    site = ours("HTCondor", **CONDOR, submit_command_extra=["-name", "a b"])._driver.backend.site
+    site = ours("HTCondor", **CONDOR, submit_command_extra=["-name", "a b"]).task_client.driver.backend.site
     assert site == {"commands": {"condor_submit": ["condor_submit", "-name", "a b"]}}
 
 

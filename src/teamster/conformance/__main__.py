@@ -14,7 +14,7 @@ from teamster.journal.folder import CONFORMANCE
 from teamster.model.config import load_config
 from teamster.model.errors import ConfigError, TeamsterError
 from teamster.model.fields import suggest
-from teamster.tasks.cluster import cluster_for, driver_of
+from teamster.tasks.cluster import client_of, cluster_for
 
 
 def main(names: Sequence[str]) -> bool:
@@ -32,7 +32,7 @@ def main(names: Sequence[str]) -> bool:
             print(f"skipped {name}: there is no pool {' or '.join(sorted(pools))}")
 
     cluster = cluster_for(replace(config, directory=config.directory / CONFORMANCE, keep=0.0))
-    run = driver_of(cluster).folder
+    run = client_of(cluster).folder
     bench = Harness(cluster, config.pools, open_backend(config), Path(tempfile.mkdtemp(dir=run.path)))
     chosen = [name for name, pools in lacking.items() if not pools]
 
@@ -48,7 +48,7 @@ def main(names: Sequence[str]) -> bool:
 
     with ThreadPoolExecutor(len(CHECKS)) as threads:
         try:
-            driver_of(cluster).expect_signals()
+            client_of(cluster).expect_signals()
             # A limit that covers all queues would hold the other checks back, so that one goes alone.
             outcomes = [attempt(name) for name in chosen if name == "limit"]
             outcomes += threads.map(attempt, [name for name in chosen if name != "limit"])

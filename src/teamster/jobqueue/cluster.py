@@ -26,16 +26,12 @@ from teamster.jobqueue.scheduler_args import CLUSTER_DEFAULTS, config_for
 from teamster.jobqueue.settings import JOB_DEFAULTS, RENAMED, Settings, blaming, seconds, size
 from teamster.jobqueue.systems import SYSTEMS
 from teamster.jobqueue.worker_args import read_worker_args
-from teamster.journal.events import Notice
 from teamster.model import fields
 from teamster.model.errors import ConfigError
 from teamster.model.routing import DEFAULT_POOL
-from teamster.model.units import Seconds
 from teamster.scheduler.demand import WORTH_A_JOB
-from teamster.tasks import control
-from teamster.tasks.control import JobInfo
+from teamster.tasks.client import JobInfo, TaskClient
 from teamster.tasks.dask_cluster import DaskClusterInterface, Done
-from teamster.tasks.driver import Driver
 
 _by_address: WeakValueDictionary[str, Engine] = WeakValueDictionary()
 _LOADER = "distributed.client.security-loader"
@@ -94,7 +90,7 @@ class JobQueueCluster(DaskClusterInterface):
             config = config_for(settings, self._system, interface)
             self._backend = open_backend(config)
             recipe = self._recipe(DEFAULT_POOL, settings, own_processes=True)
-        self._driver = Driver(replace(config, pools={DEFAULT_POOL: recipe.pool}))
+        self.task_client = TaskClient(replace(config, pools={DEFAULT_POOL: recipe.pool}))
         self._recipes[DEFAULT_POOL] = recipe
         if asynchronous:
             self._awaited_on = WeakSet([asyncio.get_running_loop()])
@@ -123,9 +119,9 @@ class JobQueueCluster(DaskClusterInterface):
             recipe = self._recipe(name, settings, own_processes="processes" in arguments)
             if recipe.workers.interface not in (None, self._backend.site.get("worker_interface")):
                 raise ConfigError("all pools share one --interface; give it to the cluster")
-        control.add_pool(self._driver, name, recipe.pool)
+        self.task_client.add_pool(name, recipe.pool)
         self._recipes[name] = recipe
-        if self._driver.is_started:
+        if self.task_client.is_started:
             self._engine()
 
     def _engine(self) -> Engine:
@@ -138,12 +134,12 @@ class JobQueueCluster(DaskClusterInterface):
             workers = self._recipes[name].workers
             if workers.lifetime:
                 engine.options.lifetimes[name] = workers.lifetime, workers.stagger
-            control.scale(self._driver, name, 0)
+            self.task_client.scale(name, 0)
             self._readied.add(name)
         return engine
 
     def _pool(self, name: str | None, where: str) -> str:
-        return control.pool_named(self._driver, name or DEFAULT_POOL, where)
+        return self.task_client.pool_named(name or DEFAULT_POOL, where)
 
     # Scaling
 
@@ -166,14 +162,8 @@ class JobQueueCluster(DaskClusterInterface):
 
     def _hold(self, name: str, jobs: int) -> None:
         self._engine()
-        self._bound(name, 0, None)
-        control.scale(self._driver, name, jobs)
-
-    def _bound(self, name: str, least: int, most: int | None) -> None:
-        async def change() -> None:
-            self._driver.pools[name].min_jobs, self._driver.pools[name].max_jobs = least, most
-
-        self._driver.call(change)
+        self.task_client.limit_pool(name, 0, None)
+        self.task_client.scale(name, jobs)
 
     def _in_jobs(self, name: str, workers: Any, jobs: Any, cores: Any, memory: Any) -> list[float]:
         """How many jobs each of the amounts that are given comes to."""
@@ -229,13 +219,12 @@ class JobQueueCluster(DaskClusterInterface):
         if pool is not None:
             self._steered.add(name)
         for each in followers:
-            self._driver.pools[each].idle_timeout = Seconds(idle)
             engine.options.haste[each] = WORTH_A_JOB / max(target, 0.001)
             if most == 0:
                 self._hold(each, 0)
             else:
-                self._bound(each, least if each == name else 0, most)
-                control.adapt(self._driver, each)
+                self.task_client.limit_pool(each, least if each == name else 0, most, idle)
+                self.task_client.adapt(each)
 
         def stop() -> None:
             for each in followers:
@@ -253,7 +242,7 @@ class JobQueueCluster(DaskClusterInterface):
 
     def job_script(self, pool: str | None = None) -> str:
         """What would be submitted for one job."""
-        return control.script(self._driver, self._pool(pool, "job_script()"), {})
+        return self.task_client.script(self._pool(pool, "job_script()"), {})
 
     @property
     def job_header(self) -> str:
@@ -272,11 +261,8 @@ class JobQueueCluster(DaskClusterInterface):
 
     @property
     def scheduler_info(self) -> dict[str, Any]:
-        async def look() -> dict[str, Any]:
-            return scheduler.identity(n_workers=-1)
-
-        scheduler = self.scheduler
-        return self._driver.call(look)
+        self._engine()
+        return self.task_client.ask_engine(lambda engine: engine.scheduler.identity(n_workers=-1))
 
     @property
     def workers(self) -> dict[str, JobInfo]:
@@ -287,19 +273,19 @@ class JobQueueCluster(DaskClusterInterface):
     def dashboard_link(self) -> str:
         """It serves nothing unless `scheduler_options` turns the dashboard on."""
         link = self._engine().dashboard_link
-        if not (self._driver.config.dashboard or self._has_mentioned_dashboard):
+        if not (self.task_client.config.dashboard or self._has_mentioned_dashboard):
             self._has_mentioned_dashboard = True
             text = "the dashboard is off; scheduler_options={'dashboard': True} turns it on, for all on this machine"
-            self._driver.post(self._driver.journal.write, Notice(text=text))
+            self.task_client.notify(text)
         return link
 
     def jobs(self, pool: str | None = None) -> list[JobInfo]:
         """The jobs that are pending or running."""
-        return control.jobs(self._driver, pool and self._pool(pool, "jobs()"))
+        return self.task_client.jobs(pool and self._pool(pool, "jobs()"))
 
     def why(self) -> str:
         """What waits, and for what."""
-        return control.why(self._driver)
+        return self.task_client.why()
 
     def get_client(self) -> Client:
         """The current client if it is this cluster's, or else a new one."""
@@ -311,18 +297,12 @@ class JobQueueCluster(DaskClusterInterface):
     def get_logs(self, cluster: bool = True, scheduler: bool = True, workers: bool | Collection[str] = True) -> Any:
         """The run's journal, the scheduler's log, and for each worker's address the log of its job."""
 
-        async def jobs_by_address() -> dict[str, tuple[str, int]]:
-            crews = self._driver.session.staffing.crews
-            return {
-                each.address: (job.submission.tag, job.index) for job, crew in crews.items() for each in crew.workers
-            }
-
         def read() -> Logs:
             self._engine()
-            folder = self._driver.folder
+            folder = self.task_client.folder
             files = {"Cluster": folder.journal} if cluster else {}
             files |= {"Scheduler": folder.logs / "dask.log"} if scheduler else {}
-            for address, (tag, index) in self._driver.call(jobs_by_address).items():
+            for address, (tag, index) in self.task_client.jobs_of_workers().items():
                 if workers is True or address in (workers or ()):
                     files[address] = self._backend.log_file(JobRequest(tag, (), Path(), folder.logs), index)
             return Logs(
@@ -332,18 +312,16 @@ class JobQueueCluster(DaskClusterInterface):
         return self._blocking(read)
 
     def __enter__(self) -> Self:
-        self._driver.expect_signals()
+        self.task_client.expect_signals()
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._driver.close(error)
+        self.task_client.close(error)
 
     def __repr__(self) -> str:
-        driver = self._driver
-        listening = driver.is_started and not driver.has_ended and driver.session.is_listening.is_set()
-        workers = len(driver.session.engine.scheduler.workers) if listening else 0
+        workers = self.task_client.worker_count()
         return f"{type(self).__name__}({self.name}, workers={workers}, pools: {', '.join(self._recipes)})"
 
 

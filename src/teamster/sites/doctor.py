@@ -23,7 +23,7 @@ from teamster.protocol import run_files
 from teamster.sites import diagnosis
 from teamster.sites.diagnosis import SHARED, STEPS, Failure
 from teamster.sites.probe import ProbeResult, probe, shortfall, summary
-from teamster.tasks.cluster import Cluster, cluster_for, driver_of
+from teamster.tasks.cluster import Cluster, client_of, cluster_for
 
 _FILE_SYSTEM_LAG = 60.0
 _SHORTEST_SECRET = 6  # blanking shorter values would garble the report
@@ -93,7 +93,7 @@ def examine(config: Config, names: Sequence[str], patience: float, say: Callable
         initializer=None,
     )
     cluster = cluster_for(own)
-    driver = driver_of(cluster)
+    client = client_of(cluster)
     file = str(config.file) if config.file else None
     found = Examination(run_files.versions(), platform.platform(), config.backend, file)
     versions = ", ".join(f"{name} {version}" for name, version in found.versions.items())
@@ -102,10 +102,10 @@ def examine(config: Config, names: Sequence[str], patience: float, say: Callable
     say(f"backend {config.backend}{via}, settings from {file or 'no file'}")
 
     try:
-        driver.expect_signals()
+        client.expect_signals()
         visits = [
             _send(cluster, name, pool)
-            for name, pool in ({config.backend: Pool()} if driver.backend.one_job else pools).items()
+            for name, pool in ({config.backend: Pool()} if client.backend.one_job else pools).items()
         ]
         deadline = time.monotonic() + patience
         while visits:
@@ -119,19 +119,19 @@ def examine(config: Config, names: Sequence[str], patience: float, say: Callable
             time.sleep(0.1)
     finally:
         cluster.close()
-    found.folder = str(driver.folder.path)
+    found.folder = str(client.folder.path)
     say("\nAll is well." if found.ok else f"\nSomething failed. The scripts and logs are in {found.folder}")
     return found
 
 
 def _send(cluster: Cluster, name: str, pool: Pool) -> Visit:
-    driver = driver_of(cluster)
-    visit = Visit(name, driver.folder.path / f"{name}.question")
+    client = client_of(cluster)
+    visit = Visit(name, client.folder.path / f"{name}.question")
     visit.question.write_text(os.urandom(8).hex())
-    driver.journal.listeners.append(visit.hear)
+    client.journal.listeners.append(visit.hear)
     gpus = 1 if pool.gpus or pool.max_gpus else 0
     # Two cores where the pool leaves it open, since one would not try the site's way of asking for several.
-    several = not pool.cores and not gpus and not driver.backend.one_job and (pool.max_cores or 1) > 1
+    several = not pool.cores and not gpus and not client.backend.one_job and (pool.max_cores or 1) > 1
     memory = None if pool.memory or pool.max_memory is None or pool.max_memory < 2**29 else "256MB"
     try:
         executor = cluster.using(pool=name, cores=1 + several, memory=memory, gpus=gpus, grow=False)
@@ -143,7 +143,7 @@ def _send(cluster: Cluster, name: str, pool: Pool) -> Visit:
 
 def _judge(visit: Visit, cluster: Cluster, patience: float) -> tuple[dict[str, str], Failure | None]:
     """The steps that passed, each with a remark, and the one that failed."""
-    driver, job = driver_of(cluster), visit.submitted
+    client, job = client_of(cluster), visit.submitted
     error = visit.future.exception() if visit.future.done() else None
     if job is None:
         if error:
@@ -151,15 +151,15 @@ def _judge(visit: Visit, cluster: Cluster, patience: float) -> tuple[dict[str, s
         advice = "Try again when the batch system answers and you have fewer jobs, or raise --wait."
         return {}, Failure("accepted", cluster.why(), advice)
     passed = {"accepted": f"job {job.jobs[0]}"}
-    record = run_files.load(run_files.exit_file(driver.folder, f"{job.tag}.0"), run_files.ExitRecord)
-    log = _log(driver.folder, job.tag)
+    record = run_files.load(run_files.exit_file(client.folder, f"{job.tag}.0"), run_files.ExitRecord)
+    log = _log(client.folder, job.tag)
     if start := visit.states.get("starting") or visit.states.get("running"):
         passed["started"] = f"after {format_time(max(start.time - job.time, 0))}"
 
     if "running" not in visit.states:
         reason = visit.latest.reason if visit.latest else ""
         if visit.is_over:
-            failure = diagnosis.ended_early(reason, record.reason if record else None, log, str(driver.config.base))
+            failure = diagnosis.ended_early(reason, record.reason if record else None, log, str(client.config.base))
         elif start:
             advice = "Look for a slow `setup` line, check `host` and `interface`, or raise --wait."
             failure = Failure("connected", f"not within {format_time(patience)}\n{log or ''}".strip(), advice)
@@ -182,14 +182,14 @@ def _judge(visit: Visit, cluster: Cluster, patience: float) -> tuple[dict[str, s
     found = visit.future.result()
     passed |= {
         "environment": found.python,
-        "store visible": str(driver.config.directory.parent),
+        "store visible": str(client.config.directory.parent),
         "connected": f"from {found.node}",
     }
     if found.store_error or not _is_answered(visit.question):
         return passed, Failure("store visible", found.store_error or "the job's file never showed here", SHARED)
-    if not driver.backend.one_job and (lack := shortfall(job.size, found, driver.backend.gives_gpu_ids)):
+    if not client.backend.one_job and (lack := shortfall(job.size, found, client.backend.gives_gpu_ids)):
         return passed, Failure("resources as asked", lack[0], f"Check the pool's {lack[1]}.")
-    return passed | {"resources as asked": summary(job.size, found, driver.backend.gives_gpu_ids)}, None
+    return passed | {"resources as asked": summary(job.size, found, client.backend.gives_gpu_ids)}, None
 
 
 def _steps(pool: str, passed: dict[str, str], failure: Failure | None, secrets: Mapping[str, str]) -> Iterator[Step]:

@@ -16,6 +16,7 @@ from teamster.model.pool import Pool, read_pool
 from teamster.model.resources import Resources, check_request
 from teamster.model.units import parse_patience
 from teamster.tasks import control
+from teamster.tasks.client import TaskClient
 from teamster.tasks.control import JobInfo
 from teamster.tasks.dask_cluster import DaskClusterInterface
 from teamster.tasks.driver import Driver
@@ -48,7 +49,8 @@ class Cluster(Executor, DaskClusterInterface):
         **unknown: Any,
     ) -> None:
         settings = {name: value for name, value in locals().items() if name not in ("self", "unknown", "__class__")}
-        super().__init__(Driver(load_config(_project_folder(), settings | unknown)), {})
+        self.task_client = TaskClient(load_config(_project_folder(), settings | unknown))
+        super().__init__(self.task_client.driver, {})
 
     def put(self, value: Any) -> Any:
         """A stand-in for a large argument, which is sent to each worker once. Tasks must not change the value."""
@@ -137,8 +139,13 @@ class Cluster(Executor, DaskClusterInterface):
 
 def cluster_for(config: Config) -> Cluster:
     cluster = Cluster.__new__(Cluster)
-    Executor.__init__(cluster, Driver(config), {})
+    cluster.task_client = TaskClient(config)
+    Executor.__init__(cluster, cluster.task_client.driver, {})
     return cluster
+
+
+def client_of(cluster: Cluster) -> TaskClient:
+    return cluster.task_client
 
 
 def driver_of(cluster: Cluster) -> Driver:

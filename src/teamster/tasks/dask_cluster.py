@@ -12,6 +12,7 @@ from weakref import WeakSet
 
 from teamster.model.errors import ConfigError
 from teamster.model.units import counted, format_time, parse_patience
+from teamster.tasks.client import TaskClient
 from teamster.tasks.driver import Driver
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ class Done:
 
 
 class DaskClusterInterface:
-    _driver: Driver
+    task_client: TaskClient
     _awaited_on: WeakSet[asyncio.AbstractEventLoop] | None = None
     """In these event loops, methods that would block return something to await."""
 
@@ -53,29 +54,30 @@ class DaskClusterInterface:
     def status(self) -> "Status":
         from distributed.core import Status
 
-        return (
-            Status.closed if self._driver.has_ended else Status.running if self._driver.is_started else Status.created
-        )
+        if self.task_client.driver.has_ended:
+            return Status.closed
+        return Status.running if self.task_client.is_started else Status.created
 
     @property
     def dashboard_link(self) -> str | None:
         """None unless the cluster was made with `dashboard=True`."""
-        return self._engine().dashboard_link if self._driver.config.dashboard else None
+        return self._engine().dashboard_link if self.task_client.driver.config.dashboard else None
 
     def wait_for_workers(self, n_workers: int, timeout: str | timedelta | float | None = None) -> Any:
         """Block until so many Dask workers are connected. Jobs are started for them, unless `scale` sets the number."""
         patience = parse_patience(timeout)
-        return self._blocking(lambda: self._driver.call(lambda: _wait_for_workers(self._driver, n_workers, patience)))
+        driver = self.task_client.driver
+        return self._blocking(lambda: driver.call(lambda: _wait_for_workers(driver, n_workers, patience)))
 
     def close(self) -> Any:
         """Cancel all tasks and jobs."""
-        return self._blocking(self._driver.close) or Done()
+        return self._blocking(self.task_client.driver.close) or Done()
 
     def __await__(self) -> Generator[Any, None, Self]:
         async def start() -> Self:
             self._awaited_on = self._awaited_on or WeakSet()
             self._awaited_on.add(asyncio.get_running_loop())
-            self._driver.start()  # here, since only the main thread can arrange for signals
+            self.task_client.driver.start()  # here, since only the main thread can arrange for signals
             await asyncio.to_thread(self._engine)
             return self
 
@@ -89,22 +91,19 @@ class DaskClusterInterface:
     ) -> None:
         try:
             if error is None:
-                await asyncio.to_thread(self._driver.wait_for_tasks)
+                await asyncio.to_thread(self.task_client.driver.wait_for_tasks)
         except BaseException as interruption:
             error = interruption
             raise
         finally:
-            await asyncio.to_thread(self._driver.close, error)
-            self._driver.close()  # only the main thread can give the signals back
+            await asyncio.to_thread(self.task_client.driver.close, error)
+            self.task_client.driver.close()  # only the main thread can give the signals back
 
     def _repr_html_(self) -> str:
         return f"<code>{html.escape(repr(self))}</code>"
 
     def _engine(self) -> "Engine":
-        driver = self._driver
-        if not (driver.is_started and driver.session.is_listening.is_set()):
-            driver.call(lambda: driver.session.is_listening.wait())
-        return driver.session.engine
+        return self.task_client.engine()
 
     def _blocking(self, errand: Callable[[], Any]) -> Any:
         try:

@@ -28,7 +28,7 @@ from teamster.scheduler.blobs import Blobs
 from teamster.scheduler.chunks import ResultHandler, TaskChunk
 from teamster.tasks import garbage_collection, shutdown
 from teamster.tasks.dependencies import after_futures
-from teamster.tasks.futures import TaskFuture
+from teamster.tasks.futures import TaskFuture, TaskHandle
 from teamster.tasks.record import RunRecord
 from teamster.tasks.serialization import Code, Packer, Parcel, pack
 from teamster.tasks.snapshots import Snapshots
@@ -124,8 +124,8 @@ class Driver:
         kwargs: dict[str, Any],
         resources: Resources,
         info: CallInfo,
-        on_done: Callable[[TaskFuture[Any]], None] | None = None,
-    ) -> TaskFuture[Any]:
+        on_done: Callable[[TaskHandle[Any]], None] | None = None,
+    ) -> TaskHandle[Any]:
         future, work, parcel = self.make_call(code, args, kwargs, resources, info, on_done)
         try:
             self.opened(future)
@@ -143,11 +143,11 @@ class Driver:
         kwargs: dict[str, Any],
         resources: Resources,
         info: CallInfo,
-        on_done: Callable[[TaskFuture[Any]], None] | None = None,
-    ) -> tuple[TaskFuture[Any], TaskChunk, Parcel | None]:
+        on_done: Callable[[TaskHandle[Any]], None] | None = None,
+    ) -> tuple[TaskHandle[Any], TaskChunk, Parcel | None]:
         """The caller passes the future to `opened`, and the rest to `enqueue`."""
         row, size, parcel = self.packer.row(args, kwargs, info.group)
-        future: TaskFuture[Any] = TaskFuture(self, resources, on_done)
+        future: TaskHandle[Any] = TaskHandle(self, resources, on_done)
         future._work = work = TaskChunk(code, [row], resources, info, future, self.next_serial(), 0, size)
         return future, work, parcel
 

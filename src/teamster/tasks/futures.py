@@ -41,9 +41,7 @@ class TaskFuture(Future[Result]):
     _done_callbacks: list[Callable[[Future[Result]], object]]
     _followers: list[Callable[[Future[Result]], object]] | None = None
 
-    def __init__(
-        self, owner: Owner, resources: Resources, on_done: Callable[["TaskFuture[Result]"], None] | None = None
-    ) -> None:
+    def __init__(self, owner: Owner, resources: Resources, on_done: Callable[[Any], None] | None = None) -> None:
         self._condition = _LazyCondition()  # type: ignore[assignment]
         self._state, self._result, self._exception = PENDING, None, None
         self._waiters, self._done_callbacks = [], []
@@ -132,3 +130,16 @@ class TaskFuture(Future[Result]):
                 waiter.add_result(self) if error is None else waiter.add_exception(self)
             self._condition.notify_all()
         self._invoke_callbacks()
+
+
+class TaskHandle(TaskFuture[Result]):
+    """A task's future, with what other parts of Teamster may do to it."""
+
+    @property
+    def resources(self) -> Resources:
+        """What its latest attempt asked for. This is the submitted object itself, unless a retry asked for more."""
+        return self._resources
+
+    def withdraw(self) -> None:
+        """Cancel the task, now or when its batch hands it back, unless it has really begun."""
+        self._withdraw()
