@@ -5,7 +5,8 @@ import sys
 import pytest
 from hypothesis import settings
 
-from support import sites
+from support import hosts, sites
+from support.programs import need
 from support.testbeds import SlurmSpy, environment_of
 
 os.environ["TEAMSTER_HOST"] = "127.0.0.1"
@@ -16,7 +17,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("site"):
+            item.add_marker(pytest.mark.xdist_group("site"))
     items.sort(key=lambda item: item.get_closest_marker("slow") is None)
 
 
@@ -44,6 +49,15 @@ def slurm(request, _testbeds, tmp_path, monkeypatch):
     spy = SlurmSpy(tmp_path, monkeypatch)
     yield spy
     spy.cancel_all()
+
+
+@pytest.fixture
+def site(request):
+    """A project on the site testbed, which this test has to itself."""
+    assert request.node.get_closest_marker("site"), "mark the test with @pytest.mark.site"
+    need(hosts.is_up(), "the site testbed: run `testbed/site up` as root")
+    with hosts.borrow_site() as borrowed:
+        yield borrowed
 
 
 @pytest.fixture
