@@ -1,9 +1,10 @@
 """The loop that polls one batch system and carries out the planner's decisions, one command at a time."""
 
 import asyncio
+import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,13 +15,16 @@ from teamster.fleet.health import MISHAP, is_misused, is_senseless
 from teamster.fleet.jobs import Job, Submission
 from teamster.fleet.pace import PollClock
 from teamster.fleet.planner import plan
+from teamster.fleet.providers import Provider, provider_of
 from teamster.fleet.requests import JobRequestFactory
 from teamster.fleet.state import FleetState
 from teamster.fleet.threads import in_thread
+from teamster.fleet.waiting import until
 from teamster.journal.events import JobsChanged, JobsSubmitted, Notice, Size
 from teamster.journal.folder import RunFolder
 from teamster.journal.log import Journal
 from teamster.model.errors import ConfigError
+from teamster.model.pool import Pool
 from teamster.model.shape import Shape
 from teamster.protocol import run_files
 
@@ -31,10 +35,18 @@ _MISHAPS = ("cancelled", "preempted", "node")
 
 class Fleet:
     def __init__(
-        self, backend: Backend, ledger: FleetState, recipes: JobRequestFactory, folder: RunFolder, journal: Journal
+        self,
+        backend: Backend,
+        ledger: FleetState,
+        recipes: JobRequestFactory,
+        folder: RunFolder,
+        journal: Journal,
+        on_change: Callable[[list[Job]], None] = lambda jobs: None,
+        provider: Provider | None = None,
     ) -> None:
         self.backend, self.ledger, self.recipes = backend, ledger, recipes
-        self.on_change: Callable[[list[Job]], None] = lambda jobs: None
+        self.provider = provider or provider_of(backend)
+        self.on_change = on_change
         """Called with the jobs that have changed state, and also when only a pool's health has."""
         self.homes: dict[str, RunFolder] = {}
         """The run folders of adopted submissions, by tag."""
@@ -49,6 +61,122 @@ class Fleet:
         """When the user's other jobs were last looked for, unless a refusal has since belied the count."""
         self._failed_cancels, self._cancel_after = 0, 0.0
         self._submitting: asyncio.Task[None] | None = None
+
+    # What the scheduler reads
+
+    @property
+    def pools(self) -> Mapping[str, Pool]:
+        return self.ledger.pools
+
+    @property
+    def jobs(self) -> Mapping[str, Job]:
+        """By token, until they have left the queue."""
+        return self.ledger.jobs
+
+    @property
+    def start_timeout(self) -> float:
+        return self.ledger.start_timeout
+
+    @property
+    def poll_error(self) -> str | None:
+        """What the last poll said, if it failed."""
+        return self.silence
+
+    def max_jobs(self, pool: str | None = None) -> int:
+        """The most jobs that the settings allow in one pool, or in all. `sys.maxsize` if they set no limit."""
+        in_pools = sum(each.max_jobs or sys.maxsize for name, each in self.pools.items() if pool in (None, name))
+        return min(in_pools, self.ledger.max_jobs or sys.maxsize)
+
+    def why_held_back(self, shape: Shape) -> str | None:
+        """Why a shape gets fewer jobs than are wanted."""
+        return self.held_back.get(shape) if self.provider.scales else None
+
+    def why_stopped(self, shape: Shape, revive: bool = False) -> str | None:
+        """Why a shape gets no more jobs. With `revive`, one that stopped long ago is given another chance."""
+        health = self.ledger.health.get(shape)
+        if health and revive and time.monotonic() - health.stopped_at > timing.RECOVERY:
+            self.restart(shape)
+        return health.stopped if health else None
+
+    # What the scheduler tells
+
+    def set_targets(self, wanted: Mapping[Shape, int], held: Collection[str], for_tasks: Collection[Shape]) -> None:
+        """Say how many jobs of each shape are wanted, which pools `scale` holds, and which shapes have tasks."""
+        self.ledger.set_wants(wanted, held, time.monotonic(), for_tasks)
+        self.wake()
+
+    def connected(self, job: Job, job_id: str) -> bool:
+        """A worker of the job has connected. False if the job is on its way out, and must get no tasks."""
+        if not self.ledger.connected(job, job_id, time.monotonic()):
+            return False
+        self.publish()
+        if job.ends_at is None:
+            self.hurry()
+        return True
+
+    def set_use(self, job: Job, *, idle_since: float | None, spent: bool, expiring: bool) -> None:
+        """Say how a connected job is used. See the fields of `Job`."""
+        self.ledger.set_use(job, idle_since, spent, expiring)
+
+    def drain(self, job: Job) -> None:
+        """A running job is to take no more tasks, and to leave when it has none."""
+        if job.state == "running":
+            self.ledger.drain(job, time.monotonic())
+
+    def undrain(self, job: Job) -> None:
+        """A draining job is needed after all. It counts as busy until `set_use` says otherwise."""
+        self.ledger.undrain(job, time.monotonic())
+        self.ledger.set_use(job, None, job.spent, job.expiring)
+
+    def dismiss(self, job: Job) -> None:
+        """The job is to leave the queue. One that has connected gets a moment to exit by itself."""
+        self.ledger.dismiss(job, time.monotonic(), timing.EXIT_GRACE if job.has_connected else 0.0)
+        self.hurry()
+
+    def worker_lost(self, job: Job, node: str, was_last: bool) -> None:
+        """The connection to one of a job's workers has ended."""
+        if was_last:
+            self.dismiss(job)
+        else:
+            self.drain(job)
+            self.hurry()
+
+    def stop(self, shape: Shape, why: str) -> None:
+        self.ledger.stop(shape, why, time.monotonic())
+
+    def restart(self, shape: Shape) -> None:
+        """Give a stopped shape another chance."""
+        self.ledger.restart(shape)
+
+    def assembled(self, shape: Shape) -> None:
+        """All the workers of a job have connected."""
+        self.ledger.assembled(shape)
+
+    async def failed_to_assemble(self, job: Job, connected: int) -> None:
+        """A job ended with only some of its workers connected. Several in a row stop their shape."""
+        if self.ledger.failed_to_assemble(job.shape, time.monotonic()):
+            why = "several jobs in a row ended before all their workers connected"
+            last = f"job {job.id}, with {connected} of {job.shape.workers}"
+            self.stop(job.shape, f"{why}. The last: {last}; {await self.ending_of(job)}")
+
+    async def poll_until(self, condition: Callable[[], object], timeout: float) -> bool:
+        """Have the queue polled often until `condition` holds. False if it still does not after `timeout`."""
+
+        def holds() -> bool:
+            if condition():
+                return True
+            self.hurry()
+            return False
+
+        return await until(holds, timeout)
+
+    async def wait_until_gone(self, jobs: Collection[Job]) -> None:
+        """Wait for dismissed jobs to leave the queue, unless the batch system does not answer."""
+        await self.poll_until(lambda: self.silence or all(job.state == "ended" for job in jobs), timing.CLOSE_PATIENCE)
+
+    def observe(self, listing: list[JobStatus]) -> None:
+        self.ledger.observe(listing, time.monotonic())
+        self.publish()
 
     def wake(self) -> None:
         self._woken.set()

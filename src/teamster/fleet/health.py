@@ -39,6 +39,8 @@ class Health:
     """Starts that failed in a row."""
     unanswered: int = 0
     """Submissions in a row."""
+    failed_assemblies: int = 0
+    """Jobs in a row that ended with only some of their workers connected."""
     accepted_at: float | None = None
     not_before: float = 0.0
     trouble: str = ""

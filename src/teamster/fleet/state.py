@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from teamster.backends.base import JobStatus, Refused
@@ -39,9 +39,17 @@ class JobTarget:
 
 
 class FleetState:
-    def __init__(self, key: str, pools: Mapping[str, Pool], site: Site, max_jobs: int | None = None) -> None:
+    def __init__(
+        self,
+        key: str,
+        pools: Mapping[str, Pool],
+        site: Site,
+        max_jobs: int | None = None,
+        start_timeout: float = timing.START_TIMEOUT,
+        serials: Iterator[int] | None = None,
+    ) -> None:
         self.pools, self.site, self.max_jobs = pools, site, max_jobs
-        self.start_timeout = timing.START_TIMEOUT
+        self.start_timeout = start_timeout
         self.max_array: defaultdict[str, int] = defaultdict(lambda: site.max_array or UNLIMITED)
         """By pool, since one may do without arrays."""
         self.jobs: dict[str, Job] = {}
@@ -61,7 +69,7 @@ class FleetState:
         """Ids of jobs of ours that were given up for lost, and have turned up."""
         self.lost_at = -math.inf
         """When a submission was last given up for lost."""
-        self._key, self.serials = key, itertools.count(1)
+        self._key, self.serials = key, serials or itertools.count(1)
         self._tags: set[str] = set()
         self._leaving: dict[Job, None] = {}
 
@@ -171,6 +179,26 @@ class FleetState:
         health.stopped, health.stopped_at, health.failures, health.not_before = why, now, 0.0, now
         self.wants.pop(shape, None)
         self.suspicions.clear(shape)
+
+    def restart(self, shape: Shape) -> None:
+        if shape in self.health:
+            self.health[shape].stopped = None
+
+    def failed_to_assemble(self, shape: Shape, now: float) -> bool:
+        """Count a job that ended before all its workers had connected. True if the shape is to stop."""
+        health = self.health[shape]
+        health.failed_assemblies += 1
+        if health.failed_assemblies < timing.START_FAILURES:
+            return False
+        health.failed_assemblies = 0
+        health.not_before = now + timing.DOUBT  # no job is submitted while the log is read
+        return True
+
+    def assembled(self, shape: Shape) -> None:
+        self.health[shape].failed_assemblies = 0
+
+    def set_use(self, job: Job, idle_since: float | None, spent: bool, expiring: bool) -> None:
+        job.idle_since, job.spent, job.expiring = idle_since, spent, expiring
 
     # Leaving
 
