@@ -18,6 +18,11 @@ from support.virtual_time import run_in_virtual_time
 pytestmark = pytest.mark.quick
 
 
+@pytest.fixture(autouse=True)
+def no_gpus(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
 def fleets_of(backend, pools, directory, max_jobs=None):
     sites = {each: each.backend.describe() if each.is_driver_machine else Site() for each in providers_of(backend)}
     return Fleets(sites, pools, max_jobs, directory, RunFolder.create(directory), None, lambda jobs: None)
