@@ -8,7 +8,7 @@ import pytest
 from distributed import Client, wait
 
 import teamster as tm
-from teamster.engine.scheduler import WALLTIME_ENDS
+from teamster.dask_compat.pool_scheduler import WALLTIME_ENDS
 from teamster.scheduler.workers import ConnectedJob
 from teamster.tasks.cluster import driver_of
 

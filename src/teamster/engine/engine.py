@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import getpass
 import logging
+import os
 import resource
 import socket
 from collections.abc import Callable
@@ -12,23 +13,21 @@ from typing import Any, Literal, Protocol
 
 import dask
 import msgspec
-from distributed import Client, Future, Scheduler, SchedulerPlugin
-from distributed.protocol.serialize import Serialized, deserialize, to_serialize
-from distributed.utils import format_dashboard_link
+from distributed import Future, Scheduler, SchedulerPlugin
 
 from teamster.backends.base import Backend
+from teamster.dask_compat import check, messages
+from teamster.dask_compat.base_scheduler import BaseScheduler
 from teamster.engine.dask_log import logging_to
-from teamster.engine.internals import OWN_CLIENT, stay_in_process
 from teamster.engine.keys import make_keys
 from teamster.engine.options import dask_options
-from teamster.engine.scheduler import PoolScheduler
 from teamster.journal.folder import RunFolder
 from teamster.model.config import Config
 from teamster.model.errors import ConfigError, TeamsterError
 from teamster.model.pool import Pool
-from teamster.protocol.messages import OPERATION, ToDriver, ToWorker, encode
+from teamster.protocol.messages import ToDriver, ToWorker, encode
 from teamster.protocol.run_files import security
-from teamster.worker.connection import hurry, run_batch
+from teamster.worker.connection import run_batch
 
 _MESSAGES: msgspec.msgpack.Decoder[ToDriver] = msgspec.msgpack.Decoder(ToDriver)
 DASHBOARD_PORT = 8787
@@ -49,7 +48,7 @@ class Listener(Protocol):
 
 
 class Engine:
-    """Lives on the driver's event loop."""
+    """Owns Dask's scheduler, the client that submits batches, and their futures. It runs on the driver's loop."""
 
     def __init__(self, folder: RunFolder, listener: Listener, on_error: Callable[[BaseException], None]) -> None:
         self._folder, self._listener, self._on_error = folder, listener, on_error
@@ -57,7 +56,7 @@ class Engine:
         self.backend, self.pools, self.options = listener.backend, listener.pools, dask_options(listener.config)
         self.notices: list[tuple[str, Literal["info", "warning"]]] = []
         """For the user, until they are taken."""
-        self.scheduler: PoolScheduler
+        self.scheduler: BaseScheduler
         self.batches: dict[str, tuple[str, int, Future[Any]]] = {}
         """By Dask key: the worker and id of each batch that Dask has."""
 
@@ -68,7 +67,8 @@ class Engine:
         await asyncio.shield(self._starting)
 
     async def _start(self, hosts: list[str], dashboard: bool) -> None:
-        stay_in_process()
+        check.require_for_tasks()
+        messages.name_in_process_addresses_locally()
         _allow_many_connections()
         make_keys(self._folder)
         self.security = security(self._folder)
@@ -77,45 +77,51 @@ class Engine:
         quiet: dict[str, object] = {} if dashboard else {"distributed.scheduler.http.routes": []}
         port, http_port = self.options.port, _free_port(self.options.dashboard_port) if dashboard else 0
         with dask.config.set(quiet):
-            self.scheduler = PoolScheduler(
+            self.scheduler = _scheduler_class()(
                 host=[f"tls://[{host}]:{port}" if ":" in host else f"tls://{host}:{port}" for host in hosts],
                 security=self.security,
                 dashboard=dashboard,
                 dashboard_address=f"127.0.0.1:{http_port}",
-                plugins=[_Watcher(self)],
+                plugins=[_Watcher(self._worker_lost, self._task_erred)],
                 **self.options.scheduler,
             )
         self.scheduler.on_shutdown = lambda: self._on_error(TeamsterError("the cluster was shut down through Dask"))
-        self.scheduler.handlers["teamster_blob"] = lambda key: to_serialize(self._listener.blob(key))
-        self.scheduler.stream_handlers[OPERATION] = self._receive
+        messages.serve_workers(self.scheduler, self._receive, self._listener.blob)
         try:
             await self.scheduler
         except RuntimeError as error:
             if not (port and isinstance(error.__cause__, OSError)):
                 raise
             raise ConfigError(f"cannot listen on port {port} ({error.__cause__}); choose another, or none") from None
-        http_port = self.scheduler.http_server.port  # type: ignore[attr-defined]
-        self.dashboard_link: str = format_dashboard_link("127.0.0.1", http_port)
+        http_port = self.scheduler.http_port
+        self.dashboard_link: str = _dashboard_link(http_port)
         if dashboard:
             text = (
                 f"Dask's dashboard is at {self.dashboard_link}, open to everyone on this machine. From your own, run: "
                 f"ssh -N -L {http_port}:127.0.0.1:{http_port} {getpass.getuser()}@{socket.gethostname()}"
             )
             self.notices.append((text, "info"))
-        self.addresses: list[str] = [listener.contact_address for listener in self.scheduler.listeners]
-        await self.scheduler.listen("inproc://")  # type: ignore[no-untyped-call]
-        in_process = self.scheduler.listeners[-1].contact_address
-        self._client = Client(in_process, asynchronous=True, set_as_default=False, name=OWN_CLIENT)
-        await self._client
-        assert self._client.scheduler_comm is not None
-        hurry(self._client.scheduler_comm)
+        self.addresses = self.scheduler.tls_addresses
+        self._client = await self.scheduler.own_client()
+        messages.send_without_delay(self._client)
 
-    def _receive(self, worker: str, data: bytes, large: Serialized | None = None) -> None:
+    def _receive(self, worker: str, data: bytes, large: bytes | None) -> None:
         try:
-            attached = None if large is None else deserialize(large.header, large.frames)
-            self._listener.worker_said(worker, _MESSAGES.decode(data), attached)
+            self._listener.worker_said(worker, _MESSAGES.decode(data), large)
         except Exception as error:  # Dask would only drop the connection, and the run would hang
             self._on_error(error)
+
+    def _worker_lost(self, address: str) -> None:
+        try:
+            self._listener.worker_lost(address)
+        except Exception as error:
+            self._on_error(error)
+
+    def _task_erred(self, key: str) -> None:
+        if key in self.batches:
+            address, batch, _ = self.batches[key]
+            error = self.scheduler.error_of(key)
+            asyncio.get_running_loop().call_soon(self._listener.batch_erred, address, batch, error)
 
     def run_batch(self, address: str, name: str, batch: int, payload: bytes) -> str:
         """Returns the task's key, which is to be released when the batch is over."""
@@ -132,12 +138,11 @@ class Engine:
             held[2].release()
 
     def tell(self, address: str, message: ToWorker) -> None:
-        if address in self.scheduler.workers:
-            self.scheduler.worker_send(address, {"op": OPERATION, "data": encode(message)})
+        messages.send_to_worker(self.scheduler, address, encode(message))
 
     async def drop(self, address: str) -> None:
         """Forget a worker whose job has ended, though its connection has not."""
-        await self.scheduler.remove_worker(address, stimulus_id="teamster-job-ended")
+        await self.scheduler.forget_worker(address)
 
     async def close(self) -> None:
         try:
@@ -148,7 +153,7 @@ class Engine:
                 await self._client.close()
             if hasattr(self, "scheduler"):
                 async with asyncio.timeout(30):
-                    await self.scheduler.close(reason="teamster")
+                    await self.scheduler.close_after_jobs()
         finally:
             self._log.__exit__(None, None, None)
 
@@ -156,23 +161,37 @@ class Engine:
 class _Watcher(SchedulerPlugin):
     name = "teamster"
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, worker_lost: Callable[[str], None], task_erred: Callable[[str], None]) -> None:
+        self._worker_lost, self._task_erred = worker_lost, task_erred
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
-        hurry(scheduler.stream_comms[worker])
+        messages.send_without_delay(scheduler, to_worker=worker)
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
-        try:
-            self._engine._listener.worker_lost(worker)
-        except Exception as error:
-            self._engine._on_error(error)
+        self._worker_lost(worker)
 
     def transition(self, key: Any, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
-        if finish == "erred" and key in self._engine.batches:
-            address, batch, _ = self._engine.batches[key]
-            text = self._engine.scheduler.tasks[key].exception_text or ""
-            asyncio.get_running_loop().call_soon(self._engine._listener.batch_erred, address, batch, text)
+        if finish == "erred":
+            self._task_erred(key)
+
+
+def _scheduler_class() -> type[BaseScheduler]:
+    if check.plain_dask_refusal():
+        return BaseScheduler
+    from teamster.dask_compat.pool_scheduler import PoolScheduler
+
+    return PoolScheduler
+
+
+def _dashboard_link(port: int) -> str:
+    """By the template in Dask's configuration. One meant for JupyterHub names variables that a terminal lacks."""
+    values = {**os.environ, "scheme": "http", "host": "127.0.0.1", "port": port}
+    if dask.config.get("distributed.scheduler.dashboard.tls.cert", None):
+        values["scheme"] = "https"
+    try:
+        return str(dask.config.get("distributed.dashboard.link").format_map(values))
+    except (LookupError, ValueError, AttributeError):
+        return "{scheme}://{host}:{port}/status".format_map(values)
 
 
 def _allow_many_connections() -> None:

@@ -22,7 +22,7 @@ from teamster.scheduler.queue import TaskQueue, Timing
 from teamster.scheduler.workers import ConnectedJob, WorkerState
 
 if TYPE_CHECKING:
-    from teamster.engine.plain import PlainDask
+    from teamster.engine.plain_base import PlainDask
 
 REVIEW_INTERVAL = 0.25
 GATHERING = 0.05

@@ -102,11 +102,11 @@ class ClusterSession:
 
         await self.dask_is_imported.wait()
         from teamster.engine.engine import Engine
-        from teamster.engine.plain import PlainDask
+        from teamster.engine.plain import open_plain_dask
 
         self.dispatcher.engine = self.engine = Engine(self._folder, self, self._on_error)
         await self.engine.start(hosts, self.config.dashboard)
-        self.staffing.plain = PlainDask(self.engine)
+        self.staffing.plain = open_plain_dask(self.engine)
         self._write_contact(addresses=self.engine.addresses)
         self.is_listening.set()
         self.staffing.wake()

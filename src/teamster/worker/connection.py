@@ -4,28 +4,21 @@ import asyncio
 import json
 import logging
 import os
-import pickle
 import socket
 import ssl
-import sys
-from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
+from urllib.parse import urlsplit
 
 import dask
 import msgspec
-from dask.task_spec import Task
-from dask.typing import Key
+import psutil
 from distributed import Security, Worker
-from distributed.batched import BatchedSend
-from distributed.comm.addressing import get_address_host_port
-from distributed.protocol.serialize import to_serialize
-from distributed.utils import get_ip_interface
 
+from teamster.dask_compat import messages
 from teamster.model.errors import TeamsterError
 from teamster.model.units import GIB
-from teamster.protocol.messages import OPERATION, Batch, ToDriver, ToWorker, encode
+from teamster.protocol.messages import Batch, ToDriver, ToWorker, encode
 
 WORKER_OPTIONS = "TEAMSTER_DASK_WORKER"
 """The variable in which a pool may give arguments of Dask's `Worker`, as JSON."""
@@ -41,28 +34,6 @@ _run: Callable[[Batch], Awaitable[None]]
 async def run_batch(payload: bytes) -> None:
     """The Dask task for a batch. Outcomes leave as they come, by the worker's stream, so it returns nothing."""
     await asyncio.shield(_run(_BATCHES.decode(payload)))
-
-
-def load_task(key: Key, pickled: bytes, *buffers: Any) -> Any:
-    """A plain task that cannot be unpickled here fails. Left to Dask, it would end the worker, and then the next."""
-    try:
-        return pickle.loads(pickled, buffers=buffers)
-    except Exception as error:
-        text = (
-            f"the Dask task {key!r} cannot be loaded on {socket.gethostname()}: {error!r}. The worker runs "
-            f"{sys.executable} with the path {sys.path}; install the module there, or put it beside your script"
-        )
-        return Task(key, _raise, text)
-
-
-def _raise(text: str) -> None:
-    raise TeamsterError(text)
-
-
-def hurry(stream: BatchedSend) -> None:
-    """Each message ends somebody's wait, and may be large: send it at once, and keep no copy for debugging."""
-    stream.interval = 0
-    stream.recent_message_log = deque(maxlen=0)
 
 
 class Unreachable(Exception):
@@ -85,11 +56,22 @@ async def find_route(addresses: list[str], security: Security) -> tuple[str, str
 
 
 def _knock(address: str, context: ssl.SSLContext) -> str:
-    with socket.create_connection(get_address_host_port(address), CONNECT_TIMEOUT) as connection:
+    parts = urlsplit(address)
+    with socket.create_connection((parts.hostname, parts.port or 0), CONNECT_TIMEOUT) as connection:
         own_address: str = connection.getsockname()[0]
         connection.settimeout(HANDSHAKE_TIMEOUT)
         context.wrap_socket(connection).close()
     return own_address
+
+
+def _address_on(interface: str) -> str:
+    interfaces = psutil.net_if_addrs()
+    for each in interfaces.get(interface, []):
+        if each.family == socket.AF_INET:
+            return each.address
+    raise TeamsterError(
+        f"this node has no IPv4 address on {interface!r}; set [site] worker_interface to one of {', '.join(interfaces)}"
+    )
 
 
 class DriverConnection:
@@ -123,7 +105,7 @@ class DriverConnection:
         if memory and memory < GIB:  # the worker's own size could pause it for good
             settings["distributed.worker.memory.pause"] = False
         dask.config.set(settings)
-        host = get_ip_interface(interface) if interface else own_address
+        host = _address_on(interface) if interface else own_address
         self._worker = Worker(
             address,
             host=f"tls://[{host}]" if ":" in host else f"tls://{host}",
@@ -135,17 +117,15 @@ class DriverConnection:
             death_timeout=HANDSHAKE_TIMEOUT,
             **{"nthreads": threads, "memory_limit": memory or 0} | json.loads(os.environ.get(WORKER_OPTIONS, "{}")),
         )
-        self._worker.stream_handlers[OPERATION] = lambda data: self._obey(_ORDERS.decode(data))
+        messages.listen_to_scheduler(self._worker, lambda data: self._obey(_ORDERS.decode(data)))
         await self._worker
-        hurry(self._worker.batched_stream)
+        messages.send_without_delay(self._worker)
 
     def send(self, message: ToDriver, large: bytes | None = None) -> None:
-        attached = {} if large is None else {"large": to_serialize(large)}
-        self._worker.batched_send({"op": OPERATION, "data": encode(message), **attached})
+        messages.send_to_scheduler(self._worker, encode(message), large)
 
     async def fetch(self, key: str) -> bytes:
-        blob: bytes = await self._worker.scheduler.teamster_blob(key=key)
-        return blob
+        return await messages.fetch_blob(self._worker, key)
 
     def free_port(self) -> int:
         with socket.socket(socket.AF_INET6 if ":" in self._worker.ip else socket.AF_INET) as probe:

@@ -1,8 +1,8 @@
-"""Where Teamster leans on the inside of Dask's scheduler: which worker gets a plain task, and when.
+"""The overrides of Dask's scheduler that decide which worker gets a plain task, and when.
 
 Dask hands a task with resources to a worker at once, so the first worker takes them all. Here such a task stays in
-the state `no-worker`, in a line with its like, until a worker has room for it. Tasks with no resources are placed by
-Dask's own rules, among the workers that are open to them.
+the state `no-worker`, queued with others that ask for the same, until a worker has room for it. Tasks with no resources
+are placed by Dask's own rules, among the workers that are open to them.
 """
 
 import asyncio
@@ -11,43 +11,47 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from operator import attrgetter
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 from weakref import WeakKeyDictionary
 
 from dask.typing import Key
-from distributed import Scheduler, SchedulerPlugin
+from distributed import SchedulerPlugin, Status
 from distributed.collections import HeapSet
-from distributed.core import Status
 from distributed.protocol.serialize import ToPickle
 from distributed.scheduler import Recs, TaskPrefix, TaskState, WorkerState, decide_worker
 
-from teamster.engine import internals
-from teamster.engine.internals import is_batch, is_bookkeeping
-from teamster.engine.needs import POOL, Need, check_resources, pool_of
+from teamster.dask_compat import graphs
+from teamster.dask_compat.base_scheduler import OWN_CLIENT, BaseScheduler
+from teamster.dask_compat.extensions import extensions
+from teamster.dask_compat.graphs import is_batch, is_bookkeeping
+from teamster.dask_compat.needs import POOL, Need, check_resources, pool_of
 from teamster.model.errors import TaskDied
 from teamster.model.resources import DRIVER_POOL
+
+__all__ = ["WALLTIME_ENDS", "PoolScheduler", "ReadyTasks", "WorkerState", "set_membership"]
 
 WALLTIME_ENDS = 3
 """A plain task fails once so many jobs have reached their walltime while it ran."""
 _READY = ("no-worker", "queued", "processing")
 _OURS = "teamster"
+Member = TypeVar("Member")
 
 
-class Tally:
+class ReadyTasks:
     """The ready and running tasks of one need."""
 
     def __init__(self, need: Need) -> None:
         self.need = need
         self.total = 0
         self.by_name: Counter[TaskPrefix] = Counter()
-        self.line: HeapSet[TaskState] = HeapSet(key=attrgetter("priority"))
+        self.queue: HeapSet[TaskState] = HeapSet(key=attrgetter("priority"))
         """Those in the state `no-worker`."""
 
 
-class PoolScheduler(Scheduler):
+class PoolScheduler(BaseScheduler):
+    """Owns the queues of plain Dask tasks, and which workers are open to them. It runs on the driver's event loop."""
+
     def __init__(self, **options: Any) -> None:
-        self.expected_to_leave: set[str] = set()
-        """Workers whose job is ending. Their loss is not held against the plain Dask tasks on them."""
         self.out_of_time: set[WorkerState] = set()
         self.reserved: set[WorkerState] = set()
         """Those that are kept for tasks that ask for what they offer."""
@@ -55,23 +59,21 @@ class PoolScheduler(Scheduler):
         """Those that get no more plain tasks."""
         self.is_in_use = False
         """Whether a client has brought it tasks or data of its own, or asked for a restart."""
-        self.tallies: dict[Need, Tally] = {}
+        self.groups: dict[Need, ReadyTasks] = {}
         self.scatters: set[asyncio.Future[None]] = set()
         """One for each `scatter` that waits for a worker."""
         self.settle_resources: Callable[[dict[str, float]], dict[str, float]] = dict
         self.on_restart: Callable[[float], Awaitable[None]]
-        self.on_shutdown: Callable[[], None] = lambda: None
         self._open_pools: set[str] = set()
-        self._counted: dict[TaskState, Tally] = {}
+        self._counted: dict[TaskState, ReadyTasks] = {}
         self._pinned: set[TaskState] = set()
         """In the state `no-worker`, and not for want of a job."""
         self._admitted: dict[WorkerState, set[TaskState]] = {}
         self._chosen: tuple[TaskState, WorkerState] | None = None
         self._admission_is_due = False
         self._walltime_ends: WeakKeyDictionary[TaskState, int] = WeakKeyDictionary()
-        super().__init__(extensions=internals.extensions(), **options)
-        self.no_workers_timeout = None  # having none is how every pool starts
-        self.add_plugin(_Counter(self))
+        super().__init__(extensions=extensions(), **options)
+        self.add_plugin(_TransitionWatcher(self))
         self._confirm_steal = self.stream_handlers.get("steal-response")
         self.stream_handlers["steal-response"] = self._recall_answered
 
@@ -83,15 +85,17 @@ class PoolScheduler(Scheduler):
             self._open_pools = pools
             for worker in self.workers.values():
                 self._classify(worker)
-                self._look_again(worker)
+                self._offer_tasks_to(worker)
 
     def set_stopped(self, worker: WorkerState, stopped: bool) -> None:
         """A stopped worker also gives back the plain tasks that it has not begun."""
         if stopped == (worker in self.stopped):
             return
-        (self.stopped.add if stopped else self.stopped.discard)(worker)
-        self._look_again(worker)
-        for task in worker.processing if stopped else ():
+        set_membership(self.stopped, worker, stopped)
+        self._offer_tasks_to(worker)
+        if not stopped:
+            return
+        for task in worker.processing:
             if not _is_pinned(task):
                 self.worker_send(worker.address, {"op": "steal-request", "key": task.key, "stimulus_id": _OURS})
 
@@ -110,11 +114,11 @@ class PoolScheduler(Scheduler):
     def _classify(self, worker: WorkerState) -> None:
         pool = pool_of(worker.resources)
         special = pool == DRIVER_POOL or (pool is not None and len(worker.resources) > 1)
-        (self.reserved.add if special and pool not in self._open_pools else self.reserved.discard)(worker)
+        set_membership(self.reserved, worker, special and pool not in self._open_pools)
         if pool and not worker.resources[POOL + pool]:  # its job is dedicated to one of Teamster's own tasks
             self.stopped.add(worker)
 
-    def _look_again(self, worker: WorkerState) -> None:
+    def _offer_tasks_to(self, worker: WorkerState) -> None:
         self.check_idle_saturated(worker)
         if worker.status == Status.running:
             self.transitions(self.bulk_schedule_unrunnable_after_adding_worker(worker), _OURS)
@@ -147,21 +151,21 @@ class PoolScheduler(Scheduler):
             return super().valid_workers(ts)
         if not (ts.resource_restrictions or self.reserved or self.stopped):
             return super().valid_workers(ts)
-        valid = self._keepers_of_inputs(ts) or self.workers_for(_need_of(ts))
+        valid = self._holders_of_inputs(ts) or self.workers_for(_need_of(ts))
         preferred = super().valid_workers(ts)
         return (preferred and preferred & valid) or valid
 
-    def _keepers_of_inputs(self, task: TaskState) -> set[WorkerState]:
+    def _holders_of_inputs(self, task: TaskState) -> set[WorkerState]:
         """Gathering or renaming results is done where they are, and is never worth a job of its own."""
         if not (self.reserved or self.stopped) or task.resource_restrictions or not is_bookkeeping(task):
             return set()
-        keepers = {worker for source in task.dependencies for worker in source.who_has or ()} & self.running
-        if any(map(self._is_open, keepers)):
+        holders = {worker for source in task.dependencies for worker in source.who_has or ()} & self.running
+        if any(map(self._is_open, holders)):
             return set()
-        return keepers - self.stopped or (set() if self.workers_for(()) else keepers)
+        return holders - self.stopped or (set() if self.workers_for(()) else holders)
 
     def is_rootish(self, ts: TaskState) -> bool:
-        return super().is_rootish(ts) and not self._keepers_of_inputs(ts)
+        return super().is_rootish(ts) and not self._holders_of_inputs(ts)
 
     def decide_worker_rootish_queuing_disabled(self, ts: TaskState) -> WorkerState | None:
         worker = super().decide_worker_rootish_queuing_disabled(ts)
@@ -175,37 +179,37 @@ class PoolScheduler(Scheduler):
         return super().decide_worker_non_rootish(ts)
 
     def bulk_schedule_unrunnable_after_adding_worker(self, ws: WorkerState) -> Recs:
-        """As Dask's, without reading through the lines."""
+        """As Dask's, without reading through the queues."""
         tasks = [task for task in self._pinned if (valid := self.valid_workers(task)) is None or ws in valid]
-        if self._is_open(ws) and () in self.tallies:
-            tasks += self.tallies[()].line
+        if self._is_open(ws) and () in self.groups:
+            tasks += self.groups[()].queue
         return {task.key: "processing" for task in sorted(tasks, key=attrgetter("priority"), reverse=True)}
 
-    # Lines
+    # Queues
 
-    def note(self, task: TaskState) -> None:
-        """Keep the tallies true after a task has changed its state."""
-        state, tally = task.state, self._counted.get(task)
-        if tally is None and state in _READY and not _is_pinned(task) and not self._keepers_of_inputs(task):
+    def record_state(self, task: TaskState) -> None:
+        """Keep the groups true after a task has changed its state."""
+        state, group = task.state, self._counted.get(task)
+        if group is None and state in _READY and not _is_pinned(task) and not self._holders_of_inputs(task):
             need = _need_of(task)
-            if need not in self.tallies:
-                self.tallies[need] = Tally(need)
-            tally = self._counted[task] = self.tallies[need]
-            tally.total += 1
-            tally.by_name[task.prefix] += 1
-        if tally is None:
-            (self._pinned.add if state == "no-worker" else self._pinned.discard)(task)
+            if need not in self.groups:
+                self.groups[need] = ReadyTasks(need)
+            group = self._counted[task] = self.groups[need]
+            group.total += 1
+            group.by_name[task.prefix] += 1
+        if group is None:
+            set_membership(self._pinned, task, state == "no-worker")
         elif state == "no-worker":
-            tally.line.add(task)
+            group.queue.add(task)
             self._admit_soon()
         else:
-            tally.line.discard(task)
-        if tally is not None and state not in _READY:
+            group.queue.discard(task)
+        if group is not None and state not in _READY:
             del self._counted[task]
-            tally.total -= 1
-            tally.by_name[task.prefix] -= 1
-            if not tally.by_name[task.prefix]:
-                del tally.by_name[task.prefix]
+            group.total -= 1
+            group.by_name[task.prefix] -= 1
+            if not group.by_name[task.prefix]:
+                del group.by_name[task.prefix]
 
     def stimulus_queue_slots_maybe_opened(self, *, stimulus_id: str) -> None:
         super().stimulus_queue_slots_maybe_opened(stimulus_id=stimulus_id)
@@ -218,31 +222,31 @@ class PoolScheduler(Scheduler):
         return super()._exit_processing_common(ts)
 
     def _admit_soon(self) -> None:
-        if not self._admission_is_due and any(need and tally.line for need, tally in self.tallies.items()):
+        if not self._admission_is_due and any(need and group.queue for need, group in self.groups.items()):
             self._admission_is_due = True
             asyncio.get_running_loop().call_soon(self._admit)
 
     def _admit(self) -> None:
         self._admission_is_due = False
-        lines = [tally for need, tally in self.tallies.items() if need and tally.line]
-        saved: dict[WorkerState, set[str]] = {}  # so that small tasks cannot starve an earlier, larger one
-        for tally in sorted(lines, key=lambda tally: tally.line.peek().priority or ()):
-            need, names = tally.need, {name for name, _ in tally.need}
-            able = {worker for worker in self.workers_for(need) if names.isdisjoint(saved.get(worker, ()))}
-            roomy = {worker for worker in able if self._has_room(worker, need)}
-            while tally.line and roomy:
-                task = tally.line.peek()
-                worker = decide_worker(task, self.running, roomy, partial(self.worker_objective, task))
+        groups = [group for need, group in self.groups.items() if need and group.queue]
+        held_back: dict[WorkerState, set[str]] = {}  # so that small tasks cannot starve an earlier, larger one
+        for group in sorted(groups, key=lambda group: group.queue.peek().priority or ()):
+            need, names = group.need, {name for name, _ in group.need}
+            able = {worker for worker in self.workers_for(need) if names.isdisjoint(held_back.get(worker, ()))}
+            with_room = {worker for worker in able if self._has_room(worker, need)}
+            while group.queue and with_room:
+                task = group.queue.peek()
+                worker = decide_worker(task, self.running, with_room, partial(self.worker_objective, task))
                 assert worker is not None
                 self._admitted.setdefault(worker, set()).add(task)
                 self._chosen = task, worker
                 self.transitions({task.key: "processing"}, _OURS)
                 self._chosen = None
                 if not self._has_room(worker, need):
-                    roomy.remove(worker)
-            if tally.line and able:
+                    with_room.remove(worker)
+            if group.queue and able:
                 nearest = min(able, key=lambda worker: (sum(worker.used_resources[n] for n in names), worker.address))
-                saved.setdefault(nearest, set()).update(names)
+                held_back.setdefault(nearest, set()).update(names)
 
     def _has_room(self, worker: WorkerState, need: Need) -> bool:
         admitted = self._admitted.get(worker, set())
@@ -250,20 +254,20 @@ class PoolScheduler(Scheduler):
             worker.used_resources[name] + amount <= worker.resources[name] + 1e-9 for name, amount in need
         )
 
-    def waiting(self, tally: Tally) -> int:
+    def waiting(self, group: ReadyTasks) -> int:
         """How many have no thread yet."""
-        if tally.need:
-            return len(tally.line)
-        placed = tally.total - len(tally.line) - len(self.queued)
+        if group.need:
+            return len(group.queue)
+        placed = group.total - len(group.queue) - len(self.queued)
         threads = sum(
             min(len(worker.processing), worker.nthreads + len(worker.long_running))
             for worker in self.workers.values()
             if worker not in self.reserved
         )
-        return tally.total - min(placed, threads)
+        return group.total - min(placed, threads)
 
     def fail_waiting(self, need: Need, error: Exception) -> None:
-        tasks = list(self.tallies[need].line) if need in self.tallies else []
+        tasks = list(self.groups[need].queue) if need in self.groups else []
         if not need:
             tasks += self.queued
             for scatter in self.scatters:
@@ -281,12 +285,12 @@ class PoolScheduler(Scheduler):
 
     def _task_to_msg(self, ts: TaskState) -> dict[str, Any]:
         message = super()._task_to_msg(ts)
-        return message if is_batch(ts) else message | {"run_spec": ToPickle(internals.Envelope(ts))}
+        return message if is_batch(ts) else message | {"run_spec": ToPickle(graphs.PickledTask(ts))}
 
     # What clients ask for
 
     async def update_graph(self, client: str, expr_ser: Any, **details: Any) -> None:  # type: ignore[override]
-        await super().update_graph(client, internals.keeping_annotations(expr_ser), **details)
+        await super().update_graph(client, graphs.keeping_annotations(expr_ser), **details)
 
     def _create_taskstate_from_graph(self, **graph: Any) -> dict[str, float]:
         everywhere = (graph["global_annotations"] or {}).get("resources", {})
@@ -306,7 +310,7 @@ class PoolScheduler(Scheduler):
             asked = {name: amount for name, amount in (task.resource_restrictions or {}).items() if amount}
             task.resource_restrictions = self.settle_resources(asked) or None
         if restricted:
-            internals.send_data_with_its_users(tasks)
+            graphs.send_data_with_its_users(tasks)
         return annotated
 
     def update_data(self, **data: Any) -> None:
@@ -320,15 +324,18 @@ class PoolScheduler(Scheduler):
         if workers is None:
             self.scatters.add(refusal := asyncio.get_running_loop().create_future())
             try:
-                while not (
-                    takers := {it for it in self.running - self.stopped if pool_of(it.resources) != DRIVER_POOL}
-                ):
+                while not (receivers := self._receivers_of_data()):
                     if (await asyncio.wait([refusal], timeout=0.1))[0]:
                         refusal.result()
             finally:
                 self.scatters.remove(refusal)
-            workers = [worker.address for worker in (takers if broadcast else takers - self.reserved or takers)]
+            if not broadcast:
+                receivers = receivers - self.reserved or receivers
+            workers = [worker.address for worker in receivers]
         return await super().scatter(data, workers, broadcast=broadcast, **details)
+
+    def _receivers_of_data(self) -> set[WorkerState]:
+        return {worker for worker in self.running - self.stopped if pool_of(worker.resources) != DRIVER_POOL}
 
     async def restart(
         self, *, client: str | None = None, timeout: float = 30, wait_for_workers: bool = True, stimulus_id: str
@@ -338,7 +345,7 @@ class PoolScheduler(Scheduler):
         for each in list(self.clients.values()):
             keys = [task.key for task in each.wants_what if not is_batch(task)]
             self.client_releases_keys(keys=keys, client=each.client_key, stimulus_id=stimulus_id)
-            if not each.client_key.startswith(f"Client-{internals.OWN_CLIENT}-"):
+            if not each.client_key.startswith(f"Client-{OWN_CLIENT}-"):
                 self.client_send(each.client_key, {"op": "restart"})
         for plugin in list(self.plugins.values()):
             plugin.restart(self)
@@ -353,40 +360,39 @@ class PoolScheduler(Scheduler):
         self.expected_to_leave.discard(address)
         worker = self.workers.get(address)
         if worker in self.out_of_time:
-            self._fail_what_never_ends(worker)
+            self._fail_tasks_longer_than_walltime(worker)
         try:
             return await super().remove_worker(address, stimulus_id=stimulus_id, expected=expected, close=close)
         finally:
             if worker is not None:
                 self._admitted.pop(worker, None)
-                for group in (self.reserved, self.stopped, self.out_of_time):
-                    group.discard(worker)
+                for workers in (self.reserved, self.stopped, self.out_of_time):
+                    workers.discard(worker)
 
-    def _fail_what_never_ends(self, worker: WorkerState) -> None:
+    def _fail_tasks_longer_than_walltime(self, worker: WorkerState) -> None:
         for task in [task for task in worker.processing if not is_batch(task)]:
             self._walltime_ends[task] = ends = self._walltime_ends.get(task, 0) + 1
             if ends >= WALLTIME_ENDS and task.state == "processing":
                 text = f"{ends} jobs reached their walltime while the Dask task {task.key!r} ran"
                 self._fail([task], TaskDied(f"{text}; give its pool a longer `walltime`", "walltime"))
 
-    async def close(self, timeout: float | None = None, reason: str = "unknown") -> None:
-        """When a client or Dask itself asks for the end, the jobs must go first."""
-        if reason == _OURS or self.status != Status.running:
-            await super().close(timeout, reason)
-        else:
-            self.on_shutdown()
-            await self.finished()  # type: ignore[no-untyped-call]
 
-
-class _Counter(SchedulerPlugin):
-    name = "teamster-tallies"
+class _TransitionWatcher(SchedulerPlugin):
+    name = "teamster-task-groups"
 
     def __init__(self, scheduler: PoolScheduler) -> None:
         self._scheduler = scheduler
 
     def transition(self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
         if start in _READY or finish in _READY:
-            self._scheduler.note(self._scheduler.tasks[key])
+            self._scheduler.record_state(self._scheduler.tasks[key])
+
+
+def set_membership(group: set[Member], member: Member, belongs: bool) -> None:
+    if belongs:
+        group.add(member)
+    else:
+        group.discard(member)
 
 
 def _need_of(task: TaskState) -> Need:

@@ -1,0 +1,59 @@
+"""The little that tasks and pipelines need of Dask's scheduler."""
+
+from collections.abc import Callable
+from typing import Any
+
+from distributed import Client, Scheduler
+
+OWN_CLIENT = "teamster-driver"
+"""The name of the client that submits batches."""
+
+
+class BaseScheduler(Scheduler):
+    """Dask's scheduler with its own rules of placement, which is enough for batches: each is pinned to a worker.
+
+    It runs on the driver's event loop, and is used by itself where `PoolScheduler` does not suit the installed Dask.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        self.expected_to_leave: set[str] = set()
+        """Workers whose job is ending. Their loss is not held against the plain Dask tasks on them."""
+        self.on_shutdown: Callable[[], None] = lambda: None
+        self._jobs_are_gone = False
+        super().__init__(**options)
+        self.no_workers_timeout = None  # having none is how every pool starts
+
+    @property
+    def tls_addresses(self) -> list[str]:
+        return [each.contact_address for each in self.listeners if each.contact_address.startswith("tls")]
+
+    @property
+    def http_port(self) -> int:
+        """Where the dashboard is served, or 0 if Dask does not say."""
+        return getattr(getattr(self, "http_server", None), "port", 0)
+
+    async def own_client(self) -> Client:
+        """A client that reaches this scheduler without a socket."""
+        await self.listen("inproc://")  # type: ignore[no-untyped-call]
+        client = Client(self.listeners[-1].contact_address, asynchronous=True, set_as_default=False, name=OWN_CLIENT)
+        await client
+        return client
+
+    def error_of(self, key: str) -> str:
+        """Why a task has failed."""
+        return getattr(self.tasks[key], "exception_text", None) or "Dask gives no reason"
+
+    async def forget_worker(self, address: str) -> None:
+        await self.remove_worker(address, stimulus_id="teamster-job-ended")
+
+    async def close(self, *args: Any, **kwargs: Any) -> None:
+        """When a client or Dask itself asks for the end, the jobs must go first."""
+        if self._jobs_are_gone or self.status.name != "running":
+            await super().close(*args, **kwargs)
+        else:
+            self.on_shutdown()
+            await self.finished()  # type: ignore[no-untyped-call]
+
+    async def close_after_jobs(self) -> None:
+        self._jobs_are_gone = True
+        await self.close()

@@ -1,0 +1,71 @@
+"""Teamster's own messages, on the connections between Dask's scheduler and its workers."""
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from distributed import Client, Scheduler, Worker
+from distributed.protocol import deserialize, to_serialize  # type: ignore[attr-defined]
+
+from teamster.protocol.messages import OPERATION
+
+_FETCH = "teamster_blob"
+
+
+def serve_workers(
+    scheduler: Scheduler, on_message: Callable[[str, bytes, bytes | None], None], blob: Callable[[str], bytes]
+) -> None:
+    """Pass each message to `on_message` with its worker's address, and answer `fetch_blob` from `blob`."""
+
+    def receive(worker: str, data: bytes, large: Any = None) -> None:
+        on_message(worker, data, None if large is None else deserialize(large.header, large.frames))
+
+    scheduler.stream_handlers[OPERATION] = receive
+    scheduler.handlers[_FETCH] = lambda key: to_serialize(blob(key))
+
+
+def send_to_worker(scheduler: Scheduler, address: str, data: bytes) -> None:
+    """A message to a worker that has gone is dropped."""
+    if address in scheduler.workers:
+        scheduler.worker_send(address, {"op": OPERATION, "data": data})
+
+
+def listen_to_scheduler(worker: Worker, on_message: Callable[[bytes], None]) -> None:
+    worker.stream_handlers[OPERATION] = lambda data: on_message(data)
+
+
+def send_to_scheduler(worker: Worker, data: bytes, large: bytes | None = None) -> None:
+    """`large` travels in a frame of its own, so it is not copied."""
+    attached = {} if large is None else {"large": to_serialize(large)}
+    worker.batched_send({"op": OPERATION, "data": data, **attached})
+
+
+async def fetch_blob(worker: Worker, key: str) -> bytes:
+    blob: bytes = await getattr(worker.scheduler, _FETCH)(key=key)
+    return blob
+
+
+# The rest only saves time or memory, so it is left out where Dask has changed.
+
+
+def send_without_delay(sender: Scheduler | Worker | Client, to_worker: str = "") -> None:
+    """Dask gathers messages for some milliseconds and keeps copies. Ours are waited for, and may be large."""
+    with suppress(AttributeError, KeyError):
+        stream: Any
+        if isinstance(sender, Scheduler):
+            stream = sender.stream_comms[to_worker]
+        elif isinstance(sender, Worker):
+            stream = sender.batched_stream
+        else:
+            stream = sender.scheduler_comm
+        stream.interval = 0
+        stream.recent_message_log = deque(maxlen=0)
+
+
+def name_in_process_addresses_locally() -> None:
+    """To name an in-process address, Dask would ask for the route to a public one."""
+    with suppress(ImportError, AttributeError):
+        from distributed.comm.inproc import global_manager
+
+        global_manager._ip = global_manager._ip or "127.0.0.1"

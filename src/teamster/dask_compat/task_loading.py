@@ -1,0 +1,27 @@
+"""How a worker unpickles a plain Dask task."""
+
+import pickle
+import socket
+import sys
+from typing import Any
+
+from dask.task_spec import Task
+from dask.typing import Key
+
+from teamster.model.errors import TeamsterError
+
+
+def load_task(key: Key, pickled: bytes, *buffers: Any) -> Any:
+    """A plain task that cannot be unpickled here fails. Left to Dask, it would end the worker, and then the next."""
+    try:
+        return pickle.loads(pickled, buffers=buffers)
+    except Exception as error:
+        text = (
+            f"the Dask task {key!r} cannot be loaded on {socket.gethostname()}: {error!r}. The worker runs "
+            f"{sys.executable} with the path {sys.path}; install the module there, or put it beside your script"
+        )
+        return Task(key, _raise, text)
+
+
+def _raise(text: str) -> None:
+    raise TeamsterError(text)
