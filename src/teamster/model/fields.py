@@ -60,7 +60,10 @@ def suggest(wrong: str, valid: Iterable[str]) -> str:
     nearest += difflib.get_close_matches(wrong.lower()[:100], names, n=1)
     if nearest:
         return f"did you mean {nearest[0]!r}?"
-    return f"choose from {', '.join(names[:30])}{', ...' * (len(names) > 30)}" if names else "there are none here"
+    if not names:
+        return "there are none here"
+    listed = names if len(names) <= 30 else [*names[:30], "..."]
+    return f"choose from {', '.join(listed)}"
 
 
 def integer(value: object) -> int:

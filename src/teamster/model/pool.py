@@ -3,11 +3,12 @@
 import math
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Any, Unpack
 
 from teamster.model import fields
 from teamster.model.errors import ConfigError
 from teamster.model.fields import Gpus
+from teamster.model.keywords import PoolKeys, lists_keys
 from teamster.model.resources import DRIVER_POOL
 from teamster.model.units import parse_memory, parse_time
 
@@ -40,10 +41,17 @@ POOL_CHECKS: dict[str, fields.Check] = {
 }
 
 
+@lists_keys
 class Pool:
     """A recipe for jobs: their queue, size and limits. Each size that is left out is fitted to the waiting tasks.
 
     Sizes are per node. Once read, memory is in bytes and times are in seconds.
+
+    Args:
+        {pool}
+
+    Example:
+        tm.Cluster("slurm", pools={"gpu": tm.Pool(queue="gpu", cores=4, memory="16GB", gpus=1)})
     """
 
     queue: str | None = None
@@ -70,32 +78,28 @@ class Pool:
     job_name: str | None = None
     template: str | None = None
 
-    def __init__(self, **settings: Any) -> None:
-        self._settle(settings, "Pool()")
-
-    @classmethod
-    def _read(cls, settings: "Pool | Mapping[str, Any]", where: str) -> Self:
-        pool = cls()
-        pool._settle(vars(settings) if isinstance(settings, Pool) else settings, where)
-        return pool
-
-    def _settle(self, settings: Mapping[str, Any], where: str) -> None:
-        vars(self).update(fields.checked(settings, POOL_CHECKS, where))
-        for size in ("cores", "memory", "gpus"):
-            if size in vars(self) and f"max_{size}" in vars(self):
-                raise ConfigError(f"{where}: {size} fixes the size that max_{size} would bound; keep one of them")
-        if self.max_jobs is not None and self.min_jobs > self.max_jobs:
-            raise ConfigError(f"{where}: min_jobs ({self.min_jobs}) is above max_jobs ({self.max_jobs}); lower it")
-        if self.processes > 1 and (self.cores or 0) < self.processes:
-            raise ConfigError(f"{where}: processes = {self.processes} needs as many cores; set cores to that or more")
-        if self.gpus and self.gpus.number % self.processes:
-            raise ConfigError(f"{where}: {self.processes} processes cannot share gpus = {self.gpus} evenly; change one")
+    def __init__(self, **settings: Unpack[PoolKeys]) -> None:
+        _configure(self, settings, "Pool()")
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Pool) and vars(self) == vars(other)
 
     def __repr__(self) -> str:
         return f"Pool({', '.join(f'{key}={value!r}' for key, value in vars(self).items())})"
+
+
+def _configure(pool: Pool, settings: Mapping[str, Any], where: str) -> None:
+    """Check the settings and put them on the pool. Only those that were given become instance attributes."""
+    vars(pool).update(fields.checked(settings, POOL_CHECKS, where))
+    for size in ("cores", "memory", "gpus"):
+        if size in vars(pool) and f"max_{size}" in vars(pool):
+            raise ConfigError(f"{where}: {size} fixes the size that max_{size} would bound; keep one of them")
+    if pool.max_jobs is not None and pool.min_jobs > pool.max_jobs:
+        raise ConfigError(f"{where}: min_jobs ({pool.min_jobs}) is above max_jobs ({pool.max_jobs}); lower it")
+    if pool.processes > 1 and (pool.cores or 0) < pool.processes:
+        raise ConfigError(f"{where}: processes = {pool.processes} needs as many cores; set cores to that or more")
+    if pool.gpus and pool.gpus.number % pool.processes:
+        raise ConfigError(f"{where}: {pool.processes} processes cannot share gpus = {pool.gpus} evenly; change one")
 
 
 def cost_of(pool: Pool) -> tuple[float, float]:
@@ -119,4 +123,6 @@ def read_pool(name: object, settings: object, where: str) -> Pool:
         raise ConfigError(f"{where}: the name {name!r} is taken by the driver's own machine; choose another")
     if not isinstance(settings, Pool | Mapping):
         raise ConfigError(f"{where}: {name} = {settings!r} is not a pool; give each pool a table such as [pools.cpu]")
-    return Pool._read(settings, where)
+    pool = Pool()
+    _configure(pool, vars(settings) if isinstance(settings, Pool) else settings, where)
+    return pool

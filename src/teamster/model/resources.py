@@ -4,11 +4,12 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast, overload
+from typing import Any, TypeVar, Unpack, cast, overload
 
 from teamster.model import fields
 from teamster.model.errors import ConfigError
 from teamster.model.fields import Gpus
+from teamster.model.keywords import ComputedResourceKeys, lists_keys
 from teamster.model.units import counted, format_memory, format_time, parse_memory
 
 Request = Mapping[str, Any]
@@ -85,8 +86,11 @@ class Resources:
 
 def check_request(values: Mapping[str, Any], where: str, *, functions: bool = False) -> Request:
     """Check what a user wrote. With `functions`, a callable stands for a value that each branch works out."""
-    late = {key: value for key, value in values.items() if functions and callable(value) and key in RESOURCE_CHECKS}
-    return fields.checked({k: v for k, v in values.items() if k not in late}, RESOURCE_CHECKS, where) | late
+    computed = {}
+    if functions:
+        computed = {key: value for key, value in values.items() if key in RESOURCE_CHECKS and callable(value)}
+    fixed = {key: value for key, value in values.items() if key not in computed}
+    return fields.checked(fixed, RESOURCE_CHECKS, where) | computed
 
 
 def request_of(function: Callable[..., Any]) -> Request:
@@ -97,12 +101,27 @@ def request_of(function: Callable[..., Any]) -> Request:
     return request
 
 
+# Stored spelling: fingerprints recognise this function by its module and name, so it must not move.
 @overload
-def task(function: Function, /, **resources: Any) -> Function: ...
+def task(function: Function, /, **resources: Unpack[ComputedResourceKeys]) -> Function: ...
 @overload
-def task(**resources: Any) -> Callable[[Function], Function]: ...
-def task(function: Function | None = None, /, **resources: Any) -> Function | Callable[[Function], Function]:
-    """Say what a function needs whenever it runs as a task. The function stays callable as it was."""
+def task(**resources: Unpack[ComputedResourceKeys]) -> Callable[[Function], Function]: ...
+@lists_keys
+def task(
+    function: Function | None = None, /, **resources: Unpack[ComputedResourceKeys]
+) -> Function | Callable[[Function], Function]:
+    """Say what a function needs whenever it runs as a task. The function stays callable as it was.
+
+    In a pipeline, each value may also be a function of the target's arguments.
+
+    Args:
+        function: The function to mark. Without it, `task` returns a decorator.
+        {resources}
+
+    Example:
+        @tm.task(cores=4, memory="16GB")
+        def fit(table): ...
+    """
     request = check_request(resources, "task()", functions=True)
 
     def mark(marked: Function) -> Function:

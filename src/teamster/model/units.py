@@ -77,7 +77,7 @@ def parse_time(value: object) -> Seconds:
     return Seconds(sum(float(number) * _SECONDS_IN[unit] for number, unit in parts))
 
 
-def parse_patience(value: object) -> float | None:
+def parse_timeout(value: object) -> float | None:
     """How long to block. As in the standard library, a number is seconds and None is for ever."""
     return value if value is None or isinstance(value, int | float) else parse_time(value)
 

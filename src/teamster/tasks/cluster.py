@@ -14,7 +14,7 @@ from teamster.model.config import Config, anchored, find_config, load_config
 from teamster.model.errors import ConfigError
 from teamster.model.pool import Pool, read_pool
 from teamster.model.resources import Resources, check_request
-from teamster.model.units import parse_patience
+from teamster.model.units import parse_timeout
 from teamster.tasks import control
 from teamster.tasks.client import TaskClient
 from teamster.tasks.control import JobInfo
@@ -62,7 +62,7 @@ class Cluster(Executor, DaskClusterInterface):
             raise ConfigError(f"gang(): its first argument, {n!r}, is the number of ranks; leave out ranks=")
         request = check_request({**resources, "ranks": n}, "gang()")
         task = Resources(**{**self._driver.config.defaults, **request})
-        return Gang(self._driver, task, parse_patience(wait), lambda group: control.why_group(self._driver, group))
+        return Gang(self._driver, task, parse_timeout(wait), lambda group: control.why_group(self._driver, group))
 
     def add_pool(self, name: str, pool: Pool | None = None, /, **settings: Any) -> None:
         """Declare another pool, as a `Pool` or by its settings."""
@@ -86,7 +86,7 @@ class Cluster(Executor, DaskClusterInterface):
         """Block until `n` jobs are connected: by default as many as `scale` and `min_jobs` ask for."""
         name = pool and control.pool_named(self._driver, pool, "wait_for_jobs()")
         count = fields.checked({"n": n}, {"n": fields.at_least(0)}, "wait_for_jobs()").get("n")
-        control.wait_for_jobs(self._driver, count, name, parse_patience(timeout))
+        control.wait_for_jobs(self._driver, count, name, parse_timeout(timeout))
 
     def jobs(self, pool: str | None = None) -> list[JobInfo]:
         """The jobs that are pending or running."""

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from weakref import WeakSet
 
 from teamster.model.errors import ConfigError
-from teamster.model.units import counted, format_time, parse_patience
+from teamster.model.units import counted, format_time, parse_timeout
 from teamster.tasks.client import TaskClient
 from teamster.tasks.driver import Driver
 
@@ -65,7 +65,7 @@ class DaskClusterInterface:
 
     def wait_for_workers(self, n_workers: int, timeout: str | timedelta | float | None = None) -> Any:
         """Block until so many Dask workers are connected. Jobs are started for them, unless `scale` sets the number."""
-        patience = parse_patience(timeout)
+        patience = parse_timeout(timeout)
         driver = self.task_client.driver
         return self._blocking(lambda: driver.call(lambda: _wait_for_workers(driver, n_workers, patience)))
 
