@@ -11,7 +11,7 @@ from support.testbeds import SlurmSpy, environment_of
 
 os.environ["TEAMSTER_HOST"] = "127.0.0.1"
 os.environ.pop("TEAMSTER_BACKEND", None)
-os.environ.setdefault("SLURM_CONF", os.devnull)  # without one, Slurm's commands search DNS for a controller
+os.environ["SLURM_CONF"] = os.devnull  # without one, Slurm's commands search DNS for a controller
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -16,7 +16,7 @@ from teamster.journal.folder import DOCTOR, RunFolder
 from teamster.model.config import Config
 from teamster.model.errors import ConfigError, TaskDied, TeamsterError
 from teamster.model.fields import suggest
-from teamster.model.pool import Pool
+from teamster.model.pool import Pool, read_pool
 from teamster.model.routing import DEFAULT_POOL
 from teamster.model.units import format_time
 from teamster.protocol import run_files
@@ -79,7 +79,7 @@ def examine(config: Config, names: Sequence[str], patience: float, say: Callable
     for name in names:
         if name not in pools:
             raise ConfigError(f"there is no pool {name!r}; {suggest(name, pools)}")
-    pools = {name: Pool(**vars(pools[name]) | {"min_jobs": 0}) for name in names or pools}
+    pools = {name: read_pool(name, vars(pools[name]) | {"min_jobs": 0}, "doctor") for name in names or pools}
     secrets = {
         value: name for pool in pools.values() for name, value in pool.env.items() if len(value) >= _SHORTEST_SECRET
     }
