@@ -9,6 +9,8 @@ from teamster.model.resources import RESOURCE_CHECKS
 
 from support import ROOT
 
+pytestmark = pytest.mark.quick
+
 
 def page(name):
     return (ROOT / "docs" / name).read_text(encoding="utf-8")

@@ -14,6 +14,8 @@ from support import ROOT
 from support.sites import request
 from support.transcripts import entries, recorded, replaying, says
 
+pytestmark = pytest.mark.quick
+
 TAG = "tm-0123abcd-7"
 BANNER = "Project 4711: 83% used\n"
 

@@ -11,6 +11,8 @@ from support import ROOT
 from support.sites import request
 from support.transcripts import entries, recorded, replaying, says
 
+pytestmark = pytest.mark.quick
+
 SUBMIT = {"slurm": "sbatch", "sge": "qsub", "pbs": "qsub", "lsf": "bsub", "htcondor": "condor_submit"}
 CANCEL = {"slurm": "scancel", "sge": "qdel", "pbs": "qdel", "lsf": "bkill", "htcondor": "condor_rm"}
 

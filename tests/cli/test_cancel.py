@@ -10,6 +10,8 @@ from teamster.fleet.leases import FREE, Lease
 from support import write
 from support.journals import Script, command
 
+pytestmark = pytest.mark.quick
+
 
 def abandoned(directory):
     run = Script(directory)

@@ -3,7 +3,11 @@ import shutil
 import threading
 import time
 
+import pytest
+
 from support.journals import Script, command
+
+pytestmark = pytest.mark.quick
 
 
 def build(outputs, total, **script):

@@ -2,12 +2,15 @@
 
 import re
 
+import pytest
 import typer
 
 from teamster.cli import app
 from teamster.journal.events import Event
 
 from support import ROOT
+
+pytestmark = pytest.mark.quick
 
 
 def flags_of(command):

@@ -4,6 +4,8 @@ import pytest
 
 from support.fingerprints import before_and_after, cases
 
+pytestmark = pytest.mark.quick
+
 DATACLASS = "import dataclasses\n@dataclasses.dataclass\nclass C:\n a: int = 0\n"
 # One file each, tried as the pipeline file and as a module that it imports.
 MATTER_ANYWHERE = {

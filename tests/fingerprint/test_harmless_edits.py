@@ -4,6 +4,8 @@ import pytest
 
 from support.fingerprints import before_and_after, cases
 
+pytestmark = pytest.mark.quick
+
 # Tried as the pipeline file and as a module that it imports.
 HARMLESS_ANYWHERE = {
     "comments and lines": "«|# note\n\n\n»def f(x):«|  # why»\n return «x+1|(x  +  1)»",

@@ -1,11 +1,15 @@
 """The planner's rules, each on a ledger made by hand."""
 
+import pytest
+
 from teamster import Pool
 from teamster.backends.base import JobStatus
 from teamster.fleet.planner import plan
 from teamster.fleet.state import FleetState
 from teamster.model.shape import Shape
 from teamster.model.site import Limit, Site
+
+pytestmark = pytest.mark.quick
 
 A, B = Shape("a"), Shape("b")
 NOW = 1000.0

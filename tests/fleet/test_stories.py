@@ -13,6 +13,8 @@ from teamster.model.site import Limit
 from support.fake_site import Habits
 from support.simulation import simulate
 
+pytestmark = pytest.mark.quick
+
 
 def one_pool(**settings):
     return {"p": Pool(**{"cores": 1} | settings)}

@@ -6,6 +6,8 @@ from teamster.model.resources import request_of
 
 from support import write
 
+pytestmark = pytest.mark.quick
+
 CLEAN = """\
 backend = "slurm"
 max_jobs = 10

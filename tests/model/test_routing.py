@@ -11,6 +11,8 @@ from teamster.model.routing import MachineRouter, Router
 from teamster.model.site import Node, Queue, Site
 from teamster.model.units import GIB, MIB
 
+pytestmark = pytest.mark.quick
+
 OVERHEAD = 256 * MIB
 DAY = 86400
 SITE = Site(

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 from teamster import ConfigError
 from teamster.model.units import format_memory, format_time, parse_memory, parse_time
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("text", ["16G", "16GB", "16GiB", "16 gb", " 16\u00a0Gb ", "16384M", "16.0g", "0.015625TB"])
 def test_every_suffix_is_binary_however_it_is_typed(text):

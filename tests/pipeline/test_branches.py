@@ -17,6 +17,8 @@ from support import write
 from support.fingerprints import loaded
 from support.pipelines import Bench, run
 
+pytestmark = pytest.mark.quick
+
 Pair = namedtuple("Pair", "left right")
 
 

@@ -6,6 +6,8 @@ import teamster as tm
 
 from support.pipelines import run
 
+pytestmark = pytest.mark.quick
+
 
 def add(x, y=0):
     return x + y

@@ -6,6 +6,8 @@ from teamster.pipeline import maintenance
 from support import write
 from support.pipelines import Killed, files_in, layout_of, run
 
+pytestmark = pytest.mark.quick
+
 
 def work(number, size):
     write(tm.context().directory / "checkpoint", "state")

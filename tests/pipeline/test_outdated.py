@@ -19,6 +19,8 @@ from support import write
 from support.fingerprints import loaded
 from support.pipelines import Bench, files_in, layout_of, run
 
+pytestmark = pytest.mark.quick
+
 
 def echo(value):
     return value

@@ -12,6 +12,8 @@ from teamster.scheduler import placement
 from teamster.scheduler.chunks import TaskChunk
 from teamster.scheduler.queue import ReadyQueues, TaskQueue, Timing
 
+pytestmark = pytest.mark.quick
+
 
 def test_among_equals_a_fitted_job_takes_the_tasks_that_it_was_fitted_to():
     ready, small, large = ReadyQueues(), Shape("p", memory=1), Shape("p", memory=8)

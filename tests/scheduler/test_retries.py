@@ -10,6 +10,8 @@ from teamster.model.units import GIB
 from teamster.scheduler.retries import MAX_LOSSES, MAX_UNEXPLAINED_LOSSES, Diagnosis, choose_remedy
 from teamster.scheduler.routes import Routes
 
+pytestmark = pytest.mark.quick
+
 HOUR = 3600
 POOLS = {"short": Pool(memory="4GB", walltime="1h"), "long": Pool(memory="24GB", walltime="3h")}
 

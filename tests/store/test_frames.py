@@ -1,9 +1,12 @@
 from pathlib import Path
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from teamster.store.frames import append_frame, read_frames
+
+pytestmark = pytest.mark.quick
 
 
 def append(*bodies):

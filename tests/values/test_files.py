@@ -12,6 +12,8 @@ from teamster.values.files import Stamp, digest_file, stamp
 
 from support import wait_until, write
 
+pytestmark = pytest.mark.quick
+
 
 def test_a_file_is_used_like_its_path():
     write("data/a.csv", "1,2")
