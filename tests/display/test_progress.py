@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from teamster.display import board, map_progress, progress
+from teamster.display import live, map_progress, progress
 from teamster.journal import events
 
 from support import python, wait_until, write
@@ -33,8 +33,8 @@ class Stream(io.StringIO):
 def stderr(monkeypatch):
     for name, value in {"TERM": "xterm", "COLUMNS": "100", "LINES": "12", "NO_COLOR": ""}.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(board, "FRAME", 0.01)
-    monkeypatch.setattr(board, "FIRST_BULLETIN", 0.01)
+    monkeypatch.setattr(live, "FRAME", 0.01)
+    monkeypatch.setattr(live, "FIRST_LOG_INTERVAL", 0.01)
 
     def replace(terminal):
         monkeypatch.setattr(sys, "stderr", stream := Stream(terminal))
@@ -75,7 +75,7 @@ def test_a_log_gets_plain_lines_and_never_from_the_writers_thread(stderr):
 
 
 @pytest.mark.parametrize("no_colour", ["", "1"])
-def test_a_terminal_shows_what_is_at_work_within_its_height(stderr, monkeypatch, no_colour):
+def test_a_terminal_shows_what_is_active_within_its_height(stderr, monkeypatch, no_colour):
     monkeypatch.setenv("NO_COLOR", no_colour)
     run, terminal = Script(), stderr(terminal=True)
     with progress(run.journal):

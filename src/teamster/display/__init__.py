@@ -13,36 +13,36 @@ Result = TypeVar("Result")
 @contextmanager
 def progress(journal: Journal, quiet: bool = False) -> Iterator[None]:
     """Show a run on standard error for as long as the block lasts. With `quiet`, show only its warnings."""
-    from teamster.display.board import BOARD
-    from teamster.display.subjects import PipelineSubject
+    from teamster.display.live import DISPLAY
+    from teamster.display.views import PipelineView
 
-    BOARD.add(subject := PipelineSubject(journal, quiet))
+    DISPLAY.add(view := PipelineView(journal, quiet))
     try:
         yield
     finally:
-        BOARD.remove(subject)
+        DISPLAY.remove(view)
 
 
 def map_progress(
-    journal: Journal, start: Callable[[], Iterator[Result]], tally: Callable[[], tuple[str, int, int | None]]
+    journal: Journal, start: Callable[[], Iterator[Result]], counts: Callable[[], tuple[str, int, int | None]]
 ) -> Iterator[Result]:
     """Start a `map`, and show its progress until its calls have finished or its results are abandoned."""
-    from teamster.display.board import BOARD
-    from teamster.display.subjects import MapSubject
+    from teamster.display.live import DISPLAY
+    from teamster.display.views import MapView
 
-    BOARD.add(subject := MapSubject(journal, tally))
+    DISPLAY.add(view := MapView(journal, counts))
     try:
         results = start()
     except BaseException:
-        BOARD.remove(subject)
+        DISPLAY.remove(view)
         raise
-    subject.is_submitted = True
+    view.is_submitted = True
 
     def shown() -> Iterator[Result]:
         try:
             yield from results
         finally:
-            BOARD.remove(subject)
+            DISPLAY.remove(view)
 
     return shown()
 

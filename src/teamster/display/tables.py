@@ -71,7 +71,8 @@ def _bar(target: TargetSummary) -> Line:
     filled = so_far = 0
     for count, style in counts:
         so_far += count
-        reach = min(max(_BAR * so_far // max(total, 1), filled + (style == "red" and count > 0)), _BAR)
+        least = filled + 1 if style == "red" and count else filled  # even one failure must show
+        reach = min(max(_BAR * so_far // max(total, 1), least), _BAR)
         line.append(("━" * (reach - filled), style))
         filled = reach
     return [*line, ("─" * (_BAR - filled), "dim")]
@@ -124,7 +125,8 @@ def headline(summary: Summary) -> str:
 
 
 def status_lines(summary: Summary, bars: bool, most: int | None = None) -> list[Line]:
-    style: Style = "cyan" if summary.state == "running" else "green" if summary.state == "finished" else "red"
+    styles: dict[str, Style] = {"running": "cyan", "finished": "green"}
+    style = styles.get(summary.state, "red")
     where = f"on {summary.backend}, started {moment(summary.started)} by process {summary.pid} on {summary.host}"
     head: list[Line] = [
         [(f"{shortened(command_of(summary), 80)}: ", "bold"), (headline(summary), style)],

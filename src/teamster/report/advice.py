@@ -66,7 +66,8 @@ def _memory(use: TargetUse, is_whole: bool, ran_out: bool, died: bool) -> Findin
         return ("too little", format_memory(_round_memory(2 * reached)), guess) if reached else None
     if not peak:
         return None
-    better = _round_memory(max(peak, (asked or 0) * ran_out) * MEMORY_MARGIN)
+    needed = max(peak, asked or 0) if ran_out else peak
+    better = _round_memory(needed * MEMORY_MARGIN)
     used = f"used {format_memory(round(peak / MIB) * MIB)}"
     if asked is None:
         return ("unset", format_memory(better), f"{used}, with no request") if peak > WORTH_SAYING else None

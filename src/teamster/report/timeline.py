@@ -104,15 +104,19 @@ class Timeline:
             free = (core for core, at in enumerate(free_at) if at <= start)
             taken, path = list(itertools.islice(free, cores)), ""
             for _, neighbours in itertools.groupby(enumerate(taken), lambda pair: pair[1] - pair[0]):
-                lane = [core for _, core in neighbours]
-                free_at[lane[0] : lane[-1] + 1] = [end] * len(lane)
-                path += self._box(start, end, lane[0], len(lane))
+                adjacent = [core for _, core in neighbours]
+                free_at[adjacent[0] : adjacent[-1] + 1] = [end] * len(adjacent)
+                path += self._box(start, end, adjacent[0], len(adjacent))
             calls = batch.end.done + batch.end.failed if batch.end else batch.start.calls
             name = batch.start.label or batch.start.group + (f", {counted(calls, 'call')}" if calls > 1 else "")
-            mishap = "" if not batch.end else " (failed)" if batch.end.failed else "" if calls else " (died)"
-            style = "broken" if mishap else self._styles[batch.start.group]
+            problem = ""
+            if batch.end and batch.end.failed:
+                problem = " (failed)"
+            elif batch.end and not calls:
+                problem = " (died)"
+            style = "broken" if problem else self._styles[batch.start.group]
             edge = " apart" if self._x(end) - self._x(start) > 4 else ""
-            shapes.append(Bar(style + edge, path, f"{name}: {format_time(end - start)}{mishap}"))
+            shapes.append(Bar(style + edge, path, f"{name}: {format_time(end - start)}{problem}"))
         return shapes
 
     def _stacked(self, batches: list[BatchRecord]) -> list[Bar]:

@@ -1,5 +1,6 @@
 """What targets used against what they asked for, and how much of each pool's time was put to use."""
 
+import statistics
 from collections import defaultdict
 
 from msgspec import Struct
@@ -109,6 +110,6 @@ def use_by_pool(run: RunState, until: float) -> list[PoolUse]:
         )
         pool.idle_core_hours = pool.core_hours - pool.used_core_hours
         pool.idle_gpu_hours = pool.gpu_hours - pool.used_gpu_hours
-        if waits := sorted(queued[pool.name]):
-            pool.median_queue_seconds = (waits[len(waits) // 2] + waits[~(len(waits) // 2)]) / 2
+        if waits := queued[pool.name]:
+            pool.median_queue_seconds = statistics.median(waits)
     return list(pools.values())

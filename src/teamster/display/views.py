@@ -1,4 +1,4 @@
-"""What progress is shown of: a pipeline's run, or a `map`."""
+"""What the progress display can show: a pipeline's run, or a `map`."""
 
 import time
 from collections import Counter, deque
@@ -16,54 +16,56 @@ from teamster.journal.state import RunState
 from teamster.journal.summary import TargetState, TargetSummary, seconds_left, summarize_pools, summarize_targets
 from teamster.model.units import counted, format_time
 
-Tally = Callable[[], tuple[str, int, int | None]]
+Counts = Callable[[], tuple[str, int, int | None]]
 
-_MAX_REMEDIES = 5
+_MAX_RETRY_MESSAGES = 5
 """For each target and cause: a lost job may take a hundred tasks with it."""
 
 
-class Feed:
+class JournalFeed:
     """One for each journal, so that it is read once and each notice is said once, whatever runs on its cluster."""
 
     def __init__(self, journal: Journal) -> None:
         self.run = RunState(journal.path)
-        self._heard: deque[Notice | TaskLost] = deque()
-        self._remedies = Counter[tuple[str, str]]()
+        self._events: deque[Notice | TaskLost] = deque()
+        self._retries = Counter[tuple[str, str]]()
 
-    def hear(self, event: Event) -> None:
+    def on_event(self, event: Event) -> None:
         """This alone is called on the driver's event loop."""
         if isinstance(event, Notice | TaskLost):
-            self._heard.append(event)
+            self._events.append(event)
 
     def messages(self, quiet: bool) -> list[Line]:
         lines: list[Line] = []
-        while self._heard:
-            event = self._heard.popleft()
+        while self._events:
+            event = self._events.popleft()
             if isinstance(event, Notice):
                 if event.level != "info" or not quiet:
                     lines.append([("teamster: ", "dim" if event.level == "info" else "yellow"), (event.text, "")])
             elif event.remedy and not quiet:
-                self._remedies[event.group, event.cause] += 1
-                count, text = self._remedies[event.group, event.cause], f"{first_line(event.message)}; {event.remedy}"
-                if count > _MAX_REMEDIES:
+                self._retries[event.group, event.cause] += 1
+                count, text = self._retries[event.group, event.cause], f"{first_line(event.message)}; {event.remedy}"
+                if count > _MAX_RETRY_MESSAGES:
                     text = f"more tasks of `{event.group}` are tried again like this; `teamster report` lists them"
-                if count <= _MAX_REMEDIES + 1:
+                if count <= _MAX_RETRY_MESSAGES + 1:
                     lines.append([("teamster: ", "yellow"), (text, "")])
         return lines
 
 
-_FEEDS: WeakKeyDictionary[Journal, Feed] = WeakKeyDictionary()
+_FEEDS: WeakKeyDictionary[Journal, JournalFeed] = WeakKeyDictionary()
 
 
-class Subject:
+class ProgressView:
+    """The lines that show one run or one `map`, made from the journal. It is used under the display's lock."""
+
     def __init__(self, journal: Journal, quiet: bool) -> None:
         self.journal, self.quiet = journal, quiet
         self.began = time.time()
         self.targets: list[TargetSummary] = []
-        self.feed = _FEEDS.setdefault(journal, Feed(journal))
+        self.feed = _FEEDS.setdefault(journal, JournalFeed(journal))
         self._run = self.feed.run
 
-    def look(self) -> None:
+    def refresh(self) -> None:
         if not self.quiet:
             with suppress(OSError):  # a run goes on even if its folder was deleted
                 self._run.catch_up()
@@ -72,7 +74,7 @@ class Subject:
     def _targets(self, now: float) -> list[TargetSummary]:
         raise NotImplementedError
 
-    def last_words(self) -> list[Line]:
+    def closing_lines(self) -> list[Line]:
         raise NotImplementedError
 
     @property
@@ -80,7 +82,7 @@ class Subject:
         return False
 
     @property
-    def is_at_work(self) -> bool:
+    def is_active(self) -> bool:
         """Until then nothing is drawn, so a run with nothing to do stays quick."""
         return bool(self.targets and (self._run.jobs or self._run.waits))
 
@@ -88,11 +90,11 @@ class Subject:
         pools = [pool for pool in summarize_pools(self._run) if (pool.pending or pool.running) and not final]
         return table([_stopped(target) for target in self.targets] if final else self.targets, pools, True, most)
 
-    def news(self) -> list[Line]:
+    def finished_lines(self) -> list[Line]:
         """For a log: what has finished since it was last asked."""
         return []
 
-    def bulletin(self) -> list[Line]:
+    def summary_lines(self) -> list[Line]:
         """For a log: what is going on."""
         lines = [_named(target) for target in self.targets if target.state in ("running", "queued")][:20]
         pools = [pool for pool in summarize_pools(self._run) if pool.pending or pool.running]
@@ -102,10 +104,10 @@ class Subject:
         return format_time(time.time() - self.began)
 
 
-class PipelineSubject(Subject):
+class PipelineView(ProgressView):
     def __init__(self, journal: Journal, quiet: bool) -> None:
         super().__init__(journal, quiet)
-        self._told: set[str] = set()
+        self._reported: set[str] = set()
 
     def _targets(self, now: float) -> list[TargetSummary]:
         run = self._run
@@ -114,15 +116,15 @@ class PipelineSubject(Subject):
         return summarize_targets(run, [*plan, *sorted(busy.difference(plan))], now)
 
     @property
-    def is_at_work(self) -> bool:
-        return super().is_at_work and any(target.state != "current" for target in self.targets)
+    def is_active(self) -> bool:
+        return super().is_active and any(target.state != "current" for target in self.targets)
 
-    def news(self) -> list[Line]:
-        over = [t for t in self.targets if t.state in ("built", "failed") and t.name not in self._told]
-        self._told.update(target.name for target in over)
+    def finished_lines(self) -> list[Line]:
+        over = [t for t in self.targets if t.state in ("built", "failed") and t.name not in self._reported]
+        self._reported.update(target.name for target in over)
         return [_named(target) for target in over]
 
-    def last_words(self) -> list[Line]:
+    def closing_lines(self) -> list[Line]:
         targets = [_stopped(target) for target in self.targets if target.kind == "target"]
         if not targets:
             return []
@@ -133,15 +135,15 @@ class PipelineSubject(Subject):
         return [[(f"{verb} {self._took()}", "green" if is_whole else "red"), (f". Targets: {by_state(targets)}.", "")]]
 
 
-class MapSubject(Subject):
-    def __init__(self, journal: Journal, tally: Tally) -> None:
+class MapView(ProgressView):
+    def __init__(self, journal: Journal, counts: Counts) -> None:
         super().__init__(journal, quiet=False)
-        self._tally = tally
+        self._counts = counts
         self.is_submitted = False
-        """Until then, the tally may be complete for a moment."""
+        """Until then, the counts may be complete for a moment."""
 
     def _targets(self, now: float) -> list[TargetSummary]:
-        name, finished, total = self._tally()
+        name, finished, total = self._counts()
         group = self._run.groups.get(name)
         running = len(group.running) if group else 0
         running = running if total is None else min(running, total - finished)
@@ -152,14 +154,14 @@ class MapSubject(Subject):
 
     @property
     def is_over(self) -> bool:
-        _, finished, total = self._tally()
+        _, finished, total = self._counts()
         return not self._run.is_live or (self.is_submitted and finished == total)
 
     def table(self, most: int, final: bool = False) -> list[Line]:
         return [] if final else super().table(most)
 
-    def last_words(self) -> list[Line]:
-        name, finished, total = self._tally()
+    def closing_lines(self) -> list[Line]:
+        name, finished, total = self._counts()
         calls = counted(finished, "call") if total in (None, finished) else f"{finished:,} of {total:,} calls"
         return [[(f"{name}: ", "bold"), (f"{calls} in {self._took()}", "")]]
 
