@@ -46,7 +46,7 @@ async def fetch_blob(worker: Worker, key: str) -> bytes:
     return blob
 
 
-# The rest only saves time or memory, so it is left out where Dask has changed.
+# Tasks run without the rest, so it is left out where Dask has changed.
 
 
 def send_without_delay(sender: Scheduler | Worker | Client, to_worker: str = "") -> None:
@@ -61,6 +61,11 @@ def send_without_delay(sender: Scheduler | Worker | Client, to_worker: str = "")
             stream = sender.scheduler_comm
         stream.interval = 0
         stream.recent_message_log = deque(maxlen=0)
+
+
+def memory_limit_of(worker: Worker) -> int | None:
+    """In bytes, as Dask has worked it out."""
+    return getattr(getattr(worker, "memory_manager", None), "memory_limit", None)
 
 
 def name_in_process_addresses_locally() -> None:

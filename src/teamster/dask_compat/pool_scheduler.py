@@ -21,9 +21,10 @@ from distributed.protocol.serialize import ToPickle
 from distributed.scheduler import Recs, TaskPrefix, TaskState, WorkerState, decide_worker
 
 from teamster.dask_compat import graphs
-from teamster.dask_compat.base_scheduler import OWN_CLIENT, BaseScheduler
+from teamster.dask_compat.base_scheduler import OWN_CLIENT
 from teamster.dask_compat.extensions import extensions
 from teamster.dask_compat.graphs import is_batch, is_bookkeeping
+from teamster.dask_compat.nanny_plugins import SchedulerWithoutNannies
 from teamster.dask_compat.needs import POOL, Need, check_resources, pool_of
 from teamster.model.errors import TaskDied
 from teamster.model.resources import DRIVER_POOL
@@ -48,7 +49,7 @@ class ReadyTasks:
         """Those in the state `no-worker`."""
 
 
-class PoolScheduler(BaseScheduler):
+class PoolScheduler(SchedulerWithoutNannies):
     """Owns the queues of plain Dask tasks, and which workers are open to them. It runs on the driver's event loop."""
 
     def __init__(self, **options: Any) -> None:

@@ -23,6 +23,7 @@ from teamster.model.errors import TeamsterError
 from teamster.model.pool import Pool
 from teamster.model.resources import Resources
 from teamster.model.routing import DEFAULT_POOL
+from teamster.protocol import dask_config
 from teamster.protocol.messages import CallInfo
 from teamster.scheduler.blobs import Blobs
 from teamster.scheduler.chunks import ResultHandler, TaskChunk
@@ -64,6 +65,7 @@ class Driver:
         self.next_serial = itertools.count().__next__
         self.session: ClusterSession
         self.loop: asyncio.AbstractEventLoop
+        self._dask_settings = dask_config.set_in_code()
         self._reset()
         if config.initializer is not None:
             parcel = Parcel([], [], set())
@@ -272,6 +274,7 @@ class Driver:
         from teamster.tasks.session import ClusterSession
 
         hosts = hosts_to_listen_on(self.config, this_machine_only=self.backend.name == "local")
+        dask_config.save(self.folder, self._dask_settings | dask_config.set_in_code())
         self.session = ClusterSession(
             self.config, self.backend, self.pools, self.folder, self.journal, self.blobs, self._break
         )

@@ -1,5 +1,10 @@
 """What a job's script runs, once on each node: `python -m teamster.worker RUN_FOLDER TAG`."""
 
+from teamster.worker import environment
+
+if __name__ == "__main__":
+    environment.restart_with_dask_defaults()
+
 import asyncio
 import os
 import signal
@@ -12,8 +17,9 @@ from pathlib import Path
 from teamster.journal.folder import RunFolder
 from teamster.protocol import run_files
 from teamster.protocol.run_files import ExitRecord, JobSpec
+from teamster.worker import nanny
 from teamster.worker.memory import ControlGroup
-from teamster.worker.slot_pool import THREAD_VARIABLES, WorkerConfig
+from teamster.worker.slot_pool import WorkerConfig
 
 FILE_SYSTEM_LAG = 60.0
 
@@ -58,6 +64,7 @@ def _check_versions(spec: JobSpec) -> ExitRecord | None:
 
 
 async def _supervise(folder: RunFolder, job: str, spec: JobSpec, part: int) -> ExitRecord:
+    nanny.prepare_process(folder, spec.own_variables)
     node = os.environ.get(spec.node_variable or "") or os.uname().nodename
     memory = spec.memory or ControlGroup().limit()
     gpus = _devices(spec, part)
@@ -71,14 +78,11 @@ async def _supervise(folder: RunFolder, job: str, spec: JobSpec, part: int) -> E
         gpus=gpus,
         own_variables=spec.own_variables,
     )
-    # For plain Dask tasks, which run one to a core in this process.
-    if "OMP_NUM_THREADS" not in spec.own_variables:
-        os.environ.update({name: "1" for name in THREAD_VARIABLES if name not in spec.own_variables})
     if gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     started = float(os.environ.get("TEAMSTER_STARTED") or time.time())
 
-    from teamster.worker.supervisor import Supervisor  # imports Dask, and perhaps NumPy with its threads
+    from teamster.worker.supervisor import Supervisor  # imports Dask, which needs the variables first
 
     sys.path[:0] = [path for path in spec.path if path not in sys.path]
     return await Supervisor(job, spec, premises, started).run()
@@ -95,7 +99,7 @@ def _devices(spec: JobSpec, part: int) -> list[str] | None:
 
 def _run_parts(spec: JobSpec) -> int:
     """Run several workers on this node, and pass the job's signals on to them."""
-    parts = [subprocess.Popen([*sys.orig_argv, str(part)]) for part in range(spec.processes)]
+    parts = [subprocess.Popen([*sys.orig_argv, str(part)], env=environment.of_job()) for part in range(spec.processes)]
 
     def pass_on(number: int, frame: object) -> None:
         for part in parts:

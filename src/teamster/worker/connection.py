@@ -19,6 +19,7 @@ from teamster.dask_compat import messages
 from teamster.model.errors import TeamsterError
 from teamster.model.units import GIB
 from teamster.protocol.messages import Batch, ToDriver, ToWorker, encode
+from teamster.worker import nanny
 
 WORKER_OPTIONS = "TEAMSTER_DASK_WORKER"
 """The variable in which a pool may give arguments of Dask's `Worker`, as JSON."""
@@ -95,16 +96,17 @@ class DriverConnection:
     ) -> None:
         logging.getLogger("distributed").setLevel(logging.WARNING)
         settings: dict[str, object] = {
-            "distributed.worker.http.routes": [],
             "distributed.comm.timeouts.connect": HANDSHAKE_TIMEOUT,
             "distributed.worker.profile.enabled": False,
             "distributed.admin.tick.interval": "500ms",
             "distributed.admin.system-monitor.gil.enabled": False,
             "distributed.worker.memory.monitor-interval": "500ms",
         }
-        if memory and memory < GIB:  # the worker's own size could pause it for good
-            settings["distributed.worker.memory.pause"] = False
-        dask.config.set(settings)
+        if memory and memory < GIB:  # the worker's own size could pause or end it
+            settings["distributed.worker.memory.pause"] = settings["distributed.worker.memory.terminate"] = False
+        nanny.set_unless_configured(settings)
+        dask.config.set({"distributed.worker.http.routes": []})
+        options = {"nthreads": threads, "memory_limit": memory or 0} | json.loads(os.environ.get(WORKER_OPTIONS, "{}"))
         host = _address_on(interface) if interface else own_address
         self._worker = Worker(
             address,
@@ -115,11 +117,12 @@ class DriverConnection:
             resources=resources,
             dashboard_address="127.0.0.1:0",
             death_timeout=HANDSHAKE_TIMEOUT,
-            **{"nthreads": threads, "memory_limit": memory or 0} | json.loads(os.environ.get(WORKER_OPTIONS, "{}")),
+            **nanny.with_nanny_preloads(options),
         )
         messages.listen_to_scheduler(self._worker, lambda data: self._obey(_ORDERS.decode(data)))
         await self._worker
         messages.send_without_delay(self._worker)
+        nanny.watch_memory(messages.memory_limit_of(self._worker))
 
     def send(self, message: ToDriver, large: bytes | None = None) -> None:
         messages.send_to_scheduler(self._worker, encode(message), large)

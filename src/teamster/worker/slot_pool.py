@@ -13,7 +13,7 @@ from typing import Any
 from teamster.journal.folder import RunFolder
 from teamster.model.units import format_memory
 from teamster.protocol.messages import Batch, Death, Echo, Orphan
-from teamster.worker import memory
+from teamster.worker import environment, memory
 from teamster.worker.execution import Execution, Reporter
 from teamster.worker.slot_process import SlotKind, SlotProcess
 
@@ -225,8 +225,9 @@ class SlotPool:
                 "MASTER_ADDR": rank.master[0],
                 "MASTER_PORT": str(rank.master[1]),
             }
-        own = {name: os.environ[name] for name in self.config.own_variables if name in os.environ}
-        inherited = {name: value for name, value in os.environ.items() if name not in THREAD_VARIABLES}
+        of_job = environment.of_job()
+        own = {name: of_job[name] for name in self.config.own_variables if name in of_job}
+        inherited = {name: value for name, value in of_job.items() if name not in THREAD_VARIABLES}
         return inherited | ours | own
 
     async def _close_idle(self, slots: list[SlotProcess], grace: float) -> None:
