@@ -19,12 +19,14 @@ AWKWARD = "a b'c\"d $(touch made) `touch made` $HOME; * \\ %j é {other}\nend"
         'printf %s "$(printf %s {value})"',
         'printf %s "$(printf %s "{value}")"',
         "# it's a comment\nprintf %s {value}",
+        'printf %s "$( (true); printf %s {value})"',
         "true \\' && printf %s {value}",
         "x={value}; cat <<END | head -c -1\n$x\nEND",
     ],
 )
 def test_a_value_stays_text_wherever_its_name_stands(command):
-    assert tm.shell(command, value=AWKWARD, other="no") == AWKWARD
+    assert tm.shell(command + "\ntrue {other}", value=AWKWARD, other="no") == AWKWARD
+    assert tm.shell(command.replace("{value}", "{unit[r1]}"), unit={"r1": AWKWARD}) == AWKWARD
     assert not Path("made").exists()
 
 
@@ -35,8 +37,8 @@ def test_any_text_arrives_as_it_is(text):
 
 
 def test_only_the_names_passed_are_replaced_and_a_list_gives_words():
-    command = "x=1; printf '%s\\n' {files} {a,b} ${x} | awk '{print}'"
-    assert tm.shell(command, files=["one two", Path("three")], x=2) == "one two\nthree\na\nb\n1\n"
+    command = "x=1; printf '%s\\n' {files} {a,b} ${x} {y[0]} | awk '{print}'; true {x}"
+    assert tm.shell(command, files=["one two", Path("three")], x=2) == "one two\nthree\na\nb\n1\n{y[0]}\n"
 
 
 @pytest.mark.parametrize("command", ["echo oops >&2; false | cat", "echo oops >&2; false; true"])
@@ -46,13 +48,48 @@ def test_a_failure_anywhere_raises_with_the_end_of_standard_error(command):
     assert isinstance(caught.value, tm.TeamsterError)
 
 
+def test_entries_and_attributes_are_filled():
+    unit = {"r1": "a 1", "items": "key", "2": "text", 3: "number", "lanes": ["L1", "L2"], "read group": "g"}
+    command = "printf '%s|' {u[r1]} {u.r1} {u['r1']} {u.items} {u[2]} {u[3]} {u.lanes} {u[lanes][-1]} {u[read group]}"
+    assert tm.shell(command, u=unit) == "a 1|a 1|a 1|key|text|number|L1|L2|L2|g|"
+    assert tm.shell("echo {f.parent.name}/{f.stem}.bam", f=tm.File("in/my data/x.fq")) == "my data/x.bam\n"
+
+
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("command", "value", "why"),
-    [("echo `echo {v}`", "x", "backticks"), ("cat <<E\n{v}\nE", "x", "here-document"), ("echo {v}", "\0", "NUL")],
+    [
+        ("echo `echo {v}`", "x", "backticks"),
+        ("cat <<E\n{v}\nE", "x", "here-document"),
+        ("cat <<A\nfirst\nA\ncat <<E\n{v[k]}\nE", {"k": "x"}, "here-document"),
+        ("echo {v}", "\0", "NUL"),
+        ("echo {v}", None, "None"),
+        ("echo {v}", ["a", None], "None"),
+        ("echo {v.k}", {"k": None}, "None"),
+        ("echo {v}", {"k": "x"}, r"dict; write \{v\[key\]\}"),
+        ("echo {v}", [{"k": "x"}], "dict"),
+        ("echo {v[r2]}", {"r1": "x"}, "no 'r2'; its keys are 'r1'"),
+        ("echo {v[2]}", ["x"], "list has no '2'"),
+        ("echo {v.size}", "x", "str has no 'size'"),
+        ("echo {v.resolve}", Path("x"), "function"),
+    ],
 )
-def test_what_cannot_be_quoted_is_refused_by_name(command, value, why):
-    with pytest.raises(tm.ConfigError, match=rf"\{{v\}}.*{why}"):
-        tm.shell(command, v=value)
+def test_what_cannot_be_filled_is_refused_by_name(command, value, why):
+    for run in (tm.shell, tm.mpi):
+        with pytest.raises(tm.ConfigError, match=rf"\{{v.*{why}"):
+            run(command, v=value)
+
+
+def test_an_unused_keyword_gives_a_warning_at_the_caller():
+    with pytest.warns(tm.TeamsterWarning, match=r"no placeholder for `out`.*passed for \{output\}") as caught:
+        assert tm.shell("echo {output}", out="a.txt") == "{output}\n"
+    assert caught[0].filename == __file__
+
+
+def test_a_broken_pipe_is_explained_and_the_advice_works():
+    with pytest.raises(subprocess.CalledProcessError, match=r"status 141(.|\n)*set \+o pipefail"):
+        tm.shell("yes | head -1")
+    assert tm.shell("set +o pipefail; yes | head -1") == "y\n"
 
 
 def test_the_sites_module_command_is_at_hand(tmp_path, monkeypatch):

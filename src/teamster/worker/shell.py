@@ -4,18 +4,17 @@ This module's path is a stored spelling: fingerprints name `teamster.worker.shel
 Moving or renaming them would outdate users' results.
 """
 
-import os
-import re
 import shlex
+import signal
 import subprocess
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterable, Mapping
 from typing import IO, Any
 
 from teamster.model.errors import ConfigError, TeamsterError
 from teamster.worker.context import RankContext, context
+from teamster.worker.placeholders import substitute
 
 # `module` is a shell function, which a job's environment may not carry.
 _FIND_MODULE = (
@@ -23,29 +22,36 @@ _FIND_MODULE = (
     '/etc/profile.d/modules.sh; do if [ -r "$f" ]; then . "$f" >/dev/null 2>&1 || true; break; fi; done; fi; '
 )
 _ERROR_LINES = 20
+_BROKEN_PIPE = (
+    "Status 141 means that a program wrote to a pipe whose reader had stopped, as `head` does. Commands run with "
+    "`pipefail`, so that is a failure. If it is expected, put `set +o pipefail;` before the pipe."
+)
 
 
 class ShellFailed(subprocess.CalledProcessError, TeamsterError):
     """A command ended with a status other than 0. `stderr` has the end of what it wrote there."""
 
     def __str__(self) -> str:
-        return f"{super().__str__()}\n{self.stderr or ''}".rstrip()
+        message = f"{super().__str__()}\n{self.stderr or ''}".rstrip()
+        return f"{message}\n{_BROKEN_PIPE}" if self.returncode == 128 + signal.SIGPIPE else message
 
 
 def shell(command: str, /, **values: object) -> str:
     """Run `command` with `bash -e -o pipefail`, and return its standard output.
 
     Args:
-        command: The command. Each `{name}` that is passed as a keyword is replaced by its value, quoted. All other
-            braces are left to the shell.
-        **values: Text, numbers and paths. A list gives separate words.
+        command: The command. For each name that is passed as a keyword, `{name}`, `{name[key]}` and
+            `{name.attribute}` are replaced by the value, quoted. All other braces are left to the shell.
+        **values: Text, numbers and paths. A list gives separate words. A keyword that the command does not use
+            gives a `TeamsterWarning`.
 
     Raises:
         subprocess.CalledProcessError: The command failed. The error is a `TeamsterError` too.
-        ConfigError: A value stands where it cannot be quoted.
+        ConfigError: A placeholder's value is None or a dict, or stands where it cannot be quoted.
 
     Example:
         >>> tm.shell("cat {files} | wc -l", files=["a.txt", "my notes.txt"])
+        >>> tm.shell("bowtie2 -x genome -1 {unit[r1]} -2 {unit[r2]}", unit={"r1": "a_1.fq", "r2": "a_2.fq"})
     """
     return _run(substitute(command, values))
 
@@ -61,7 +67,7 @@ def mpi(command: str, /, **values: object) -> str:
 
     Raises:
         subprocess.CalledProcessError: The program failed. The error is a `TeamsterError` too.
-        ConfigError: The task has no ranks, or a value stands where it cannot be quoted.
+        ConfigError: The task has no ranks, or a placeholder cannot be filled.
 
     Example:
         >>> cluster.using(ranks=64).submit(tm.mpi, "./simulate {config}", config="run.toml")
@@ -76,57 +82,6 @@ def mpi(command: str, /, **values: object) -> str:
 
     with mpi_launch.guarded() as (preamble, options):
         return _run(f"{shlex.join(mpi_launch.launcher_argv(here))} {line.lstrip()}", preamble, **options)
-
-
-def substitute(command: str, values: Mapping[str, object]) -> str:
-    """Values stay text wherever their name stands: bare, or inside the command's own quotes."""
-    quotes = [""]  # what is open here; `$(...)` starts afresh
-
-    def replace(match: re.Match[str]) -> str:
-        token, name, quote = match[0], match["name"], quotes[-1]
-        if name in values:
-            words = _words(name, values[name])
-            if quote == "`":
-                raise ConfigError(f"{{{name}}} stands between backticks, where it cannot be quoted; use $(...)")
-            if quote in ("'", '"'):
-                return quote + shlex.quote(" ".join(words)) + quote
-            return shlex.join(words)
-        if quote == "'":
-            if token.endswith("'"):
-                quotes.pop()
-        elif token == quote or (token == ")" and quote == "("):
-            quotes.pop()
-        elif token in ("$(", "`") or (quote != '"' and token in ("'", '"', "(")):
-            quotes.append(token[-1])
-        return token
-
-    def token_at(position: int) -> re.Match[str] | None:
-        pattern = r"(?<!\$)\{(?P<name>\w+)\}|\$\(|['\"`()]"
-        if quotes[-1] != "'":
-            pattern += r"|\\."
-        if quotes[-1] in ("", "("):
-            pattern += r"|(?<![^\s;])#[^\n]*"  # an apostrophe in a comment opens nothing
-        return re.compile(pattern, re.DOTALL).search(command, position)
-
-    pieces, position = [], 0
-    while match := token_at(position):
-        pieces += [command[position : match.start()], replace(match)]
-        position = match.end()
-    heredoc = re.search(r"(?<!<)<<(?!<)-?\s*['\"]?(\w+)['\"]?[^\n]*(\n.*?)\n\s*\1\b", command, re.DOTALL)
-    if heredoc and (inside := [name for name in values if f"{{{name}}}" in heredoc[2]]):
-        raise ConfigError(
-            f"{{{inside[0]}}} stands in a here-document, where it cannot be quoted; "
-            f"set a variable first (x={{{inside[0]}}}) and write $x there"
-        )
-    return "".join(pieces) + command[position:]
-
-
-def _words(name: str, value: object) -> list[str]:
-    items = value if isinstance(value, Iterable) and not isinstance(value, str | bytes | os.PathLike) else [value]
-    words = [os.fsdecode(item) if isinstance(item, str | bytes | os.PathLike) else str(item) for item in items]
-    if any("\0" in word for word in words):
-        raise ConfigError(f"the value of {{{name}}} holds a NUL character, which no command can take; remove it")
-    return words
 
 
 def _run(line: str, preamble: str = "", **options: Any) -> str:
