@@ -8,8 +8,9 @@ import pandas
 import pytest
 
 import teamster as tm
-from teamster.pipeline import targets
+from teamster.pipeline.definition import graph_of
 from teamster.pipeline.digests import id_of
+from teamster.pipeline.graph import MAX_BRANCHES
 from teamster.pipeline.remote.seeds import seed_of
 from teamster.store.pickling import Project
 
@@ -162,7 +163,7 @@ def test_a_branch_loads_only_its_own_element_of_a_value():
     run(define([10, 2_000_000]))
 
     def delete_the_whole(bench):
-        for file in (pipeline._root / ".teamster/store/values").iterdir() if bench.ran else ():
+        for file in (graph_of(pipeline).root / ".teamster/store/values").iterdir() if bench.ran else ():
             file.unlink()
 
     pipeline = define([5000, 10, 2_000_000])
@@ -222,7 +223,7 @@ def test_a_branch_that_changes_a_shared_argument_does_not_change_it_for_the_next
 def test_too_many_combinations_are_refused_before_they_are_made():
     pipeline = tm.Pipeline()
     pipeline.add("grid", together, *(tm.cross(range(1000)) for _ in range(4)))
-    with pytest.raises(tm.PipelineFailed, match=f"{targets.MAX_BRANCHES:,}"):
+    with pytest.raises(tm.PipelineFailed, match=f"{MAX_BRANCHES:,}"):
         run(pipeline)
 
 
@@ -235,7 +236,7 @@ def test_resources_may_be_functions_of_the_arguments_that_they_name():
     target = pipeline.add("align", align, "genome", tm.each(sizes))
     target.using(memory=lambda sample: f"{sample}GB", priority=lambda first: len(first))
     (bench := Bench()).run(pipeline)
-    asked = {call.info.label: call._resources for call in bench.ran}
+    asked = {call.info.label: call.resources for call in bench.ran}
     assert [(asked[name].memory >> 30, asked[name].cores, asked[name].priority) for name in bench.built[:2]] == [
         (1, 2, 6),
         (3, 2, 6),

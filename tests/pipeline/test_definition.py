@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 import teamster as tm
+from teamster.pipeline.definition import graph_of
 
 from support.pipelines import run
 
@@ -60,7 +61,7 @@ def test_in_a_notebook_a_name_is_replaced_and_those_who_use_it_follow():
     run(cells["pipeline"])
     assert cells["pipeline"].read(cells["b"]) == 12
     exec("pipeline.add('z', add, b)", cells)
-    with pytest.raises(tm.ConfigError, match="in a circle"):
+    with pytest.raises(tm.ConfigError, match="in a cycle"):
         cells["pipeline"].outdated()
 
 
@@ -89,7 +90,9 @@ def test_odd_names_stay_text():
     pipeline = tm.Pipeline()
     pipeline.add("../é $x", folder, tm.each({"a]b": 1, "\udcff": 2, "x, y": 3}))
     run(pipeline)
-    assert all(path.is_relative_to(pipeline._root / ".teamster/store/work") for path in tm.read("../é $x").values())
+    assert all(
+        path.is_relative_to(graph_of(pipeline).root / ".teamster/store/work") for path in tm.read("../é $x").values()
+    )
     assert len({tm.read("../é $x[a]b]"), tm.read("../é $x[x, y]")}) == 2
 
 

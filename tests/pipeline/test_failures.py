@@ -122,11 +122,11 @@ def test_a_target_starts_with_the_memory_that_it_grew_to_and_says_so():
 
     def grow(bench):
         if not bench.ran:
-            bench.waiting[0]._resources = replace(bench.waiting[0]._resources, memory=800 << 20)
+            bench.waiting[0].resources = replace(bench.waiting[0].resources, memory=800 << 20)
 
     def megabytes(pipeline):
         (bench := Bench()).run(pipeline)
-        return [call._resources.memory >> 20 for call in bench.ran], bench.notices
+        return [call.resources.memory >> 20 for call in bench.ran], bench.notices
 
     run(define("200MB", 1), before_call=grow)
     asked, notices = megabytes(define("200MB", 2))

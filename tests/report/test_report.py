@@ -13,6 +13,7 @@ from teamster.journal import events
 from teamster.journal.summary import TargetSummary
 from teamster.model.resources import check_request
 from teamster.model.units import GIB, MIB
+from teamster.pipeline.targets import definition_of
 from teamster.report.advice import advise
 from teamster.report.findings import findings_of
 from teamster.report.graph import Vertex, as_dot, as_mermaid
@@ -60,7 +61,9 @@ def test_advice_can_be_pasted_below_the_pipeline():
     pipeline = tm.Pipeline()
     target = pipeline.add(NASTY, print).using(memory="8GB", gpus=1)
     exec(advice.code, {"pipeline": pipeline})
-    assert target._request == check_request({"memory": "150MB", "cores": 1, "duration": "1m", "gpus": 1}, "")
+    assert definition_of(target).request == check_request(
+        {"memory": "150MB", "cores": 1, "duration": "1m", "gpus": 1}, ""
+    )
 
 
 @given(st.integers(GIB // 2, 2**43), st.floats(60, 3e6))
@@ -173,7 +176,7 @@ def test_in_a_browser_text_stays_text_nothing_is_fetched_and_nothing_overflows(c
         pipeline = tm.Pipeline()
         target = pipeline.add(NASTY, print)
         exec(seen["paste"], {"pipeline": pipeline})
-        assert target._request == {"memory": 150 * MIB}
+        assert definition_of(target).request == {"memory": 150 * MIB}
 
 
 @given(st.lists(st.sets(st.integers(0, 20), max_size=4), min_size=1, max_size=20))

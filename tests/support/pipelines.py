@@ -12,6 +12,7 @@ from unittest import mock
 
 import cloudpickle
 
+from teamster.pipeline.definition import graph_of
 from teamster.pipeline.run import loop
 from teamster.store.index import Store
 from teamster.store.layout import Layout
@@ -23,10 +24,10 @@ class Killed(BaseException):
 
 
 class _Call(Future):
-    def _withdraw(self):
+    def withdraw(self):
         self.cancel()
 
-    abort = _withdraw
+    abort = withdraw
 
 
 class Bench:
@@ -43,7 +44,7 @@ class Bench:
 
     def run(self, pipeline, *names, errors=None):
         """Returns the names of the branches that were called, sorted."""
-        self.config = pipeline._config(self.settings)
+        self.config = graph_of(pipeline).config(self.settings)
         self.waiting, self.ran = [], []
         bench = self
 
@@ -54,7 +55,8 @@ class Bench:
                 return super().get(block, timeout)
 
         with mock.patch.object(loop.queue, "SimpleQueue", Inbox), Store.leased(layout_of(pipeline)) as store:
-            loop.run_on(self, pipeline, pipeline._select(names), store, errors)
+            graph = graph_of(pipeline)
+            loop.run_on(self, graph, graph.select(getattr(name, "name", name) for name in names), store, errors)
         return self.built
 
     @property
@@ -89,9 +91,9 @@ class Bench:
     def check(self, resources, what):
         pass
 
-    def submit(self, code, args, kwargs, resources, info, on_done):
+    def submit(self, code, args, resources, info, on_done):
         call = _Call()
-        call.code, call.args, call.info, call._resources = code, args, info, resources
+        call.code, call.args, call.info, call.resources = code, args, info, resources
         call.add_done_callback(on_done)
         self.waiting.append(call)
         return call
@@ -102,7 +104,7 @@ def run(pipeline, *names, errors=None, **options):
 
 
 def layout_of(pipeline):
-    return Layout.under(pipeline._config().directory)
+    return Layout.under(graph_of(pipeline).config().directory)
 
 
 def files_in(folder):

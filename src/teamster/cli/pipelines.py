@@ -41,18 +41,19 @@ def run(
 ) -> None:
     """Build what is outdated."""
     from teamster.model.fields import checked
+    from teamster.pipeline.definition import graph_of
     from teamster.pipeline.loading import load_pipeline
-    from teamster.pipeline.targets import check_errors
+    from teamster.pipeline.options import check_errors
 
     errors = checked({"--errors": errors}, {"--errors": check_errors}, "teamster run").get("--errors")
     if as_json and not dry_run:
         raise ConfigError("--json goes with --dry-run. For a run's outcome as JSON, use `teamster status --json`")
-    pipeline = load_pipeline(file)
-    config = pipeline._config({"backend": backend, "keep": keep}, "teamster run")
+    graph = graph_of(load_pipeline(file))
+    config = graph.config({"backend": backend, "keep": keep}, "teamster run")
     if dry_run:
-        from teamster.pipeline.explain import overview, survey
+        from teamster.pipeline.explain import explain_all, overview
 
-        explanations = survey(pipeline, targets or (), config)
+        explanations = explain_all(graph, targets or (), config)
         if as_json:
             print(json.dumps([asdict(explanation) for explanation in explanations], indent=2))
         else:
@@ -63,7 +64,7 @@ def run(
     from teamster.pipeline.run.progress import traceback_of
 
     try:
-        run_pipeline(pipeline, targets or (), config, errors=errors, quiet=quiet)
+        run_pipeline(graph, targets or (), config, errors=errors, quiet=quiet)
     except PipelineFailed as failed:
         name, error = next(iter(failed.failures.items()))
         if trace := traceback_of(error):
@@ -146,12 +147,13 @@ def clean(
     """Free the results of earlier code and arguments, and the folders of old runs."""
     from teamster.model.config import load_config
     from teamster.pipeline import maintenance
+    from teamster.pipeline.definition import graph_of
     from teamster.pipeline.loading import load_pipeline
     from teamster.store.layout import Layout
 
     # A notebook's project has no file to load.
     pipeline = load_pipeline(file) if file.exists() or file != DEFAULT_FILE else None
-    layout = Layout.under((pipeline._config() if pipeline else load_config(Path.cwd())).directory)
+    layout = Layout.under((graph_of(pipeline).config() if pipeline else load_config(Path.cwd())).directory)
     delete = yes and not dry_run
     cleaning = maintenance.clean(layout, pipeline, delete)
     if as_json:

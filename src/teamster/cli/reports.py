@@ -31,9 +31,10 @@ def _vertices(runs: Runs, run_name: str | None) -> list[Vertex]:
     """A live run knows best. Otherwise the file does, which may have changed since the last one."""
     run = runs.current(run_name) if run_name else next((run for run in runs.live() if _is_building(run)), None)
     if run is None and (pipeline := runs.pipeline()) is not None:
-        from teamster.pipeline.explain import survey
+        from teamster.pipeline.definition import graph_of
+        from teamster.pipeline.explain import explain_all
 
-        return vertices_of_survey(survey(pipeline))
+        return vertices_of_survey(explain_all(graph_of(pipeline)))
     if (run := run or runs.current(None)) is None:
         raise ConfigError(f"there is no {runs.file}, and {runs.none_yet}. Go to the project's folder, or use -f")
     return vertices_of_run(summarize_targets(run, run.plan or run.groups, time.time()))

@@ -76,9 +76,10 @@ def _of_pipeline(answer: Answer, runs: Runs) -> None:
     if pipeline is None:
         answer.paragraphs.append(f"{NOTHING} " + (idle if last else f"So far {runs.none_yet}."))
         return
-    from teamster.pipeline.explain import overview, survey
+    from teamster.pipeline.definition import graph_of
+    from teamster.pipeline.explain import explain_all, overview
 
-    explanations = survey(pipeline)
+    explanations = explain_all(graph_of(pipeline))
     answer.explained(explanations)
     outdated, ending = overview(explanations)
     answer.paragraphs.append("\n".join([*outdated, f"{idle} {ending}"]))

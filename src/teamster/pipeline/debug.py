@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from teamster.model.errors import ConfigError, TeamsterError
-from teamster.pipeline.definition import Pipeline
-from teamster.pipeline.explain import look_over
+from teamster.pipeline.definition import Pipeline, graph_of
+from teamster.pipeline.explain import plan_only
 from teamster.pipeline.plan.state import TargetState, describe_error
 from teamster.pipeline.remote.build import Builder
 from teamster.pipeline.run.resources import BranchResources
@@ -22,16 +22,16 @@ from teamster.worker.context import Context, acting_as
 def debug(pipeline: Pipeline, name: str, step: bool) -> bool:
     """Call the function with its real inputs, and open pdb where it raises. Returns whether it succeeded."""
     target, label = split_name(name)
-    node = look_over(pipeline, [target]).nodes[target]
-    session, function = node.session, node.target._function
+    planned = plan_only(graph_of(pipeline), [target]).targets[target]
+    plan_context, function = planned.context, planned.definition.function
     if function is None:
         raise ConfigError(f"`{target}` is a list of files, and calls no function")
-    position = _position(node, label)
-    orders = SpecFactory(node, split=False)
-    order, call = orders.order, orders.call(position)
-    resources = BranchResources(node, session.config.defaults).asked_by(position)
+    position = _position(planned, label)
+    specs = SpecFactory(planned, split=False)
+    spec, call = specs.target_spec, specs.branch_spec(position)
+    resources = BranchResources(planned, plan_context.config.defaults).asked_by(position)
     context = Context(
-        cores=resources.cores, memory=resources.memory, _seed=call.seed, _directory=orders.directory(call.key)
+        cores=resources.cores, memory=resources.memory, _seed=call.seed, _directory=specs.directory(call.key)
     )
     succeeded = False
 
@@ -39,9 +39,11 @@ def debug(pipeline: Pipeline, name: str, step: bool) -> bool:
         nonlocal succeeded
         succeeded = _call_under_pdb(function, args, kwargs, step)
 
-    print(f"Replaying `{node.name_at(position)}`", file=sys.stderr)
-    with session.in_project(), acting_as(lambda: context):
-        Builder(session.store.layout, session.project, "", session.lag, watched).call_function(order, call)
+    print(f"Replaying `{planned.name_at(position)}`", file=sys.stderr)
+    with plan_context.in_project(), acting_as(lambda: context):
+        Builder(plan_context.store.layout, plan_context.project, "", plan_context.lag, watched).call_function(
+            spec, call
+        )
     return succeeded
 
 
@@ -74,22 +76,29 @@ def _step_through(function: Callable[..., Any], args: tuple[Any, ...], kwargs: d
     return not debugger.was_quit
 
 
-def _position(node: TargetState, label: str | None) -> int:
+def _position(planned: TargetState, label: str | None) -> int:
     """The named branch, or else the first that failed, or else the first that is outdated."""
-    if node.errors and not node.opened:
-        raise TeamsterError(f"`{node.name}` fails before its function is called: {describe_error(node.errors[0])}")
-    if label is not None and not node.branched:
-        raise ConfigError(f"`{node.name}` has no branches; leave out [{label}]")
-    position = None
-    if node.opened and node.recipe_id:
-        last = node.last_manifest
-        failed = {last.keys[position] for position in last.errors or ()} if last else set()
-        known = [position for position, key in enumerate(node.keys) if key]
-        known.sort(key=lambda position: (node.keys[position] not in failed, node.states[position] != State.OUTDATED))
-        position = next(iter(known), None) if label is None else node.position_of(label)
-    if position is None or not node.keys[position]:
+    if planned.errors and not planned.expanded:
         raise TeamsterError(
-            f"the inputs of `{node.name}` are not all up to date, or it has no branches. "
-            f"`teamster why {node.name}` tells more"
+            f"`{planned.name}` fails before its function is called: {describe_error(planned.errors[0])}"
+        )
+    if label is not None and not planned.branched:
+        raise ConfigError(f"`{planned.name}` has no branches; leave out [{label}]")
+    position = None
+    if planned.expanded and planned.recipe_id:
+        last = planned.last_manifest
+        failed = {last.keys[position] for position in last.errors or ()} if last else set()
+        known = [position for position, key in enumerate(planned.result_keys) if key]
+        known.sort(
+            key=lambda position: (
+                planned.result_keys[position] not in failed,
+                planned.states[position] != State.OUTDATED,
+            )
+        )
+        position = next(iter(known), None) if label is None else planned.position_of(label)
+    if position is None or not planned.result_keys[position]:
+        raise TeamsterError(
+            f"the inputs of `{planned.name}` are not all up to date, or it has no branches. "
+            f"`teamster why {planned.name}` tells more"
         )
     return position

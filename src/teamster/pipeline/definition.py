@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import graphlib
+import inspect
 import os
-import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, Unpack
 
 from teamster.model import fields
-from teamster.model.config import Config, load_config
+from teamster.model.config import load_config
 from teamster.model.errors import ConfigError
-from teamster.pipeline.targets import Target, check_call, check_errors, check_settings
+from teamster.model.keywords import lists_keys
+from teamster.pipeline.graph import Graph, TargetDefinition
+from teamster.pipeline.options import ErrorPolicy, TargetKeys, check_errors, check_settings
+from teamster.pipeline.targets import Target, capture, check_call
 from teamster.store.layout import Layout
 from teamster.store.reading import read_stored, split_name
 from teamster.store.records import StoreError
@@ -24,148 +27,209 @@ if TYPE_CHECKING:
     from teamster.tasks.cluster import Cluster
 
 _LONGEST_NAME = 200
+_CHECKS: dict[str, fields.Check] = {"track": fields.several(fields.line), "root": fields.text}
+
+file_being_loaded: ContextVar[Path | None] = ContextVar("file_being_loaded", default=None)
+"""Set while a command runs a pipeline's file."""
 
 
+@lists_keys
 class Pipeline:
     """A graph of named, cached calls.
 
-    `defaults` are resources and options for all its targets. `track` names installed packages whose code counts as
-    the project's does. `root` is the project's folder: relative paths start there, and the store is in it. It defaults
-    to the folder of the pipeline's file, or to the working directory in a notebook.
+    Example:
+        pipeline = tm.Pipeline(memory="4GB")
+        tables = pipeline.add("tables", clean, tm.each(pipeline.files("raw", "data/*.csv")))
+        pipeline.add("summary", summarize, tables)
+        pipeline.run()
+
+    Args:
+        track: Installed packages whose code counts as the project's does.
+        root: The project's folder: relative paths start there, and the store is in it. It defaults to the folder of
+            the pipeline's file, or to the working directory in a notebook.
+        **defaults: For all targets, any resource, and the options `rerun`, `watch`, `version`, `format`, `storage`
+            and `errors`, which `Target.using` describes.
+
+    Resources:
+        {resources}
     """
 
-    _loading: ClassVar[Path | None] = None
-    """The file that a command is loading."""
-
     def __init__(
-        self, *, track: str | Iterable[str] = (), root: str | os.PathLike[str] | None = None, **defaults: Any
+        self,
+        *,
+        track: str | Iterable[str] = (),
+        root: str | os.PathLike[str] | None = None,
+        **defaults: Unpack[TargetKeys],
     ) -> None:
-        self._request, self._options = check_settings(defaults, "Pipeline()")
+        request, options = check_settings(defaults, "Pipeline()")
         packages = list(track) if isinstance(track, Iterable) and not isinstance(track, str) else track
         own = fields.checked({"track": packages, "root": root}, _CHECKS, "Pipeline()")
-        self._track: tuple[str, ...] = own.get("track", ())
-        self._namespace = _script_of(sys._getframe(1))
-        self._file = _file_in(self._namespace)
-        self._root = Path(os.path.abspath(own.get("root") or (self._file.parent if self._file else ".")))
-        if not self._root.is_dir():
-            raise ConfigError(f"Pipeline(): root: {self._root} is not a folder")
+        namespace = _script_of(_caller())
+        file = _file_in(namespace)
+        folder = Path(os.path.abspath(own.get("root") or (file.parent if file else ".")))
+        if not folder.is_dir():
+            raise ConfigError(f"Pipeline(): root: {folder} is not a folder")
+        self.__teamster_graph__ = Graph(folder, file, namespace, own.get("track", ()), request, options)
         self._targets: dict[str, Target] = {}
 
     def add(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Target:
-        """Add a target, whose value is `function(*args, **kwargs)`. Targets among the arguments stand for theirs."""
+        """Add a target, whose value is `function(*args, **kwargs)`. Nothing runs yet.
+
+        Args:
+            name: What commands, messages and the store call it.
+            function: What to call.
+            *args, **kwargs: Its arguments. A target among them stands for its value, a `tm.File` is an input whose
+                content counts, and `tm.each` makes branches.
+
+        Example:
+            model = pipeline.add("model", fit, table, penalty=0.1)
+        """
         check_call(_checked_name(name), function, args, kwargs)
-        target = Target(name, self)
-        target._define(function, args, kwargs)
-        if foreign := [other.name for other in target._upstream() if other._owner is not self]:
-            raise ConfigError(f"`{name}` uses `{foreign[0]}` of another Pipeline; add that target to this one first")
-        return self._keep(target, sys._getframe(1))
+        graph = graph_of(self)
+        (args, kwargs), placeholders = capture((args, kwargs))
+        definition = TargetDefinition(name, graph, function, args, kwargs, placeholders)
+        for other in definition.upstream():
+            if other.graph is not graph:
+                raise ConfigError(
+                    f"`{name}` uses `{other.name}` of another Pipeline; add that target to this one first"
+                )
+        return self._register(definition, _caller())
 
     def files(self, name: str, *patterns: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> Target:
-        """Add a target whose value is a sorted list of `File`: all that match the glob patterns when it runs."""
-        target = Target(_checked_name(name), self)
-        given = [part for item in patterns for part in ([item] if _is_single(item) else item)]  # type: ignore[union-attr]
+        """Add a target whose value is a sorted list of `File`: all that match when the pipeline runs.
+
+        Args:
+            name: The target's name.
+            *patterns: Paths or glob patterns, or lists of them. Relative ones start from the project's folder.
+
+        Example:
+            reads = pipeline.files("reads", "data/**/*.fastq.gz")
+        """
+        definition = TargetDefinition(_checked_name(name), graph_of(self))
+        given: list[Any] = []
+        for item in patterns:
+            if isinstance(item, str | os.PathLike) or not isinstance(item, Iterable):
+                given.append(item)
+            else:
+                given.extend(item)
         if not patterns or not all(isinstance(part, str | os.PathLike) and os.fspath(part) for part in given):
             raise ConfigError(f'`{name}`: files() needs paths or patterns, such as "data/*.csv"')
-        target._patterns = tuple(os.path.expanduser(fields.text(part)) for part in given)
-        return self._keep(target, sys._getframe(1))
+        definition.patterns = tuple(os.path.expanduser(fields.text(part)) for part in given)
+        return self._register(definition, _caller())
 
-    def run(self, *names: str | Target, cluster: Cluster | None = None, errors: str | None = None) -> None:
-        """Build what is outdated among the named targets, or all, and what they depend on.
+    def run(self, *names: str | Target, cluster: Cluster | None = None, errors: ErrorPolicy | None = None) -> None:
+        """Build what is outdated. Raises `PipelineFailed` if anything fails.
 
-        Raises `PipelineFailed` if any fails. `errors` applies to targets that do not set their own.
+        Args:
+            *names: The targets to build, with what they depend on. Without names, all.
+            cluster: An open `tm.Cluster` to run on. Without it, one is opened for this run.
+            errors: "stop", "continue" or "omit", for the targets that do not set their own.
+
+        Example:
+            pipeline.run("summary", errors="continue")
         """
-        if Pipeline._loading:
+        if file := file_being_loaded.get():
             raise ConfigError(
-                f"{Pipeline._loading} calls run() while it is being loaded. "
+                f"{file} calls run() while it is being loaded. "
                 'Remove the call, or put it under `if __name__ == "__main__":`'
             )
         from teamster.pipeline.run.loop import run_pipeline
 
         errors = fields.checked({"errors": errors}, {"errors": check_errors}, "run()").get("errors")
-        run_pipeline(self, names, self._config(), cluster=cluster, errors=errors)
+        graph = graph_of(self)
+        run_pipeline(graph, [_name_of(name) for name in names], graph.config(), cluster=cluster, errors=errors)
 
     def outdated(self, *names: str | Target) -> list[str]:
-        """The targets that a run would build, or might once those before them are built, in the order of building."""
-        from teamster.pipeline.explain import survey
+        """The targets that a run would build, or might once those before them are built, in the order of building.
 
-        return [target.name for target in survey(self, names) if target.state != "current"]
+        Args:
+            *names: The targets to look at, with what they depend on. Without names, all.
+
+        Example:
+            assert pipeline.outdated() == ["model", "summary"]
+        """
+        from teamster.pipeline.explain import explain_all
+
+        explanations = explain_all(graph_of(self), [_name_of(name) for name in names])
+        return [explanation.name for explanation in explanations if explanation.state != "current"]
 
     def why(self, name: str | Target) -> Explanation:
-        """Why a target or branch is outdated, and what its fingerprint cannot follow. Print the result."""
+        """Why a target or branch is outdated, and what its fingerprint cannot follow.
+
+        Args:
+            name: A target, or a branch such as "align[A]".
+
+        Example:
+            print(pipeline.why("model"))
+        """
         from teamster.pipeline.explain import explain
 
-        return explain(self, _name_of(name))
+        return explain(graph_of(self), _name_of(name))
 
     def read(self, name: str | Target) -> Any:
-        """The value of a target or branch, as the last run left it."""
-        self._target(split_name(_name_of(name))[0])
-        return read_stored(Layout.under(self._config().directory), _name_of(name), self._namespace)
+        """The value of a target or branch, as the last run left it.
+
+        Args:
+            name: A target, or a branch such as "align[A]".
+
+        Example:
+            summary = pipeline.read("summary")
+        """
+        graph = graph_of(self)
+        graph.target(split_name(_name_of(name))[0])
+        return read_stored(Layout.under(graph.config().directory), _name_of(name), graph.namespace)
 
     def __getitem__(self, name: str) -> Target:
-        return self._target(name)
+        """The target of that name, as in `pipeline["align"].using(cores=8)`."""
+        return self._targets[graph_of(self).target(name).name]
 
     def __iter__(self) -> Iterator[str]:
+        """The names of the targets, in the order in which they were added."""
         return iter(self._targets)
 
     def __repr__(self) -> str:
-        return f"<Pipeline of {len(self._targets):,} targets in {self._root}>"
+        return f"<Pipeline of {len(self._targets):,} targets in {graph_of(self).root}>"
 
     def __reduce__(self) -> Any:
         raise TypeError("a task cannot use the pipeline itself; pass it the targets that it needs as arguments")
 
-    def _config(self, arguments: dict[str, Any] | None = None, where: str = "Pipeline()") -> Config:
-        return load_config(self._root, arguments, where)
-
-    def _keep(self, target: Target, caller: FrameType) -> Target:
-        existing = self._targets.setdefault(target.name, target)
-        if existing is not target:
-            if "__file__" in caller.f_globals:
-                raise ConfigError(f"there is already a target called `{target.name}`; give each its own name")
-            vars(existing).update(vars(target))  # a notebook's cell is run again; those who use it see the new one
-        return existing
-
-    def _target(self, name: str) -> Target:
-        if name not in self._targets:
-            if "[" in name and split_name(name)[0] in self._targets:
-                raise ConfigError(f"{name!r} is a branch; name the whole target, `{split_name(name)[0]}`")
-            raise ConfigError(f"there is no target {name!r}; {fields.suggest(name, self._targets)}")
+    def _register(self, definition: TargetDefinition, caller: FrameType) -> Target:
+        name, definitions = definition.name, graph_of(self).targets
+        if name not in definitions:
+            definitions[name] = definition
+            self._targets[name] = Target(definition)
+        elif "__file__" in caller.f_globals:
+            raise ConfigError(f"there is already a target called `{name}`; give each its own name")
+        else:
+            # A notebook's cell is run again. The targets that use the old definition must see the new one.
+            vars(definitions[name]).update(vars(definition))
         return self._targets[name]
 
-    def _select(self, names: Iterable[str | Target]) -> list[Target]:
-        """The named targets, or all, with what they depend on, each after its dependencies."""
-        waiting = [self._target(_name_of(name)) for name in names] or list(self._targets.values())
-        graph: dict[str, list[str]] = {}
-        while waiting:
-            if (target := waiting.pop()).name not in graph:
-                upstream = target._upstream()
-                graph[target.name] = [other.name for other in upstream]
-                waiting += upstream
-        order = [name for name in self._targets if name in graph]
-        place = {name: index for index, name in enumerate(order)}
-        if any(place[other] >= place[name] for name in order for other in graph[name]):  # one was replaced
-            try:
-                order = list(graphlib.TopologicalSorter(graph).static_order())
-            except graphlib.CycleError as error:
-                raise ConfigError(f"targets depend on each other in a circle: {' -> '.join(error.args[1])}") from None
-        return [self._targets[name] for name in order]
 
-
-_CHECKS: dict[str, fields.Check] = {"track": fields.several(fields.line), "root": fields.text}
+def graph_of(pipeline: Pipeline) -> Graph:
+    """For Teamster's own use. The attribute has a special name, so that users do not take it for theirs."""
+    return pipeline.__teamster_graph__
 
 
 def read(name: str | Target, root: str | os.PathLike[str] | None = None) -> Any:
     """The value of a target or branch, from the store alone.
 
-    `root` is the project's folder. Without it, the store is the one beside the calling script, or else the nearest at
-    or above the working directory.
+    Args:
+        name: A target, or a branch such as "align[A]".
+        root: The project's folder. Without it, the store is the one beside the calling script, or else the nearest at
+            or above the working directory.
+
+    Example:
+        summary = tm.read("summary", root="~/study")
     """
-    script = _script_of(sys._getframe(1))
+    script = _script_of(_caller())
     if root is None:
-        beside = [file.parent] if (file := _file_in(script)) else []
-        layout = find_store([*beside, Path.cwd(), *Path.cwd().parents])
+        folders = [Path.cwd(), *Path.cwd().parents]
+        if file := _file_in(script):
+            folders.insert(0, file.parent)
     else:
-        layout = find_store([Path(root).expanduser()])
-    return read_stored(layout, _name_of(name), script)
+        folders = [Path(root).expanduser()]
+    return read_stored(find_store(folders), _name_of(name), script)
 
 
 def find_store(folders: list[Path]) -> Layout:
@@ -173,6 +237,13 @@ def find_store(folders: list[Path]) -> Layout:
         if (layout := Layout.under(load_config(folder).directory)).check_format():
             return layout
     raise StoreError(f"there is no store in {folders[0].absolute()}. Run the pipeline first, or go to its folder")
+
+
+def _caller() -> FrameType:
+    """The frame that called the function which asks."""
+    frame = inspect.currentframe()
+    assert frame and frame.f_back and frame.f_back.f_back
+    return frame.f_back.f_back
 
 
 def _script_of(frame: FrameType | None) -> dict[str, Any]:
@@ -184,10 +255,6 @@ def _script_of(frame: FrameType | None) -> dict[str, Any]:
 
 def _file_in(script: dict[str, Any]) -> Path | None:
     return Path(os.path.abspath(script["__file__"])) if is_project_file(script.get("__file__")) else None
-
-
-def _is_single(pattern: object) -> bool:
-    return isinstance(pattern, str | os.PathLike) or not isinstance(pattern, Iterable)
 
 
 def _name_of(target: str | Target) -> str:

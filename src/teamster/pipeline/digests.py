@@ -6,8 +6,9 @@ from typing import Any
 
 from xxhash import xxh3_128_digest
 
+from teamster.pipeline import spellings
+from teamster.pipeline.graph import TargetDefinition
 from teamster.pipeline.remote.calls import Placeholder
-from teamster.pipeline.targets import Target
 from teamster.store.layout import inside_work_folder
 from teamster.store.pickling import Project
 from teamster.store.records import BRANCH_SIZE, encode, storable
@@ -29,31 +30,32 @@ def digest_of(
     on_file: Callable[[File], bytes] | None = None,
     on_code: Callable[[object], bytes] | None = None,
     on_name: Callable[[str], object] | None = None,
-    holes: list[Placeholder] | None = None,
+    placeholders: list[Placeholder] | None = None,
 ) -> bytes:
     """Like `hash_value`, but it does not count which branch's folder an output is in.
 
-    Holes count by their kind alone, and are added to `holes`. Without that list, targets count by name.
+    Placeholders count by their kind alone, and are added to `placeholders`. Without that list, targets count by name.
     """
     if type(value) in _ATOMS:
         return hash_value(value, project.root)
     hasher = _Hasher(project.root, on_file, on_code, on_name)
-    hasher.home, hasher.holes = project.home, holes
+    hasher.home, hasher.placeholders = project.home, placeholders
     return hasher.digest(value)
 
 
 class _Hasher(Hasher):
     home: str | None
-    holes: list[Placeholder] | None
+    placeholders: list[Placeholder] | None
 
     def parts_of(self, value: Any) -> Parts:
         if type(value) is Placeholder:
-            if self.holes is None:
-                return Parts("target", [value.source.name])
-            self.holes.append(value)
-            return Parts("target" if isinstance(value.source, Target) else "element", ())
+            if self.placeholders is None:
+                return Parts(spellings.TARGET_TAG, [value.source.name])
+            self.placeholders.append(value)
+            is_target = isinstance(value.source, TargetDefinition)
+            return Parts(spellings.TARGET_TAG if is_target else spellings.ELEMENT_TAG, ())
         if isinstance(value, File) and (rest := inside_work_folder(str(value.path))) is not None:
-            return Parts("output", (rest, self._on_file(value).hex() if self._on_file else ""))
+            return Parts(spellings.OUTPUT_TAG, (rest, self._on_file(value).hex() if self._on_file else ""))
         return super().parts_of(value)
 
     def name_of(self, code: Any) -> str:

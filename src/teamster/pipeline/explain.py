@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import TYPE_CHECKING, Literal
+from typing import Literal, NamedTuple
 
 from teamster.display.text import a_few
 from teamster.model.config import Config
 from teamster.model.errors import ConfigError
 from teamster.model.units import counted
+from teamster.pipeline import spellings
+from teamster.pipeline.graph import Graph
 from teamster.pipeline.plan.argument_hashing import ArgumentHasher
 from teamster.pipeline.plan.context import PlanContext
-from teamster.pipeline.plan.expansion import ARGUMENT, CODE, own_parts
+from teamster.pipeline.plan.expansion import own_parts
 from teamster.pipeline.plan.planner import Planner
+from teamster.pipeline.plan.reuse import Accept
 from teamster.pipeline.plan.state import TargetState, describe_error
 from teamster.pipeline.run.progress import MAX_LISTED
-from teamster.pipeline.targets import Target
+from teamster.pipeline.spellings import Part, PartKind
 from teamster.store.index import Store
 from teamster.store.layout import Layout
 from teamster.store.reading import split_name
 from teamster.store.records import DIGEST_SIZE, Recipe, Result, State, inputs_of, recipe_of
 from teamster.store.tracking import shown_as
-
-if TYPE_CHECKING:
-    from teamster.pipeline.definition import Pipeline
 
 _MAX_REASONS = 20
 _MAX_EXPLAINED = 2000
@@ -72,10 +72,10 @@ class Explanation:
         return text in str(self)
 
 
-def survey(pipeline: Pipeline, names: Iterable[str | Target] = (), config: Config | None = None) -> list[Explanation]:
+def explain_all(graph: Graph, names: Iterable[str] = (), config: Config | None = None) -> list[Explanation]:
     """The named targets, or all, with what they depend on, each after its dependencies."""
-    walk = look_over(pipeline, names, config)
-    return [_Explainer(node).target() for node in walk.nodes.values()]
+    planner = plan_only(graph, names, config)
+    return [_Explainer(target).target() for target in planner.targets.values()]
 
 
 def overview(explanations: list[Explanation]) -> tuple[list[str], str]:
@@ -85,170 +85,183 @@ def overview(explanations: list[Explanation]) -> tuple[list[str], str]:
     return outdated, current if outdated else "Everything is up to date."
 
 
-def explain(pipeline: Pipeline, name: str) -> Explanation:
-    target, label = split_name(name)
-    pipeline._target(target)
-    node = look_over(pipeline).nodes[target]  # what comes after it may need its temporary files
+def explain(graph: Graph, name: str) -> Explanation:
+    target_name, label = split_name(name)
+    graph.target(target_name)
+    target = plan_only(graph).targets[target_name]  # what comes after it may need its temporary files
+    explainer = _Explainer(target)
     if label is None:
-        return _Explainer(node).target()
-    if not node.branched:
-        raise ConfigError(f"`{target}` has no branches; leave out [{label}]")
-    return _Explainer(node).branch(node.position_of(label)) if node.opened else _Explainer(node).target()
+        return explainer.target()
+    if not target.branched:
+        raise ConfigError(f"`{target_name}` has no branches; leave out [{label}]")
+    return explainer.branch(target.position_of(label)) if target.expanded else explainer.target()
 
 
-def look_over(
-    pipeline: Pipeline,
-    names: Iterable[str | Target] = (),
+def plan_only(
+    graph: Graph,
+    names: Iterable[str] = (),
     config: Config | None = None,
     store: Store | None = None,
-    accept: Callable[[TargetState, int], bool] | None = None,
+    accept: Accept | None = None,
 ) -> Planner:
-    """Walk as far as is possible without building anything."""
-    config = config or pipeline._config()
-    targets = pipeline._select(names)
-    session = PlanContext(pipeline, config, store or Store(Layout.under(config.directory)))
-    session.store.take_in()
+    """Plan as far as is possible without building anything."""
+    config = config or graph.config()
+    definitions = graph.select(names)
+    context = PlanContext(graph, config, store or Store(Layout.under(config.directory)))
+    context.store.take_in()
     accepted: list[tuple[TargetState, int]] = []
     while True:
-        walk = Planner(session, targets, accept)
-        walk.accepted = accepted
-        walk.advance()
-        if not session.walk_again:
-            return walk
+        planner = Planner(context, definitions, accept=accept)
+        planner.checker.accepted = accepted
+        planner.advance()
+        if not context.plan_again:
+            return planner
 
 
 class _Explainer:
-    def __init__(self, node: TargetState) -> None:
-        self._node = node
-        self._store = node.session.store
-        self._last = node.last_manifest
+    def __init__(self, target: TargetState) -> None:
+        self._target = target
+        self._store = target.context.store
+        self._last = target.last_manifest
         last_errors = (self._last and self._last.errors) or {}
         self._last_errors = {self._last.keys[position]: text for position, text in last_errors.items() if self._last}
         self._changes_since = cache(self._compare_with)
 
     def target(self) -> Explanation:
-        node = self._node
-        told = self._blank(node.name, range(len(node.states)))
-        unbuilt = [position for position, state in enumerate(node.states) if state != State.DONE]
-        outdated = [p for p in unbuilt if node.states[p] == State.OUTDATED or p in node.errors]
-        if node.branched and node.opened:
-            told.branches, told.outdated_branches = len(node.states), len(outdated)
-            told.waiting_branches = len(unbuilt) - len(outdated)
+        target = self._target
+        explanation = self._blank(target.name, range(len(target.states)))
+        unbuilt = [position for position, state in enumerate(target.states) if state != State.DONE]
+        outdated = [p for p in unbuilt if target.states[p] == State.OUTDATED or p in target.errors]
+        if target.branched and target.expanded:
+            explanation.branches, explanation.outdated_branches = len(target.states), len(outdated)
+            explanation.waiting_branches = len(unbuilt) - len(outdated)
 
-        if not node.opened:
-            self._explain_unopened(told)
-        elif node.listing is not None:
-            if node.built:
-                told.state = "outdated"
-                told.reasons = (
+        if not target.expanded:
+            self._explain_unexpanded(explanation)
+        elif target.listing is not None:
+            if target.built:
+                explanation.state = "outdated"
+                explanation.reasons = (
                     self._changes_since(recipe_of(self._last.keys[0])) if self._last and self._last.keys else []
                 )
-                told.reasons = told.reasons or ["it has not been listed yet"]
+                explanation.reasons = explanation.reasons or ["it has not been listed yet"]
         elif unbuilt:
-            failed = node.errors or any(node.keys[position] in self._last_errors for position in outdated)
-            told.state = "failed" if failed else "outdated" if outdated else "waiting"
-            told.reasons = self._gathered(outdated + sorted(node.notes.keys() & {*unbuilt} - {*outdated}))
+            failed = target.errors or any(target.result_keys[position] in self._last_errors for position in outdated)
+            explanation.state = "failed" if failed else "outdated" if outdated else "waiting"
+            explanation.reasons = self._gathered(outdated + sorted(target.notes.keys() & {*unbuilt} - {*outdated}))
             if len(unbuilt) > len(outdated):
                 if changes := self._changes_since_last_run():
-                    told.state = "outdated" if told.state == "waiting" else told.state
-                    told.reasons += [change for change in changes if change not in told.reasons]
-                told.reasons += self._waits()
-        if len(told.reasons) > _MAX_REASONS:
-            told.reasons = [*told.reasons[:_MAX_REASONS], f"and {len(told.reasons) - _MAX_REASONS:,} more"]
-        return told
+                    explanation.state = "outdated" if explanation.state == "waiting" else explanation.state
+                    explanation.reasons += [change for change in changes if change not in explanation.reasons]
+                explanation.reasons += self._waits()
+        if len(explanation.reasons) > _MAX_REASONS:
+            explanation.reasons = [
+                *explanation.reasons[:_MAX_REASONS],
+                f"and {len(explanation.reasons) - _MAX_REASONS:,} more",
+            ]
+        return explanation
 
     def branch(self, position: int) -> Explanation:
-        node = self._node
-        told = self._blank(node.name_at(position), [position])
-        if node.states[position] == State.DONE:
-            return told
-        if node.keys[position]:
-            failed = position in node.errors or node.keys[position] in self._last_errors
-            told.state = "failed" if failed else "outdated" if node.states[position] == State.OUTDATED else "waiting"
+        target = self._target
+        explanation = self._blank(target.name_at(position), [position])
+        if target.states[position] == State.DONE:
+            return explanation
+        if target.result_keys[position]:
+            failed = position in target.errors or target.result_keys[position] in self._last_errors
+            explanation.state = (
+                "failed" if failed else "outdated" if target.states[position] == State.OUTDATED else "waiting"
+            )
             shared, own = self._reasons(position)
-            told.reasons = shared + own
+            explanation.reasons = shared + own
         else:
-            told.reasons = self._changes_since_last_run()
-            told.state = "outdated" if told.reasons else "waiting"
-            for stream in node.streams:
-                if stream.node.states[element := stream.element_for(position)] != State.DONE:
-                    told.reasons.append(f"it depends on {stream.describe(element)}, which is not up to date")
-        return told
+            explanation.reasons = self._changes_since_last_run()
+            explanation.state = "outdated" if explanation.reasons else "waiting"
+            for stream in target.streams:
+                element = stream.element_for(position)
+                if stream.state(element) != State.DONE:
+                    explanation.reasons.append(f"it depends on {stream.describe(element)}, which is not up to date")
+        return explanation
 
     def _blank(self, name: str, positions: Iterable[int]) -> Explanation:
-        node, done = self._node, int(State.DONE)
-        warnings = {text: None for p in positions if node.states[p] == done for text in node.result_at(p).warnings}
-        dependencies = [upstream.name for upstream in node.upstream]
-        return Explanation(name, "current", [], node.untracked, dependencies, list(warnings)[:_MAX_REASONS])
+        target, done = self._target, int(State.DONE)
+        warnings = {text: None for p in positions if target.states[p] == done for text in target.result_at(p).warnings}
+        dependencies = [upstream.name for upstream in target.upstream]
+        return Explanation(name, "current", [], target.untracked, dependencies, list(warnings)[:_MAX_REASONS])
 
-    def _explain_unopened(self, told: Explanation) -> None:
-        node = self._node
-        if node.errors:
-            told.state, told.reasons = "failed", [f"it would fail: {describe_error(node.errors[0])}"]
+    def _explain_unexpanded(self, explanation: Explanation) -> None:
+        target = self._target
+        if target.errors:
+            explanation.state, explanation.reasons = "failed", [f"it would fail: {describe_error(target.errors[0])}"]
             return
-        if node.target._function is not None:
-            found = ArgumentHasher(node.session)
-            node.recipe = own_parts(node, found)
-            told.untracked = list(found.untracked)
-            told.reasons = self._changes_since_last_run()
-        told.state = "outdated" if told.reasons else "waiting"
-        told.reasons += [node.postponed] if node.postponed else self._waits()
+        if target.definition.function is not None:
+            hasher = ArgumentHasher(target.context)
+            target.recipe = own_parts(target, hasher)
+            explanation.untracked = list(hasher.untracked)
+            explanation.reasons = self._changes_since_last_run()
+        explanation.state = "outdated" if explanation.reasons else "waiting"
+        explanation.reasons += [target.postponed] if target.postponed else self._waits()
 
     def _waits(self) -> list[str]:
-        names = [f"`{up.name}`" for up in self._node.upstream if not (up.finished and up.usable)]
+        names = [f"`{up.name}`" for up in self._target.upstream if not (up.finished and up.usable)]
         verb = "is" if len(names) == 1 else "are"
         return [f"it depends on {a_few(names, MAX_LISTED)}, which {verb} not up to date"] if names else []
 
     def _changes_since_last_run(self) -> list[str]:
         """What is sure to make a branch outdated, whatever comes from upstream."""
-        node = self._node
-        if not node.results:
+        target = self._target
+        if not target.results:
             return ["it has not been built"]
-        if node.options["rerun"] != "changed":
-            return ['it has rerun="always"'] * (node.options["rerun"] == "always")
-        known = {identity: self._store.recipe(identity) for identity in {recipe_of(key) for key in node.results}}
-        if any(recipe and node.recipe.parts.items() <= recipe.parts.items() for recipe in known.values()):
+        if target.options["rerun"] == "always":
+            return ['it has rerun="always"']
+        if target.options["rerun"] == "never":
             return []
-        return self._changes_since(recipe_of(max(node.earlier.values(), key=lambda result: result.built).key))
+        known = {identity: self._store.recipe(identity) for identity in {recipe_of(key) for key in target.results}}
+        if any(recipe and target.recipe.parts.items() <= recipe.parts.items() for recipe in known.values()):
+            return []
+        return self._changes_since(recipe_of(max(target.earlier.values(), key=lambda result: result.built).key))
 
     def _gathered(self, positions: list[int]) -> list[str]:
         """Each reason once, with the branches that it is about."""
-        node = self._node
+        target = self._target
         shared: dict[str, None] = {}
         about: dict[str, list[str]] = {}
         for position in positions[:_MAX_EXPLAINED]:
             common, own = self._reasons(position)
             shared |= dict.fromkeys(common)
             for reason in own:
-                about.setdefault(reason, []).append(node.name_at(position))
-        if not node.branched:
+                about.setdefault(reason, []).append(target.name_at(position))
+        if not target.branched:
             return [*shared, *about]
         return [*shared, *(f"{_few_of(names, positions)}: {reason}" for reason, names in about.items())]
 
     def _reasons(self, position: int) -> tuple[list[str], list[str]]:
         """Those that a branch may share with the others, and its own."""
-        node, key = self._node, self._node.keys[position]
-        if position in node.errors:
-            return [], [f"it would fail: {describe_error(node.errors[position])}"]
+        target, key = self._target, self._target.result_keys[position]
+        if position in target.errors:
+            return [], [f"it would fail: {describe_error(target.errors[position])}"]
         own = [
-            f"{shown_as(f.path)} does not exist" for f in (*node.files, *node.element_files(position)) if not f.digest
+            f"{shown_as(f.path)} does not exist"
+            for f in (*target.files, *target.element_files(position))
+            if not f.digest
         ]
         if key in self._last_errors:
             own.append(f"it failed in the last run: {self._last_errors[key]}")
-        if position in node.notes:
-            return [], [*own, node.notes[position]]
-        before = node.earlier.get(node.branch_at(position))
+        if position in target.notes:
+            return [], [*own, target.notes[position]]
+        before = target.earlier.get(target.branch_at(position))
         if before is None:
-            return ([], own or ["it is new"]) if node.results else ([] if own else ["it has not been built"], own)
-        shared = self._changes_since(recipe_of(before.key)) if recipe_of(before.key) != node.recipe_id else []
+            if own:
+                return [], own
+            return ([], ["it is new"]) if target.results else (["it has not been built"], [])
+        shared = self._changes_since(recipe_of(before.key)) if recipe_of(before.key) != target.recipe_id else []
         return list(shared), own + self._changed_elements(position, before)
 
     def _changed_elements(self, position: int, before: Result) -> list[str]:
-        node = self._node
-        old, new = inputs_of(before.key), inputs_of(node.keys[position])
+        target = self._target
+        old, new = inputs_of(before.key), inputs_of(target.result_keys[position])
         old_files = dict(before.sources)
         reasons = []
-        for index, source in enumerate(node.sources):
+        for index, source in enumerate(target.sources):
             part = slice(index * DIGEST_SIZE, (index + 1) * DIGEST_SIZE)
             if len(old) == len(new) and old[part] != new[part]:
                 element = source.element_for(position)
@@ -257,35 +270,68 @@ class _Explainer:
         return reasons
 
     def _compare_with(self, identity: bytes) -> list[str]:
-        node, old = self._node, self._store.recipe(identity)
+        target, old = self._target, self._store.recipe(identity)
         if old is None:
             return ["its code or arguments changed"]
-        reasons = _differences(old.parts, node.recipe.parts, whole=node.opened)
-        if old.code != node.recipe.code and old.code and node.recipe.code:
-            code = [self._store.recipe(digest) or Recipe({}) for digest in (old.code, node.recipe.code)]
-            reasons = _differences(code[0].parts, code[1].parts, whole=True) + reasons
-        # An argument or the code that changed only because of something named here need not be named too.
-        if any(reason.startswith("`") for reason in reasons):
-            holders = self._arguments_with_files_or_code()
-            reasons = [r for r in reasons if r != f"{CODE} changed" and r.removesuffix(" changed") not in holders]
-        return list(dict.fromkeys(reasons)) or ["the targets among its arguments changed places"] * node.opened
+        differences = _differences(old.parts, target.recipe.parts, complete=target.expanded)
+        if old.code != target.recipe.code and old.code and target.recipe.code:
+            code = [self._store.recipe(digest) or Recipe({}) for digest in (old.code, target.recipe.code)]
+            differences = _differences(code[0].parts, code[1].parts, complete=True) + differences
+        if any(difference.part.kind is PartKind.NAMED for difference in differences):
+            # Once the file or definition that changed is named, what holds it need not be named too.
+            holders = [Part(PartKind.CODE), *self._arguments_with_files_or_code()]
+            implied = {Difference(part, "changed") for part in holders}
+            differences = [difference for difference in differences if difference not in implied]
+        if not differences and target.expanded:
+            return ["the targets among its arguments changed places"]
+        return [difference.describe() for difference in dict.fromkeys(differences)]
 
-    def _arguments_with_files_or_code(self) -> set[str]:
-        holders = set()
-        for name, value in self._node.target._named_arguments().items() if self._node.target._function else ():
-            (found := ArgumentHasher(self._node.session)).digest(value)
-            if found.files or found.code:
-                holders.add(f"{ARGUMENT}`{name}`")
+    def _arguments_with_files_or_code(self) -> list[Part]:
+        definition = self._target.definition
+        if definition.function is None:
+            return []
+        holders = []
+        for name, value in definition.named_arguments().items():
+            hasher = ArgumentHasher(self._target.context)
+            hasher.digest(value)
+            if hasher.files or hasher.code:
+                holders.append(Part(PartKind.ARGUMENT, name))
         return holders
 
 
-def _differences(old: dict[str, bytes], new: dict[str, bytes], whole: bool) -> list[str]:
-    changed = [f"{name} changed" for name in new if name in old and old[name] != new[name]]
-    added = [f"{name} is new" for name in new if name not in old]
-    return changed + added + [f"{name} is no longer used" for name in old if whole and name not in new]
+_PART_WORDS = {
+    PartKind.CODE: "its code",
+    PartKind.OPTION: "its `{}`",
+    PartKind.WATCH: "the value of its `watch`",
+    PartKind.ARGUMENT: "argument `{}`",
+    PartKind.UPSTREAM: "the value of `{}`",
+    PartKind.NAMED: "{}",
+}
+_CHANGE_WORDS = {"changed": "changed", "added": "is new", "removed": "is no longer used"}
+
+
+class Difference(NamedTuple):
+    """One way in which a recipe differs from an earlier one."""
+
+    part: Part
+    change: Literal["changed", "added", "removed"]
+
+    def describe(self) -> str:
+        return f"{_PART_WORDS[self.part.kind].format(self.part.name)} {_CHANGE_WORDS[self.change]}"
+
+
+def _differences(old: dict[str, bytes], new: dict[str, bytes], complete: bool) -> list[Difference]:
+    """Unless `new` is complete, a part that it lacks may only be unknown so far."""
+    decode = spellings.decode_label
+    differences = [Difference(decode(label), "changed") for label in new if label in old and old[label] != new[label]]
+    differences += [Difference(decode(label), "added") for label in new if label not in old]
+    if complete:
+        differences += [Difference(decode(label), "removed") for label in old if label not in new]
+    return differences
 
 
 def _few_of(names: list[str], positions: list[int]) -> str:
     if len(names) <= 3:
         return ", ".join(names)
-    return f"{', '.join(names[:2])} and {'over ' * (len(positions) > _MAX_EXPLAINED)}{len(names) - 2:,} more"
+    over = "over " if len(positions) > _MAX_EXPLAINED else ""
+    return f"{', '.join(names[:2])} and {over}{len(names) - 2:,} more"

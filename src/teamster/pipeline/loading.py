@@ -9,7 +9,7 @@ from types import ModuleType
 import cloudpickle
 
 from teamster.model.errors import ConfigError, TeamsterError
-from teamster.pipeline.definition import Pipeline
+from teamster.pipeline.definition import Pipeline, file_being_loaded
 from teamster.values import project
 
 MODULE = "__pipeline__"
@@ -27,7 +27,8 @@ def load_pipeline(file: Path) -> Pipeline:
     cloudpickle.register_pickle_by_value(module)
     module.__file__ = str(file)
     project.remember(str(file))
-    Pipeline._loading, arguments, sys.argv = file, sys.argv, [str(file)]
+    loading = file_being_loaded.set(file)
+    arguments, sys.argv = sys.argv, [str(file)]
     try:
         exec(compile(project.source_of(str(file)), str(file), "exec", dont_inherit=True), vars(module))
     except TeamsterError as error:
@@ -38,7 +39,8 @@ def load_pipeline(file: Path) -> Pipeline:
         trace = "".join(traceback.format_exception(type(error), error, below)).rstrip()
         raise ConfigError(f"{file} cannot be loaded:\n{trace}") from error
     finally:
-        Pipeline._loading, sys.argv = None, arguments
+        file_being_loaded.reset(loading)
+        sys.argv = arguments
     return _pipeline_in(vars(module), file)
 
 

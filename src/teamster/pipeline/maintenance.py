@@ -10,23 +10,20 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from teamster.journal.folder import CONFORMANCE, DOCTOR, RunFolder
 from teamster.model.errors import ConfigError, TeamsterError
 from teamster.model.fields import suggest
-from teamster.pipeline.explain import look_over
+from teamster.pipeline.definition import Pipeline, graph_of
+from teamster.pipeline.explain import plan_only
 from teamster.pipeline.plan.state import TargetState
 from teamster.store.compaction import repack
 from teamster.store.index import Store
 from teamster.store.layout import DRAFT, Layout, names_in, work_folder_name
 from teamster.store.reading import position_in, split_name
 from teamster.store.records import Result, State, branch_of, encode, recipe_of
-
-if TYPE_CHECKING:
-    from teamster.pipeline.definition import Pipeline
 
 _DRAFT_SECONDS = 3600
 """A draft that was written to more recently may belong to a job that has outlived its driver."""
@@ -76,41 +73,47 @@ def accept(pipeline: Pipeline, names: Iterable[str]) -> dict[str, tuple[int, int
         labels.setdefault(target, []).append(label)
     positions: dict[tuple[TargetState, str | None], range] = {}
 
-    def named(node: TargetState, label: str | None) -> range:
-        if (node, label) not in positions:
-            if label is not None and not node.branched:
-                raise ConfigError(f"`{node.name}` has no branches; leave out [{label}]")
-            first = 0 if label is None else node.position_of(label)
-            positions[node, label] = range(first, len(node.states) if label is None else first + 1)
-        return positions[node, label]
+    def named(planned: TargetState, label: str | None) -> range:
+        if (planned, label) not in positions:
+            if label is not None and not planned.branched:
+                raise ConfigError(f"`{planned.name}` has no branches; leave out [{label}]")
+            first = 0 if label is None else planned.position_of(label)
+            positions[planned, label] = range(first, len(planned.states) if label is None else first + 1)
+        return positions[planned, label]
 
-    def chosen(node: TargetState, position: int) -> bool:
-        return any(position in named(node, label) for label in labels.get(node.name, ()))
+    def chosen(planned: TargetState, position: int) -> bool:
+        return any(position in named(planned, label) for label in labels.get(planned.name, ()))
 
-    config = pipeline._config()
+    graph = graph_of(pipeline)
+    config = graph.config()
     with Store.leased(Layout.under(config.directory)) as store:  # an error leaves it as it was
-        walk = look_over(pipeline, labels, config, store, chosen)
+        planner = plan_only(graph, labels, config, store, chosen)
         outcome = {}
         for name in names:
             target, label = split_name(name)
-            node = walk.nodes[target]
-            if not node.opened or any(node.states[position] == State.WAITING for position in named(node, label)):
-                raise TeamsterError(f"`{name}` cannot be accepted yet: {_obstacle(node)}")
-            if not node.results:
+            planned = planner.targets[target]
+            if not planned.expanded or any(
+                planned.states[position] == State.WAITING for position in named(planned, label)
+            ):
+                raise TeamsterError(f"`{name}` cannot be accepted yet: {_obstacle(planned)}")
+            if not planned.results:
                 raise TeamsterError(f"`{name}` has no result to accept; run it first")
-            accepted = sum(other.name == target and position in named(node, label) for other, position in walk.accepted)
-            outcome[name] = accepted, sum(node.states[position] != State.DONE for position in named(node, label))
-            if node.finished and (manifest := node.manifest()):
+            accepted = sum(
+                other.name == target and position in named(planned, label)
+                for other, position in planner.checker.accepted
+            )
+            outcome[name] = accepted, sum(planned.states[position] != State.DONE for position in named(planned, label))
+            if planned.finished and (manifest := planned.manifest()):
                 store.set_manifest(target, manifest)
         return outcome
 
 
-def _obstacle(node: TargetState) -> str:
-    if node.errors:
-        return str(next(iter(node.errors.values())))
-    if outdated := [up.name for up in node.upstream if not (up.finished and up.usable)]:
+def _obstacle(planned: TargetState) -> str:
+    if planned.errors:
+        return str(next(iter(planned.errors.values())))
+    if outdated := [up.name for up in planned.upstream if not (up.finished and up.usable)]:
         return f"it depends on `{outdated[0]}`, which is not up to date. Accept that too, or run it first"
-    return node.postponed or next(iter(node.notes.values()))
+    return planned.postponed or next(iter(planned.notes.values()))
 
 
 @dataclass
@@ -194,13 +197,16 @@ class _Cleaner:
     def _wanted_keys(self, pipeline: Pipeline | None) -> dict[str, set[bytes]]:
         store = self._store
         store.take_in()
-        nodes = look_over(pipeline, store=store).nodes if pipeline else {}
-        wanted = {name: set(node.keys) for name, node in nodes.items()}
-        self._undecided = {name for name, node in nodes.items() if not node.opened or b"" in node.keys}
-        this_file = os.fsencode(pipeline._file.name) if pipeline and pipeline._file else None
+        graph = graph_of(pipeline) if pipeline else None
+        targets = plan_only(graph, store=store).targets if graph else {}
+        wanted = {name: set(planned.result_keys) for name, planned in targets.items()}
+        self._undecided = {
+            name for name, planned in targets.items() if not planned.expanded or b"" in planned.result_keys
+        }
+        this_file = os.fsencode(graph.file.name) if graph and graph.file else None
         for target in {*store.names("manifest"), *store.names("results")}:
             manifest = store.manifest(target)
-            if manifest is not None and (target in nodes or manifest.file != this_file):  # else it was removed
+            if manifest is not None and (target in targets or manifest.file != this_file):  # else it was removed
                 wanted.setdefault(target, set()).update(manifest.keys)
             if manifest is None or target in self._undecided:
                 # A run that was killed may have built these, and it is too early to tell.

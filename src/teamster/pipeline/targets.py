@@ -1,99 +1,121 @@
-"""Targets, and the marks that make one fan out."""
+"""What users write among a pipeline's arguments: targets, and the marks that make branches."""
 
-import copy
 import inspect
 import itertools
-import os
-from collections.abc import Callable, Iterable, Mapping, Sized
-from typing import Any, NoReturn, Self
+from collections.abc import Iterable, Mapping, Sized
+from typing import Any, NoReturn, Self, Unpack
 
-from teamster.model import fields
 from teamster.model.errors import ConfigError
-from teamster.model.resources import RESOURCE_CHECKS, Request, check_request, name_of, refuse_misplaced_resources
+from teamster.model.keywords import lists_keys
+from teamster.model.resources import name_of, refuse_misplaced_resources
+from teamster.pipeline.graph import MAX_BRANCHES, BranchAxis, TargetDefinition, refusal_to_branch, substitute
+from teamster.pipeline.options import OPTION_CHECKS, TargetKeys, check_settings
 from teamster.pipeline.remote.calls import Placeholder
-from teamster.values.formats import PICKLE, Format, check_format
-
-MAX_BRANCHES = 20_000_000
-
-check_errors = fields.one_of("stop", "continue", "omit")
-_PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
 
 
-def _check_watch(value: Any) -> object:
-    try:
-        inspect.signature(value).bind()
-    except TypeError:
-        raise ConfigError(f"{value!r} is not a function without arguments; write watch=lambda: ...") from None
-    except ValueError:  # some builtins do not tell
-        pass
-    return value
+class Target:
+    """A named, cached call in a pipeline, as `Pipeline.add` returns it. Pass it to another target to use its value.
 
+    Example:
+        table = pipeline.add("table", load, tm.File("data.csv"))
+        pipeline.add("model", fit, table).using(cores=8)
+    """
 
-def _check_version(value: object) -> str:
-    if not isinstance(value, str | int | float):
-        raise ConfigError(f'{value!r} is not a version; write text or a number, such as "2"')
-    return str(value)
+    def __init__(self, definition: TargetDefinition) -> None:
+        self.__teamster_definition__ = definition
 
+    @property
+    def name(self) -> str:
+        """The name that it was added under."""
+        return definition_of(self).name
 
-OPTION_CHECKS: dict[str, fields.Check] = {
-    "rerun": fields.one_of("changed", "always", "never"),
-    "watch": _check_watch,
-    "version": _check_version,
-    "format": check_format,
-    "storage": fields.one_of("worker", "driver"),
-    "errors": check_errors,
-}
+    @lists_keys
+    def using(self, **settings: Unpack[TargetKeys]) -> Self:
+        """Set the target's resources and options, and return the target.
 
+        A resource may also be a function of the task's arguments, which is called for each branch.
 
-def check_settings(settings: Mapping[str, Any], where: str) -> tuple[Request, dict[str, Any]]:
-    """Part what was passed to `using` into resources and options."""
-    resources = {key: value for key, value in settings.items() if key in RESOURCE_CHECKS}
-    others = {key: value for key, value in settings.items() if key not in RESOURCE_CHECKS}
-    options = fields.checked(others, OPTION_CHECKS | RESOURCE_CHECKS, where)
-    return check_request(resources, where, functions=True), options
+        Example:
+            pipeline.add("align", align, tm.each(reads)).using(cores=8, memory="16GB", errors="continue")
 
+        Resources:
+            {resources}
 
-class BranchAxis:
-    """An argument that stands for one element in each branch."""
-
-    def __init__(self, over: object, crossed: bool) -> None:
-        self._crossed = crossed
-        self._holes: list[Placeholder] = []
-        self._over = over if isinstance(over, Target) else _capture(_elements_of(over, repr(self)), self._holes)
-        if any(isinstance(hole.source, BranchAxis) for hole in self._holes):
-            raise ConfigError(f"{self!r} cannot hold another tm.each or tm.cross; pass them as separate arguments")
+        Options:
+            rerun: "changed" (the default), "always", or "never", which keeps a result through any edit.
+            watch: A function without arguments, called once a run. Its value is part of the fingerprint.
+            version: Text or a number that stands in for the fingerprint of the code.
+            format: How the value is stored: "pickle" (the default), "json", "npy", "parquet" or a `tm.Format`.
+            storage: Who reads and writes the store: "worker" (the default) or "driver".
+            errors: What a failure does. "stop" (the default) ends the run, "continue" builds all that does not need
+                the failed branch, and "omit" also leaves that branch out of the target's value.
+        """
+        definition = definition_of(self)
+        where = f"`{definition.name}`: using()"
+        if definition.function is None:
+            raise ConfigError(f"{where}: a list of files runs no task; put this on the targets that use it")
+        request, options = check_settings(settings, where)
+        definition.request = {**definition.request, **request}
+        definition.options |= options
+        return self
 
     def __repr__(self) -> str:
-        return "tm.cross" if self._crossed else "tm.each"
+        return f"<Target {self.name!r}>"
 
-    def __str__(self) -> NoReturn:
+    def __iter__(self) -> NoReturn:
+        raise ConfigError(f"`{self.name}` has no value until the pipeline runs; branch over it with tm.each(...)")
+
+    def __getitem__(self, key: object) -> NoReturn:
         raise ConfigError(
-            f"{self!r} has no value to put into text; pass it as an argument, and make the text in the task"
+            f"`{self.name}` has no value until the pipeline runs; pass it whole, or make the part a target: "
+            f"pipeline.add(name, operator.getitem, target, {key!r})"
         )
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError(f"{self!r} works only among a target's arguments, or in lists, tuples and dicts there")
+        raise TypeError(
+            f"the target `{self.name}` stands for its value only among another target's arguments, or in lists, "
+            "tuples and dicts there"
+        )
 
 
-def each(over: "Target | Iterable[Any]", /) -> Any:
-    """Make a branch for each element of a list, dict or target. All `each` arguments advance together."""
-    return BranchAxis(over, crossed=False)
+def definition_of(target: Target) -> TargetDefinition:
+    """For Teamster's own use. The attribute has a special name, so that users do not take it for theirs."""
+    return target.__teamster_definition__
 
 
-def cross(over: "Target | Iterable[Any]", /) -> Any:
-    """Like `each`, but as a further axis: there is a branch for every combination."""
-    return BranchAxis(over, crossed=True)
+def each(over: Target | Iterable[Any], /) -> Any:
+    """Make a branch for each element. All `each` arguments of a target advance together.
+
+    Args:
+        over: A list, a dict, a target whose value is one of those, or a target with branches. Lists are paired by
+            position and dicts by key.
+
+    Example:
+        bams = pipeline.add("align", align, tm.each({"A": tm.File("a.fq"), "B": tm.File("b.fq")}))
+        pipeline.add("count", count, tm.each(bams))  # count[A] starts as soon as align[A] is built
+    """
+    return _axis(over, "tm.each", crossed=False)
 
 
-def refusal_to_branch(over: object) -> str | None:
-    kind = type(over).__name__
-    if isinstance(over, str | bytes | os.PathLike) or not isinstance(over, Iterable) or getattr(over, "ndim", 1) == 0:
-        return f"a single {kind} has no elements; give a list or a dict"
-    if hasattr(over, "columns"):
-        return f"a {kind} could mean its rows or its columns; give a list or a dict of the parts that you mean"
-    if isinstance(over, set | frozenset):
-        return "a set has no order; give sorted(...) of it"
-    return None
+def cross(over: Target | Iterable[Any], /) -> Any:
+    """Like `each`, but as a further axis: there is a branch for every combination.
+
+    Args:
+        over: Anything that `each` takes.
+
+    Example:
+        pipeline.add("fit", fit, tm.each(tables), penalty=tm.cross([0.1, 1, 10]))
+    """
+    return _axis(over, "tm.cross", crossed=True)
+
+
+def _axis(over: object, mark: str, crossed: bool) -> BranchAxis:
+    if isinstance(over, Target):
+        return BranchAxis(definition_of(over), crossed)
+    elements, placeholders = capture(_elements_of(over, mark))
+    if any(isinstance(placeholder.source, BranchAxis) for placeholder in placeholders):
+        raise ConfigError(f"{mark} cannot hold another tm.each or tm.cross; pass them as separate arguments")
+    return BranchAxis(elements, crossed, placeholders)
 
 
 def _elements_of(over: Any, mark: str) -> list[Any] | dict[Any, Any]:
@@ -105,112 +127,18 @@ def _elements_of(over: Any, mark: str) -> list[Any] | dict[Any, Any]:
     return dict(elements) if isinstance(elements, Mapping) else list(elements)
 
 
-def _capture(value: Any, holes: list[Placeholder]) -> Any:
+def capture(value: Any) -> tuple[Any, list[Placeholder]]:
     """Copy containers, so that later changes to them do not count, with a `Placeholder` for each target and mark."""
+    placeholders: list[Placeholder] = []
 
     def mark(part: object) -> object:
         if not isinstance(part, Target | BranchAxis):
             return part
-        holes.append(Placeholder(len(holes), part))
-        return holes[-1]
+        source = definition_of(part) if isinstance(part, Target) else part
+        placeholders.append(Placeholder(len(placeholders), source))
+        return placeholders[-1]
 
-    return substitute(value, mark)
-
-
-def substitute(value: Any, replace: Callable[[Any], Any], within: tuple[int, ...] = ()) -> Any:
-    """A copy of nested lists, tuples and dicts, with `replace` applied to all else that is in them."""
-    kind = type(value)
-    if kind in _PLAIN:
-        return value
-    if not isinstance(value, list | tuple | dict) or id(value) in within or len(within) > 100:
-        return replace(value)
-    within = (*within, id(value))
-    before = value.values() if isinstance(value, dict) else value
-    after = [part if type(part) in _PLAIN else substitute(part, replace, within) for part in before]
-    if kind is list:
-        return after
-    if kind is dict:
-        return dict(zip(value, after, strict=True))
-    if all(new is old for new, old in zip(after, before, strict=True)):
-        return value
-    if isinstance(value, tuple):
-        return getattr(kind, "_make", kind)(after)
-    changed = copy.copy(value)
-    for place, part in zip(value if isinstance(value, dict) else range(len(value)), after, strict=True):
-        changed[place] = part
-    return changed
-
-
-class Target:
-    """A named, cached call in a pipeline. Pass it to another target to use its value."""
-
-    def __init__(self, name: str, owner: object) -> None:
-        self._name = name
-        self._owner = owner
-        self._patterns: tuple[str, ...] = ()
-        self._request: Request = {}
-        self._options: dict[str, Any] = {}
-        self._define(None, (), {})
-
-    @property
-    def name(self) -> str:
-        return self._name
-
-    def using(self, **settings: Any) -> Self:
-        """Set resources, or `rerun`, `watch`, `version`, `format`, `storage` and `errors`. Returns the target."""
-        where = f"`{self._name}`: using()"
-        if self._function is None:
-            raise ConfigError(f"{where}: a list of files runs no task; put this on the targets that use it")
-        request, options = check_settings(settings, where)
-        self._request = {**self._request, **request}
-        self._options |= options
-        return self
-
-    def __repr__(self) -> str:
-        return f"<Target {self._name!r}>"
-
-    def __iter__(self) -> NoReturn:
-        raise ConfigError(f"`{self._name}` has no value until the pipeline runs; branch over it with tm.each(...)")
-
-    def __getitem__(self, key: object) -> NoReturn:
-        raise ConfigError(
-            f"`{self._name}` has no value until the pipeline runs; pass it whole, or make the part a target: "
-            f"pipeline.add(name, operator.getitem, target, {key!r})"
-        )
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            f"the target `{self._name}` stands for its value only among another target's arguments, or in lists, "
-            "tuples and dicts there"
-        )
-
-    def _define(self, function: Callable[..., Any] | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        holes: list[Placeholder] = []
-        self._args, self._kwargs = _capture((args, kwargs), holes)
-        self._holes = holes
-        self._function = function
-
-    def _upstream(self) -> list["Target"]:
-        found = []
-        for hole in self._holes:
-            if isinstance(source := hole.source, Target):
-                found.append(source)
-            elif isinstance(source._over, Target):
-                found.append(source._over)
-            else:
-                found += [inner.source for inner in source._holes]
-        return list(dict.fromkeys(found))
-
-    def _named_arguments(self) -> dict[str, Any]:
-        """The arguments by parameter, where the function tells its parameters."""
-        assert self._function is not None
-        try:
-            return dict(inspect.signature(self._function).bind(*self._args, **self._kwargs).arguments)
-        except (TypeError, ValueError):
-            return self._written_arguments()
-
-    def _written_arguments(self) -> dict[str, Any]:
-        return {f"#{number}": value for number, value in enumerate(self._args, 1)} | dict(self._kwargs)
+    return substitute(value, mark), placeholders
 
 
 def check_call(name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -235,13 +163,3 @@ def check_call(name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str
         misplaced = sorted(OPTION_CHECKS.keys() & kwargs.keys() - signature.parameters.keys())
         hint = f". If `{misplaced[0]}` is meant for the target, write .using({misplaced[0]}=...)" if misplaced else ""
         raise ConfigError(f"`{name}`: the arguments do not suit {name_of(function)}(): {error}{hint}") from None
-
-
-DEFAULT_OPTIONS: dict[str, str | Format | None] = {
-    "rerun": "changed",
-    "watch": None,
-    "version": None,
-    "format": PICKLE,
-    "storage": "worker",
-    "errors": "stop",
-}

@@ -1,5 +1,6 @@
 """Hashing what the user wrote into a pipeline: arguments, and the files and code among them."""
 
+from teamster.pipeline import spellings
 from teamster.pipeline.digests import digest_of
 from teamster.pipeline.plan.context import PlanContext
 from teamster.pipeline.plan.file_cache import Unhashed
@@ -13,10 +14,10 @@ from teamster.values.names import is_script
 class ArgumentHasher:
     """Collects what it meets in all that it hashes."""
 
-    def __init__(self, session: PlanContext) -> None:
-        self._session = session
+    def __init__(self, context: PlanContext) -> None:
+        self._context = context
         self.files: list[TrackedFile] = []
-        self.holes: list[Placeholder] = []
+        self.placeholders: list[Placeholder] = []
         self.code: dict[bytes, dict[str, bytes]] = {}
         """The parts of each fingerprint."""
         self.from_script: list[object] = []
@@ -26,18 +27,19 @@ class ArgumentHasher:
         self.unhashed: list[bytes] = []
 
     def digest(self, value: object) -> bytes:
-        return digest_of(value, self._session.project, self._on_file, self.on_code, holes=self.holes)
+        return digest_of(value, self._context.project, self._on_file, self.on_code, placeholders=self.placeholders)
 
     def on_code(self, code: object) -> bytes:
-        fingerprint = self._session.fingerprinter.of(code)
+        fingerprint = self._context.fingerprinter.of(code)
         if fingerprint.digest not in self.code:
             self.code[fingerprint.digest] = fingerprint.parts
-            self.from_script += [code] * is_script(str(getattr(code, "__module__", "builtins")))
+            if is_script(str(getattr(code, "__module__", "builtins"))):
+                self.from_script.append(code)
             self.read_on_import |= fingerprint.read_on_import
             self.untracked |= dict.fromkeys(fingerprint.untracked)
         files = [self._tracked(file) for file in fingerprint.files]
         self.code_files += files
-        return fingerprint.digest + b"".join(file.digest or b"?" for file in files)
+        return fingerprint.digest + b"".join(file.digest or spellings.MISSING_FILE_TAG for file in files)
 
     def check_complete(self) -> None:
         if self.unhashed:
@@ -48,7 +50,7 @@ class ArgumentHasher:
         return self.files[-1].digest
 
     def _tracked(self, file: File) -> TrackedFile:
-        path = path_of(file, self._session.project)
-        if (found := self._session.files.current(path)) is None:
+        path = path_of(file, self._context.project)
+        if (found := self._context.files.current(path)) is None:
             self.unhashed.append(path)
         return found or TrackedFile(path)

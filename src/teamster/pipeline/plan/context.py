@@ -1,77 +1,71 @@
-"""A pipeline together with its store, for the length of one run or one survey."""
+"""A pipeline together with its store, for the length of one run or one dry run."""
 
 from __future__ import annotations
 
 import os
 import time
 from contextlib import AbstractContextManager, chdir, nullcontext
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from teamster.fingerprint import Fingerprinter
 from teamster.model.config import Config
 from teamster.model.resources import Request, request_of
 from teamster.pipeline.digests import combine
+from teamster.pipeline.graph import Graph, TargetDefinition
+from teamster.pipeline.options import DEFAULT_OPTIONS
 from teamster.pipeline.plan.file_cache import FileCache, Unhashed
-from teamster.pipeline.targets import DEFAULT_OPTIONS, Target
 from teamster.store.index import Store
 from teamster.store.lag import longest_lag
 from teamster.store.pickling import Project
-from teamster.store.records import Value
+from teamster.store.records import Result, Value
 from teamster.store.tracking import path_of
 from teamster.store.value_files import Loader
 
-if TYPE_CHECKING:
-    from teamster.pipeline.definition import Pipeline
-    from teamster.pipeline.plan.state import TargetState
 
+class SplitRequest(NamedTuple):
+    """A stored result whose elements are needed, and which was stored without them."""
 
-@dataclass(slots=True)
-class InFlightBranch:
-    """A branch that is being built. A new walk points it to its own node."""
-
-    node: TargetState
-    position: int
-    key: bytes
-    asked: Any = None
-    future: Any = None
+    target: str
+    result: Result
 
 
 class PlanContext:
-    """What outlasts a walk: caches, and what this run has done. Keys are unique across targets."""
+    """Owns what outlasts a `Planner`: caches, and what this run has done. Only the run's thread uses it.
 
-    def __init__(self, pipeline: Pipeline, config: Config, store: Store, errors: str | None = None) -> None:
-        self.pipeline = pipeline
+    The keys of results are unique across targets.
+    """
+
+    def __init__(self, graph: Graph, config: Config, store: Store, errors: str | None = None) -> None:
+        self.graph = graph
         self.began_ns = time.time_ns()
         self.config = config
         self.store = store
-        self.project = Project.of_script(pipeline._root, pipeline._namespace)
+        self.project = Project.of_script(graph.root, graph.namespace)
         self.lag = longest_lag(one_machine=config.backend == "local")
         self.loader = Loader(store.layout, self.project, self.lag)
-        self.fingerprinter = Fingerprinter(pipeline._root, pipeline._track)
+        self.fingerprinter = Fingerprinter(graph.root, graph.track)
         self.files = FileCache(store, self.project, hash_everything=config.backend == "local")
-        root = os.path.relpath(pipeline._root, store.layout.path)
-        self.origin = os.fsencode(root), os.fsencode(pipeline._file.name if pipeline._file else "")
+        root = os.path.relpath(graph.root, store.layout.path)
+        self.origin = os.fsencode(root), os.fsencode(graph.file.name if graph.file else "")
         """What a manifest says of where its pipeline is."""
-        self._options = DEFAULT_OPTIONS | pipeline._options | ({"errors": errors} if errors else {})
+        self._options = DEFAULT_OPTIONS | graph.options | ({"errors": errors} if errors else {})
         self._code_of_names: dict[tuple[str, ...], bytes] = {}
         self.watched: dict[str, object] = {}
         self.built: set[bytes] = set()
         self.failed: dict[bytes, BaseException] = {}
-        self.running: dict[bytes, InFlightBranch] = {}
         self.needed: set[bytes] = set()
         """Results whose temporary files are gone, and wanted."""
-        self.splits: dict[bytes, TargetState | BaseException] = {}
+        self.splits: dict[bytes, SplitRequest | BaseException] = {}
         """Results that a worker should take apart, or why it could not."""
-        self.walk_again = False
+        self.plan_again = False
 
-    def options(self, target: Target) -> dict[str, Any]:
-        return self._options | target._options
+    def options(self, definition: TargetDefinition) -> dict[str, Any]:
+        return self._options | definition.options
 
-    def request(self, target: Target) -> Request:
+    def request(self, definition: TargetDefinition) -> Request:
         """All but the cluster's defaults."""
-        own = request_of(target._function) if target._function else {}
-        return {**self.pipeline._request, **own, **target._request}
+        own = request_of(definition.function) if definition.function else {}
+        return {**self.graph.request, **own, **definition.request}
 
     def identity(self, value: Value) -> bytes:
         """What a value is to those who use it: its content, and the code of the classes in it."""

@@ -17,10 +17,11 @@ from msgspec.structs import replace
 
 from teamster.model.errors import TeamsterError
 from teamster.model.units import format_time
+from teamster.pipeline import spellings
 from teamster.pipeline.digests import combine, digest_of, id_of, labels_of_elements, labels_of_keys
-from teamster.pipeline.remote.calls import BranchSpec, TargetSpec, decode_call, decode_order
+from teamster.pipeline.graph import refusal_to_branch
+from teamster.pipeline.remote.calls import BranchSpec, TargetSpec, decode_call, decode_target_spec
 from teamster.pipeline.remote.seeds import Seeded
-from teamster.pipeline.targets import refusal_to_branch
 from teamster.store.lag import LAG_VARIABLE, wait_for
 from teamster.store.layout import Layout
 from teamster.store.pickling import Project
@@ -56,7 +57,7 @@ class Outcome(NamedTuple):
 
 @dataclass
 class Builder:
-    """Sent to each worker once. It has the `order` too if there are many calls to share it."""
+    """Sent to each worker once. It has the `target_spec` too if there are many calls to share it."""
 
     layout: Layout
     project: Project
@@ -64,31 +65,31 @@ class Builder:
     lag: float
     function: Callable[..., Any]
     format: str | Format = PICKLE
-    order: bytes = b""
+    target_spec: bytes = b""
     companions: Collection[object] = ()
     """Functions among the arguments. They come along so that what they import is in the snapshot."""
 
     def __call__(self, encoded_call: bytes) -> bytes:
         call = decode_call(encoded_call)
-        order = call.order or self._shared_order
+        spec = call.target_spec or self._shared_spec
         with chdir(self.project.root):
-            outcome = self.call_function(order, call)
+            outcome = self.call_function(spec, call)
             os.chdir(self.project.root)
-            return self.store_value(order, call, outcome)
+            return self.store_value(spec, call, outcome)
 
     @cached_property
-    def _shared_order(self) -> TargetSpec:
-        return decode_order(self.order)
+    def _shared_spec(self) -> TargetSpec:
+        return decode_target_spec(self.target_spec)
 
     @cached_property
     def loader(self) -> Loader:
         return Loader(self.layout, self.project, self.lag)
 
-    def call_function(self, order: TargetSpec, call: BranchSpec) -> Outcome:
-        files = [*order.files, *call.files]
+    def call_function(self, spec: TargetSpec, call: BranchSpec) -> Outcome:
+        files = [*spec.files, *call.files]
         changed = [file for file in files if self._await_input(file) is Sight.CHANGED]
         # Each call loads its own copy, so that one that changes an argument does not change it for the next.
-        args, kwargs = order.arguments.load(self.loader, call.elements)
+        args, kwargs = spec.arguments.load(self.loader, call.elements)
         seed = (call.seed + context().rank) % 2**32 if call.in_gang else call.seed
         with warnings.catch_warnings(record=True) as caught, Seeded(seed) as seeded:
             start = time.perf_counter()
@@ -103,10 +104,10 @@ class Builder:
         spoiled = f"{shown_as(changed[0].path)} changed while it was being built" if changed else ""
         return Outcome(value, seconds, seeded.used, _texts_of(caught), spoiled)
 
-    def store_value(self, order: TargetSpec, call: BranchSpec, outcome: Outcome) -> bytes:
+    def store_value(self, spec: TargetSpec, call: BranchSpec, outcome: Outcome) -> bytes:
         with self._writer() as writer:
-            keeper = _ValueEncoder(self.project, None if order.by_driver else writer)
-            value, as_read = keeper.keep(outcome.value, self.format)
+            encoder = _ValueEncoder(self.project, None if spec.by_driver else writer)
+            value, as_read = encoder.keep(outcome.value, self.format)
             result = Result(
                 key=call.key,
                 value=value,
@@ -115,13 +116,13 @@ class Builder:
                 used_seed=outcome.used_seed,
                 sources=tuple([(file.path, file.digest) for file in call.files]),
                 warnings=outcome.warnings,
-                elements=keeper.take_apart(as_read) if order.split and not call.in_gang else None,
+                elements=encoder.take_apart(as_read) if spec.split and not call.in_gang else None,
                 spoiled=outcome.spoiled,
-                assumes=tuple(self._edited_since_import(order)),
+                assumes=tuple(self._edited_since_import(spec)),
             )
             encoded = encode(result)
-            if not (order.by_driver or call.in_gang):
-                writer.record(order.target, encoded)
+            if not (spec.by_driver or call.in_gang):
+                writer.record(spec.target, encoded)
             return encoded
 
     def split(self, encoded_result: bytes, by_driver: bool) -> bytes:
@@ -130,14 +131,14 @@ class Builder:
         with chdir(self.project.root):
             value = self.loader.load(result.value)
             with self._writer() as writer:
-                keeper = _ValueEncoder(self.project, None if by_driver else writer)
-                keeper.files = {file.path: file for file in result.value.files}
-                return encode(replace(result, elements=keeper.take_apart(value)))
+                encoder = _ValueEncoder(self.project, None if by_driver else writer)
+                encoder.files = {file.path: file for file in result.value.files}
+                return encode(replace(result, elements=encoder.take_apart(value)))
 
-    def _edited_since_import(self, order: TargetSpec) -> Iterator[tuple[bytes, bytes]]:
-        for path in order.read_on_import:
+    def _edited_since_import(self, spec: TargetSpec) -> Iterator[tuple[bytes, bytes]]:
+        for path in spec.read_on_import:
             with suppress(OSError):
-                if os.stat(self.project.absolute(path)).st_ctime_ns > order.began_ns:
+                if os.stat(self.project.absolute(path)).st_ctime_ns > spec.began_ns:
                     yield path, hash_file(self.project, path)
 
     def _writer(self) -> Writer:
@@ -266,7 +267,7 @@ def join_ranks(results: list[Result]) -> Result:
     parts = tuple([result.value for result in results])
     files = {file.path: file for part in parts for file in part.files}
     names = {name for part in parts for name in part.names}
-    digest = combine("ranks", [part.digest for part in parts])
+    digest = combine(spellings.RANKS_TAG, [part.digest for part in parts])
     return replace(
         results[0],
         value=Value(digest, files=tuple(files.values()), names=tuple(sorted(names)), ranks=parts),
@@ -279,5 +280,5 @@ def join_ranks(results: list[Result]) -> Result:
 
 
 def hash_file(project: Project, path: bytes) -> bytes:
-    """For a file that is too large to read on the login node."""
+    """For a file that is too large to read on the login target."""
     return track(path, project, stamp_at(path, project)).digest

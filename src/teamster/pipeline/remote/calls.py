@@ -24,17 +24,17 @@ class Placeholder:
 
 
 class ArgumentRef(Struct, array_like=True, omit_defaults=True, gc=False):
-    """How to come by an argument: one value, or the branches of a target."""
+    """Where to find an argument: one value, or the branches of a target."""
 
     values: list[Value]
     form: Literal["one", "list", "dict"] = "one"
     keys: bytes = b""
-    holes: "dict[int, ArgumentRef] | None" = None
+    placeholders: "dict[int, ArgumentRef] | None" = None
 
     def load(self, loader: Loader, more: "dict[int, ArgumentRef] | None" = None) -> Any:
         if self.form == "one":
-            holes = {**(self.holes or {}), **(more or {})}
-            return loader.load(self.values[0], lambda index: holes[index].load(loader))
+            placeholders = {**(self.placeholders or {}), **(more or {})}
+            return loader.load(self.values[0], lambda index: placeholders[index].load(loader))
         loaded = [loader.load(value) for value in self.values]
         return loaded if self.form == "list" else dict(zip(loader.project.loads(self.keys), loaded, strict=True))
 
@@ -61,8 +61,8 @@ class BranchSpec(Struct, array_like=True, gc=False):
     files: list[TrackedFile]
     in_gang: bool = False
     """Then each rank stores only its value, and the driver records them once all have succeeded."""
-    order: TargetSpec | None = None
+    target_spec: TargetSpec | None = None
 
 
 decode_call = msgpack.Decoder(BranchSpec).decode
-decode_order = msgpack.Decoder(TargetSpec).decode
+decode_target_spec = msgpack.Decoder(TargetSpec).decode

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from xxhash import xxh3_64_digest, xxh32_intdigest
 
+from teamster.pipeline import spellings
 from teamster.worker import context
 
 _NUMPY_RANDOM = "numpy.random"
@@ -29,13 +30,16 @@ def with_distinct_seeds(ids: Sequence[bytes]) -> Sequence[bytes]:
     taken: set[bytes] = set()
     shared: set[bytes] = set()
     for branch in ids:
-        (shared if (start := branch[:_SEED_SIZE]) in taken else taken).add(start)
+        start = branch[:_SEED_SIZE]
+        if start in taken:
+            shared.add(start)
+        taken.add(start)
     if not shared:
         return ids
     renamed = {}
     for before, branch in itertools.pairwise(sorted(branch for branch in ids if branch[:_SEED_SIZE] in shared)):
         if before[:_SEED_SIZE] == branch[:_SEED_SIZE]:
-            tries = (xxh3_64_digest(b"seed" + branch, attempt) for attempt in itertools.count())
+            tries = (xxh3_64_digest(spellings.SEED_TAG + branch, attempt) for attempt in itertools.count())
             renamed[branch] = next(new for new in tries if new[:_SEED_SIZE] not in taken)
             taken.add(renamed[branch][:_SEED_SIZE])
     return [renamed.get(branch, branch) for branch in ids]

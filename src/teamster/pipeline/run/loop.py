@@ -1,4 +1,4 @@
-"""A run: walk the graph, have what is outdated built, and record what comes back."""
+"""A run: plan the graph, have what is outdated built, and record what comes back."""
 
 from __future__ import annotations
 
@@ -9,349 +9,360 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from teamster.display import progress
 from teamster.model.config import Config
 from teamster.model.errors import ConfigError, TeamsterError
 from teamster.model.units import format_time
+from teamster.pipeline import spellings
+from teamster.pipeline.graph import Graph, TargetDefinition
 from teamster.pipeline.plan.argument_hashing import ArgumentHasher
-from teamster.pipeline.plan.context import InFlightBranch, PlanContext
-from teamster.pipeline.plan.expansion import CODE, own_parts
+from teamster.pipeline.plan.context import PlanContext, SplitRequest
+from teamster.pipeline.plan.expansion import own_parts
 from teamster.pipeline.plan.planner import Planner
-from teamster.pipeline.plan.state import TargetState
+from teamster.pipeline.plan.state import InFlightBranch, TargetState
 from teamster.pipeline.run.progress import Reporter, failure_of
 from teamster.pipeline.run.resources import need_of
 from teamster.pipeline.run.results import REPAIRABLE, ResultRecorder
 from teamster.pipeline.run.submit import BranchSubmitter
-from teamster.pipeline.targets import Target
 from teamster.store.compaction import close_run
 from teamster.store.index import Store
 from teamster.store.lag import LAG_VARIABLE, refresh
 from teamster.store.layout import Layout
 from teamster.store.records import Result, State, StoreError, recipe_of
 from teamster.tasks import garbage_collection
-
-if TYPE_CHECKING:
-    from teamster.pipeline.definition import Pipeline
-    from teamster.tasks.cluster import Cluster
-    from teamster.tasks.driver import Driver
+from teamster.tasks.client import TaskClient, TaskHandle
+from teamster.tasks.cluster import Cluster, client_of, cluster_for
 
 _TICK_SECONDS = 0.25
 _MAX_IN_FLIGHT = 30_000
 _ALWAYS_IN_FLIGHT = 500
 """So many branches of each target are submitted whatever the others have, since they may wait for other pools."""
-_REST_BETWEEN_WALKS = 5
-"""As a multiple of the time that a walk takes."""
+_REST_BETWEEN_PLANS = 5
+"""As a multiple of the time that a plan takes."""
 
 
 def run_pipeline(
-    pipeline: Pipeline,
-    names: Iterable[str | Target],
+    graph: Graph,
+    names: Iterable[str],
     config: Config,
     *,
     cluster: Cluster | None = None,
     errors: str | None = None,
     quiet: bool = False,
 ) -> None:
-    from teamster.display import progress
-    from teamster.tasks.cluster import Cluster, cluster_for, driver_of
-
     if cluster is not None and not isinstance(cluster, Cluster):
         raise ConfigError(f"run(): cluster: a {type(cluster).__name__} is not a tm.Cluster")
-    targets = pipeline._select(names)
+    definitions = graph.select(names)
     with Store.leased(Layout.under(config.directory)) as store, ExitStack() as stack:
-        driver = driver_of(stack.enter_context(cluster_for(config)) if cluster is None else cluster)
-        if driver.refusal:
-            raise driver.refusal.with_traceback(None)
-        with progress(driver.journal, quiet=quiet):
-            run_on(driver, pipeline, targets, store, errors, borrowed=cluster is not None)
+        client = client_of(stack.enter_context(cluster_for(config)) if cluster is None else cluster)
+        client.raise_if_closed()
+        with progress(client.journal, quiet=quiet):
+            run_on(client, graph, definitions, store, errors, borrowed=cluster is not None)
 
 
 def run_on(
-    driver: Driver, pipeline: Pipeline, targets: list[Target], store: Store, errors: str | None, borrowed: bool = False
+    client: TaskClient,
+    graph: Graph,
+    definitions: list[TargetDefinition],
+    store: Store,
+    errors: str | None,
+    borrowed: bool = False,
 ) -> None:
-    run = PipelineRun(PlanContext(pipeline, driver.config, store, errors), targets, driver)
+    run = PipelineRun(PlanContext(graph, client.config, store, errors), definitions, client)
     # Each full collection reads every table of branches, so at the usual rate a run's time would be quadratic.
     garbage_collection.relax(run)
     try:
-        run.to_the_end()
+        run.run()
     except (Exception, KeyboardInterrupt, SystemExit):
         # A cluster of the run's own is about to be closed, which ends its calls or keeps them as it should.
-        run.abandon(abort=borrowed and not driver.config.keep)
+        run.abandon(abort=borrowed and not client.config.keep)
         raise
     finally:
         garbage_collection.restore(run)
     if run.failures:
-        raise failure_of(run.walk.nodes.values(), run.failures) from next(iter(run.failures.values()))
+        raise failure_of(run.planner.targets.values(), run.failures) from next(iter(run.failures.values()))
 
 
 class PipelineRun:
-    """Everything happens in the calling thread, save `_heard`."""
+    """Owns the planner and the tasks in flight. All runs in the calling thread but `_on_done`, and `_stop` from it."""
 
-    def __init__(self, session: PlanContext, targets: list[Target], driver: Driver) -> None:
-        self._session = session
-        self._store = session.store
-        self._targets = targets
-        self._reporter = Reporter(driver.journal)
-        self._dispatcher = BranchSubmitter(session, driver, self._reporter)
-        self._intake = ResultRecorder(session, self._reporter)
-        self.walk = Planner(session, targets)
+    def __init__(self, context: PlanContext, definitions: list[TargetDefinition], client: TaskClient) -> None:
+        self._context = context
+        self._store = context.store
+        self._definitions = definitions
+        self._reporter = Reporter(client.journal)
+        self._submitter = BranchSubmitter(context, client, self._reporter)
+        self._recorder = ResultRecorder(context, self._reporter)
+        self._running: dict[bytes, InFlightBranch] = {}
+        self._handles: dict[bytes, TaskHandle[Any]] = {}
+        self.planner = Planner(context, definitions, self._running)
         self.failures: dict[str, BaseException] = {}
         self._inbox: queue.SimpleQueue[tuple[Callable[[Any, Any], None], Any, Any]] = queue.SimpleQueue()
-        self._chores: dict[bytes, Any] = {}
+        self._helper_tasks: dict[bytes, TaskHandle[Any]] = {}
         self._unseen: list[tuple[InFlightBranch, Result, float]] = []
         """Results whose files do not show here yet, each with its deadline."""
         self._stopping = False
         self._recorded: set[str] = set()
-        self._next_tick = self._next_walk = 0.0
+        self._next_tick = self._next_plan = 0.0
 
-    def to_the_end(self) -> None:
-        session = self._session
-        self._reporter.planned(self.walk.nodes.values())
-        self._intake.take_in()
-        self._first_steps()
-        self._refuse_misfits()
+    def run(self) -> None:
+        context = self._context
+        self._reporter.planned(self.planner.targets.values())
+        self._recorder.take_in()
+        self._start_plan()
+        self._refuse_unplaceable()
         while True:
             self._dispatch()
-            busy = session.running or self._chores
-            if session.walk_again and not self._stopping and (not busy or time.monotonic() >= self._next_walk):
-                self.walk = Planner(session, self._targets)
-                self._first_steps()
+            busy = self._running or self._helper_tasks
+            if context.plan_again and not self._stopping and (not busy or time.monotonic() >= self._next_plan):
+                self.planner = Planner(context, self._definitions, self._running)
+                self._start_plan()
             elif busy:
-                self._listen()
+                self._handle_finished()
             else:
                 break
         self._record_the_rest()
-        self._intake.warn_of_hidden_dependencies(self.walk.nodes.values())
-        close_run(self._store, self._intake.segments)
+        self._recorder.warn_of_hidden_dependencies(self.planner.targets.values())
+        close_run(self._store, self._recorder.segments)
 
     def abandon(self, abort: bool) -> None:
         """Keep what has been built. What is still running stores itself, for the next run to take in."""
         self._stop()
-        for future in self._futures() if abort else ():
-            future.abort()
+        if abort:
+            for future in self._futures():
+                future.abort()
         with suppress(StoreError):
             self._record_the_rest()
             self._store.flush()
 
-    def _first_steps(self) -> None:
+    def _start_plan(self) -> None:
         start = time.monotonic()
         self._recorded.clear()
-        self.walk.touched.update(self.walk.nodes)
+        self.planner.touched.update(self.planner.targets)
         self._advance()
-        self._next_walk = time.monotonic() + _REST_BETWEEN_WALKS * (time.monotonic() - start)
+        self._next_plan = time.monotonic() + _REST_BETWEEN_PLANS * (time.monotonic() - start)
 
-    def _refuse_misfits(self) -> None:
+    def _refuse_unplaceable(self) -> None:
         """Before any job: a target that is sure to be built, fits no pool and would stop the run, stops it now."""
-        for node in self.walk.nodes.values() if self.walk.outdated else ():
-            if node.finished or node.options["errors"] != "stop" or node.target._function is None:
+        if not self.planner.outdated:
+            return
+        for target in self.planner.targets.values():
+            if target.finished or target.options["errors"] != "stop" or target.definition.function is None:
                 continue
-            if (error := self._dispatcher.misfit(node)) and (node.todo or _has_new_code(node)):
-                self._fail_whole(node, error)
+            if (error := self._submitter.placement_error(target)) and (target.todo or _has_new_code(target)):
+                self._fail_whole(target, error)
 
-    def _fail_whole(self, node: TargetState, error: BaseException) -> None:
-        self.failures[node.name] = node.errors[0] = error
-        node.verdict = State.FAILED
-        self._reporter.failed(node.name, node.name, error)
+    def _fail_whole(self, target: TargetState, error: BaseException) -> None:
+        self.failures[target.name] = target.errors[0] = error
+        target.outcome = State.FAILED
+        self._reporter.failed(target.name, target.name, error)
         self._stop()
 
     def _advance(self) -> None:
-        walk = self.walk
-        walk.advance()
-        for node, position in walk.failures:
-            name, error = node.name if node.verdict else node.name_at(position), node.errors[position]
+        planner = self.planner
+        planner.advance()
+        for target, position in planner.failures:
+            name, error = target.name if target.outcome else target.name_at(position), target.errors[position]
             self.failures[name] = error
-            self._reporter.failed(node.name, name, error)
-            if node.options["errors"] == "stop" and not self._stopping:
+            self._reporter.failed(target.name, name, error)
+            if target.options["errors"] == "stop" and not self._stopping:
                 self._stop()
-        walk.failures.clear()
+        planner.failures.clear()
 
     def _dispatch(self) -> None:
-        walk, running = self.walk, self._session.running
+        planner, running = self.planner, self._running
         while True:
             self._advance()
             if self._stopping:
                 return
-            for node in list(walk.outdated.values()):
-                while node.todo and (len(running) < _MAX_IN_FLIGHT or node.in_flight < _ALWAYS_IN_FLIGHT):
-                    if self._stopping or walk.failures:
+            for target in list(planner.outdated.values()):
+                while target.todo and (len(running) < _MAX_IN_FLIGHT or target.in_flight < _ALWAYS_IN_FLIGHT):
+                    if self._stopping or planner.failures:
                         break
-                    self._submit(node, node.todo.popleft())
-                if not node.todo:
-                    del walk.outdated[node.name]
-            if not walk.failures:
+                    self._submit(target, target.todo.popleft())
+                if not target.todo:
+                    del planner.outdated[target.name]
+            if not planner.failures:
                 break
-        self._start_chores()
+        self._start_helper_tasks()
 
-    def _submit(self, node: TargetState, position: int) -> None:
-        ticket = InFlightBranch(node, position, node.keys[position])
+    def _submit(self, target: TargetState, position: int) -> None:
+        branch = InFlightBranch(target, position, target.result_keys[position])
         try:
-            ticket.future = self._dispatcher.build(ticket, functools.partial(self._heard, self._branch_ended, ticket))
+            handle = self._submitter.build(branch, functools.partial(self._on_done, self._branch_ended, branch))
         except Exception as error:
-            return self._branch_failed(ticket, error)
-        self._session.running[ticket.key] = ticket
-        node.in_flight += 1
+            return self._branch_failed(branch, error)
+        self._running[branch.key] = branch
+        self._handles[branch.key] = handle
+        target.in_flight += 1
         if self._stopping:
-            ticket.future._withdraw()
+            handle.withdraw()
 
-    def _start_chores(self) -> None:
-        session = self._session
-        for path in [path for path in session.files.wanted if path not in self._chores]:
-            self._start_chore(path, session.files.hashed, functools.partial(self._dispatcher.hash, path))
-        for key, node in list(session.splits.items()):
-            if isinstance(node, TargetState) and key not in self._chores:
-                self._start_chore(key, self._value_split, functools.partial(self._dispatcher.split, node))
+    def _start_helper_tasks(self) -> None:
+        context = self._context
+        for path in [path for path in context.files.wanted if path not in self._helper_tasks]:
+            self._start_helper_task(path, context.files.hashed, functools.partial(self._submitter.hash, path))
+        for key, request in list(context.splits.items()):
+            if isinstance(request, SplitRequest) and key not in self._helper_tasks:
+                split = functools.partial(self._submitter.split, self.planner.targets[request.target], request.result)
+                self._start_helper_task(key, self._value_split, split)
 
-    def _start_chore(self, name: bytes, then: Callable[[bytes, Any], None], submit: Callable[[Any], Any]) -> None:
-        def ended(name: bytes, future: Any) -> None:
-            del self._chores[name]
+    def _start_helper_task(self, name: bytes, then: Callable[[bytes, Any], None], submit: Callable[[Any], Any]) -> None:
+        def ended(name: bytes, future: TaskHandle[Any]) -> None:
+            del self._helper_tasks[name]
             if not future.cancelled():
                 then(name, future.exception() or future.result())
-                self._session.walk_again = True
+                self._context.plan_again = True
 
         try:
-            self._chores[name] = submit(functools.partial(self._heard, ended, name))
+            self._helper_tasks[name] = submit(functools.partial(self._on_done, ended, name))
         except Exception as error:
             then(name, error)
-            self._session.walk_again = True
+            self._context.plan_again = True
 
-    def _heard(self, then: Callable[[Any, Any], None], about: object, future: Any) -> None:
+    def _on_done(self, then: Callable[[Any, Any], None], about: object, future: TaskHandle[Any]) -> None:
         """On the driver's event loop, before it starts anything else."""
         self._inbox.put((then, about, future))
         if isinstance(about, InFlightBranch) and not self._stopping and not future.cancelled():
             error = future.exception()
-            if error is not None and not isinstance(error, REPAIRABLE) and about.node.options["errors"] == "stop":
+            if error is not None and not isinstance(error, REPAIRABLE) and about.target.options["errors"] == "stop":
                 self._stop()
 
     def _stop(self) -> None:
         self._stopping = True
         for future in self._futures():
-            future._withdraw()
+            future.withdraw()
 
-    def _futures(self) -> list[Any]:
-        return [ticket.future for ticket in list(self._session.running.values())] + list(self._chores.values())
+    def _futures(self) -> list[TaskHandle[Any]]:
+        return list(self._handles.values()) + list(self._helper_tasks.values())
 
-    def _listen(self) -> None:
+    def _handle_finished(self) -> None:
         with suppress(queue.Empty):
             messages = deque([self._inbox.get(timeout=max(0.0, self._next_tick - time.monotonic()))])
             messages += [self._inbox.get_nowait() for _ in range(self._inbox.qsize())]
-            self._session.files.look_again()
+            self._context.files.look_again()
             while messages:
                 then, about, future = messages.popleft()
                 then(about, future)
         if time.monotonic() >= self._next_tick:
             unseen, self._unseen = self._unseen, []
-            for ticket, result, deadline in unseen:
-                self._confirm(ticket, result, deadline)
+            for branch, result, deadline in unseen:
+                self._confirm(branch, result, deadline)
             self._advance()
             self._record_progress()
             self._store.flush()
             self._next_tick = time.monotonic() + _TICK_SECONDS
 
-    def _branch_ended(self, ticket: InFlightBranch, future: Any) -> None:
-        node = ticket.node
+    def _branch_ended(self, branch: InFlightBranch, future: TaskHandle[Any]) -> None:
+        target = branch.target
         if future.cancelled():
-            self._retire(ticket)
+            self._retire(branch)
             if not self._stopping:
-                self._branch_failed(ticket, TeamsterError("it was cancelled, since its cluster was closed"))
+                self._branch_failed(branch, TeamsterError("it was cancelled, since its cluster was closed"))
             return
-        used = future._resources
-        if used is not ticket.asked and (need := need_of(node.branch_at(ticket.position), ticket.asked, used)):
-            self._store.note_need(node.name, need)
+        used = future.resources
+        assert branch.asked is not None
+        if used is not branch.asked and (need := need_of(target.branch_at(branch.position), branch.asked, used)):
+            self._store.note_need(target.name, need)
         try:
             if (error := future.exception()) is None:
-                result = self._intake.keep(node, future.result())
+                result = self._recorder.keep(target, future.result())
         except StoreError as unstored:
             error = unstored
         if error is not None:
-            self._retire(ticket)
-            return self._branch_failed(ticket, error)
+            self._retire(branch)
+            return self._branch_failed(branch, error)
         for warning in result.warnings:
-            self._reporter.warned(node.name, node.name_at(ticket.position), warning)
+            self._reporter.warned(target.name, target.name_at(branch.position), warning)
         if result.spoiled:
             warning = f"{result.spoiled}, so the next run will build it again"
-            self._reporter.warned(node.name, node.name_at(ticket.position), warning)
-        self._confirm(ticket, result, time.monotonic() + self._session.lag)
+            self._reporter.warned(target.name, target.name_at(branch.position), warning)
+        self._confirm(branch, result, time.monotonic() + self._context.lag)
 
-    def _confirm(self, ticket: InFlightBranch, result: Result, deadline: float) -> None:
+    def _confirm(self, branch: InFlightBranch, result: Result, deadline: float) -> None:
         """A branch is done once this machine sees its files. From then on, a missing one was really deleted."""
         try:
-            unseen = self._intake.first_unseen(ticket.node, ticket.position, result)
+            unseen = self._recorder.first_unseen(branch.target, branch.position, result)
             if unseen and time.monotonic() > deadline:
                 raise TeamsterError(
                     f"it wrote {unseen}, which does not show on {os.uname().nodename} even after "
-                    f"{format_time(self._session.lag)}. Outputs must be on a file system that the driver shares. "
+                    f"{format_time(self._context.lag)}. Outputs must be on a file system that the driver shares. "
                     f"If that file system is only slow, raise {LAG_VARIABLE}"
                 )
         except TeamsterError as error:
-            self._retire(ticket)
-            return self._branch_failed(ticket, error)
+            self._retire(branch)
+            return self._branch_failed(branch, error)
         if unseen:
             refresh(unseen)
-            self._unseen.append((ticket, result, deadline))
+            self._unseen.append((branch, result, deadline))
             return
-        self._retire(ticket)
-        self._session.built.add(result.key)
-        if self._is_current(ticket):
-            self.walk.succeed(ticket.node, ticket.position, result.key)
+        self._retire(branch)
+        self._context.built.add(result.key)
+        if self._is_current(branch):
+            self.planner.succeed(branch.target, branch.position, result.key)
 
-    def _retire(self, ticket: InFlightBranch) -> None:
-        del self._session.running[ticket.key]
-        ticket.node.in_flight -= 1
-        ticket.future = None
+    def _retire(self, branch: InFlightBranch) -> None:
+        del self._running[branch.key]
+        branch.target.in_flight -= 1
+        del self._handles[branch.key]
 
-    def _is_current(self, ticket: InFlightBranch) -> bool:
-        """If not, the present walk has yet to reach the branch, and will find its outcome then."""
-        return self.walk.nodes[ticket.node.name] is ticket.node
+    def _is_current(self, branch: InFlightBranch) -> bool:
+        """If not, the present plan has yet to reach the branch, and will find its outcome then."""
+        return self.planner.targets[branch.target.name] is branch.target
 
-    def _branch_failed(self, ticket: InFlightBranch, error: BaseException) -> None:
-        if self._intake.repair(ticket.key, ticket.node.upstream, error):
+    def _branch_failed(self, branch: InFlightBranch, error: BaseException) -> None:
+        if self._recorder.repair(branch.key, branch.target.upstream, error):
             return
-        self._session.failed[ticket.key] = error
-        if self._is_current(ticket):
-            self.walk.fail(ticket.node, ticket.position, error)
+        self._context.failed[branch.key] = error
+        if self._is_current(branch):
+            self.planner.fail(branch.target, branch.position, error)
         else:
-            self.failures[ticket.node.name_at(ticket.position)] = error
+            self.failures[branch.target.name_at(branch.position)] = error
 
     def _value_split(self, key: bytes, outcome: bytes | BaseException) -> None:
-        node = self._session.splits.pop(key)
-        assert isinstance(node, TargetState)
+        request = self._context.splits.pop(key)
+        assert isinstance(request, SplitRequest)
+        target = self.planner.targets[request.target]
         if not isinstance(outcome, BaseException):
-            self._intake.keep(node, outcome)
+            self._recorder.keep(target, outcome)
             self._store.look_again()
-        elif not self._intake.repair(key, [node], outcome):
-            self._session.splits[key] = outcome
+        elif not self._recorder.repair(key, [target], outcome):
+            self._context.splits[key] = outcome
 
     def _record_progress(self) -> None:
-        touched, self.walk.touched = self.walk.touched, {}
-        for node in touched.values():
-            self._reporter.progress(node)
-            if node.finished:
-                self._record(node)
+        touched, self.planner.touched = self.planner.touched, {}
+        for target in touched.values():
+            self._reporter.progress(target)
+            if target.finished:
+                self._record(target)
 
     def _record_the_rest(self) -> None:
         self._record_progress()
-        for node in self.walk.nodes.values():
-            self._record(node)
+        for target in self.planner.targets.values():
+            self._record(target)
 
-    def _record(self, node: TargetState) -> None:
-        if node.name in self._recorded:
+    def _record(self, target: TargetState) -> None:
+        if target.name in self._recorded:
             return
-        self._recorded.add(node.name)
-        self._dispatcher.forget(node)
-        if node.listing == []:
-            patterns = ", ".join(node.target._patterns)
-            self._reporter.warned(node.name, node.name, f"no file matches {patterns} in {self._session.project.root}")
-        if manifest := node.manifest():
-            self._store.set_manifest(node.name, manifest)
+        self._recorded.add(target.name)
+        self._submitter.forget(target)
+        if target.listing == []:
+            patterns = ", ".join(target.definition.patterns)
+            self._reporter.warned(
+                target.name, target.name, f"no file matches {patterns} in {self._context.project.root}"
+            )
+        if manifest := target.manifest():
+            self._store.set_manifest(target.name, manifest)
 
 
-def _has_new_code(node: TargetState) -> bool:
-    """Whether no stored result of a target that has not opened can be of use, whatever comes from upstream."""
-    if node.opened or node.options["rerun"] == "always" or not node.results:
-        return not node.opened
-    if node.options["rerun"] == "never" or node.options["version"] is not None:
+def _has_new_code(target: TargetState) -> bool:
+    """Whether no stored result of a target that is not expanded can be of use, whatever comes from upstream."""
+    if target.expanded or target.options["rerun"] == "always" or not target.results:
+        return not target.expanded
+    if target.options["rerun"] == "never" or target.options["version"] is not None:
         return False
-    code = own_parts(node, ArgumentHasher(node.session)).parts[CODE]
-    recipes = map(node.session.store.recipe, {recipe_of(key) for key in node.results})
-    return all(recipe is not None and recipe.parts.get(CODE) != code for recipe in recipes)
+    code = own_parts(target, ArgumentHasher(target.context)).parts[spellings.CODE]
+    recipes = map(target.context.store.recipe, {recipe_of(key) for key in target.results})
+    return all(recipe is not None and recipe.parts.get(spellings.CODE) != code for recipe in recipes)

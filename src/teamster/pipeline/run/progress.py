@@ -38,22 +38,31 @@ class Reporter:
         self._failed: set[str] = set()
         self._failure_events: Counter[str] = Counter()
 
-    def planned(self, nodes: Iterable[TargetState]) -> None:
-        self._journal.write(TargetsPlanned(targets={node.name: [up.name for up in node.upstream] for node in nodes}))
+    def planned(self, targets: Iterable[TargetState]) -> None:
+        self._journal.write(
+            TargetsPlanned(targets={target.name: [up.name for up in target.upstream] for target in targets})
+        )
 
-    def progress(self, node: TargetState) -> None:
-        count = node.states.count
-        failed = len(node.errors)
-        blocked = count(State.FAILED) + count(State.BLOCKED) + count(State.LEFT_OUT) + bool(node.verdict) - failed
+    def progress(self, target: TargetState) -> None:
+        count = target.states.count
+        failed = len(target.errors)
+        total = None
+        if target.expanded:
+            total = len(target.states)
+        elif target.outcome or not target.branched:
+            total = 1
+        unbuilt = count(State.FAILED) + count(State.BLOCKED) + count(State.LEFT_OUT)
+        if target.outcome:
+            unbuilt += 1
         self._journal.write(
             TargetProgress(
-                target=node.name,
-                total=len(node.states) if node.opened else 1 if node.verdict or not node.branched else None,
-                built=node.built,
-                skipped=count(State.DONE) - node.built,
+                target=target.name,
+                total=total,
+                built=target.built,
+                skipped=count(State.DONE) - target.built,
                 failed=failed,
-                blocked=blocked,
-                upstream=[] if node.finished else [up.name for up in node.upstream if not up.finished],
+                blocked=unbuilt - failed,
+                upstream=[] if target.finished else [up.name for up in target.upstream if not up.finished],
             )
         )
 
@@ -90,7 +99,7 @@ def traceback_of(error: BaseException) -> str:
     return text if len(text) <= _LONGEST_TRACEBACK else f"...{text[-_LONGEST_TRACEBACK:]}"
 
 
-def failure_of(nodes: Iterable[TargetState], failures: dict[str, BaseException]) -> PipelineFailed:
+def failure_of(targets: Iterable[TargetState], failures: dict[str, BaseException]) -> PipelineFailed:
     first = next(iter(failures))
     lines = [f"{counted(len(failures), 'task')} failed:"]
     for name in list(failures)[:MAX_LISTED]:
@@ -98,10 +107,12 @@ def failure_of(nodes: Iterable[TargetState], failures: dict[str, BaseException])
     if len(failures) > MAX_LISTED:
         lines.append(f"  and {len(failures) - MAX_LISTED:,} more")
     left_out, unbuilt = [], []
-    for node in nodes:
-        left_out += [node.name_at(position) for position, state in enumerate(node.states) if state == State.LEFT_OUT]
-        if not node.errors and not (node.finished and node.usable):
-            unbuilt.append(node.name)
+    for target in targets:
+        left_out += [
+            target.name_at(position) for position, state in enumerate(target.states) if state == State.LEFT_OUT
+        ]
+        if not target.errors and not (target.finished and target.usable):
+            unbuilt.append(target.name)
     if left_out:
         lines.append(f"Left out: {a_few(left_out, MAX_LISTED)}")
     if unbuilt:

@@ -1,155 +1,161 @@
-"""Handing branches, and the chores that deciding about them takes, to the cluster."""
+"""Handing branches, and the helper tasks that deciding about them takes, to the cluster."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec import structs
 
 from teamster.model.errors import NoPoolFits, TeamsterError
 from teamster.model.resources import Request, Resources, name_of
 from teamster.pipeline.digests import combine
-from teamster.pipeline.plan.context import InFlightBranch, PlanContext
-from teamster.pipeline.plan.state import TargetState
+from teamster.pipeline.graph import TargetDefinition
+from teamster.pipeline.plan.context import PlanContext
+from teamster.pipeline.plan.state import InFlightBranch, TargetState
 from teamster.pipeline.remote.build import Builder, hash_file
 from teamster.pipeline.run.progress import Reporter
-from teamster.pipeline.run.resources import BranchResources, head_start
+from teamster.pipeline.run.resources import BranchResources, describe_raised_request
 from teamster.pipeline.run.specs import SpecFactory
-from teamster.pipeline.targets import BranchAxis, Target
 from teamster.protocol.messages import CallInfo
 from teamster.store.pickling import Project, classes_reached_by
-from teamster.store.records import encode
+from teamster.store.records import Result, encode
+from teamster.tasks.client import Code, TaskClient, TaskHandle
 
-if TYPE_CHECKING:
-    from teamster.tasks.driver import Driver
-
-OnDone = Callable[[Any], None]
+OnDone = Callable[[TaskHandle[Any]], None]
 
 
 @dataclass
 class _PreparedTarget:
     """What is worked out once for all branches of a target."""
 
-    node: TargetState
-    orders: SpecFactory
+    target: TargetState
+    specs: SpecFactory
     requests: BranchResources
-    code: Any
+    code: Code
 
 
 class BranchSubmitter:
-    def __init__(self, session: PlanContext, driver: Driver, reporter: Reporter) -> None:
-        self._session = session
-        self._driver = driver
+    """Owns what is prepared for the targets that are being built. It runs in the thread that called `run`."""
+
+    def __init__(self, context: PlanContext, client: TaskClient, reporter: Reporter) -> None:
+        self._context = context
+        self._client = client
         self._reporter = reporter
-        self._plans: dict[str, _PreparedTarget | tuple[TargetState, Exception]] = {}
+        self._prepared: dict[str, _PreparedTarget | tuple[TargetState, Exception]] = {}
         self._builders: dict[tuple[int, object], Builder] = {}
         self._fitting: set[Resources] = set()
-        self._codes: dict[int, Any] = {}
-        fans = (
-            h.source for t in session.pipeline._targets.values() for h in t._holes if isinstance(h.source, BranchAxis)
-        )
-        self._branched_over = {fan._over.name for fan in fans if isinstance(fan._over, Target)}
+        self._codes: dict[int, Code] = {}
+        axes = [axis for definition in context.graph.targets.values() for axis in definition.axes()]
+        self._branched_over = {axis.over.name for axis in axes if isinstance(axis.over, TargetDefinition)}
 
-    def misfit(self, node: TargetState) -> NoPoolFits | None:
+    def placement_error(self, target: TargetState) -> NoPoolFits | None:
         """For a target whose request does not depend on its arguments."""
-        request = {**self._driver.config.defaults, **self._session.request(node.target)}
-        return None if any(map(callable, request.values())) else self._misfit(Resources(**request), node.name)
+        request = {**self._client.config.defaults, **self._context.request(target.definition)}
+        return (
+            None if any(map(callable, request.values())) else self._placement_error(Resources(**request), target.name)
+        )
 
-    def build(self, ticket: InFlightBranch, on_done: OnDone) -> Any:
-        node, position, key = ticket.node, ticket.position, ticket.key
-        plan = self._plan_for(node)
-        call = plan.orders.call(position)
-        if not node.branched:
-            call.order = plan.orders.order
-        name = node.name_at(position)
-        ticket.asked = plan.requests.asked_by(position)
-        resources = plan.requests.remembered(position, ticket.asked)
-        if resources is not ticket.asked:
-            if self._misfit(resources, name):
-                resources = ticket.asked
+    def build(self, branch: InFlightBranch, on_done: OnDone) -> TaskHandle[Any]:
+        target, position, key = branch.target, branch.position, branch.key
+        prepared = self._prepared_for(target)
+        call = prepared.specs.branch_spec(position)
+        if not target.branched:
+            call.target_spec = prepared.specs.target_spec
+        name = target.name_at(position)
+        branch.asked = prepared.requests.asked_by(position)
+        resources = prepared.requests.remembered(position, branch.asked)
+        if resources is not branch.asked:
+            if self._placement_error(resources, name):
+                resources = branch.asked
             else:
-                self._reporter.say(node.name, head_start(name, ticket.asked, resources))
+                self._reporter.say(target.name, describe_raised_request(name, branch.asked, resources))
         call.in_gang = resources.ranks is not None
         # A call that replaces a result must not be mistaken for the one that made it.
-        replaced = node.results.get(key)
+        replaced = target.results.get(key)
         durable = combine(key, replaced and replaced.built).hex()
-        info = CallInfo(node.name, name, durable, call.seed, plan.orders.directory(key), node.depth)
-        return self._driver.submit(plan.code, (encode(call),), {}, resources, info, on_done=on_done)
+        info = CallInfo(target.name, name, durable, call.seed, prepared.specs.directory(key), target.depth)
+        return self._client.submit(prepared.code, (encode(call),), resources, info, on_done=on_done)
 
-    def forget(self, node: TargetState) -> None:
-        self._plans.pop(node.name, None)
+    def forget(self, target: TargetState) -> None:
+        self._prepared.pop(target.name, None)
 
-    def hash(self, path: bytes, on_done: OnDone) -> Any:
-        resources = _for_chore(self._driver.config.defaults, "pool", "memory")
-        return self._driver.submit(self._hash_code, (path,), {}, resources, CallInfo("hashing files"), on_done=on_done)
+    def hash(self, path: bytes, on_done: OnDone) -> TaskHandle[Any]:
+        resources = _for_helper_task(self._client.config.defaults, "pool", "memory")
+        return self._client.submit(self._hash_code, (path,), resources, CallInfo("hashing files"), on_done=on_done)
 
-    def split(self, node: TargetState, on_done: OnDone) -> Any:
-        orders, result = SpecFactory(node, split=True), node.result_at(0)
-        if orders.by_driver:
-            result = structs.replace(result, value=orders.carried(result.value))
-        request = {**self._driver.config.defaults, **self._session.request(node.target)}
-        resources = _for_chore(request, "memory", *["pool"] * (not request.get("gpus")))
-        if (need := self._session.store.needs(node.name).get(b"")) and (need.memory or 0) > (resources.memory or 0):
+    def split(self, target: TargetState, result: Result, on_done: OnDone) -> TaskHandle[Any]:
+        specs = SpecFactory(target, split=True)
+        if specs.by_driver:
+            result = structs.replace(result, value=specs.carried(result.value))
+        request = {**self._client.config.defaults, **self._context.request(target.definition)}
+        kept = ["memory"] if request.get("gpus") else ["memory", "pool"]  # it should not wait for a pool with GPUs
+        resources = _for_helper_task(request, *kept)
+        if (need := self._context.store.needs(target.name).get(b"")) and (need.memory or 0) > (resources.memory or 0):
             resources = replace(resources, memory=need.memory)
-        code = self._driver.prepare(self._builder(node).split)
-        arguments = (encode(result), orders.by_driver)
-        return self._driver.submit(code, arguments, {}, resources, CallInfo(f"{node.name} elements"), on_done=on_done)
+        code = self._client.prepare(self._builder(target).split)
+        arguments = (encode(result), specs.by_driver)
+        return self._client.submit(code, arguments, resources, CallInfo(f"{target.name} elements"), on_done=on_done)
 
     @functools.cached_property
-    def _hash_code(self) -> Any:
-        return self._driver.prepare(functools.partial(hash_file, Project(self._session.project.root)))
+    def _hash_code(self) -> Code:
+        return self._client.prepare(functools.partial(hash_file, Project(self._context.project.root)))
 
-    def _misfit(self, resources: Resources, name: str) -> NoPoolFits | None:
+    def _placement_error(self, resources: Resources, name: str) -> NoPoolFits | None:
         if resources not in self._fitting:
             try:
-                self._driver.check(resources, f"`{name}`")
+                self._client.check(resources, f"`{name}`")
             except NoPoolFits as error:
                 return error
             self._fitting.add(resources)
         return None
 
-    def _plan_for(self, node: TargetState) -> _PreparedTarget:
-        plan = self._plans.get(node.name)
-        if plan is None or (plan.node if isinstance(plan, _PreparedTarget) else plan[0]) is not node:
+    def _prepared_for(self, target: TargetState) -> _PreparedTarget:
+        prepared = self._prepared.get(target.name)
+        if (
+            prepared is None
+            or (prepared.target if isinstance(prepared, _PreparedTarget) else prepared[0]) is not target
+        ):
             try:
-                plan = self._make_plan(node)
+                prepared = self._prepare(target)
             except Exception as error:
-                plan = node, error
-            self._plans[node.name] = plan
-        if not isinstance(plan, _PreparedTarget):
-            raise plan[1].with_traceback(None)
-        return plan
+                prepared = target, error
+            self._prepared[target.name] = prepared
+        if not isinstance(prepared, _PreparedTarget):
+            raise prepared[1].with_traceback(None)
+        return prepared
 
-    def _make_plan(self, node: TargetState) -> _PreparedTarget:
-        orders = SpecFactory(node, split=node.name in self._branched_over and not node.branched)
-        requests = BranchResources(node, self._driver.config.defaults)
-        builder = self._builder(node)
-        if b"" not in node.keys:
-            self._session.store.set_intent(node.name, node.as_it_stands())
-        if node.branched or node.functions:
-            own = replace(builder, order=encode(orders.order) if node.branched else b"", companions=node.functions)
-            return _PreparedTarget(node, orders, requests, self._driver.prepare(own))
+    def _prepare(self, target: TargetState) -> _PreparedTarget:
+        specs = SpecFactory(target, split=target.name in self._branched_over and not target.branched)
+        requests = BranchResources(target, self._client.config.defaults)
+        builder = self._builder(target)
+        if b"" not in target.result_keys:
+            self._context.store.set_intent(target.name, target.current_manifest())
+        if target.branched or target.functions:
+            own = replace(
+                builder, target_spec=encode(specs.target_spec) if target.branched else b"", companions=target.functions
+            )
+            return _PreparedTarget(target, specs, requests, self._client.prepare(own))
         if id(builder) not in self._codes:
-            self._codes[id(builder)] = self._driver.prepare(builder)
-        return _PreparedTarget(node, orders, requests, self._codes[id(builder)])
+            self._codes[id(builder)] = self._client.prepare(builder)
+        return _PreparedTarget(target, specs, requests, self._codes[id(builder)])
 
-    def _builder(self, node: TargetState) -> Builder:
-        session, function, format = self._session, node.target._function, node.options["format"]
+    def _builder(self, target: TargetState) -> Builder:
+        context, function, format = self._context, target.definition.function, target.options["format"]
         assert function is not None
         if (id(function), format) not in self._builders:
             try:
-                project = Project(session.project.root, classes_reached_by((function, format)), session.project.home)
+                project = Project(context.project.root, classes_reached_by((function, format)), context.project.home)
             except Exception as error:
                 raise TeamsterError(
                     f"{name_of(function)}() cannot be sent to a job: {error}. Make what it uses inside the function"
                 ) from error
-            builder = Builder(session.store.layout, project, session.store.token, session.lag, function, format)
+            builder = Builder(context.store.layout, project, context.store.token, context.lag, function, format)
             self._builders[id(function), format] = builder
         return self._builders[id(function), format]
 
 
-def _for_chore(request: Request, *kept: str) -> Resources:
+def _for_helper_task(request: Request, *kept: str) -> Resources:
     return Resources(**{key: request[key] for key in kept if key in request and not callable(request[key])})

@@ -1,0 +1,175 @@
+"""A pipeline as plain data. `tm.Pipeline` and `tm.Target` fill it in, and everything else only reads it."""
+
+import copy
+import graphlib
+import inspect
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NoReturn
+
+from teamster.model import fields
+from teamster.model.config import Config, load_config
+from teamster.model.errors import ConfigError
+from teamster.model.resources import Request
+from teamster.pipeline import spellings
+from teamster.pipeline.remote.calls import Placeholder
+from teamster.store.reading import split_name
+
+MAX_BRANCHES = 20_000_000
+_MAX_NESTING = 100
+_PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
+
+
+@dataclass(eq=False, repr=False)
+class TargetDefinition:
+    """A call, or the patterns of `pipeline.files`. Its arguments hold a `Placeholder` for each target and axis."""
+
+    name: str
+    graph: "Graph"
+    function: Callable[..., Any] | None = None
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    placeholders: list[Placeholder] = field(default_factory=list)
+    patterns: tuple[str, ...] = ()
+    request: Request = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def axes(self) -> list["BranchAxis"]:
+        return [each.source for each in self.placeholders if isinstance(each.source, BranchAxis)]
+
+    def upstream(self) -> list["TargetDefinition"]:
+        """The targets among its arguments, each once."""
+        found = []
+        for placeholder in self.placeholders:
+            source = placeholder.source
+            if isinstance(source, TargetDefinition):
+                found.append(source)
+            elif isinstance(source.over, TargetDefinition):
+                found.append(source.over)
+            else:
+                found += [inner.source for inner in source.placeholders]
+        return list(dict.fromkeys(found))
+
+    def needed_whole(self) -> set[str]:
+        """The upstream targets whose whole values it takes, as opposed to those that it only branches over."""
+        names: set[str] = set()
+        for placeholder in self.placeholders:
+            if isinstance(placeholder.source, BranchAxis):
+                names.update(inner.source.name for inner in placeholder.source.placeholders)
+            else:
+                names.add(placeholder.source.name)
+        return names
+
+    def named_arguments(self) -> dict[str, Any]:
+        """The arguments by parameter, where the function tells its parameters."""
+        assert self.function is not None
+        try:
+            return dict(inspect.signature(self.function).bind(*self.args, **self.kwargs).arguments)
+        except (TypeError, ValueError):
+            return self.written_arguments()
+
+    def written_arguments(self) -> dict[str, Any]:
+        positional = {spellings.positional_name(number): value for number, value in enumerate(self.args, 1)}
+        return positional | self.kwargs
+
+
+@dataclass(eq=False, repr=False)
+class BranchAxis:
+    """An argument that stands for one element in each branch."""
+
+    over: TargetDefinition | list[Any] | dict[Any, Any]
+    crossed: bool = False
+    placeholders: list[Placeholder] = field(default_factory=list)
+    """For the targets inside a list or dict."""
+
+    def __repr__(self) -> str:
+        return "tm.cross" if self.crossed else "tm.each"
+
+    def __str__(self) -> NoReturn:
+        raise ConfigError(
+            f"{self!r} has no value to put into text; pass it as an argument, and make the text in the task"
+        )
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"{self!r} works only among a target's arguments, or in lists, tuples and dicts there")
+
+
+@dataclass(eq=False, repr=False)
+class Graph:
+    """A pipeline's targets, and what they share."""
+
+    root: Path
+    file: Path | None
+    namespace: dict[str, Any]
+    """The globals of the file or notebook that defines it."""
+    track: tuple[str, ...]
+    request: Request
+    options: dict[str, Any]
+    targets: dict[str, TargetDefinition] = field(default_factory=dict)
+
+    def config(self, arguments: dict[str, Any] | None = None, where: str = "Pipeline()") -> Config:
+        return load_config(self.root, arguments, where)
+
+    def target(self, name: str) -> TargetDefinition:
+        if name not in self.targets:
+            if "[" in name and split_name(name)[0] in self.targets:
+                raise ConfigError(f"{name!r} is a branch; name the whole target, `{split_name(name)[0]}`")
+            raise ConfigError(f"there is no target {name!r}; {fields.suggest(name, self.targets)}")
+        return self.targets[name]
+
+    def select(self, names: Iterable[str]) -> list[TargetDefinition]:
+        """The named targets, or all, with what they depend on, each after its dependencies."""
+        waiting = [self.target(name) for name in names] or list(self.targets.values())
+        needs: dict[str, list[str]] = {}
+        while waiting:
+            target = waiting.pop()
+            if target.name not in needs:
+                upstream = target.upstream()
+                needs[target.name] = [other.name for other in upstream]
+                waiting += upstream
+        order = [name for name in self.targets if name in needs]
+        place = {name: index for index, name in enumerate(order)}
+        # The order of definition will do, unless a notebook has redefined a target.
+        if any(place[other] >= place[name] for name in order for other in needs[name]):
+            try:
+                order = list(graphlib.TopologicalSorter(needs).static_order())
+            except graphlib.CycleError as error:
+                raise ConfigError(f"targets depend on each other in a cycle: {' -> '.join(error.args[1])}") from None
+        return [self.targets[name] for name in order]
+
+
+def refusal_to_branch(over: object) -> str | None:
+    kind = type(over).__name__
+    if isinstance(over, str | bytes | os.PathLike) or not isinstance(over, Iterable) or getattr(over, "ndim", 1) == 0:
+        return f"a single {kind} has no elements; give a list or a dict"
+    if hasattr(over, "columns"):
+        return f"a {kind} could mean its rows or its columns; give a list or a dict of the parts that you mean"
+    if isinstance(over, set | frozenset):
+        return "a set has no order; give sorted(...) of it"
+    return None
+
+
+def substitute(value: Any, replace: Callable[[Any], Any], within: tuple[int, ...] = ()) -> Any:
+    """A copy of nested lists, tuples and dicts, with `replace` applied to all else that is in them."""
+    kind = type(value)
+    if kind in _PLAIN:
+        return value
+    if not isinstance(value, list | tuple | dict) or id(value) in within or len(within) > _MAX_NESTING:
+        return replace(value)
+    within = (*within, id(value))
+    before = value.values() if isinstance(value, dict) else value
+    after = [part if type(part) in _PLAIN else substitute(part, replace, within) for part in before]
+    if kind is list:
+        return after
+    if kind is dict:
+        return dict(zip(value, after, strict=True))
+    if all(new is old for new, old in zip(after, before, strict=True)):
+        return value
+    if isinstance(value, tuple):
+        return getattr(kind, "_make", kind)(after)
+    changed = copy.copy(value)
+    for place, part in zip(value if isinstance(value, dict) else range(len(value)), after, strict=True):
+        changed[place] = part
+    return changed

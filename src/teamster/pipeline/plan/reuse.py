@@ -1,0 +1,116 @@
+"""Whether a stored result is current, and so can stand for a branch."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from teamster.pipeline.plan.context import PlanContext
+from teamster.pipeline.plan.file_cache import Postponed, Unhashed
+from teamster.pipeline.plan.state import TargetState
+from teamster.store.records import Result, branch_of, inputs_of, recipe_of
+from teamster.store.tracking import shown_as
+
+Accept = Callable[[TargetState, int], bool]
+"""Whether the branch at a position should keep its last result, whatever has changed."""
+
+
+class ResultChecker:
+    """Serves one `Planner`, in its thread. It owns the list of temporary files that were found deleted."""
+
+    def __init__(self, context: PlanContext, accept: Accept | None) -> None:
+        self.context = context
+        self.accepted: list[tuple[TargetState, int]] = []
+        self._accept = accept
+        self._deleted: dict[bytes, bytes] = {}
+        """The key of the result that each deleted temporary file belongs to."""
+        self._orphans: dict[str, dict[bytes, list[Result]]] = {}
+
+    def usable_result(self, target: TargetState, position: int, key: bytes) -> Result | None:
+        """None if the branch must be built; `target.notes` may then say why. Raises `Postponed` if a job must tell."""
+        rerun = target.options["rerun"]
+        if rerun == "always":
+            target.notes[position] = 'it has rerun="always"'
+            return None
+        result = target.results.get(key)
+        accepting = False
+        if rerun == "never":
+            result = target.earlier.get(branch_of(key))
+        elif result is None and target.results:
+            accepting = self._accept is not None and self._accept(target, position)
+            result = target.earlier.get(branch_of(key)) if accepting else self._orphan_for(target, key)
+        if result is None:
+            return None
+        if fault := self.fault_of(result):
+            target.notes[position] = fault
+            return None
+        if doubted := result.assumes and rerun != "never" and self._broken_assumption(result):
+            if not (accepting := self._accept is not None and self._accept(target, position)):
+                target.notes[position] = f"its job may have read another {shown_as(doubted)}, edited during that run"
+                return None
+            result = replace(result, assumes=())
+        if doubted or (result.key != key and rerun != "never"):
+            sources = tuple([(file.path, file.digest) for file in target.element_files(position)])
+            result = replace(result, key=key, origin=result.origin or result.key, sources=sources)
+            self.context.store.add(target.name, result)
+            if accepting:
+                self.accepted.append((target, position))
+        return result
+
+    def _broken_assumption(self, result: Result) -> bytes | None:
+        return next((path for path, digest in result.assumes if self.context.digest_at(path) != digest), None)
+
+    def _orphan_for(self, target: TargetState, key: bytes) -> Result | None:
+        """The result of a branch that is gone, if it had the same inputs and its seed made no difference.
+
+        A branch goes by its key, or by the element at the head of its chain. That may change while its inputs do not.
+        """
+        if target.branches is None or target.last_manifest is None:
+            return None
+        if target.name not in self._orphans:
+            present = set(target.branches.ids)
+            self._orphans[target.name] = {}
+            for old in target.last_manifest.keys:
+                result = target.results.get(old)
+                if result is None or result.used_seed:
+                    continue
+                if recipe_of(old) == target.recipe_id and branch_of(old) not in present:
+                    self._orphans[target.name].setdefault(inputs_of(old), []).append(result)
+        orphans = self._orphans[target.name].get(inputs_of(key))
+        return orphans.pop() if orphans else None
+
+    def fault_of(self, result: Result) -> str | None:
+        """Why a result cannot be used as it is."""
+        context = self.context
+        if result.spoiled:
+            return result.spoiled
+        for value in result.values():
+            if value.place and not context.store.holds(value.place):
+                return "its stored value is missing"
+        unhashed = None
+        for output in result.value.files:
+            found = context.files.current(output.path, output)
+            if found is None:
+                unhashed = output.path
+            elif found.digest == output.digest:
+                continue
+            elif found.digest:
+                return f"{shown_as(output.path)}, which it returned, was altered"
+            elif not output.temporary:
+                return f"{shown_as(output.path)}, which it returned, is missing"
+            elif result.key in context.needed:
+                return f"its temporary file {shown_as(output.path)} was deleted, and outdated work needs it"
+            else:
+                self._deleted.setdefault(output.path, result.key)
+        if unhashed:
+            raise Unhashed(unhashed)
+        return None
+
+    def ask_for_temporary_files(self, target: TargetState, position: int) -> None:
+        """Have the deleted temporary files that an outdated branch needs built again, and postpone it."""
+        if not self._deleted:
+            return
+        gone = [file.path for file in (*target.files, *target.element_files(position)) if file.path in self._deleted]
+        if owners := {self._deleted[path] for path in gone} - {target.result_keys[position]}:
+            self.context.plan_again |= not owners <= self.context.needed
+            self.context.needed |= owners
+            raise Postponed(f"it needs the temporary file {shown_as(gone[0])}, which was deleted")
