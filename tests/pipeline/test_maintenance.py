@@ -2,6 +2,7 @@ import pytest
 
 import teamster as tm
 from teamster.pipeline import maintenance
+from teamster.pipeline.definition import graph_of
 
 from support import write
 from support.pipelines import Killed, files_in, layout_of, run
@@ -105,10 +106,10 @@ def test_clean_keeps_the_checkpoints_of_a_target_whose_inputs_are_not_known_yet(
 def test_clean_frees_removed_targets_but_not_those_of_another_file(tmp_path):
     first, second = define(), tm.Pipeline()
     second.add("other", str, 1)
-    first._file, second._file = tmp_path / "first.py", tmp_path / "second.py"
+    graph_of(first).file, graph_of(second).file = tmp_path / "first.py", tmp_path / "second.py"
     run(first)
     run(second)
-    del first._targets["count"]
+    del graph_of(first).targets["count"]
     assert clean(first).results == {"count": 1}
     assert tm.read("other") == "1"
     with pytest.raises(tm.TeamsterError, match="has not been built"):
