@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from teamster.model.errors import NoPoolFits as NoPoolFits
     from teamster.model.errors import PipelineFailed as PipelineFailed
     from teamster.model.errors import PoolFailed as PoolFailed
+    from teamster.model.errors import Skip as Skip
     from teamster.model.errors import TaskDied as TaskDied
     from teamster.model.errors import TeamsterError as TeamsterError
     from teamster.model.errors import TeamsterWarning as TeamsterWarning
@@ -40,6 +41,7 @@ _HOMES = {
     "PipelineFailed": "model.errors",
     "Pool": "model.pool",
     "PoolFailed": "model.errors",
+    "Skip": "model.errors",
     "Target": "pipeline.targets",
     "TaskDied": "model.errors",
     "TeamsterError": "model.errors",

@@ -29,13 +29,14 @@ _MAX_FAILURES = 10
 def target_words(target: TargetSummary) -> Line:
     if target.state == "waiting" and not (target.done or target.skipped or target.failed):
         return [(f"waits for {a_few(target.waits_for)}", "dim")]
-    if target.kind == "target" and target.total in (None, 1) and not target.running > 1:
+    if target.kind == "target" and target.total in (None, 1) and not (target.running > 1 or target.no_value):
         words = {"queued": "waits for a job", "blocked": "not tried, after a failure"} | STATE_WORDS
         return [(words.get(target.state, target.state), _STYLES[target.state])]
     done = "built" if target.kind == "target" else "done"
     counts: list[tuple[int, str, Style]] = [
         (target.done, done, "green"),
         (target.skipped, "up to date", "dim"),
+        (target.no_value, "skipped", "dim"),
         (target.running, "running", "cyan"),
         (target.waiting, "waiting" if target.is_due else f"not {done}", "yellow"),
         (target.failed, "failed", "red"),
@@ -63,7 +64,10 @@ def pool_words(pool: PoolSummary) -> Line:
 
 
 def _bar(target: TargetSummary) -> Line:
-    counts: list[tuple[int, Style]] = [(target.done + target.skipped, "green"), (target.failed, "red")]
+    counts: list[tuple[int, Style]] = [
+        (target.done + target.skipped + target.no_value, "green"),
+        (target.failed, "red"),
+    ]
     total = target.total or sum(count for count, _ in counts) + target.running + target.waiting
     if not total and target.state in ("built", "current"):
         return [("━" * _BAR, "green")]
@@ -138,6 +142,10 @@ def status_lines(summary: Summary, bars: bool, most: int | None = None) -> list[
     ]
     if len(summary.failures) > _MAX_FAILURES:
         foot.append([("and more failures, which `teamster report` shows", "red")])
+    skips = [note for note in summary.notes if note.kind == "skipped"]
+    foot += [[(f"{note.name} was skipped: ", "dim"), (first_line(note.text), "")] for note in skips[:_MAX_FAILURES]]
+    if len(skips) > _MAX_FAILURES:
+        foot.append([("and more skips, which `teamster report` shows", "dim")])
     foot += [[("warning: ", "yellow"), (first_line(text), "")] for text in summary.warnings[-3:]]
     if summary.waits:
         foot.append([("`teamster why` explains what waits.", "dim")])

@@ -154,6 +154,17 @@ class TargetProgress(Event, kw_only=True):
     """Not tried, because of a failure."""
     upstream: list[str] = field(default_factory=list)
     """The unfinished targets that it waits for."""
+    no_value: int = 0
+    """Skipped with `tm.Skip`, or for want of a branch that was."""
+
+
+class BranchNoted(Event, kw_only=True):
+    """A branch raised `tm.Skip`, or was made from a group that lacks members which failed."""
+
+    target: str
+    label: str
+    kind: Literal["skipped", "incomplete"]
+    text: str
 
 
 class TargetFailed(Event, kw_only=True):

@@ -72,6 +72,15 @@ class LossRecord(Struct, omit_defaults=True):
     remedy: str | None = None
 
 
+class BranchNote(Struct):
+    """Why a branch was skipped, or which members its group lacks."""
+
+    target: str
+    name: str
+    kind: Literal["skipped", "incomplete"]
+    text: str
+
+
 class RunState:
     """Follows one journal. Only with `keep_batches` does it grow with the number of calls."""
 
@@ -90,6 +99,7 @@ class RunState:
         self.batches: list[BatchRecord] = []
         self.waits: list[Wait] = []
         self.failures: dict[str, LossRecord] = {}
+        self.notes: dict[tuple[str, str], BranchNote] = {}
         self.retries: deque[LossRecord] = deque(maxlen=_MAX_MISHAPS)
         self.notices: deque[events.Notice] = deque(maxlen=_MAX_NOTICES)
         self._keep_batches = keep_batches
@@ -152,6 +162,8 @@ class RunState:
                 self.failures[event.label] = LossRecord(
                     event.target, event.label, event.error, event.cause, event.traceback
                 )
+            case events.BranchNoted():
+                self.notes[event.label, event.kind] = BranchNote(event.target, event.label, event.kind, event.text)
             case events.TargetsPlanned():
                 self._plan(event.targets)
             case events.Notice():
@@ -196,5 +208,6 @@ class RunState:
     def _plan(self, targets: dict[str, list[str]]) -> None:
         self.plan, self.planned_at = list(targets), self.last_heard
         self.failures = {name: failure for name, failure in self.failures.items() if failure.target not in targets}
+        self.notes = {key: note for key, note in self.notes.items() if note.target not in targets}
         for name, dependencies in targets.items():
             self.groups[name] = Group(name, dependencies, TargetProgress(target=name))

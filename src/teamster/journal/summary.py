@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from teamster.journal.events import Notice, Wait
-from teamster.journal.state import Group, LossRecord, Outcome, RunState
+from teamster.journal.state import BranchNote, Group, LossRecord, Outcome, RunState
 
 TargetState = Literal["waiting", "queued", "running", "built", "current", "failed", "blocked", "unfinished"]
 """`waiting` is for other targets, `queued` for a job. `unfinished` was cut short by the end of its run."""
@@ -28,6 +28,8 @@ class TargetSummary(Struct):
     dependencies: list[str]
     waits_for: list[str]
     seconds_left: float | None
+    no_value: int = 0
+    """Branches skipped with `tm.Skip`. `skipped` counts those that were up to date."""
 
     @property
     def is_due(self) -> bool:
@@ -62,6 +64,7 @@ class Summary(Struct):
     waits: list[Wait]
     failures: list[LossRecord]
     warnings: list[str]
+    notes: list[BranchNote] = field(default_factory=list)
 
 
 def summarize(run: RunState, now: float) -> Summary:
@@ -80,6 +83,7 @@ def summarize(run: RunState, now: float) -> Summary:
         waits=run.waits,
         failures=list(run.failures.values()),
         warnings=_warnings(run.notices),
+        notes=list(run.notes.values()),
     )
 
 
@@ -92,6 +96,7 @@ def summarize_targets(run: RunState, names: Iterable[str], now: float) -> list[T
 
 def _target(group: Group, queued: int, live: bool, now: float) -> TargetSummary:
     running, progress = len(group.running), group.progress
+    no_value = progress.no_value if progress else 0
     if progress is None:
         total, done, skipped, failed, blocked, upstream = None, group.done, 0, group.failed, 0, []
         waiting = queued + group.abandoned
@@ -99,7 +104,7 @@ def _target(group: Group, queued: int, live: bool, now: float) -> TargetSummary:
     else:
         total, done, skipped, failed = progress.total, progress.built, progress.skipped, progress.failed
         blocked, upstream = progress.blocked, progress.upstream if live else []
-        left = 0 if total is None else max(total - done - skipped - failed - blocked, 0)
+        left = 0 if total is None else max(total - done - skipped - failed - blocked - no_value, 0)
         running = min(running, left) if total else running  # the ranks of a gang are one task
         waiting, is_over = max(left - running, 0), total is not None and not left
 
@@ -115,7 +120,7 @@ def _target(group: Group, queued: int, live: bool, now: float) -> TargetSummary:
     time_left = seconds_left(group, waiting + running, now) if progress else None
     kind: Literal["target", "function"] = "target" if progress else "function"
     counts = done, skipped, running, waiting, failed, blocked
-    return TargetSummary(group.name, kind, state, total, *counts, group.dependencies, upstream, time_left)
+    return TargetSummary(group.name, kind, state, total, *counts, group.dependencies, upstream, time_left, no_value)
 
 
 def seconds_left(group: Group, calls: int, now: float) -> float | None:

@@ -39,3 +39,23 @@ class PipelineFailed(TeamsterError):
     def __init__(self, message: str, failures: dict[str, BaseException] | None = None) -> None:
         super().__init__(message)
         self.failures = failures or {}
+
+
+# Fingerprints name this class by its module, so it must stay here.
+class Skip(Exception):
+    """Raise it in a pipeline's task to say that the branch has no value, and that this is no failure.
+
+    The skip is cached like a value. Branches that need this one are skipped too; groups and whole reads leave it out.
+
+    Args:
+        reason: What `status`, `why` and the report show.
+
+    Example:
+        def check(sample):
+            if sample.reads < 1000:
+                raise tm.Skip(f"only {sample.reads} reads")
+            return sample
+    """
+
+    def __init__(self, reason: str = "") -> None:
+        super().__init__(reason)

@@ -89,6 +89,10 @@ class Result(Record, frozen=True):
 
     The job may have seen either content, so the result holds only where the new one, too, leads to its key.
     """
+    skipped: str = ""
+    """The reason, if the function raised `tm.Skip`. The value is then None, and stands for nothing."""
+    key_read: bytes = b""
+    """The digest of `tm.context().key`, if the function looked at it."""
 
     def values(self) -> tuple[Value, ...]:
         """Those that have bytes."""
@@ -125,6 +129,10 @@ class State(enum.IntEnum):
     BLOCKED = 4
     LEFT_OUT = 5
     """It failed, or what it was to be made from did, under `errors="omit"`."""
+    SKIPPED = 6
+    """It raised `tm.Skip`, or what it was to be made from did."""
+    REPLACED = 7
+    """It stood for branches that were not known yet, and now they are. This is never stored."""
 
 
 class Manifest(Record, frozen=True):
@@ -142,6 +150,12 @@ class Manifest(Record, frozen=True):
     errors: dict[int, str] | None = None
     failure: str = ""
     """Why the last run could not even work out its branches."""
+    skips: dict[int, str] | None = None
+    """Why branches were skipped, by position."""
+    gaps: dict[int, str] | None = None
+    """For each branch whose group lacks members that failed, a sentence that names them."""
+    unknown: list[int] | None = None
+    """The positions that stand for branches of a `tm.flatten` which the run did not get to know."""
 
 
 class Need(Record, frozen=True):

@@ -17,7 +17,7 @@ from teamster.pipeline.plan.state import InFlightBranch, TargetState
 from teamster.store.records import State
 
 # Plain numbers, since looking up an enum's member is slow in the innermost loop.
-_WAITING, _OUTDATED, _DONE, _FAILED, _BLOCKED, _LEFT_OUT = map(int, State)
+_WAITING, _OUTDATED, _DONE, _FAILED, _BLOCKED, _LEFT_OUT, _SKIPPED, _REPLACED = map(int, State)
 
 
 class Planner:

@@ -15,7 +15,7 @@ from typing import IO, Any, NamedTuple
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from teamster.model.errors import TeamsterError
+from teamster.model.errors import Skip, TeamsterError
 from teamster.model.units import format_time
 from teamster.pipeline import spellings
 from teamster.pipeline.digests import combine, digest_of, id_of, labels_of_elements, labels_of_keys
@@ -53,6 +53,8 @@ class Outcome(NamedTuple):
     used_seed: bool
     warnings: tuple[str, ...]
     spoiled: str
+    skipped: str = ""
+    key_read: bytes = b""
 
 
 @dataclass
@@ -91,10 +93,13 @@ class Builder:
         # Each call loads its own copy, so that one that changes an argument does not change it for the next.
         args, kwargs = spec.arguments.load(self.loader, call.elements)
         seed = (call.seed + context().rank) % 2**32 if call.in_gang else call.seed
+        key, skipped = _KeyReader(call.branch_key, self.project), ""
         with warnings.catch_warnings(record=True) as caught, Seeded(seed) as seeded:
             start = time.perf_counter()
             try:
                 value = self.function(*args, **kwargs)
+            except Skip as skip:
+                value, skipped = None, storable(str(skip)) or "no reason was given"
             except BaseException as error:
                 for text in _texts_of(caught):
                     error.add_note(f"Before this, it warned: {text}")
@@ -102,12 +107,12 @@ class Builder:
             seconds = time.perf_counter() - start
         changed += [file for file in files if look_at(file, self.project) is Sight.CHANGED]
         spoiled = f"{shown_as(changed[0].path)} changed while it was being built" if changed else ""
-        return Outcome(value, seconds, seeded.used, _texts_of(caught), spoiled)
+        return Outcome(value, seconds, seeded.used, _texts_of(caught), spoiled, skipped, key.digest)
 
     def store_value(self, spec: TargetSpec, call: BranchSpec, outcome: Outcome) -> bytes:
         with self._writer() as writer:
             encoder = _ValueEncoder(self.project, None if spec.by_driver else writer)
-            value, as_read = encoder.keep(outcome.value, self.format)
+            value, as_read = encoder.keep(outcome.value, PICKLE if outcome.skipped else self.format)
             result = Result(
                 key=call.key,
                 value=value,
@@ -116,8 +121,10 @@ class Builder:
                 used_seed=outcome.used_seed,
                 sources=tuple([(file.path, file.digest) for file in call.files]),
                 warnings=outcome.warnings,
-                elements=encoder.take_apart(as_read) if spec.split and not call.in_gang else None,
+                elements=encoder.take_apart(as_read) if spec.split and not (call.in_gang or outcome.skipped) else None,
                 spoiled=outcome.spoiled,
+                skipped=outcome.skipped,
+                key_read=outcome.key_read,
                 assumes=tuple(self._edited_since_import(spec)),
             )
             encoded = encode(result)
@@ -160,6 +167,20 @@ class Builder:
                 file.path,
             )
         return sight
+
+
+class _KeyReader:
+    """Answers `tm.context().key`, and notes that it was asked: the result then depends on the key."""
+
+    def __init__(self, pickled: bytes, project: Project) -> None:
+        self._pickled = pickled
+        self._project = project
+        self.digest = b""
+
+    def __call__(self) -> Any:
+        key = self._project.loads(self._pickled) if self._pickled else None
+        self.digest = digest_of(key, self._project)
+        return key
 
 
 def _texts_of(caught: list[warnings.WarningMessage]) -> tuple[str, ...]:
@@ -276,6 +297,8 @@ def join_ranks(results: list[Result]) -> Result:
         warnings=tuple(dict.fromkeys(text for result in results for text in result.warnings))[:_MAX_WARNINGS],
         assumes=tuple(dict.fromkeys(file for result in results for file in result.assumes)),
         spoiled=max(result.spoiled for result in results),
+        skipped=next((result.skipped for result in results if result.skipped), ""),
+        key_read=max(result.key_read for result in results),
     )
 
 

@@ -62,6 +62,8 @@ class BranchSpec(Struct, array_like=True, gc=False):
     in_gang: bool = False
     """Then each rank stores only its value, and the driver records them once all have succeeded."""
     target_spec: TargetSpec | None = None
+    branch_key: bytes = b""
+    """What `tm.context().key` gives, pickled. Empty for a target without branches."""
 
 
 decode_call = msgpack.Decoder(BranchSpec).decode
