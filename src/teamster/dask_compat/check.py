@@ -8,7 +8,6 @@ import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from importlib import import_module
-from importlib.metadata import version
 from typing import Any
 
 from teamster.model.errors import TeamsterError
@@ -138,6 +137,8 @@ def plain_dask_refusal() -> str | None:
 
 
 def _explain(found: list[str]) -> str:
+    from importlib.metadata import version
+
     more = f"; and {len(found) - 3} more" if len(found) > 3 else ""
     return (
         f"distributed {version('distributed')}: {'; '.join(found[:3])}{more}. Upgrade Teamster, or install a release "

@@ -10,14 +10,14 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 from weakref import WeakSet
 
+from teamster.dask_compat import check
 from teamster.model.errors import ConfigError
 from teamster.model.units import counted, format_time, parse_timeout
 from teamster.tasks.client import TaskClient
 from teamster.tasks.driver import Driver
 
 if TYPE_CHECKING:
-    from distributed import Security
-    from distributed.core import Status
+    from distributed import Security, Status
 
     from teamster.engine.engine import Engine
 
@@ -43,16 +43,18 @@ class DaskClusterInterface:
     @property
     def scheduler_address(self) -> str:
         """Where Dask's scheduler listens. Asking starts it."""
+        check.require_for_plain_dask()
         return self._engine().addresses[0]
 
     @property
     def security(self) -> "Security":
         """The run's keys, without which no client is let in."""
+        check.require_for_plain_dask()
         return self._engine().security
 
     @property
     def status(self) -> "Status":
-        from distributed.core import Status
+        from distributed import Status
 
         if self.task_client.driver.has_ended:
             return Status.closed
