@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from teamster.model.errors import Cause
+from teamster.protocol.task_folders import new_attempt_id
 
 
 class CallInfo(Struct, frozen=True, array_like=True, gc=False):
@@ -104,6 +105,8 @@ class Batch(Struct, tag=True):
     fresh: bool = False
     echo: bool = False
     rank: Rank | None = None
+    attempt_id: str = msgspec.field(default_factory=new_attempt_id)
+    """Names the output folders of these calls. New for each batch, but the same for all ranks of one call."""
 
 
 class Death(Struct):
@@ -238,6 +241,8 @@ class Finished(Struct, tag=True):
     large: bool = False
     refused_memory: str | None = None
     """The traceback of a `MemoryError` under an address-space limit."""
+    retire: bool = False
+    """The slot must run no further call."""
 
 
 ToDriver = Hello | Report | JobEnding | Echo | RanksReserved

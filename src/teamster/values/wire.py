@@ -33,6 +33,13 @@ class RemoteTraceback(Exception):
     """Set as the cause of a task's exception, to show where it was raised."""
 
 
+class NeedsNewSlot(TeamsterError):
+    """Raised by a call that cannot run in a slot that earlier calls have used. It then runs in a new one.
+
+    In a new slot, and in a gang's rank, it is an ordinary failure.
+    """
+
+
 def fetch_blob(key: str, shared: bool) -> Any:
     """Stands in a pickle for a `put` value or another task's result."""
     return blob_reader(key, shared)

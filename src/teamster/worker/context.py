@@ -4,13 +4,17 @@ This module's path is a stored spelling: fingerprints name `teamster.worker.cont
 name `Context` and its fields. Moving or renaming them would outdate users' results.
 """
 
+import atexit
 import os
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from teamster.model.resources import DRIVER_POOL
+from teamster.protocol.task_folders import new_attempt_id, remove_folder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,10 +32,14 @@ class Context:
         size: The number of ranks in its gang.
         local_rank: Its number among the gang's ranks on this node.
         hosts: The nodes of its gang in the order of the ranks, each once.
+        seed: A number for seeding random generators.
+        output: An empty folder for this attempt alone. It stays if the attempt succeeds.
+        directory: A folder that all attempts share, for checkpoints.
+        scratch: A folder on the node's own disk, removed after the attempt.
 
     Example:
         >>> here = tm.context()
-        >>> tm.shell("sort --parallel={cores} {file}", cores=here.cores, file="names.txt")
+        >>> tm.shell("sort -T {tmp} names.txt > {out}", tmp=here.scratch, out=here.output / "sorted.txt")
     """
 
     pool: str = DRIVER_POOL
@@ -46,6 +54,7 @@ class Context:
     local_rank: int = 0
     hosts: list[str] = field(default_factory=lambda: [os.uname().nodename])
     _directory: str = field(default=".", repr=False)
+    _output: str = field(default="", repr=False)
 
     @property
     def seed(self) -> int:
@@ -55,8 +64,28 @@ class Context:
         return self._seed
 
     @property
+    def output(self) -> Path:
+        """An empty folder for this attempt alone, made on first use. The ranks of a gang share it.
+
+        It stays if the attempt succeeds, and is removed if it fails. Outside a task it is one new folder for this
+        process, in the current folder.
+        """
+        folder = Path(self._output or _output_of_process()).absolute()
+        folder.mkdir(parents=True, exist_ok=True)
+        _running.output_name = folder.name
+        return folder
+
+    @property
+    def scratch(self) -> Path:
+        """A folder on the node's own disk, made on first use and removed after the attempt. Each rank has its own.
+
+        It lies in `[site] scratch`, or else in the job's `TMPDIR`. Outside a task it lasts until this process ends.
+        """
+        return Path(_running.make_scratch())
+
+    @property
     def directory(self) -> Path:
-        """A folder for outputs and checkpoints that outlives attempts. It is made on first use."""
+        """A folder that outlives attempts, for checkpoints. It is made on first use."""
         folder = Path(self._directory).absolute()
         folder.mkdir(parents=True, exist_ok=True)
         return folder
@@ -72,8 +101,36 @@ class RankContext(Context):
 
 seed_reads = 0
 """Grows whenever a task looks at its seed, so that a pipeline can tell which results depend on theirs."""
-_describe: Callable[[], Context] = Context
-_slot_name: str | None = None
+
+
+@cache
+def _output_of_process() -> str:
+    return os.path.abspath(f"teamster-output.{new_attempt_id()}")
+
+
+@cache
+def _scratch_of_process() -> str:
+    folder, owner = tempfile.mkdtemp(prefix="teamster-"), os.getpid()
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # not in a forked child
+            remove_folder(folder)
+
+    return folder
+
+
+@dataclass
+class _Running:
+    """How this process answers for the task that it runs."""
+
+    describe: Callable[[], Context] = Context
+    slot_name: str | None = None
+    make_scratch: Callable[[], str] = _scratch_of_process
+    output_name: str = ""
+
+
+_running = _Running()
 
 
 def context() -> Context:
@@ -85,21 +142,28 @@ def context() -> Context:
         >>> def count(path):
         ...     return tm.shell("pigz -dc -p {cores} {path} | wc -l", cores=tm.context().cores, path=path)
     """
-    return _describe()
+    return _running.describe()
 
 
 @contextmanager
-def acting_as(describe: Callable[[], Context], slot: str | None = None) -> Iterator[None]:
+def acting_as(
+    describe: Callable[[], Context], slot: str | None = None, make_scratch: Callable[[], str] = _scratch_of_process
+) -> Iterator[None]:
     """Have `context()` answer with `describe()`. Most tasks never ask, so nothing is worked out beforehand."""
-    global _describe, _slot_name
-    before = _describe, _slot_name
-    _describe, _slot_name = describe, slot
+    global _running
+    before, _running = _running, _Running(describe, slot, make_scratch)
     try:
         yield
     finally:
-        _describe, _slot_name = before
+        _running = before
+
+
+def take_output_name() -> str:
+    """The name of the output folder that was asked for since the last call of this, if any."""
+    name, _running.output_name = _running.output_name, ""
+    return name
 
 
 def slot_name() -> str:
     """A name that no other live process has, and that the slot which replaces this one reuses."""
-    return _slot_name or f"{os.uname().nodename}.{os.getpid()}"
+    return _running.slot_name or f"{os.uname().nodename}.{os.getpid()}"

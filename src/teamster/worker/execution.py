@@ -4,17 +4,20 @@ import asyncio
 import signal
 import time
 from collections.abc import Awaitable, Callable
+from typing import Literal
 
 import msgspec
 
 from teamster.model.units import format_time
 from teamster.protocol.messages import Batch, Began, CallInfo, Death, Finished, Report, Span, Wrote, encode
+from teamster.protocol.task_folders import output_folder, remove_folder, task_directory
 from teamster.worker import result_buffer
 from teamster.worker.memory import ProcessTree
 from teamster.worker.slot_process import SlotProcess
 
 Reporter = Callable[[Report, bytes | None], None]
 """Takes a report, and the large outcome that follows its others if there is one."""
+SlotFate = Literal["reuse", "close", "kill"]
 
 # After this long, a slot that has not seen the stop flag has published the progress that it made before.
 _SETTLE = 0.002
@@ -49,13 +52,12 @@ class Execution:
         self,
         slot: SlotProcess,
         explain: Callable[["Execution", int], Death],
-        release: Callable[[bool], Awaitable[None]],
+        release: Callable[[SlotFate], Awaitable[None]],
     ) -> None:
-        """Run the batch to its last report. Just before that, `release` is told if the slot can take another."""
+        """Run the batch to its last report. Just before that, `release` is told what becomes of the slot."""
         loop = asyncio.get_running_loop()
-        self.slot, self.processes = slot, ProcessTree(slot.process.pid)
-        self.inherited = self.processes.memory() if slot.has_run_tasks and not self.batch.rank else 0
-        slot.has_run_tasks = True
+        self.slot, self.processes = slot, slot.processes
+        self.inherited = 0 if self.batch.rank else slot.holds
         self.processes.reset_peak()
         self.processes.set_oom_priority(first=False)
         slot.buffer.reset(slot.log_end())
@@ -87,7 +89,14 @@ class Execution:
         report.cpu_seconds = message.cpu_seconds if message else 0.0
         report.peak_memory = max(self.peak, self.processes.peak())
         report.crowded = large is not None
-        await release(death is None and self.kill_reason is None)
+        if message and message.retire:
+            await release("close")
+        else:
+            await release("kill" if death or self.kill_reason else "reuse")
+        if report.death and (call := self._call_at(self._reported)):
+            span, index = call
+            directory = task_directory(span.info.directory, slot.config.task_folder, span.serial, index)
+            await asyncio.to_thread(remove_folder, output_folder(directory, self.batch.attempt_id))
         self._send(report, large)
 
     async def _death(
@@ -151,13 +160,17 @@ class Execution:
 
     def keep_current_call(self) -> CallInfo | None:
         """After a check-in, shrink the batch to the call that still runs, and describe that call."""
-        position = self._reported
-        if self.slot and not self._ended and position < self._kept:
-            for span in msgspec.msgpack.decode(self.batch.spans, type=list[Span]):
-                position -= len(span.rows)
-                if position < 0:
-                    self._skipped = self._reported
-                    return span.info
+        if self.slot and not self._ended and self._reported < self._kept and (call := self._call_at(self._reported)):
+            self._skipped = self._reported
+            return call[0].info
+        return None
+
+    def _call_at(self, position: int) -> tuple[Span, int] | None:
+        """The span of the call at this position in the batch, and the call's position in its `map`."""
+        for span in msgspec.msgpack.decode(self.batch.spans, type=list[Span]):
+            if position < len(span.rows):
+                return span, span.first + position
+            position -= len(span.rows)
         return None
 
     def _send(self, report: Report, large: bytes | None) -> None:

@@ -36,24 +36,9 @@ class ProcessTree:
         with suppress(psutil.Error):
             self._members = [psutil.Process(pid)]
 
-    def find_children(self) -> None:
-        """This reads every process of the machine. To look often, use a `ProcessScanner`."""
-        with suppress(psutil.Error, IndexError):
-            self.set_children(self._members[0].children(recursive=True))
-
     def set_children(self, children: list[psutil.Process]) -> None:
         if self._members:
             self._members[1:] = children
-
-    def signal_children(self, number: int) -> bool:
-        """Signal those that `find_children` found. Returns False if none of them is alive."""
-        any_alive = False
-        for child in self._members[1:]:
-            with suppress(psutil.Error):
-                if child.status() != psutil.STATUS_ZOMBIE:
-                    child.send_signal(number)
-                    any_alive = True
-        return any_alive
 
     def memory(self, exact: bool = False) -> int:
         """Bytes that the kernel cannot reclaim. The quick figure counts twice what forked children share."""

@@ -7,16 +7,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from teamster.model.gpus import VisibleGpus
 from teamster.worker.context import RankContext
 
 # The variables describe rank 0 alone, but the launcher would apply them to every process. The subshell waits for a
 # pipe to close, which happens when the slot dies, and then ends the launcher.
 _GUARD = "unset RANK LOCAL_RANK SLURM_NTASKS_PER_NODE; (read -r -u {lifeline} || kill -TERM 0) >/dev/null 2>&1 & "
-# Its first argument has every rank's devices. An inner launcher's variables outrank those that it inherits from srun.
+# Its arguments are every rank's GPUs, the variables to put them in, and the program. An inner launcher's variables
+# outrank those that it inherits from srun.
 _PICK_DEVICES = (
-    'IFS=";" read -ra devices <<<"$1"; shift; '
+    'IFS=";" read -ra devices <<<"$1"; '
     "rank=${OMPI_COMM_WORLD_RANK:-${PMI_RANK:-${PMIX_RANK:-${SLURM_PROCID:?}}}}; "
-    'CUDA_VISIBLE_DEVICES=${devices[rank]} exec "$@"'
+    'for name in $2; do export "$name=${devices[rank]}"; done; shift 2; exec "$@"'
 )
 
 
@@ -42,11 +44,16 @@ def launcher_argv(here: RankContext) -> list[str]:
         argv.insert(1, f"--nodelist={','.join(here.hosts)}")
     if is_srun and not any(argument.startswith("--mpi") for argument in argv) and (plugin := _plugin()):
         argv.insert(1, f"--mpi={plugin}")
-    if here.gpus and (is_srun or len(here.hosts) == 1):
-        argv += ["bash", "-c", _PICK_DEVICES, "mpi", ";".join(",".join(ids) for ids in here.gpus_by_rank)]
-    elif here.gpus:  # it is not known where this launcher puts a rank, so each sees its node's GPUs
-        argv = ["env", "-u", "CUDA_VISIBLE_DEVICES", *argv]
-    return argv
+    if not here.gpus:
+        return argv
+    visible = VisibleGpus(os.environ)
+    own = visible.variables_for(here.gpus)
+    if not is_srun and len(here.hosts) > 1:  # it is not known where this launcher puts a rank
+        return ["env", *(f"-u{name}" for name in own), *argv]  # so each sees all of its node's GPUs
+    with_ids = [name for name in own if name not in visible.stacked and own[name] == own[visible.main]]
+    positions = [f"{name}={own[name]}" for name in visible.stacked]
+    devices = ";".join(",".join(ids) for ids in here.gpus_by_rank)
+    return [*argv, "env", *positions, "bash", "-c", _PICK_DEVICES, "mpi", devices, " ".join(with_ids)]
 
 
 def _plugin() -> str | None:

@@ -17,7 +17,9 @@ STOP = 2
 """Written by either: start no further call."""
 INTERRUPTED = 3
 """Written by the supervisor: the job is ending, so an exception from now on is not the task's own fault."""
-FIRST_OUTCOME = 32
+USED_SCRATCH = 4
+"""Written by the slot, or by a child that a task has forked: there is a scratch folder to remove."""
+FIRST_OUTCOME = 40
 
 
 class ResultBuffer:

@@ -5,13 +5,14 @@ import fcntl
 import os
 import pickle
 import resource
+import signal
 import socket
 import sys
 import time
 import traceback
 import zlib
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from importlib import import_module
 from typing import Any
 
@@ -20,13 +21,20 @@ from msgspec.msgpack import Ext
 
 from teamster.model.errors import TeamsterError
 from teamster.protocol.messages import Batch, Began, Finished, Snapshot, Span, Wrote, encode
+from teamster.protocol.task_folders import output_folder, remove_folder, task_directory
 from teamster.values import wire
 from teamster.worker.context import Context, RankContext, acting_as
-from teamster.worker.result_buffer import INTERRUPTED, OUTPUT_START, PROGRESS, SIZE, STOP, ResultBuffer
+from teamster.worker.isolation import Isolation, end_forked_child
+from teamster.worker.process_state import flush_streams
+from teamster.worker.result_buffer import INTERRUPTED, OUTPUT_START, PROGRESS, SIZE, STOP, USED_SCRATCH, ResultBuffer
 from teamster.worker.snapshot_import import SnapshotFinder
 
 _SPANS = msgspec.msgpack.Decoder(list[Span])
 _SMALL_VALUES = 64
+# Looking at what a call has left behind costs as much as fifty trivial calls. So a function that has left nothing in
+# `_TRUSTED_AFTER` calls is looked at only every `_CLEAN_UP_INTERVAL` seconds, and before another function runs.
+_TRUSTED_AFTER = 1000
+_CLEAN_UP_INTERVAL = 0.002
 
 
 class SlotConfig(msgspec.Struct):
@@ -38,6 +46,11 @@ class SlotConfig(msgspec.Struct):
     gpus: list[str]
     blob_folder: str
     task_folder: str
+    scratch: str
+    """A folder for this slot alone, not made yet. Empty if the worker has none, and `scratch_problem` says why."""
+    scratch_problem: str
+    is_rank: bool
+    warning_signals: list[str]
     channel: int
     buffer: int
     lifeline: int
@@ -69,14 +82,26 @@ class Slot:
         self.batch: Batch
         self.span: Span
         self.span_start = 0
+        self.isolation = None if config.is_rank else Isolation()
+        """A rank's calls build on each other, so they keep whatever they change."""
+        self.group = ""
+        self.clean_calls = 0
+        """How many calls of `group`, the current function or target, have left nothing behind."""
+        self.clean_up_at = 0.0
+        self.is_new = True
+        self.must_retire = False
 
     def serve(self) -> None:
         wire.blob_reader = self._value
         decode = msgspec.msgpack.Decoder(Batch).decode
-        with acting_as(self._describe, self.config.name):
+        os.register_at_fork(after_in_child=self._clean_up_after_this_call)
+        if self.isolation:
+            self.isolation.keep_effects_of_imports()
+        with acting_as(self._describe, self.config.name, self._make_scratch):
             while header := self.channel.read(8):
                 self.batch = decode(self.channel.read(int.from_bytes(header, "big")))
                 self._run_batch()
+                self.is_new = False
 
     def _run_batch(self) -> None:
         for key in [key for key in self.shared if not os.path.exists(os.path.join(self.config.blob_folder, key))]:
@@ -92,12 +117,18 @@ class Slot:
             ending = cut
         wall, cpu = self.began or _clocks()
         wall_now, cpu_now = _clocks()
-        self._send(encode(Finished(wall_now - wall, cpu_now - cpu, ending.large is not None, ending.refused_memory)))
+        self._clean_up()
+        is_large = ending.large is not None
+        self._send(encode(Finished(wall_now - wall, cpu_now - cpu, is_large, ending.refused_memory, self.must_retire)))
         if ending.large is not None:
             self._send(ending.large)
 
     def _run_span(self) -> None:
         cells = self.buffer.cells
+        if self.span.info.group != self.group:
+            if self.span_start:
+                self._clean_up()
+            self.group, self.clean_calls, self.clean_up_at = self.span.info.group, 0, 0.0
         if cells[STOP] and self.span_start:
             raise _BatchCutShort
         output_start = cells[OUTPUT_START]
@@ -107,18 +138,9 @@ class Slot:
                 self.began = _clocks()
                 if self.batch.timeout:
                     self._send(encode(Began()))
-            rows = self.span.rows
-            self._call_each(function, rows[:1])
-            # A check after every call would double its cost, so the first call decides if the function changes folder.
-            if _working_directory() != self.directory:
-                for row in rows[1:]:
-                    self._restore_directory()
-                    self._call_each(function, [row])
-                self._restore_directory()
-            elif len(rows) > 1:
-                self._call_each(function, rows[1:])
+            self._call_each(function, self.span.rows)
         finally:
-            _flush()
+            flush_streams()
             if (output_end := os.lseek(self.log, 0, os.SEEK_CUR)) > output_start:
                 self._send(encode(Wrote(self.span_start, output_start, output_end)))
                 cells[OUTPUT_START] = output_end
@@ -126,7 +148,7 @@ class Slot:
 
     def _call_each(self, function: Callable[..., Any], rows: list[Any]) -> None:
         """The inner loop. It can run a million times a second, so keep it free of system calls."""
-        cells, memory, atoms = self.buffer.cells, self.buffer.memory, wire.ATOMS
+        cells, memory, atoms, now = self.buffer.cells, self.buffer.memory, wire.ATOMS, time.perf_counter
         done, end = self.buffer.progress()
         for row in rows:
             if cells[STOP] and done:
@@ -152,21 +174,64 @@ class Slot:
                 raise
             except BaseException as error:
                 outcome = _buffer_entry(wire.FAILED, self._failure(error), end)
+            if now() >= self.clean_up_at:
+                self._clean_up()
             start, end = end, end + len(outcome)
             memory[start:end] = outcome
             done += 1
             cells[PROGRESS] = done << 32 | end
 
-    def _restore_directory(self) -> None:
-        with suppress(OSError):  # the next batch will say so
-            os.chdir(self.directory)
+    def _clean_up(self) -> None:
+        """Undo what the calls since the last time have done to this process. Retire the slot if that is impossible."""
+        if os.getpid() != self.pid:
+            end_forked_child(None)
+        self.clean_calls += 1
+        if _working_directory() != self.directory:
+            self.clean_calls = 0
+            with suppress(OSError):  # the next batch will say so
+                os.chdir(self.directory)
+        if self.isolation and not self.must_retire and (damage := self._undo_changes(self.isolation)):
+            self._retire(f"a call of `{self.group}` {damage}")
+        if self.buffer.cells[USED_SCRATCH]:
+            self.buffer.cells[USED_SCRATCH] = 0
+            remove_folder(self.config.scratch)
+        self.clean_up_at = time.perf_counter() + _CLEAN_UP_INTERVAL if self.clean_calls > _TRUSTED_AFTER else 0.0
+
+    def _undo_changes(self, isolation: Isolation) -> str | None:
+        try:
+            if isolation.settings_changed():
+                self.clean_calls = 0
+                if damage := isolation.restore_settings():
+                    return damage
+            return isolation.left_running()
+        except Exception as error:
+            return f"left its process in a state that cannot be examined ({error!r})"
+
+    def _clean_up_after_this_call(self) -> None:
+        self.clean_up_at = 0.0
+
+    def _retire(self, reason: str | None) -> None:
+        self.must_retire = True
+        self.buffer.cells[STOP] = 1
+        if reason:
+            os.write(self.log, f"teamster: {reason}, so this slot is replaced\n".encode(errors="replace"))
+
+    def _keeping_changes(self) -> AbstractContextManager[None]:
+        return self.isolation.keeping_changes() if self.isolation else nullcontext()
 
     def _failure(self, error: BaseException) -> bytes:
-        if os.getpid() != self.pid:  # a child that the task forked must not answer for it
-            _end_child(error)
+        if os.getpid() != self.pid:
+            end_forked_child(error)
+        self._clean_up_after_this_call()
         if self.buffer.cells[INTERRUPTED]:
             traceback.print_exception(error)
             os._exit(1)
+        if not self.batch.rank:  # other ranks may still be writing there, so the driver removes a gang's
+            remove_folder(output_folder(self._task_directory(), self.batch.attempt_id))
+            is_first_call = self.is_new and self.buffer.progress()[0] == 0
+            if isinstance(error, wire.NeedsNewSlot) and not is_first_call:
+                self._retire(None)
+                raise _BatchCutShort
         if isinstance(error, MemoryError) and _address_space_is_limited():
             raise _BatchCutShort(refused_memory="".join(traceback.format_exception(error, limit=-3)))
         if isinstance(error, ModuleNotFoundError):
@@ -179,7 +244,8 @@ class Slot:
         """The span's function or, if it cannot be loaded, one that fails every call with the reason."""
         try:
             if self.span_start == 0 or self.initialized is None:
-                self._prepare()
+                with self._keeping_changes():
+                    self._prepare()
             function: Callable[..., Any] = self._load(self.span.function, self.span.reusable)
         except BaseException as error:
             reason, frames = error, error.__traceback__
@@ -187,6 +253,8 @@ class Slot:
             def function(*args: object, **kwargs: object) -> None:
                 raise reason.with_traceback(frames)
 
+        if os.getpid() != self.pid:  # the initializer or an import has forked
+            end_forked_child(None)
         return function
 
     def _prepare(self) -> None:
@@ -227,7 +295,8 @@ class Slot:
         if not shared:
             return self._unpickle(self._blob(key))
         if key not in self.shared:
-            self.shared[key] = self._unpickle(self._blob(key))
+            with self._keeping_changes():  # later calls get the same object, and need what unpickling it set up
+                self.shared[key] = self._unpickle(self._blob(key))
         return self.shared[key]
 
     def _unpickle(self, data: bytes | bytearray | memoryview) -> Any:
@@ -242,9 +311,28 @@ class Slot:
         with open(os.path.join(self.config.blob_folder, key), "rb") as file:
             return file.read()
 
+    def _index(self) -> int:
+        """The running call's position in its `map`."""
+        return self.span.first + self.buffer.progress()[0] - self.span_start
+
+    def _task_directory(self) -> str:
+        return task_directory(self.span.info.directory, self.config.task_folder, self.span.serial, self._index())
+
+    def _make_scratch(self) -> str:
+        if not self.config.scratch:
+            raise TeamsterError(
+                f"there is no scratch folder on {self.config.node}: {self.config.scratch_problem}. "
+                "Set `scratch` in [site] to a folder that jobs can write"
+            )
+        self.buffer.cells[USED_SCRATCH] = 1
+        self._clean_up_after_this_call()
+        folder = os.path.join(self.config.scratch, f"{self.batch.attempt_id}.{self.buffer.progress()[0]}")
+        os.makedirs(folder, exist_ok=True)
+        return folder
+
     def _describe(self) -> Context:
         batch, span, rank = self.batch, self.span, self.batch.rank
-        index = span.first + self.buffer.progress()[0] - self.span_start
+        index, directory = self._index(), self._task_directory()
         seed = span.info.seed
         if seed is None:  # an odd multiplier gives every call of a map a seed of its own
             seed = (zlib.crc32(span.serial.to_bytes(8, "big")) + index * 2654435761) % 2**32
@@ -255,7 +343,8 @@ class Slot:
             "memory": batch.share.memory,
             "gpus": list(self.config.gpus),
             "attempt": span.attempt,
-            "_directory": span.info.directory or os.path.join(self.config.task_folder, f"{span.serial}.{index}"),
+            "_directory": directory,
+            "_output": output_folder(directory, batch.attempt_id),
         }
         if rank is None:
             return Context(**fields, _seed=seed, hosts=[self.config.node])
@@ -271,15 +360,11 @@ class Slot:
         )
 
     def _send(self, frame: bytes) -> None:
+        if os.getpid() != self.pid:
+            end_forked_child(None)
         self.channel.write(len(frame).to_bytes(8, "big"))
         self.channel.write(frame)
         self.channel.flush()
-
-
-def _flush() -> None:
-    for stream in (sys.__stdout__, sys.__stderr__):
-        if stream and not stream.closed:
-            stream.flush()
 
 
 def _working_directory() -> str | None:
@@ -287,17 +372,6 @@ def _working_directory() -> str | None:
         return os.getcwd()
     except OSError:  # it has been removed
         return None
-
-
-def _end_child(error: BaseException) -> None:
-    """Exit from a forked child with the status that the interpreter would give."""
-    status = (error.code or 0) if isinstance(error, SystemExit) else None
-    try:
-        if not isinstance(status, int):
-            traceback.print_exception(error)
-        _flush()
-    finally:
-        os._exit(status if isinstance(status, int) else 1)
 
 
 def _buffer_entry(code: int, data: bytes, end: int) -> bytes:
@@ -352,6 +426,10 @@ def _clocks() -> tuple[float, float]:
 
 def main() -> None:
     config = msgspec.json.decode(sys.argv.pop(), type=SlotConfig)
+    # LSF sends these to every process of a job. The supervisor acts on them, and gives the task SIGTERM. Programs that
+    # a task starts inherit this, so they do not fail before that either.
+    for name in config.warning_signals:
+        signal.signal(signal.Signals[name], signal.SIG_IGN)
     for descriptor in (config.channel, config.buffer, config.lifeline):
         os.set_inheritable(descriptor, False)
     # When the supervisor dies this pipe closes, and the kernel ends the whole process group with SIGIO.

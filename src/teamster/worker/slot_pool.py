@@ -1,20 +1,22 @@
-"""A worker's slots: starting them for batches, watching their memory, and ending them."""
+"""A worker's slots: starting them for batches, and ending them."""
 
 import asyncio
 import itertools
 import os
 import signal
 import tempfile
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from teamster.journal.folder import RunFolder
-from teamster.model.units import format_memory
+from teamster.model.gpus import VisibleGpus
 from teamster.protocol.messages import Batch, Death, Echo, Orphan
-from teamster.worker import environment, memory
-from teamster.worker.execution import Execution, Reporter
+from teamster.worker import environment
+from teamster.worker.execution import Execution, Reporter, SlotFate
+from teamster.worker.memory_watch import MemoryWatch
+from teamster.worker.scratch import ScratchSpace
 from teamster.worker.slot_process import SlotKind, SlotProcess
 
 THREAD_VARIABLES = (
@@ -28,9 +30,7 @@ THREAD_VARIABLES = (
     "POLARS_MAX_THREADS",
     "RAYON_NUM_THREADS",
 )
-SAMPLE_INTERVAL = 0.1
-SAMPLES_PER_SCAN = 5
-"""Child processes are looked for at every so many samples."""
+ECHO_INTERVAL = 0.1
 EXIT_GRACE = 2.0
 
 
@@ -47,6 +47,9 @@ class WorkerConfig:
     gpus: list[str] | None
     """Device ids; None where the batch system does not tell them."""
     own_variables: list[str]
+    warning_signals: Sequence[str] = ()
+    scratch: str | None = None
+    """`[site] scratch`."""
 
 
 class SlotPool:
@@ -77,9 +80,10 @@ class SlotPool:
         self._orphan_ids = itertools.count(-1, -1)
         self._ending = False
         self._background: set[asyncio.Task[Any]] = set()
-        self._cgroup = memory.ControlGroup()
-        self._kernel_kills = self._cgroup.kills()
-        self.spawn(self._watch_memory())
+        self._scratch = ScratchSpace(config.scratch)
+        self._memory = MemoryWatch(config.memory, self.executions, self._idle, self._close_idle)
+        self.spawn(self._memory.run())
+        self.spawn(asyncio.to_thread(self._scratch.remove_abandoned))
 
     def spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Run `coroutine` in the background. The event loop itself keeps only a weak reference to it."""
@@ -140,6 +144,8 @@ class SlotPool:
                 execution.end_unstarted(death)
                 return
             slot = await self._slot_for(batch, gpus)
+            if in_the_way := self._memory.idle_slots_in_the_way():
+                await self._close_idle(in_the_way, EXIT_GRACE)
         except Exception as error:
             execution.end_unstarted(Death("unknown", f"the worker could not start it: {error!r}", blameless=True))
             return
@@ -149,14 +155,15 @@ class SlotPool:
             return
         relay = self.spawn(self._echo_output(slot, batch, slot.log_end())) if batch.echo else None
 
-        async def before_last_report(reusable: bool) -> None:
+        async def before_last_report(fate: SlotFate) -> None:
             if relay:
                 relay.cancel()
                 await asyncio.wait([relay])
-            if reusable and (batch.rank or not batch.fresh):
+            if fate == "reuse" and (batch.rank or not batch.fresh):
+                self._memory.note_idle(slot)
                 self._idle.append(slot)
             else:  # its memory and devices must be free before the driver hears that they are
-                await self._close(slot, EXIT_GRACE if reusable else 0.0)
+                await self._close(slot, 0.0 if fate == "kill" else EXIT_GRACE)
 
         await execution.run(slot, self._explain, before_last_report)
 
@@ -207,15 +214,20 @@ class SlotPool:
             gpus=gpus,
             blob_folder=self._blob_folder.name,
             task_folder=str(self.task_folder),
+            scratch=self._scratch.path and os.path.join(self._scratch.path, f"slot{number}"),
+            scratch_problem=self._scratch.problem,
+            is_rank=rank is not None,
+            warning_signals=list(self.config.warning_signals),
         )
         return slot
 
     def _environment(self, batch: Batch, gpus: list[str]) -> dict[str, str]:
+        of_job = environment.of_job()
         ours = dict.fromkeys(THREAD_VARIABLES, str(batch.share.cores))
         if "OMP_NUM_THREADS" in self.config.own_variables:  # the other libraries fall back on it
             ours = {}
         if self.config.gpus is not None:
-            ours["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+            ours |= VisibleGpus(of_job).variables_for(gpus)
         if rank := batch.rank:
             ours |= {
                 "RANK": str(rank.rank),
@@ -225,14 +237,13 @@ class SlotPool:
                 "MASTER_ADDR": rank.master[0],
                 "MASTER_PORT": str(rank.master[1]),
             }
-        of_job = environment.of_job()
         own = {name: of_job[name] for name in self.config.own_variables if name in of_job}
         inherited = {name: value for name, value in of_job.items() if name not in THREAD_VARIABLES}
         return inherited | ours | own
 
     async def _close_idle(self, slots: list[SlotProcess], grace: float) -> None:
         slots = [slot for slot in slots if slot in self._idle]
-        self._idle = [slot for slot in self._idle if slot not in slots]
+        self._idle[:] = [slot for slot in self._idle if slot not in slots]
         await asyncio.gather(*(self._close(slot, grace) for slot in slots))
 
     async def _close(self, slot: SlotProcess, grace: float) -> None:
@@ -243,7 +254,7 @@ class SlotPool:
         """Send a batch's output to the driver, in whole lines while it runs and to its end when cancelled."""
         try:
             while True:
-                await asyncio.sleep(SAMPLE_INTERVAL)
+                await asyncio.sleep(ECHO_INTERVAL)
                 lines, newline, _ = slot.read_log(sent, slot.log_end()).rpartition(b"\n")
                 if newline:
                     sent += len(lines) + 1
@@ -261,65 +272,9 @@ class SlotPool:
             name = f"{signal.Signals(-status).name} ({name})"
         if status not in (-signal.SIGKILL, -signal.SIGTERM):
             return Death("crash", f"its process was ended by {name}")
-        limit = self.config.memory
-        if status == -signal.SIGKILL and self._cgroup.kills() > self._kernel_kills:
-            self._kernel_kills += 1
-            worst = memory.furthest_over(self._usage())
-            evidence = "the kernel killed it when its job ran out of memory"
-            return self._out_of_memory(
-                execution, evidence, blameless=worst not in (None, execution) and not self._is_over(execution)
-            )
-        if status == -signal.SIGKILL and limit and execution.used > 0.8 * limit:
-            evidence = f"it was killed near the job's limit of {format_memory(limit)}, so this is a guess"
-            return self._out_of_memory(execution, evidence)
+        if status == -signal.SIGKILL and (death := self._memory.explain_kill(execution)):
+            return death
         return Death("crash", f"its process was ended by {name}, from an unknown sender", blameless=True)
-
-    def _out_of_memory(self, execution: Execution, evidence: str, blameless: bool = False) -> Death:
-        """If earlier tasks leaked most of the memory, this one needs a new slot rather than a larger job."""
-        reserved = execution.batch.share.memory or self.config.memory
-        if reserved and execution.inherited > reserved / 2:
-            left = format_memory(execution.inherited)
-            return Death("memory", f"{evidence}; earlier tasks had left {left} in its process", blameless=True)
-        return Death("memory", evidence, blameless=blameless)
-
-    def _usage(self) -> dict[Execution, tuple[int, int]]:
-        running = [execution for execution in self.executions.values() if execution.processes]
-        return {execution: (execution.used, execution.batch.share.memory or 0) for execution in running}
-
-    def _is_over(self, execution: Execution) -> bool:
-        return execution.used > (execution.batch.share.memory or 0)
-
-    async def _watch_memory(self) -> None:
-        supervisor, scanner = memory.ProcessTree(os.getpid()), memory.ProcessScanner()
-        for sample in itertools.count():
-            await asyncio.sleep(SAMPLE_INTERVAL)
-            if not self.executions:
-                continue
-            limit = self.config.memory
-            idle = sum(memory.ProcessTree(slot.process.pid).memory() for slot in self._idle)
-            fixed = supervisor.memory() + idle
-            if sample % SAMPLES_PER_SCAN == 0:
-                scanner.scan(execution.processes for execution in self.executions.values() if execution.processes)
-            total = fixed + self._measure()
-            worst = memory.furthest_over(self._usage())
-            if not limit or not worst or not worst.processes or total < limit / 2:
-                continue
-            worst.processes.set_oom_priority(first=True)
-            if not memory.is_near(total, limit) or any(execution.kill_reason for execution in self._usage()):
-                continue
-            if spare := [slot for slot in self._idle if not slot.kind.rank]:
-                await self._close_idle(spare, 0.0)
-            elif memory.is_near(total := fixed + self._measure(exact=True), limit):
-                evidence = f"its job held {format_memory(total)} of {format_memory(limit)}"
-                if worst := memory.furthest_over(self._usage()):
-                    worst.kill(self._out_of_memory(worst, f"{evidence}, and this task was furthest over its request"))
-
-    def _measure(self, exact: bool = False) -> int:
-        for execution in self.executions.values():
-            if execution.processes and execution.slot and execution.slot.alive:
-                execution.used = execution.processes.memory(exact)
-                execution.peak = max(execution.peak, execution.used)
-        return sum(execution.used for execution in self.executions.values())
 
     def abort(self, batch: int, position: int) -> None:
         if batch in self.executions:
@@ -356,6 +311,7 @@ class SlotPool:
             await asyncio.sleep(0.02)
         await self._close_idle(self._idle, EXIT_GRACE)
         self._blob_folder.cleanup()
+        self._scratch.close()
 
     def kill_all(self) -> None:
         for execution in self.executions.values():

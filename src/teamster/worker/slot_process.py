@@ -8,15 +8,18 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
+import psutil
 
 from teamster.protocol.messages import FromSlot
+from teamster.protocol.task_folders import remove_folder
 from teamster.worker import result_buffer
+from teamster.worker.leftovers import SLOT_VARIABLE, SlotDescendants, is_alive
 from teamster.worker.memory import ProcessTree
 from teamster.worker.slot import SlotConfig
 
@@ -40,11 +43,16 @@ class SlotProcess:
 
     def __init__(self, number: int, kind: SlotKind, log: Path) -> None:
         self.number, self.kind, self.log = number, kind, log
-        self.has_run_tasks = False
-        self._killed_tree: ProcessTree | None = None
+        self.holds = 0
+        """Bytes in its processes when it was last measured as an idle slot."""
+        self._is_killed = False
+        self._children: list[psutil.Process] = []
+        self.config: SlotConfig
+        self.processes: ProcessTree
         self.process: asyncio.subprocess.Process
 
     async def start(self, environment: Mapping[str, str], **config: Any) -> None:
+        environment = {**environment, SLOT_VARIABLE: os.urandom(8).hex()}
         self._log = os.open(self.log, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
         os.lseek(self._log, 0, os.SEEK_END)
         self._socket, theirs = socket.socketpair()
@@ -53,9 +61,10 @@ class SlotProcess:
             shared.truncate(result_buffer.SIZE)
             self.buffer = result_buffer.ResultBuffer(shared.fileno())
             descriptors: dict[str, Any] = {"channel": theirs.fileno(), "buffer": shared.fileno(), "lifeline": lifeline}
+            self.config = SlotConfig(**config, **descriptors)
             self.process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-c", "from teamster.worker.slot import main; main()"),
-                msgspec.json.encode(SlotConfig(**config, **descriptors)),
+                msgspec.json.encode(self.config),
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -63,20 +72,29 @@ class SlotProcess:
                 pass_fds=list(descriptors.values()),
                 process_group=0,
             )
+        self.processes = ProcessTree(self.process.pid)
+        self._descendants = SlotDescendants(self.process.pid, environment)
         self._reader, self._writer = await asyncio.open_connection(sock=self._socket, limit=2**22)
         self.exited = asyncio.create_task(self._wait_for_exit())
 
     async def _wait_for_exit(self) -> int:
         status = await self.process.wait()
-        if tree := self._killed_tree:
-            deadline = time.monotonic() + CHILDREN_GRACE
-            while tree.signal_children(0) and time.monotonic() < deadline:
-                await asyncio.sleep(0.01)
-            tree.signal_children(signal.SIGKILL)
-        self._signal_group(signal.SIGKILL)  # what a task started ends with it
+        if not self._is_killed:
+            self._signal_group(signal.SIGKILL)
+        await self._end_descendants()
         with suppress(OSError):  # a child that left the group may still hold the other end
             self._socket.shutdown(socket.SHUT_RD)
         return status
+
+    async def _end_descendants(self) -> None:
+        """What a task started ends with its slot, daemons included."""
+        descendants = {*self._children, *await asyncio.to_thread(self._descendants.find)}
+        if _signal_each(descendants, signal.SIGTERM):
+            deadline = time.monotonic() + CHILDREN_GRACE
+            while _signal_each(descendants, 0) and time.monotonic() < deadline:
+                await asyncio.sleep(0.01)
+            _signal_each({*descendants, *await asyncio.to_thread(self._descendants.find)}, signal.SIGKILL)
+        self._signal_group(signal.SIGKILL)
 
     @property
     def alive(self) -> bool:
@@ -97,17 +115,20 @@ class SlotProcess:
         return None if frame is None else _DECODER.decode(frame)
 
     def signal(self, number: int) -> None:
-        if not self.alive or self._killed_tree:
+        if not self.alive or self._is_killed:
             return
         if number != signal.SIGKILL:
             self._signal_group(number)
             return
-        # Programs such as `timeout` and `mpirun` leave the process group, and can be found only while the slot lives.
-        self._killed_tree = ProcessTree(self.process.pid)
-        self._killed_tree.find_children()
+        self._is_killed = True
+        self._note_children()
         with suppress(ProcessLookupError):
             os.kill(self.process.pid, signal.SIGKILL)
-        self._killed_tree.signal_children(signal.SIGTERM)
+
+    def _note_children(self) -> None:
+        """A child with its own process group and environment can be found only while the slot lives."""
+        with suppress(psutil.Error):
+            self._children = psutil.Process(self.process.pid).children(recursive=True)
 
     def _signal_group(self, number: int) -> None:
         with suppress(ProcessLookupError, PermissionError):
@@ -116,6 +137,7 @@ class SlotProcess:
     async def close(self, grace: float = 0.0) -> None:
         """End the process. Given time, it exits by itself, and so flushes the files that tasks left open."""
         if grace and self.alive:
+            await asyncio.to_thread(self._note_children)
             with suppress(OSError):
                 self._writer.write_eof()
             await asyncio.wait([self.exited], timeout=grace)
@@ -124,6 +146,7 @@ class SlotProcess:
         self._writer.close()
         os.close(self._lifeline)
         os.close(self._log)
+        await asyncio.to_thread(remove_folder, self.config.scratch)
 
     def log_end(self) -> int:
         return os.lseek(self._log, 0, os.SEEK_CUR)
@@ -134,3 +157,12 @@ class SlotProcess:
     def log_tail(self, since: int) -> str:
         end = self.log_end()
         return self.read_log(max(since, end - _TAIL_BYTES), end).decode(errors="replace")
+
+
+def _signal_each(processes: Iterable[psutil.Process], number: int) -> bool:
+    """Returns False if none of them is alive."""
+    living = [process for process in processes if is_alive(process)]
+    for process in living:
+        with suppress(psutil.Error):
+            process.send_signal(number)
+    return bool(living)

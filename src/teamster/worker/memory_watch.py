@@ -1,0 +1,140 @@
+"""Keeps a worker within its job's memory, and tells whether a slot's death was for lack of it."""
+
+import asyncio
+import itertools
+import os
+import signal
+from collections.abc import Awaitable, Callable, Mapping
+
+from teamster.model.units import MIB, format_memory
+from teamster.protocol.messages import Death
+from teamster.worker import memory
+from teamster.worker.execution import Execution
+from teamster.worker.slot_process import SlotProcess
+
+SAMPLE_INTERVAL = 0.1
+SAMPLES_PER_SCAN = 5
+"""Child processes are looked for at every so many samples."""
+LARGE_SLOT = 50 * MIB
+"""An idle slot that holds less is little more than an interpreter, and is not ended as a precaution."""
+
+
+class MemoryWatch:
+    """Owns the measurements of a worker's processes. Runs on the supervisor's event loop.
+
+    When memory runs short it ends idle slots first, and only then the task that is furthest over its request.
+    """
+
+    def __init__(
+        self,
+        limit: int | None,
+        executions: Mapping[int, Execution],
+        idle: list[SlotProcess],
+        close_idle: Callable[[list[SlotProcess], float], Awaitable[None]],
+    ) -> None:
+        """`executions` and `idle` are the slot pool's, and are only read here."""
+        self._limit, self._executions, self._idle, self._close_idle = limit, executions, idle, close_idle
+        self._supervisor = memory.ProcessTree(os.getpid())
+        self._supervisor_holds = self._supervisor.memory()
+        self._cgroup = memory.ControlGroup()
+        self._kernel_kills = self._cgroup.kills()
+
+    def note_idle(self, slot: SlotProcess) -> None:
+        slot.holds = slot.processes.memory()
+        if slot.holds > LARGE_SLOT and not slot.kind.rank:
+            slot.processes.set_oom_priority(first=True)
+
+    def idle_slots_in_the_way(self) -> list[SlotProcess]:
+        """Those that must end so that every running task can take what it has reserved. The largest go first."""
+        large = self._large_idle_slots()
+        if not self._limit or not large:
+            return []
+        needed = sum(max(each.used, each.batch.share.memory or 0) for each in self._executions.values())
+        total = self._supervisor_holds + needed + sum(slot.holds for slot in self._idle)
+        chosen = []
+        for slot in sorted(large, key=lambda slot: slot.holds, reverse=True):
+            if not memory.is_near(total, self._limit):
+                break
+            chosen.append(slot)
+            total -= slot.holds
+        return chosen
+
+    async def run(self) -> None:
+        scanner, used_before = memory.ProcessScanner(), 0
+        for sample in itertools.count():
+            await asyncio.sleep(SAMPLE_INTERVAL)
+            if not self._executions:
+                used_before = 0
+                continue
+            if sample % SAMPLES_PER_SCAN == 0:
+                scanner.scan(each.processes for each in self._executions.values() if each.processes)
+            used = self._measure_running()
+            self._supervisor_holds = self._supervisor.memory()
+            for slot in self._idle:
+                slot.holds = slot.processes.memory()
+            if self._limit:
+                await self._keep_within(self._limit, used, growth=max(used - used_before, 0))
+            used_before = used
+
+    async def _keep_within(self, limit: int, used: int, growth: int) -> None:
+        others = self._supervisor_holds + sum(slot.holds for slot in self._idle)
+        total = others + used
+        if any(execution.kill_reason for execution in self._usage()):  # its memory is about to be free
+            return
+        large = self._large_idle_slots()
+        spare = [slot for slot in self._idle if not slot.kind.rank]
+        if spare and memory.is_near(total, limit):
+            await self._close_idle(spare, 0.0)
+        elif large and memory.is_near(total + 2 * growth, limit):  # the next sample might come too late
+            await self._close_idle(large, 0.0)
+        elif total >= limit / 2 and (worst := memory.furthest_over(self._usage())) and worst.processes:
+            if not large:
+                worst.processes.set_oom_priority(first=True)
+            if memory.is_near(total, limit):
+                self._kill_worst(limit, others + self._measure_running(exact=True))
+
+    def _kill_worst(self, limit: int, total: int) -> None:
+        if memory.is_near(total, limit) and (worst := memory.furthest_over(self._usage())):
+            held = f"its job held {format_memory(total)} of {format_memory(limit)}"
+            worst.kill(self._out_of_memory(worst, f"{held}, and this task was furthest over its request"))
+
+    def explain_kill(self, execution: Execution) -> Death | None:
+        """Why a slot got a SIGKILL that the supervisor did not send, if the reason was memory."""
+        if self._cgroup.kills() > self._kernel_kills:
+            self._kernel_kills += 1
+            evidence = "the kernel killed it when its job ran out of memory"
+            is_within_request = execution.used <= (execution.batch.share.memory or 0)
+            another_is_over = memory.furthest_over(self._usage()) not in (None, execution)
+            return self._out_of_memory(execution, evidence, blameless=is_within_request and another_is_over)
+        if self._limit and execution.used > 0.8 * self._limit:
+            evidence = f"it was killed near the job's limit of {format_memory(self._limit)}, so this is a guess"
+            return self._out_of_memory(execution, evidence)
+        return None
+
+    def _out_of_memory(self, execution: Execution, evidence: str, blameless: bool = False) -> Death:
+        """If earlier tasks held the memory, this one needs a new slot rather than a larger job."""
+        reserved = execution.batch.share.memory or self._limit
+        if reserved and execution.inherited > reserved / 2:
+            left = format_memory(execution.inherited)
+            return Death("memory", f"{evidence}; earlier tasks had left {left} in its process", blameless=True)
+        if large := self._large_idle_slots():
+            held = format_memory(sum(slot.holds for slot in large))
+            for slot in large:
+                slot.signal(signal.SIGKILL)
+            return Death("memory", f"{evidence}; idle slots still held {held}", blameless=True)
+        return Death("memory", evidence, blameless=blameless)
+
+    def _large_idle_slots(self) -> list[SlotProcess]:
+        """A rank's slot is never given up, since it holds the state of its gang."""
+        return [slot for slot in self._idle if slot.holds > LARGE_SLOT and not slot.kind.rank]
+
+    def _usage(self) -> dict[Execution, tuple[int, int]]:
+        running = [execution for execution in self._executions.values() if execution.processes]
+        return {execution: (execution.used, execution.batch.share.memory or 0) for execution in running}
+
+    def _measure_running(self, exact: bool = False) -> int:
+        for execution in self._executions.values():
+            if execution.processes and execution.slot and execution.slot.alive:
+                execution.used = execution.processes.memory(exact)
+                execution.peak = max(execution.peak, execution.used)
+        return sum(execution.used for execution in self._executions.values())
