@@ -14,6 +14,7 @@ import cloudpickle
 
 from teamster.pipeline.definition import graph_of
 from teamster.pipeline.run import loop
+from teamster.protocol.task_folders import new_attempt_id, output_folder, remove_folder
 from teamster.store.index import Store
 from teamster.store.layout import Layout
 from teamster.worker.context import Context, acting_as
@@ -76,11 +77,14 @@ class Bench:
         self.waiting.remove(call := self.choose(self.waiting))
         self.ran.append(call)
         call.set_running_or_notify_cancel()
-        context = Context(_seed=call.info.seed or 0, _directory=call.info.directory or ".")
+        directory = call.info.directory or "."
+        output = output_folder(directory, new_attempt_id())
+        context = Context(_seed=call.info.seed or 0, _directory=directory, _output=output)
         try:
             with acting_as(lambda: context, f"slot{len(self.ran) % 3}"):
                 result = pickle.loads(call.code)(*call.args)
         except Exception as error:
+            remove_folder(output)
             call.set_exception(error)
         else:
             call.set_result(result)

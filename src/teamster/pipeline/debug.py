@@ -1,6 +1,7 @@
 """Replaying a target or branch in this process."""
 
 import bdb
+import os
 import pdb
 import sys
 import traceback
@@ -14,6 +15,7 @@ from teamster.pipeline.plan.state import TargetState, describe_error
 from teamster.pipeline.remote.build import Builder
 from teamster.pipeline.run.resources import BranchResources
 from teamster.pipeline.run.specs import SpecFactory
+from teamster.protocol.task_folders import new_attempt_id, output_folder, remove_folder
 from teamster.store.reading import split_name
 from teamster.store.records import State
 from teamster.worker.context import Context, acting_as
@@ -30,8 +32,10 @@ def debug(pipeline: Pipeline, name: str, step: bool) -> bool:
     specs = SpecFactory(planned, split=False)
     spec, call = specs.target_spec, specs.branch_spec(position)
     resources = BranchResources(planned, plan_context.config.defaults).asked_by(position)
+    directory = specs.directory(call.key)
+    output = output_folder(directory, new_attempt_id())
     context = Context(
-        cores=resources.cores, memory=resources.memory, _seed=call.seed, _directory=specs.directory(call.key)
+        cores=resources.cores, memory=resources.memory, _seed=call.seed, _directory=directory, _output=output
     )
     succeeded = False
 
@@ -40,10 +44,15 @@ def debug(pipeline: Pipeline, name: str, step: bool) -> bool:
         succeeded = _call_under_pdb(function, args, kwargs, step)
 
     print(f"Replaying `{planned.name_at(position)}`", file=sys.stderr)
-    with plan_context.in_project(), acting_as(lambda: context):
-        Builder(plan_context.store.layout, plan_context.project, "", plan_context.lag, watched).call_function(
-            spec, call
-        )
+    builder = Builder(plan_context.store.layout, plan_context.project, "", plan_context.lag, watched)
+    try:
+        with plan_context.in_project(), acting_as(lambda: context):
+            builder.call_function(spec, call)
+    finally:
+        if not succeeded:
+            remove_folder(output)
+    if os.path.isdir(output):
+        print(f"Its output is in {output}, until `teamster clean` removes it", file=sys.stderr)
     return succeeded
 
 

@@ -15,7 +15,7 @@ from teamster.store.records import Place, StoreError
 
 FORMAT = 1
 DRAFT = ".draft-"
-_WORK_FOLDER = re.compile(r".*/store/work/[^/]+/[0-9a-f]{32}(?:/|$)", re.DOTALL)
+_WORK_FOLDER = re.compile(r".*/store/work/[^/]+/[0-9a-f]{32}(?:\.[0-9a-f]{12})?(?:/|$)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def work_folder_name(key: bytes) -> str:
 
 
 def inside_work_folder(path: str) -> str | None:
-    """The rest of a path that leads into some branch's own folder."""
+    """The rest of a path that leads into some branch's own folder, or into the output folder of an attempt."""
     match = _WORK_FOLDER.match(path) if "/store/work/" in path else None
     return path[match.end() :] if match else None
 

@@ -93,6 +93,8 @@ class Result(Record, frozen=True):
     """The reason, if the function raised `tm.Skip`. The value is then None, and stands for nothing."""
     key_read: bytes = b""
     """The digest of `tm.context().key`, if the function looked at it."""
+    output: str = ""
+    """The name of the attempt's `tm.context().output` in its target's work folder, if it had one."""
 
     def values(self) -> tuple[Value, ...]:
         """Those that have bytes."""

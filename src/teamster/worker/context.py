@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from teamster.model.resources import DRIVER_POOL
 from teamster.protocol.task_folders import new_attempt_id, remove_folder
@@ -32,6 +33,7 @@ class Context:
         size: The number of ranks in its gang.
         local_rank: Its number among the gang's ranks on this node.
         hosts: The nodes of its gang in the order of the ranks, each once.
+        key: What names its branch of a pipeline. None outside a branch.
         seed: A number for seeding random generators.
         output: An empty folder for this attempt alone. It stays if the attempt succeeds.
         directory: A folder that all attempts share, for checkpoints.
@@ -62,6 +64,14 @@ class Context:
         global seed_reads
         seed_reads += 1
         return self._seed
+
+    @property
+    def key(self) -> Any:
+        """What names this branch of a pipeline: a dict's key, a file's path or a position.
+
+        With several axes it is a tuple of these. Outside a branch it is None.
+        """
+        return _running.load_key()
 
     @property
     def output(self) -> Path:
@@ -127,6 +137,7 @@ class _Running:
     describe: Callable[[], Context] = Context
     slot_name: str | None = None
     make_scratch: Callable[[], str] = _scratch_of_process
+    load_key: Callable[[], Any] = lambda: None
     output_name: str = ""
 
 
@@ -156,6 +167,16 @@ def acting_as(
         yield
     finally:
         _running = before
+
+
+@contextmanager
+def with_key(load: Callable[[], Any]) -> Iterator[None]:
+    """Have `context().key` answer with `load()`."""
+    before, _running.load_key = _running.load_key, load
+    try:
+        yield
+    finally:
+        _running.load_key = before
 
 
 def take_output_name() -> str:

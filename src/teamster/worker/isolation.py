@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib import _bootstrap
 from pathlib import Path
@@ -135,6 +135,20 @@ def _process_activity() -> object:
     with suppress(OSError):
         return ended, Path("/proc/loadavg").read_bytes().split()[-1]  # the id of the machine's newest process
     return time.monotonic()
+
+
+def call_ending_forks(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Call `function`, and return or raise only in this process, not in a child that it has forked."""
+    pid = os.getpid()
+    try:
+        value = function(*args, **kwargs)
+    except BaseException as error:
+        if os.getpid() != pid:
+            end_forked_child(error)
+        raise
+    if os.getpid() != pid:
+        end_forked_child(None)
+    return value
 
 
 def end_forked_child(error: BaseException | None) -> NoReturn:

@@ -30,7 +30,8 @@ from teamster.store.tracking import Sight, look_at, path_of, shown_as, stamp_at,
 from teamster.store.value_files import Loader, Spill, Writer
 from teamster.values.files import File
 from teamster.values.formats import NAMED_FORMATS, PICKLE, Format
-from teamster.worker.context import context, slot_name
+from teamster.worker.context import context, slot_name, take_output_name
+from teamster.worker.isolation import call_ending_forks
 from teamster.worker.shell import mpi
 
 _MAX_WARNINGS = 10
@@ -55,6 +56,7 @@ class Outcome(NamedTuple):
     spoiled: str
     skipped: str = ""
     key_read: bytes = b""
+    output: str = ""
 
 
 @dataclass
@@ -94,10 +96,11 @@ class Builder:
         args, kwargs = spec.arguments.load(self.loader, call.elements)
         seed = (call.seed + context().rank) % 2**32 if call.in_gang else call.seed
         key, skipped = _KeyReader(call.branch_key, self.project), ""
+        take_output_name()  # forget that of an earlier call which failed
         with warnings.catch_warnings(record=True) as caught, Seeded(seed) as seeded:
             start = time.perf_counter()
             try:
-                value = self.function(*args, **kwargs)
+                value = call_ending_forks(self.function, args, kwargs)
             except Skip as skip:
                 value, skipped = None, storable(str(skip)) or "no reason was given"
             except BaseException as error:
@@ -107,7 +110,7 @@ class Builder:
             seconds = time.perf_counter() - start
         changed += [file for file in files if look_at(file, self.project) is Sight.CHANGED]
         spoiled = f"{shown_as(changed[0].path)} changed while it was being built" if changed else ""
-        return Outcome(value, seconds, seeded.used, _texts_of(caught), spoiled, skipped, key.digest)
+        return Outcome(value, seconds, seeded.used, _texts_of(caught), spoiled, skipped, key.digest, take_output_name())
 
     def store_value(self, spec: TargetSpec, call: BranchSpec, outcome: Outcome) -> bytes:
         with self._writer() as writer:
@@ -125,6 +128,7 @@ class Builder:
                 spoiled=outcome.spoiled,
                 skipped=outcome.skipped,
                 key_read=outcome.key_read,
+                output=outcome.output,
                 assumes=tuple(self._edited_since_import(spec)),
             )
             encoded = encode(result)
@@ -299,6 +303,7 @@ def join_ranks(results: list[Result]) -> Result:
         spoiled=max(result.spoiled for result in results),
         skipped=next((result.skipped for result in results if result.skipped), ""),
         key_read=max(result.key_read for result in results),
+        output=max(result.output for result in results),
     )
 
 
