@@ -21,7 +21,8 @@ import pytest
 
 import teamster as tm
 from teamster.values.wire import NeedsNewSlot
-from tests.support import wait_until
+
+from support import wait_until
 
 
 def settings():

@@ -43,8 +43,10 @@ def invalidate(layout: Layout, names: Iterable[str]) -> dict[str, int]:
             store.flush(sync=True)
             # Checkpoints left there would let the function pick up what it is meant to do over.
             folders = {work_folder_name(key) for key in keys} if label else names_in(layout.work_of(target))
+            # Output folders are left to `clean`: no attempt uses one twice, and other results may name their files.
             for folder in folders:
-                shutil.rmtree(f"{layout.work_of(target)}/{folder}", ignore_errors=True)
+                if "." not in folder:
+                    shutil.rmtree(f"{layout.work_of(target)}/{folder}", ignore_errors=True)
             counts[name] = len({branch_of(result.key) for result in results})
         return counts
 
@@ -232,15 +234,19 @@ class _Cleaner:
         if folders:
             used = {work_folder_name(key) for keys in self._wanted.values() for key in keys}
             for _, result in self._kept:
-                used.add(work_folder_name(result.origin))
+                used.update((work_folder_name(result.origin), result.output))
                 used.update(part for file in result.value.files for part in os.fsdecode(file.path).split("/"))
             # There, a folder without a result may hold the checkpoints of what is to be built next.
             finished = {
                 layout.work_of(target): {work_folder_name(key) for key in self._store.results(target)}
                 for target in self._undecided
             }
+            jobs_may_run = any(any(run.path.glob("lease.*")) for run in RunFolder.all_in(layout.path.parent))
             for folder in folders:
-                if folder.name not in used and folder.name in finished.get(str(folder.parent), [folder.name]):
+                of_branch, _, attempt_id = folder.name.partition(".")
+                is_current = of_branch in used or of_branch not in finished.get(str(folder.parent), [of_branch])
+                # An output folder that no result names is dead, unless its attempt has outlived its driver.
+                if folder.name not in used and not (is_current and (jobs_may_run or not attempt_id)):
                     yield folder
 
     def _old_runs(self) -> list[Path]:

@@ -3,6 +3,7 @@
 import os
 import shutil
 import stat
+from collections.abc import Iterable
 from contextlib import suppress
 
 
@@ -19,6 +20,15 @@ def task_directory(own: str | None, run_tasks: str | os.PathLike[str], serial: i
 def output_folder(directory: str, attempt_id: str) -> str:
     """`tm.context().output`. It lies beside `directory`, since a change inside that one counts as progress."""
     return f"{directory}.{attempt_id}"
+
+
+def remove_outputs(directories: Iterable[str], attempt_id: str) -> None:
+    """Remove the output folders that these calls made in one attempt."""
+    folders = {output_folder(directory, attempt_id) for directory in directories}
+    for parent in {os.path.dirname(folder) for folder in folders}:
+        with suppress(OSError):  # a batch may have very many calls, so list their folders rather than try each
+            for folder in folders.intersection(os.path.join(parent, name) for name in os.listdir(parent)):
+                remove_folder(folder)
 
 
 def remove_folder(path: str) -> None:

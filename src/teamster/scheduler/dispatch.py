@@ -27,6 +27,7 @@ from teamster.protocol.messages import (
     Timeouts,
     encode,
 )
+from teamster.protocol.task_folders import new_attempt_id
 from teamster.scheduler import outcomes, placement
 from teamster.scheduler.blobs import LARGEST_INLINE
 from teamster.scheduler.chunks import ResultHandler, TaskChunk
@@ -233,11 +234,13 @@ class Dispatcher:
         share: Share,
         patience: Timeouts,
         rank: Rank | None = None,
+        attempt_id: str | None = None,
     ) -> RunningBatch:
         first, now = works[0], time.monotonic()
         run = RunningBatch(next(self._numbers), worker, share, now, works=deque(works), label=first.label)
         run.id, run.calls = run.number, sum(len(work.rows) for work in works)
         run.on_new_job, worker.crew.untouched = worker.crew.is_new(now), False
+        run.attempt_id = attempt_id or new_attempt_id()
         snapshot = first.code.snapshot
         blobs = {snapshot.blob}
         spans = []
@@ -263,6 +266,7 @@ class Dispatcher:
             fresh=task.needs_new_process,
             echo=bool(rank) if task.echo is None else task.echo,
             rank=rank,
+            attempt_id=run.attempt_id,
         )
         worker.batches[run.id] = run
         run.dask_key = self.engine.run_batch(worker.address, first.info.group, run.id, encode(batch))

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from teamster.journal.events import TaskLost
 from teamster.journal.folder import RunFolder
 from teamster.model.errors import Cause, TaskDied
 from teamster.protocol.messages import Death, Report
+from teamster.protocol.task_folders import remove_outputs, task_directory
 from teamster.scheduler.chunks import TaskChunk
 from teamster.scheduler.dispatch import Dispatcher
 from teamster.scheduler.retries import Diagnosis, choose_remedy, describe
@@ -38,6 +40,8 @@ class FailureHandler:
         if not works:
             return
         autopsy = await self.examine(run, death, report)
+        if report is None:  # otherwise its supervisor has done so
+            await self.remove_outputs(run.works, run.attempt_id)
         calls = sum(len(work.rows) for work in works)
         if calls == 1:
             await self.apply_remedy(works[0], works[0].label, autopsy)
@@ -48,6 +52,15 @@ class FailureHandler:
         for work in works:
             work.batch_limit = max(calls // BISECTION, 1)
         self._dispatcher.again(works)
+
+    async def remove_outputs(self, chunks: Iterable[TaskChunk], attempt_id: str) -> None:
+        """Remove `tm.context().output` of calls whose attempt has ended without success."""
+        directories = [
+            task_directory(chunk.info.directory, self._folder.tasks, chunk.serial, chunk.first + offset)
+            for chunk in chunks
+            for offset in range(len(chunk.rows))
+        ]
+        await in_thread(remove_outputs, directories, attempt_id)
 
     async def examine(self, run: RunningBatch, death: Death | None, report: Report | None) -> Diagnosis:
         worker, now = run.worker, time.monotonic()
@@ -97,7 +110,7 @@ class FailureHandler:
         )
 
     async def apply_remedy(self, work: TaskChunk, label: str, autopsy: Diagnosis) -> None:
-        directory = work.info.directory or str(self._folder.tasks / f"{work.serial}.{work.first}")
+        directory = task_directory(work.info.directory, self._folder.tasks, work.serial, work.first)
         state = await in_thread(_state_of, directory)
         progressed, work.progress = state is not None and state != work.progress, state
         remedy = choose_remedy(work, autopsy, progressed, self._dispatcher.routes.stretch)

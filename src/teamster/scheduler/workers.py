@@ -84,6 +84,8 @@ class RunningBatch:
     rank: int = 0
     orphan: Orphan | None = None
     label: str = ""
+    attempt_id: str = ""
+    """Names the output folders of its calls."""
 
 
 class WorkerState:

@@ -22,6 +22,7 @@ from teamster.protocol.messages import (
     Share,
     Timeouts,
 )
+from teamster.protocol.task_folders import new_attempt_id
 from teamster.scheduler.chunks import ResultHandler, TaskChunk
 from teamster.scheduler.dispatch import Dispatcher
 from teamster.scheduler.failures import FailureHandler
@@ -49,6 +50,8 @@ class GangCall:
     results: dict[int, Any] = field(default_factory=dict)
     error: BaseException | None = None
     """The first exception of any of its ranks."""
+    attempt_id: str = field(default_factory=new_attempt_id)
+    """Names the output folder that its ranks share."""
 
     @property
     def is_running(self) -> bool:
@@ -153,7 +156,8 @@ class GangReservation:
                 place.launcher = self.crew.fleet.backend.mpi_launcher(size, local_size, self.task.cores)
                 place.devices = [ids for member, _, _ in self._places for ids in self._present[member].devices]
             own = replace(work, sink=(sink := _RankSink(self, call, rank)))
-            run = self._dispatcher.launch(worker, [own], self.task, worker.share_for(self.task), _PATIENCE, place)
+            share = worker.share_for(self.task)
+            run = self._dispatcher.launch(worker, [own], self.task, share, _PATIENCE, place, call.attempt_id)
             run.formation, run.rank, sink.run = self, rank, run
             call.runs.append(run)
             run.on_new_job = call.runs[0].on_new_job
@@ -175,6 +179,8 @@ class GangReservation:
                     await self.change()
         for worker in {run.worker for run in running if run.id in run.worker.batches}:
             await self._dispatcher.engine.drop(worker.address)
+        for call in [call for call in self.calls if not call.succeeded]:
+            await self._coroner.remove_outputs([call.work], call.attempt_id)
         return bool(running)
 
     async def examine(self, work: TaskChunk) -> tuple[int, Diagnosis]:
