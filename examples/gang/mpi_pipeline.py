@@ -6,7 +6,7 @@ import teamster as tm
 
 
 def compile_program(source):
-    program = tm.context().directory / "allreduce"
+    program = tm.context().output / "allreduce"
     tm.shell("mpicc -o {program} {source}", program=program, source=source)
     return tm.File(program)
 

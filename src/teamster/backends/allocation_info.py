@@ -13,6 +13,7 @@ from teamster.backends.batch import BatchBackend
 from teamster.backends.commands import SIGNS
 from teamster.backends.slurm_site import read_time
 from teamster.model.errors import ConfigError, TeamsterWarning
+from teamster.model.gpus import VisibleGpus
 from teamster.model.units import MIB, counted
 
 
@@ -105,7 +106,7 @@ def _read_variables(system: str) -> tuple[str, Counter[str], int | None]:
 
 
 def _gpus(hosts: int) -> int:
-    devices = [device for device in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if device not in ("", "-1")]
+    devices = VisibleGpus(os.environ).ids
     return len(devices) or len(os.environ.get("SGE_HGR_gpu", "").split()) or len(_text("PBS_GPUFILE").split()) // hosts  # noqa: SIM112
 
 

@@ -18,7 +18,7 @@ trap 'rm -f "$copy"' EXIT
 (umask 077; {
     for name in $(compgen -e); do case $name in
         *_VISIBLE_DEVICES | GPU_DEVICE_ORDINAL | HOSTNAME | TMP | TMPDIR | NCPUS | PBS_NODENUM | PBS_TASKNUM) ;;
-        PBS_VNODENUM | SGE_HGR_* | SGE_JOB_SPOOL_DIR | SHELLOPTS | BASHOPTS | PWD | _) ;;
+        ZE_AFFINITY_MASK | PBS_VNODENUM | SGE_HGR_* | SGE_JOB_SPOOL_DIR | SHELLOPTS | BASHOPTS | PWD | _) ;;
         *) printf 'export %s=%q\n' "$name" "${!name}" ;;
     esac; done
     echo 'export TEAMSTER_NODE=${1:-$(hostname)}'

@@ -13,6 +13,7 @@ import psutil
 
 from teamster.backends.base import TAG_PATTERN, Backend, JobRequest, JobStatus, Refused
 from teamster.model import fields
+from teamster.model.gpus import VisibleGpus
 from teamster.model.site import Node, Queue, Site
 from teamster.model.units import parse_memory
 
@@ -26,6 +27,7 @@ class Local(Backend):
         super().__init__(site, submit_via, where)
         self._jobs: dict[psutil.Process, str] = {}
         self._has_looked_around = False
+        self._visible = VisibleGpus(os.environ)
         self._devices: list[str] | None = None
 
     def describe(self) -> Site:
@@ -35,12 +37,7 @@ class Local(Backend):
 
     def _gpus(self) -> list[str]:
         if self._devices is None:
-            listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-            if listed is None:
-                with suppress(OSError, subprocess.SubprocessError):
-                    query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
-                    listed = subprocess.run(query, capture_output=True, text=True, check=True, timeout=30).stdout
-            self._devices = [device for device in (listed or "").replace(",", " ").split() if device != "-1"]
+            self._devices = self._visible.ids if self._visible.is_told else _nvidia_gpus()
         return self._devices
 
     def script(self, request: JobRequest) -> str:
@@ -49,7 +46,7 @@ class Local(Backend):
     def submit(self, request: JobRequest, script: Path) -> list[str]:
         # The driver may itself be a task, or inside a job.
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("TEAMSTER_JOB")}
-        environment = inherited | {"TEAMSTER_STARTED": "", "CUDA_VISIBLE_DEVICES": ",".join(self._gpus())}
+        environment = inherited | {"TEAMSTER_STARTED": ""} | self._visible.variables_for(self._gpus())
         ids = []
         for index in range(request.count):
             try:
@@ -91,6 +88,14 @@ class Local(Backend):
             if str(process.pid) in ids:
                 with suppress(psutil.Error):  # psutil checks that the pid has not been reused
                     process.kill()
+
+
+def _nvidia_gpus() -> list[str]:
+    query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+    try:
+        return subprocess.run(query, capture_output=True, text=True, check=True, timeout=30).stdout.split()
+    except (OSError, subprocess.SubprocessError):
+        return []
 
 
 def ending_of(process: psutil.Process) -> str | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from teamster.journal.events import Size
+from teamster.model.gpus import VisibleGpus
 from teamster.model.units import MIB, counted, format_memory
 from teamster.worker.context import context
 from teamster.worker.memory import ControlGroup
@@ -42,7 +43,7 @@ def probe(question: str) -> ProbeResult:
         python=sys.executable,
         cores=min(cores, default=None),
         memory=min((limit for limit in limits if limit > 0), default=None),
-        devices=[device for device in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if device],
+        devices=VisibleGpus(os.environ).ids,
         store_error=store_error,
     )
 

@@ -94,8 +94,12 @@ def _watch(job, variables):
             time.sleep(0.3)
     if process.returncode is None:
         job["ending"] = ending
-        warning = signal.SIGTERM if SYSTEM != "lsf" else signal.SIGUSR2 if ending == "walltime" else signal.SIGINT
-        os.killpg(process.pid, warning)
+        if SYSTEM == "lsf":  # it signals every process of the job, the newest of which may well be first
+            for pid in sorted(_family(process.pid), reverse=True):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGUSR2 if ending == "walltime" else signal.SIGINT)
+        else:
+            os.killpg(process.pid, signal.SIGTERM)
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(GRACE)
     family = _family(process.pid)
