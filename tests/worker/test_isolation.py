@@ -2,6 +2,7 @@
 
 import gc
 import io
+import logging
 import multiprocessing
 import os
 import resource
@@ -42,6 +43,8 @@ def settings():
         "cpus": os.sched_getaffinity(0),
         "python": (sys.path, sys.argv, repr(sys.gettrace()), repr(sys.getprofile()), gc.isenabled()),
         "libraries": (socket.getdefaulttimeout(), warnings.filters[0][0]),
+        "logging": (len(logging.root.handlers), logging.root.level),
+        "start method": multiprocessing.get_start_method(allow_none=True),
     }
 
 
@@ -98,6 +101,8 @@ UNDONE = {
     "socket timeout": lambda: socket.setdefaulttimeout(1),
     "warnings": lambda: warnings.simplefilter("error"),
     "temporary folder": lambda: setattr(tempfile, "tempdir", "/missing"),
+    "logging": lambda: logging.basicConfig(filename=os.devnull, level=logging.DEBUG),
+    "start method": lambda: multiprocessing.set_start_method("spawn"),
     "failure": change_and_fail,
     "idle thread pool": lambda: vars(sys).setdefault("threads", ThreadPoolExecutor(1)).submit(int).result(),
 }

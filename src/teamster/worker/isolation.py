@@ -70,6 +70,9 @@ class Isolation:
             with self.keeping_changes():
                 return find_and_load(name, *arguments)
 
+        # Tracebacks and warnings skip the frames of the import system, which they know by this file name.
+        code = import_and_keep_changes.__code__
+        import_and_keep_changes.__code__ = code.replace(co_filename="<frozen importlib._bootstrap>")
         vars(_bootstrap)["_find_and_load"] = import_and_keep_changes
 
     def settings_changed(self) -> bool:

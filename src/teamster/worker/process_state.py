@@ -3,6 +3,7 @@
 import _signal  # type: ignore[import-not-found]
 import gc
 import locale
+import logging
 import os
 import resource
 import signal
@@ -113,6 +114,9 @@ def _settings(descriptors: "_StandardDescriptors") -> list[Setting]:
         Setting("the trace function of threads", threading.gettrace, threading.settrace),
         Setting("the profile function of threads", threading.getprofile, threading.setprofile),
         Setting("the warning filters", lambda: list(warnings.filters), _write_filters),
+        Setting("the root logger's handlers", lambda: list(logging.root.handlers), _write_log_handlers),
+        Setting("the root logger's level", lambda: logging.root.level, logging.root.setLevel),
+        Setting("the start method of multiprocessing", _read_start_method, _write_start_method),
         Setting("sys.path", lambda: list(sys.path), lambda path: setattr(sys, "path", list(path))),
         Setting("sys.argv", lambda: list(sys.argv), lambda argv: setattr(sys, "argv", list(argv))),
         Setting("tempfile.tempdir", lambda: tempfile.tempdir, partial(setattr, tempfile, "tempdir")),
@@ -208,6 +212,22 @@ def _read_umask() -> int:
 def _write_filters(filters: list[Any]) -> None:
     warnings.resetwarnings()  # which also makes Python forget the warnings that it has shown
     warnings.filters = list(filters)
+
+
+def _write_log_handlers(handlers: list[logging.Handler]) -> None:
+    """Otherwise the next task's `basicConfig` would do nothing, and its lines would go to this task's file."""
+    logging.root.handlers = list(handlers)
+
+
+def _read_start_method() -> str | None:
+    # Another thread may be halfway through importing the module.
+    get_start_method = getattr(sys.modules.get("multiprocessing"), "get_start_method", None)
+    return get_start_method(allow_none=True) if get_start_method else None
+
+
+def _write_start_method(method: str | None) -> None:
+    """Otherwise the next task's `set_start_method` would raise."""
+    sys.modules["multiprocessing"].set_start_method(method, force=True)
 
 
 class _StandardDescriptors:

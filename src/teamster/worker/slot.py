@@ -11,6 +11,7 @@ import sys
 import time
 import traceback
 import zlib
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from importlib import import_module
@@ -85,8 +86,9 @@ class Slot:
         self.isolation = None if config.is_rank else Isolation()
         """A rank's calls build on each other, so they keep whatever they change."""
         self.group = ""
-        self.clean_calls = 0
-        """How many calls of `group`, the current function or target, have left nothing behind."""
+        """The name of the current function or target."""
+        self.clean_calls: Counter[str] = Counter()
+        """For each group, how many of its latest calls were found to have left nothing behind."""
         self.clean_up_at = 0.0
         self.is_new = True
         self.must_retire = False
@@ -128,7 +130,7 @@ class Slot:
         if self.span.info.group != self.group:
             if self.span_start:
                 self._clean_up()
-            self.group, self.clean_calls, self.clean_up_at = self.span.info.group, 0, 0.0
+            self.group, self.clean_up_at = self.span.info.group, 0.0
         if cells[STOP] and self.span_start:
             raise _BatchCutShort
         output_start = cells[OUTPUT_START]
@@ -185,9 +187,9 @@ class Slot:
         """Undo what the calls since the last time have done to this process. Retire the slot if that is impossible."""
         if os.getpid() != self.pid:
             end_forked_child(None)
-        self.clean_calls += 1
+        self.clean_calls[self.group] += 1
         if _working_directory() != self.directory:
-            self.clean_calls = 0
+            self.clean_calls[self.group] = 0
             with suppress(OSError):  # the next batch will say so
                 os.chdir(self.directory)
         if self.isolation and not self.must_retire and (damage := self._undo_changes(self.isolation)):
@@ -195,12 +197,13 @@ class Slot:
         if self.buffer.cells[USED_SCRATCH]:
             self.buffer.cells[USED_SCRATCH] = 0
             remove_folder(self.config.scratch)
-        self.clean_up_at = time.perf_counter() + _CLEAN_UP_INTERVAL if self.clean_calls > _TRUSTED_AFTER else 0.0
+        is_trusted = self.clean_calls[self.group] > _TRUSTED_AFTER
+        self.clean_up_at = time.perf_counter() + _CLEAN_UP_INTERVAL if is_trusted else 0.0
 
     def _undo_changes(self, isolation: Isolation) -> str | None:
         try:
             if isolation.settings_changed():
-                self.clean_calls = 0
+                self.clean_calls[self.group] = 0
                 if damage := isolation.restore_settings():
                     return damage
             return isolation.left_running()
