@@ -135,6 +135,7 @@ class Backend(ABC):
     name: ClassVar[str]
     site_checks: ClassVar[Mapping[str, fields.Check]] = {
         "start_timeout": fields.positive_time,
+        "reconnect_timeout": fields.positive_time,
         "worker_interface": fields.line,
         "worker_overhead": parse_memory,
         "mpi_launcher": launcher_line("ranks", "ranks_per_node", "cores_per_rank", "nodes"),

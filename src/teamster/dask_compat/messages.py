@@ -31,6 +31,11 @@ def send_to_worker(scheduler: Scheduler, address: str, data: bytes) -> None:
         scheduler.worker_send(address, {"op": OPERATION, "data": data})
 
 
+def connection_failed(stimulus_id: str) -> bool:
+    """Whether Dask removes a worker because it has lost touch with it, and not because it was asked to."""
+    return any(word in stimulus_id for word in ("handle-worker-cleanup", "comm-fail", "worker-ttl"))
+
+
 def listen_to_scheduler(worker: Worker, on_message: Callable[[bytes], None]) -> None:
     worker.stream_handlers[OPERATION] = lambda data: on_message(data)
 

@@ -1,7 +1,6 @@
 """The Dask scheduler in the driver, and the client through which batches become Dask tasks."""
 
 import asyncio
-import contextvars
 import getpass
 import logging
 import os
@@ -12,43 +11,40 @@ from contextlib import suppress
 from typing import Any, Literal, Protocol
 
 import dask
-import msgspec
-from distributed import Future, Scheduler, SchedulerPlugin
+from distributed import Scheduler, SchedulerPlugin
 
 from teamster.backends.base import Backend
 from teamster.dask_compat import check, messages
 from teamster.dask_compat.base_scheduler import BaseScheduler
 from teamster.engine.dask_log import logging_to
 from teamster.engine.keys import make_keys
+from teamster.engine.links import LinkListener, WorkerLinks
 from teamster.engine.options import dask_options
+from teamster.engine.transport import DaskTransport
 from teamster.journal.folder import RunFolder
 from teamster.model.config import Config
 from teamster.model.errors import ConfigError, TeamsterError
 from teamster.model.pool import Pool
-from teamster.protocol.messages import ToDriver, ToWorker, encode
+from teamster.protocol.messages import ToWorker
 from teamster.protocol.run_files import security
-from teamster.worker.connection import run_batch
 
-_MESSAGES: msgspec.msgpack.Decoder[ToDriver] = msgspec.msgpack.Decoder(ToDriver)
 DASHBOARD_PORT = 8787
 OPEN_FILES = 65_536
 
 
-class Listener(Protocol):
+class Listener(LinkListener, Protocol):
     """Workers are known by their Dask address."""
 
     config: Config
     backend: Backend
     pools: dict[str, Pool]
 
-    def worker_said(self, address: str, message: ToDriver, large: bytes | None) -> None: ...
-    def worker_lost(self, address: str) -> None: ...
     def batch_erred(self, address: str, batch: int, error: str) -> None: ...
     def blob(self, key: str) -> bytes: ...
 
 
 class Engine:
-    """Owns Dask's scheduler, the client that submits batches, and their futures. It runs on the driver's loop."""
+    """Owns Dask's scheduler, the client that submits batches, and the links. It runs on the driver's loop."""
 
     def __init__(self, folder: RunFolder, listener: Listener, on_error: Callable[[BaseException], None]) -> None:
         self._folder, self._listener, self._on_error = folder, listener, on_error
@@ -57,8 +53,8 @@ class Engine:
         self.notices: list[tuple[str, Literal["info", "warning"]]] = []
         """For the user, until they are taken."""
         self.scheduler: BaseScheduler
-        self.batches: dict[str, tuple[str, int, Future[Any]]] = {}
-        """By Dask key: the worker and id of each batch that Dask has."""
+        self._transport = DaskTransport()
+        self.links = WorkerLinks(self._transport, listener, on_error)
 
     async def start(self, hosts: list[str], dashboard: bool) -> None:
         """Dask cannot close what it has half started, so this runs to its end even if the cluster closes meanwhile."""
@@ -82,11 +78,11 @@ class Engine:
                 security=self.security,
                 dashboard=dashboard,
                 dashboard_address=f"127.0.0.1:{http_port}",
-                plugins=[_Watcher(self._worker_lost, self._task_erred)],
+                plugins=[_Watcher(self._worker_removed, self._task_erred)],
                 **self.options.scheduler,
             )
         self.scheduler.on_shutdown = lambda: self._on_error(TeamsterError("the cluster was shut down through Dask"))
-        messages.serve_workers(self.scheduler, self._receive, self._listener.blob)
+        messages.serve_workers(self.scheduler, self._receive, lambda key: self._listener.blob(key))
         try:
             await self.scheduler
         except RuntimeError as error:
@@ -104,50 +100,51 @@ class Engine:
         self.addresses = self.scheduler.tls_addresses
         self._client = await self.scheduler.own_client()
         messages.send_without_delay(self._client)
+        self._transport.attach(self.scheduler, self._client)
 
     def _receive(self, worker: str, data: bytes, large: bytes | None) -> None:
         try:
-            self._listener.worker_said(worker, _MESSAGES.decode(data), large)
+            self.links.receive(worker, data, large)
         except Exception as error:  # Dask would only drop the connection, and the run would hang
             self._on_error(error)
 
-    def _worker_lost(self, address: str) -> None:
+    def _worker_removed(self, address: str, on_purpose: bool) -> None:
         try:
-            self._listener.worker_lost(address)
+            self._transport.withdraw_batches(address)
+            self.links.disconnected(address, on_purpose)
         except Exception as error:
             self._on_error(error)
 
     def _task_erred(self, key: str) -> None:
-        if key in self.batches:
-            address, batch, _ = self.batches[key]
+        if batch := self._transport.batches.get(key):
             error = self.scheduler.error_of(key)
-            asyncio.get_running_loop().call_soon(self._listener.batch_erred, address, batch, error)
+            # These two mean only that the connection has ended. The batch runs on in its slot.
+            if not error.startswith(("KilledWorker", "CancelledError")):
+                asyncio.get_running_loop().call_soon(self._listener.batch_erred, batch.address, batch.id, error)
 
     def run_batch(self, address: str, name: str, batch: int, payload: bytes) -> str:
         """Returns the task's key, which is to be released when the batch is over."""
         key = f"{name}-{self._folder.key}{batch:08x}"
-        # The context that was current in the user's thread may be inside `dask.annotate`.
-        future = contextvars.Context().run(
-            self._client.submit, run_batch, payload, key=key, workers=[address], priority=10**9
-        )
-        self.batches[key] = address, batch, future
+        self.links.batch_opened(address, batch)
+        self._transport.add_batch(key, address, batch, name, payload, submit=self.links.is_connected(address))
         return key
 
     def release(self, key: str) -> None:
-        if held := self.batches.pop(key, None):
-            held[2].release()
+        if batch := self._transport.remove_batch(key):
+            self.links.batch_closed(batch.address, batch.id)
 
     def tell(self, address: str, message: ToWorker) -> None:
-        messages.send_to_worker(self.scheduler, address, encode(message))
+        self.links.tell(address, message)
 
     async def drop(self, address: str) -> None:
-        """Forget a worker whose job has ended, though its connection has not."""
-        await self.scheduler.forget_worker(address)
+        """The worker's job has ended. It counts as lost once its tasks are known to have ended too."""
+        self.links.job_ended(address, node_has_failed=False)
 
     async def close(self) -> None:
         try:
             await asyncio.gather(self._starting, return_exceptions=True)
-            for key in list(self.batches):
+            self.links.close()
+            for key in list(self._transport.batches):
                 self.release(key)
             if hasattr(self, "_client"):
                 await self._client.close()
@@ -161,14 +158,14 @@ class Engine:
 class _Watcher(SchedulerPlugin):
     name = "teamster"
 
-    def __init__(self, worker_lost: Callable[[str], None], task_erred: Callable[[str], None]) -> None:
-        self._worker_lost, self._task_erred = worker_lost, task_erred
+    def __init__(self, worker_removed: Callable[[str, bool], None], task_erred: Callable[[str], None]) -> None:
+        self._worker_removed, self._task_erred = worker_removed, task_erred
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
         messages.send_without_delay(scheduler, to_worker=worker)
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
-        self._worker_lost(worker)
+        self._worker_removed(worker, not messages.connection_failed(kwargs.get("stimulus_id", "")))
 
     def transition(self, key: Any, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
         if finish == "erred":

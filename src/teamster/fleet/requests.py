@@ -15,6 +15,7 @@ from teamster.model.pool import Pool
 from teamster.model.shape import Shape
 from teamster.model.units import MIB
 from teamster.protocol.run_files import JobSpec, versions
+from teamster.protocol.worker_lease import RECONNECT_TIMEOUT
 from teamster.values import project
 
 
@@ -66,6 +67,7 @@ class JobRequestFactory:
             warning_signals=list(backend.warning_signals),
             interface=backend.site.get("worker_interface"),
             versions=self._versions,
+            reconnect_timeout=float(backend.site.get("reconnect_timeout", RECONNECT_TIMEOUT)),
         )
 
     def digest(self, pool: Pool, shape: Shape) -> str:

@@ -1,6 +1,8 @@
 """The files in a run folder through which a driver and its jobs find each other."""
 
+import errno
 import platform
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -10,6 +12,7 @@ from msgspec import Struct
 from teamster import __version__
 from teamster.journal.folder import RunFolder, publish
 from teamster.model.errors import Cause
+from teamster.protocol.worker_lease import RECONNECT_TIMEOUT
 
 if TYPE_CHECKING:
     from distributed import Security
@@ -19,7 +22,14 @@ HEARTBEAT = 15.0
 GRACE = 60.0
 """How long a job waits for a new driver after losing one, unless `keep` is longer."""
 
+# NFS answers ESTALE when another host has just replaced the file, and finds the new one at the next try.
+_RETRY_PAUSES = (0.0, 0.1, 0.4)
+
 Record = TypeVar("Record", bound=Struct)
+
+
+class DamagedFile(OSError):
+    """A run file holds something else than its record, as after a power loss."""
 
 
 class Contact(Struct):
@@ -30,8 +40,10 @@ class Contact(Struct):
     addresses: list[str] = []
     """Empty while the driver starts, and after it has left its jobs to the next one."""
     keep: float = 0.0
+    """How long idle jobs wait for the next driver."""
     starting: bool = False
     closed: bool = False
+    """The run is over, and its jobs are to leave."""
 
 
 class JobSpec(Struct, kw_only=True):
@@ -53,9 +65,12 @@ class JobSpec(Struct, kw_only=True):
     warning_signals: list[str] = []
     interface: str | None = None
     versions: dict[str, str] = {}
+    reconnect_timeout: float = RECONNECT_TIMEOUT
 
 
 class ExitRecord(Struct):
+    """Why a worker left, in its own words."""
+
     reason: str
     cause: Cause | None = None
     failed: bool = False
@@ -74,10 +89,32 @@ def save(path: Path, record: Struct) -> None:
 
 
 def load(path: Path, kind: type[Record]) -> Record | None:
+    """None if there is no such file. Raises `OSError` if there may be one, but it cannot be read now."""
+    for pause in _RETRY_PAUSES:
+        try:
+            return _load_once(path, kind)
+        except OSError as error:
+            if error.errno not in (errno.ESTALE, errno.EIO):
+                raise
+        time.sleep(pause)
+    return _load_once(path, kind)
+
+
+def load_if_readable(path: Path, kind: type[Record]) -> Record | None:
+    """For a record that only adds to an explanation, or that is read again soon. Conclude nothing from None."""
+    try:
+        return load(path, kind)
+    except OSError:
+        return None
+
+
+def _load_once(path: Path, kind: type[Record]) -> Record | None:
     try:
         return msgspec.json.decode(path.read_bytes(), type=kind)
-    except (OSError, msgspec.DecodeError):
+    except (FileNotFoundError, NotADirectoryError):
         return None
+    except msgspec.DecodeError as error:
+        raise DamagedFile(f"{path} is damaged: {error}") from None
 
 
 def versions() -> dict[str, str]:

@@ -151,7 +151,7 @@ def _judge(visit: Visit, cluster: Cluster, patience: float) -> tuple[dict[str, s
         advice = "Try again when the batch system answers and you have fewer jobs, or raise --wait."
         return {}, Failure("accepted", cluster.why(), advice)
     passed = {"accepted": f"job {job.jobs[0]}"}
-    record = run_files.load(run_files.exit_file(client.folder, f"{job.tag}.0"), run_files.ExitRecord)
+    record = run_files.load_if_readable(run_files.exit_file(client.folder, f"{job.tag}.0"), run_files.ExitRecord)
     log = _log(client.folder, job.tag)
     if start := visit.states.get("starting") or visit.states.get("running"):
         passed["started"] = f"after {format_time(max(start.time - job.time, 0))}"

@@ -24,6 +24,7 @@ from teamster.model.routing import MachineRouter, Router
 from teamster.model.site import Site
 from teamster.model.units import counted
 from teamster.protocol import run_files
+from teamster.protocol.link import Reachability
 from teamster.protocol.messages import Death, Echo, Forget, Hello, JobEnding, RanksReserved, Report, ToDriver
 from teamster.scheduler import outcomes, recovery
 from teamster.scheduler.autoscaler import Autoscaler
@@ -177,7 +178,7 @@ class ClusterSession:
     async def _heed_cancel(self) -> None:
         while True:
             await asyncio.sleep(CANCEL_INTERVAL)
-            contact = await in_thread(run_files.load, self._folder.contact, run_files.Contact)
+            contact = await in_thread(run_files.load_if_readable, self._folder.contact, run_files.Contact)
             if contact and contact.closed:
                 self._may_keep = False
                 raise TeamsterError("this run was cancelled with `teamster cancel`")
@@ -266,6 +267,10 @@ class ClusterSession:
                 worker.crew.leaving = True
                 self.engine.scheduler.expected_to_leave.add(address)
                 self.staffing.wake()
+
+    def worker_reachability(self, address: str, reachability: Reachability) -> None:
+        if worker := self.dispatcher.workers.get(address):
+            worker.crew.fleet.hurry()
 
     def worker_lost(self, address: str) -> None:
         if worker := self.dispatcher.workers.get(address):

@@ -6,6 +6,7 @@ if __name__ == "__main__":
     environment.restart_with_dask_defaults()
 
 import asyncio
+import errno
 import os
 import signal
 import subprocess
@@ -17,19 +18,25 @@ from pathlib import Path
 from teamster.journal.folder import RunFolder
 from teamster.protocol import run_files
 from teamster.protocol.run_files import ExitRecord, JobSpec
+from teamster.protocol.worker_lease import WorkerRecord, record_file
 from teamster.worker import nanny
 from teamster.worker.memory import ControlGroup
 from teamster.worker.slot_pool import WorkerConfig
+from teamster.worker.watchdog_process import WatchdogProcess
 
 FILE_SYSTEM_LAG = 60.0
+"""How long a file that the driver has written may take to show here."""
 
 
 def main(run_folder: str, tag: str, part: str | None = None) -> int:
+    """Run the job's workers on this node, and return the exit status. `part` numbers them if there are several."""
     folder = RunFolder(Path(run_folder))
     job = f"{tag}.{os.environ.get('TEAMSTER_INDEX', '0')}"
-    spec = _wait_for_spec(folder, tag)
-    if spec is None:
-        print(f"teamster: {folder.path} is not visible here; set `directory` to a shared folder", file=sys.stderr)
+    try:
+        spec = _wait_for_spec(folder, tag)
+    except OSError as error:
+        advice = "set `directory` to a shared folder"
+        print(f"teamster: {folder.path} is not visible here ({error.strerror}); {advice}", file=sys.stderr)
         return 1
     if spec.processes > 1 and part is None:
         return _run_parts(spec)
@@ -37,18 +44,26 @@ def main(run_folder: str, tag: str, part: str | None = None) -> int:
     print(f"teamster: leaving: {record.reason}", file=sys.stderr, flush=True)
     with suppress(OSError):
         run_files.save(run_files.exit_file(folder, job), record)
-    return int(record.failed)
+    return 1 if record.failed else 0
 
 
-def _wait_for_spec(folder: RunFolder, tag: str) -> JobSpec | None:
+def _wait_for_spec(folder: RunFolder, tag: str) -> JobSpec:
+    """Raises `OSError` at once if this node does not have the run's folder, and otherwise only after some time."""
+    path = run_files.spec_file(folder, tag)
     deadline = time.monotonic() + FILE_SYSTEM_LAG
-    while (spec := run_files.load(run_files.spec_file(folder, tag), JobSpec)) is None and time.monotonic() < deadline:
+    while True:
         try:
-            os.listdir(folder.jobs)  # refreshes what NFS believes of the folder
-        except OSError:
-            break
+            if spec := run_files.load(path, JobSpec):
+                return spec
+            os.listdir(folder.jobs)  # refreshes what NFS has cached of the folder
+            problem: OSError = FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
+        except (FileNotFoundError, PermissionError):
+            raise
+        except OSError as error:
+            problem = error
+        if time.monotonic() > deadline:
+            raise problem
         time.sleep(0.5)
-    return spec
 
 
 def _check_versions(spec: JobSpec) -> ExitRecord | None:
@@ -68,7 +83,7 @@ async def _supervise(folder: RunFolder, job: str, spec: JobSpec, part: int) -> E
     node = os.environ.get(spec.node_variable or "") or os.uname().nodename
     memory = spec.memory or ControlGroup().limit()
     gpus = _devices(spec, part)
-    premises = WorkerConfig(
+    config = WorkerConfig(
         name=f"{job}.{node}.{part}",
         job_id=os.environ.get("TEAMSTER_JOB_ID") or str(os.getpid()),
         node=node,
@@ -85,7 +100,9 @@ async def _supervise(folder: RunFolder, job: str, spec: JobSpec, part: int) -> E
     from teamster.worker.supervisor import Supervisor  # imports Dask, which needs the variables first
 
     sys.path[:0] = [path for path in spec.path if path not in sys.path]
-    return await Supervisor(job, spec, premises, started).run()
+    record = WorkerRecord(job=job, job_id=config.job_id, node=node, reconnect_timeout=spec.reconnect_timeout)
+    watchdog = await WatchdogProcess.start(record_file(folder.jobs, config.name), record)
+    return await Supervisor(job, spec, config, started, watchdog).run()
 
 
 def _devices(spec: JobSpec, part: int) -> list[str] | None:
@@ -101,13 +118,14 @@ def _run_parts(spec: JobSpec) -> int:
     """Run several workers on this node, and pass the job's signals on to them."""
     parts = [subprocess.Popen([*sys.orig_argv, str(part)], env=environment.of_job()) for part in range(spec.processes)]
 
-    def pass_on(number: int, frame: object) -> None:
+    def forward(number: int, frame: object) -> None:
         for part in parts:
             part.send_signal(number)
 
     for name in ("SIGTERM", "SIGINT", "SIGHUP", *spec.warning_signals):
-        signal.signal(signal.Signals[name], pass_on)
-    return int(any([part.wait() for part in parts]))  # noqa: C419 (every part must be waited for)
+        signal.signal(signal.Signals[name], forward)
+    statuses = [part.wait() for part in parts]
+    return 1 if any(statuses) else 0
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The Dask worker that a supervisor hosts: its one connection to one driver."""
+"""The Dask worker that a supervisor hosts, whose connection carries the link to the driver."""
 
 import asyncio
 import json
@@ -8,6 +8,7 @@ import socket
 import ssl
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import dask
@@ -18,7 +19,7 @@ from distributed import Security, Worker
 from teamster.dask_compat import messages
 from teamster.model.errors import TeamsterError
 from teamster.model.units import GIB
-from teamster.protocol.messages import Batch, ToDriver, ToWorker, encode
+from teamster.protocol.messages import Batch
 from teamster.worker import nanny
 
 WORKER_OPTIONS = "TEAMSTER_DASK_WORKER"
@@ -26,43 +27,81 @@ WORKER_OPTIONS = "TEAMSTER_DASK_WORKER"
 CONNECT_TIMEOUT = 5.0
 HANDSHAKE_TIMEOUT = 120.0
 """A driver that is busy in the user's code accepts a connection at once, but answers late."""
+HEAD_START = 0.25
+"""How long an address is tried before the next one joins in, so that an earlier one wins if both work."""
+
+BatchRunner = Callable[[Batch, str], Awaitable[None]]
+"""Takes a batch, and the name of its target or function."""
 
 _BATCHES = msgspec.msgpack.Decoder(Batch)
-_ORDERS: msgspec.msgpack.Decoder[ToWorker] = msgspec.msgpack.Decoder(ToWorker)
-_run: Callable[[Batch], Awaitable[None]]
+_run: BatchRunner
 
 
-async def run_batch(payload: bytes) -> None:
+async def run_batch(payload: bytes, group: bytes) -> None:
     """The Dask task for a batch. Outcomes leave as they come, by the worker's stream, so it returns nothing."""
-    await asyncio.shield(_run(_BATCHES.decode(payload)))
+    await _run(_BATCHES.decode(payload), group.decode())
 
 
 class Unreachable(Exception):
-    pass
+    """The driver does not answer. `refused` means that its host does, and that nothing listens at its port."""
+
+    def __init__(self, message: str, refused: bool = False) -> None:
+        super().__init__(message)
+        self.refused = refused
 
 
-async def find_route(addresses: list[str], security: Security) -> tuple[str, str]:
-    """The first of the driver's addresses at which it answers, and this node's own address on that route."""
-    context = security.get_connection_args("worker")["ssl_context"]
-    attempts = [asyncio.ensure_future(asyncio.to_thread(_knock, address, context)) for address in addresses]
-    for attempt in attempts:
-        attempt.add_done_callback(asyncio.Future.exception)  # those after the first success are never awaited
-    failures = []
-    for address, attempt in zip(addresses, attempts, strict=True):
-        try:
-            return address, await attempt
-        except OSError as error:
-            failures.append(f"{address}: {error}")
-    raise Unreachable("; ".join(failures))
+class Route(NamedTuple):
+    driver_address: str
+    own_host: str
+    """This node's IP address on the way to the driver."""
+
+    @property
+    def is_local(self) -> bool:
+        return urlsplit(self.driver_address).hostname == self.own_host
 
 
-def _knock(address: str, context: ssl.SSLContext) -> str:
+async def find_route(addresses: list[str], context: ssl.SSLContext) -> Route:
+    """The address at which the driver answers first. Raises `Unreachable`."""
+    attempts: dict[asyncio.Task[Route], str] = {}
+    untried = list(addresses)
+    try:
+        while True:
+            if untried:
+                address = untried.pop(0)
+                attempts[asyncio.create_task(_try_address(address, context))] = address
+            pending = [attempt for attempt in attempts if not attempt.done()]
+            if not pending:
+                break
+            await asyncio.wait(pending, timeout=HEAD_START if untried else None, return_when=asyncio.FIRST_COMPLETED)
+            for attempt in attempts:
+                if attempt.done() and not attempt.exception():
+                    return attempt.result()
+    finally:
+        for attempt in attempts:
+            attempt.cancel()
+    errors = {address: attempt.exception() for attempt, address in attempts.items()}
+    raise Unreachable(
+        "; ".join(f"{address}: {_describe(error)}" for address, error in errors.items()),
+        refused=all(isinstance(error, ConnectionRefusedError) for error in errors.values()),
+    )
+
+
+def _describe(error: BaseException | None) -> str:
+    if isinstance(error, ConnectionRefusedError):
+        return "Connection refused"
+    return str(error) or "timed out"
+
+
+async def _try_address(address: str, context: ssl.SSLContext) -> Route:
     parts = urlsplit(address)
-    with socket.create_connection((parts.hostname, parts.port or 0), CONNECT_TIMEOUT) as connection:
-        own_address: str = connection.getsockname()[0]
-        connection.settimeout(HANDSHAKE_TIMEOUT)
-        context.wrap_socket(connection).close()
-    return own_address
+    async with asyncio.timeout(CONNECT_TIMEOUT):
+        _, writer = await asyncio.open_connection(parts.hostname, parts.port)
+    try:
+        route = Route(address, writer.get_extra_info("sockname")[0])
+        await writer.start_tls(context, ssl_handshake_timeout=HANDSHAKE_TIMEOUT)
+    finally:
+        writer.close()
+    return route
 
 
 def _address_on(interface: str) -> str:
@@ -76,16 +115,15 @@ def _address_on(interface: str) -> str:
 
 
 class DriverConnection:
-    def __init__(self, run: Callable[[Batch], Awaitable[None]], obey: Callable[[ToWorker], None]) -> None:
-        global _run
-        _run = run
-        self._obey = obey
-        self._worker: Worker
+    """Owns the Dask worker. Runs on the supervisor's event loop.
 
-    async def open(
+    Dask's workers cannot reconnect, so `open` makes a new one each time. It listens at the address of the one before,
+    by which the driver knows this worker.
+    """
+
+    def __init__(
         self,
-        address: str,
-        own_address: str,
+        route: Route,
         interface: str | None,
         security: Security,
         *,
@@ -107,39 +145,63 @@ class DriverConnection:
         nanny.set_unless_configured(settings)
         dask.config.set({"distributed.worker.http.routes": []})
         options = {"nthreads": threads, "memory_limit": memory or 0} | json.loads(os.environ.get(WORKER_OPTIONS, "{}"))
-        host = _address_on(interface) if interface else own_address
-        self._worker = Worker(
-            address,
-            host=f"tls://[{host}]" if ":" in host else f"tls://{host}",
+        self._options = {"security": security, "name": name, "resources": resources, **options}
+        self._route = route
+        self._host = _address_on(interface) if interface else route.own_host
+        self._worker: Worker | None = None
+
+    async def open(self, run: BatchRunner, on_message: Callable[[bytes], None]) -> None:
+        global _run
+        _run = run
+        options = nanny.with_nanny_preloads(self._options)
+        if self._worker:
+            options["port"] = urlsplit(self._worker.address).port
+        worker = Worker(
+            self._route.driver_address,
+            host=f"tls://[{self._host}]" if ":" in self._host else f"tls://{self._host}",
             protocol="tls",
-            security=security,
-            name=name,
-            resources=resources,
             dashboard_address="127.0.0.1:0",
             death_timeout=HANDSHAKE_TIMEOUT,
-            **nanny.with_nanny_preloads(options),
+            **options,
         )
-        messages.listen_to_scheduler(self._worker, lambda data: self._obey(_ORDERS.decode(data)))
-        await self._worker
-        messages.send_without_delay(self._worker)
-        nanny.watch_memory(messages.memory_limit_of(self._worker))
+        messages.listen_to_scheduler(worker, on_message)
+        await worker
+        self._worker = worker
+        messages.send_without_delay(worker)
+        nanny.watch_memory(messages.memory_limit_of(worker))
 
-    def send(self, message: ToDriver, large: bytes | None = None) -> None:
-        messages.send_to_scheduler(self._worker, encode(message), large)
+    def send(self, data: bytes, large: bytes | None = None) -> None:
+        """Without a connection, the message is dropped."""
+        if self._worker:
+            messages.send_to_scheduler(self._worker, data, large)
 
     async def fetch(self, key: str) -> bytes:
-        return await messages.fetch_blob(self._worker, key)
+        """Raises `Unreachable` if the connection fails."""
+        assert self._worker
+        fetching = asyncio.create_task(messages.fetch_blob(self._worker, key))
+        closed = asyncio.create_task(self.closed())
+        try:
+            await asyncio.wait([fetching, closed], return_when=asyncio.FIRST_COMPLETED)
+            # Dask raises the second while it closes its connections.
+            if not fetching.done() or fetching.cancelled() or isinstance(fetching.exception(), OSError | RuntimeError):
+                raise Unreachable("the connection to the driver was lost")
+            return fetching.result()
+        finally:
+            fetching.cancel()
+            closed.cancel()
 
     def free_port(self) -> int:
-        with socket.socket(socket.AF_INET6 if ":" in self._worker.ip else socket.AF_INET) as probe:
-            probe.bind((self._worker.ip, 0))
+        with socket.socket(socket.AF_INET6 if ":" in self._host else socket.AF_INET) as probe:
+            probe.bind((self._host, 0))
             return int(probe.getsockname()[1])
 
     async def closed(self) -> None:
-        await self._worker.finished()
+        if self._worker:
+            await self._worker.finished()
 
     async def close(self) -> None:
         """Send what is left to send, and leave."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(30):
-                await self._worker.close(timeout=2, executor_wait=False, reason="teamster")
+        if self._worker:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(30):
+                    await self._worker.close(timeout=2, executor_wait=False, reason="teamster")

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import ssl
 import sys
 import time
 from pathlib import Path
@@ -10,8 +11,10 @@ from pathlib import Path
 from teamster.journal.folder import RunFolder
 from teamster.model.units import format_time
 from teamster.protocol import run_files
+from teamster.protocol.link import Goodbye, Introduction
 from teamster.protocol.messages import (
     Abort,
+    Batch,
     Death,
     Forget,
     Hello,
@@ -28,137 +31,241 @@ from teamster.protocol.messages import (
     warning_time,
 )
 from teamster.protocol.run_files import Contact, ExitRecord, JobSpec
-from teamster.worker.connection import DriverConnection, Unreachable, find_route
+from teamster.protocol.worker_lease import LeaseTimes
+from teamster.worker.connection import DriverConnection, Route, Unreachable, find_route
+from teamster.worker.contact import ContactFile
+from teamster.worker.link import DriverLink
 from teamster.worker.slot_pool import SlotPool, WorkerConfig
+from teamster.worker.watchdog_process import WatchdogProcess
 
 DRIVER_START = 180.0
 """How long a driver may take to listen, after it has submitted its first jobs."""
 SIGNAL_GRACE = 600.0
 """After SIGTERM, tasks have until the batch system kills the job, but no longer than this."""
+FIRST_PAUSE, LONGEST_PAUSE = 0.02, 1.0
+"""Between two looks for a driver."""
 
 
 class Supervisor:
-    def __init__(self, job: str, spec: JobSpec, premises: WorkerConfig, started: float) -> None:
-        self.job, self.spec, self.premises, self.started = job, spec, premises, started
+    """Owns a worker's slot pool, its watchdog, its link to the current driver, and the decision to leave.
+
+    It runs on the event loop in the main thread of the job's process.
+    """
+
+    def __init__(
+        self, job: str, spec: JobSpec, config: WorkerConfig, started: float, watchdog: WatchdogProcess
+    ) -> None:
+        self.job, self.spec, self.config, self.started = job, spec, config, started
         self._loop = asyncio.get_running_loop()
-        self._runner = SlotPool(premises, self._report, self._send, self._fetch)
-        self._link: DriverConnection | None = None
+        self._watchdog = watchdog
+        self._times = LeaseTimes(spec.reconnect_timeout)
+        self._contact_file = ContactFile(config.folder)
+        self._slots = SlotPool(config, self._report, self._send, self._fetch)
+        self._link: DriverLink | None = None
         self._orphans: list[Orphan] = []
-        self._held: dict[int, tuple[Report, bytes | None]] = {}
+        self._orphan_reports: dict[int, tuple[Report, bytes | None]] = {}
         """The last reports of orphans, for the next driver."""
         self._exit: asyncio.Future[tuple[ExitRecord, float]] = self._loop.create_future()
+        """Why the worker leaves, and how long its tasks have to end."""
         self._end_of_job: float | None = None
-        self._alarm: asyncio.TimerHandle | None = None
+        self._walltime_timer: asyncio.TimerHandle | None = None
 
     async def run(self) -> ExitRecord:
+        """Serve drivers until there is a reason to leave, and then end the tasks."""
         for name in ("SIGTERM", "SIGINT", "SIGHUP", *self.spec.warning_signals):
             record = ExitRecord(f"the job got {name}")
             self._loop.add_signal_handler(signal.Signals[name], self._leave, record, SIGNAL_GRACE)
         if self.spec.walltime:
             self._set_time_left(self.started + self.spec.walltime - time.time())
-        serving = asyncio.create_task(self._serve_drivers())
-        serving.add_done_callback(self._served)
+        duties = [asyncio.create_task(self._serve_drivers()), asyncio.create_task(self._follow_watchdog())]
+        for duty in duties:
+            duty.add_done_callback(self._duty_ended)
         record, grace = await self._exit
-        serving.cancel()
+
         self._send(JobEnding())
-        await self._runner.end(Death(record.cause, record.reason, blameless=True), grace)
+        interrupts_tasks = bool(self._slots.executions)
+        await self._slots.end(Death(record.cause, record.reason, blameless=True), grace)
+        for duty in duties:
+            duty.cancel()
+        await self._watchdog.close(kill_leftovers=interrupts_tasks)
         if self._link:
-            await self._link.close()
+            self._link.send(Goodbye())
+            await self._link.connection.close()
         return record
 
-    def _served(self, serving: asyncio.Task[ExitRecord]) -> None:
-        if not serving.cancelled():
-            error = serving.exception()
-            self._leave(ExitRecord(f"the worker failed: {error!r}", failed=True) if error else serving.result())
+    def _duty_ended(self, duty: asyncio.Task[ExitRecord]) -> None:
+        if duty.cancelled() or self._exit.done():
+            return
+        if error := duty.exception():
+            self._leave(ExitRecord(f"the worker failed: {error!r}", failed=True))
+        else:
+            self._leave(duty.result())
 
     def _leave(self, record: ExitRecord, grace: float = 0.0) -> None:
         if not self._exit.done():
             self._exit.set_result((record, grace))
         elif not grace:
-            self._runner.kill_all()
+            self._slots.kill_all()
+
+    async def _follow_watchdog(self) -> ExitRecord:
+        await self._watchdog.exited()
+        return ExitRecord("its watchdog process was killed", failed=True)
+
+    # Finding drivers
 
     async def _serve_drivers(self) -> ExitRecord:
-        path = self.premises.folder.contact
+        file = self._contact_file
         tried: Contact | None = None
         failure: str | None = None
         idle_since: float | None = None  # None until a driver has been served
-        pause = 0.02
-        while True:
-            contact = run_files.load(path, Contact)
-            if contact is None or contact.closed:
+        pause = FIRST_PAUSE
+        while not self._exit.done():
+            await file.refresh()
+            contact = file.contact
+            if contact and contact.closed:
                 return ExitRecord("its run is over")
-            if contact.addresses and contact != tried:
-                tried = contact
+            if contact and contact.addresses and contact != tried:
                 try:
                     await self._serve(contact)
                 except Unreachable as error:
-                    failure = str(error)
+                    tried, failure = contact, str(error)
+                except _UnreadableKeys as error:
+                    file.error = error
                 else:
-                    idle_since, failure, pause = time.time(), None, 0.02
-                continue
-            last_sign_of_life = path.stat().st_mtime
-            if self._runner.executions:
+                    tried, idle_since, failure, pause = contact, time.time(), None, FIRST_PAUSE
+                    continue
+            if self._slots.executions:
                 idle_since = time.time()
-            if idle_since is None:
-                waits_until = last_sign_of_life + (DRIVER_START if contact.starting else contact.keep)
-                if failure and contact.keep and await self._is_touched(path):
-                    waits_until = 0.0  # the driver lives, so waiting for the next one would hide a missing route
-            elif contact.starting:
-                waits_until = max(idle_since + contact.keep, last_sign_of_life + DRIVER_START)
-            else:
-                waits_until = idle_since + (contact.keep or run_files.GRACE)
-            if time.time() > waits_until:
-                return _given_up(failure)
+            if time.time() > self._last_moment(idle_since):
+                break
+            if failure and idle_since is None and await self._driver_is_alive():
+                break  # waiting for the next driver would hide that there is no route
             await asyncio.sleep(pause)
-            pause = min(pause * 1.2, 1.0)
+            pause = min(pause * 1.2, LONGEST_PAUSE)
+        return _no_driver(failure, file.error)
 
-    async def _is_touched(self, path: Path) -> bool:
-        before = run_files.load(path, Contact), path.stat().st_mtime
+    def _last_moment(self, idle_since: float | None) -> float:
+        """Until when the worker waits for a driver."""
+        contact, modified = self._contact_file.contact, self._contact_file.modified
+        if contact is None or (self._contact_file.error and idle_since is None):
+            return self.started + self._times.reconnect_timeout
+        if idle_since is None:
+            return modified + (DRIVER_START if contact.starting else contact.keep)
+        if contact.starting:
+            return max(idle_since + contact.keep, modified + DRIVER_START)
+        return idle_since + (contact.keep or run_files.GRACE)
+
+    async def _driver_is_alive(self) -> bool:
+        """Whether the driver that the contact file names still touches it. This takes two of its heartbeats."""
+        file = self._contact_file
+        contact, modified = file.contact, file.modified
         for _ in range(int(2 * run_files.HEARTBEAT)):
             await asyncio.sleep(1)
-            if run_files.load(path, Contact) != before[0]:
+            await file.refresh()
+            if file.contact != contact:
                 return False
-        return path.stat().st_mtime != before[1]
+        return file.modified != modified
+
+    # Serving one
 
     async def _serve(self, contact: Contact) -> None:
-        """Work for one driver until it is lost."""
-        driver, premises = RunFolder(Path(contact.driver)), self.premises
+        """Work for one driver until it is lost for good."""
+        driver, config = RunFolder(Path(contact.driver)), self.config
         try:
             security = run_files.security(driver)
-            address, own_address = await find_route(contact.addresses, security)
+            tls = security.get_connection_args("worker")["ssl_context"]
         except FileNotFoundError as error:
             raise Unreachable(f"its keys are gone ({error})") from None
+        except OSError as error:
+            raise _UnreadableKeys(f"{driver.keys}: {error}") from None
+        route = await find_route(contact.addresses, tls)
         gpus = self.spec.gpus // self.spec.processes
-        link = DriverConnection(lambda batch: self._runner.spawn(self._runner.run(batch)), self._obey)
-        await link.open(
-            address,
-            own_address,
+        connection = DriverConnection(
+            route,
             self.spec.interface,
             security,
-            name=premises.name,
-            threads=premises.cores,
-            memory=premises.memory,
+            name=config.name,
+            threads=config.cores,
+            memory=config.memory,
             resources=self.spec.resources | ({"GPU": gpus} if gpus else {}),
         )
-        print(f"teamster: {premises.name} on {premises.node} is connected to {address}", file=sys.stderr)
-        self._link, self._runner.task_folder = link, driver.tasks
-        time_left = None if self._end_of_job is None else self._end_of_job - self._loop.time()
-        knows_gpus = premises.gpus is not None
-        facts = (premises.job_id, premises.node, time_left, premises.memory, knows_gpus)
-        link.send(Hello(self.job, *facts, self._orphans))
-        for held in self._held.values():
-            link.send(*held)
-        self._orphans, self._held = [], {}
-        await link.closed()
+        link = DriverLink(connection, self._times, self._run_batch, self._obey, self._watchdog.confirm)
+        await link.connect()
+        _log(f"{config.name} on {config.node} is connected to {route.driver_address}")
+        self._link, self._slots.task_folder = link, driver.tasks
+        self._greet(link, route)
+
+        await link.ping_until_disconnected()
+        while await self._reconnect(link, contact, route, tls):
+            await link.ping_until_disconnected()
+        link.abandon()
         self._link = None
-        print("teamster: the driver is gone", file=sys.stderr)
-        self._orphans = await self._runner.orphan()
+        _log("the driver is gone")
+        if not self._exit.done():
+            self._orphans = await self._slots.orphan()
+            self._tell_orphans()
+
+    def _greet(self, link: DriverLink, route: Route) -> None:
+        config = self.config
+        record_file = str(self._watchdog.record_file)
+        link.send(Introduction(record_file, self.spec.reconnect_timeout, route.driver_address, route.is_local))
+        time_left = None if self._end_of_job is None else self._end_of_job - self._loop.time()
+        knows_gpus = config.gpus is not None
+        link.send(Hello(self.job, config.job_id, config.node, time_left, config.memory, knows_gpus, self._orphans))
+        for report, large in self._orphan_reports.values():
+            link.send(report, large)
+        self._orphans, self._orphan_reports = [], {}
+        if self._exit.done():
+            link.send(JobEnding())
+
+    async def _reconnect(self, link: DriverLink, contact: Contact, route: Route, tls: ssl.SSLContext) -> bool:
+        """False if the driver is dead, has been replaced, or stays out of reach for the term of the lease."""
+        file = self._contact_file
+        deadline = time.monotonic() + self._times.term
+        last_sign_of_life, modified = time.monotonic(), file.modified
+        pause = FIRST_PAUSE
+        while time.monotonic() < deadline:
+            await file.refresh()
+            if file.contact != contact:
+                return False
+            if file.modified != modified or file.error:
+                last_sign_of_life, modified = time.monotonic(), file.modified
+            try:
+                await find_route([route.driver_address], tls)
+                await link.connect()
+            except Unreachable as error:
+                # A firewall may refuse too, so another host's driver must also have stopped touching the file.
+                is_quiet = time.monotonic() - last_sign_of_life > 3 * run_files.HEARTBEAT
+                if error.refused and (route.is_local or is_quiet):
+                    return False
+                problem = str(error)
+            except Exception as error:  # such as a scheduler that has yet to notice that the old connection is gone
+                problem = repr(error)
+                pause = LONGEST_PAUSE
+            else:
+                _log("connected to the driver again")
+                return True
+            if pause == FIRST_PAUSE:
+                _log(f"the connection to the driver is lost ({problem}); tasks go on while it is tried again")
+            await asyncio.sleep(pause)
+            pause = min(pause * 2, LONGEST_PAUSE)
+        return False
+
+    def _run_batch(self, batch: Batch, group: str) -> asyncio.Task[None]:
+        self._watchdog.add_target(group)
+        return self._slots.spawn(self._slots.run(batch))
+
+    def _tell_orphans(self) -> None:
+        running = [orphan.info for orphan in self._orphans if orphan.batch not in self._orphan_reports]
+        self._watchdog.set_targets(info.label or info.group for info in running)
 
     def _report(self, report: Report, large: bytes | None) -> None:
         if self._link:
             self._link.send(report, large)
         elif report.final and report.batch < 0:
-            self._held[report.batch] = report, large
+            self._orphan_reports[report.batch] = report, large
+            if self._orphans:
+                self._tell_orphans()
 
     def _send(self, message: ToDriver) -> None:
         if self._link:
@@ -172,17 +279,17 @@ class Supervisor:
     def _obey(self, order: ToWorker) -> None:
         match order:
             case Abort():
-                self._runner.abort(order.batch, order.position)
+                self._slots.abort(order.batch, order.position)
             case Forget():
-                self._runner.forget(order.blobs)
+                self._slots.forget(order.blobs)
             case TimeLeft():
                 self._set_time_left(order.seconds)
             case ReserveRanks() if self._link:
                 ranks = range(order.first_rank, order.first_rank + order.ranks)
-                devices = [self._runner.gpus_for((order.gang, rank), order.gpus) for rank in ranks]
-                self._link.send(RanksReserved(order.gang, self._link.free_port(), devices))
+                devices = [self._slots.gpus_for((order.gang, rank), order.gpus) for rank in ranks]
+                self._link.send(RanksReserved(order.gang, self._link.connection.free_port(), devices))
             case ReleaseRanks():
-                self._runner.release_ranks(order.gang)
+                self._slots.release_ranks(order.gang)
             case Leave():
                 self._leave(ExitRecord("the driver dismissed it"))
 
@@ -190,17 +297,28 @@ class Supervisor:
         walltime = time.time() - self.started + seconds
         warning = warning_time(walltime)
         self._end_of_job = self._loop.time() + seconds
-        if self._alarm:
-            self._alarm.cancel()
+        if self._walltime_timer:
+            self._walltime_timer.cancel()
         record = ExitRecord(f"the job neared its walltime of {format_time(walltime)}", "walltime")
-        self._alarm = self._loop.call_later(seconds - warning, self._leave, record, 0.9 * warning)
+        self._walltime_timer = self._loop.call_later(seconds - warning, self._leave, record, 0.9 * warning)
 
 
-def _given_up(failure: str | None) -> ExitRecord:
-    if failure is None:
-        return ExitRecord("no driver came")
-    return ExitRecord(
-        f"cannot reach the driver from {os.uname().nodename} ({failure}). If the driver is running, set `host` or "
-        "`interface` to an address of its machine that compute nodes can reach, or run it inside a job",
-        failed=True,
-    )
+class _UnreadableKeys(OSError):
+    """They may be readable at the next try."""
+
+
+def _log(text: str) -> None:
+    print(f"teamster: {text}", file=sys.stderr)
+
+
+def _no_driver(failure: str | None, file_error: OSError | None) -> ExitRecord:
+    node = os.uname().nodename
+    if failure:
+        return ExitRecord(
+            f"cannot reach the driver from {node} ({failure}). If the driver is running, set `host` or "
+            "`interface` to an address of its machine that compute nodes can reach, or run it inside a job",
+            failed=True,
+        )
+    if file_error:
+        return ExitRecord(f"cannot read the run's files on {node} ({file_error}); check its file system", failed=True)
+    return ExitRecord("no driver came")

@@ -1,0 +1,64 @@
+"""The watchdog, as its supervisor holds it."""
+
+import asyncio
+import os
+import subprocess
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from teamster.protocol.worker_lease import WorkerRecord
+from teamster.worker import watchdog
+
+
+class WatchdogProcess:
+    """Owns the watchdog's process and the pipe to it. Runs on the supervisor's event loop."""
+
+    def __init__(self, process: asyncio.subprocess.Process, record_file: Path) -> None:
+        self.record_file = record_file
+        self._process = process
+        self._targets: set[str] = set()
+
+    @classmethod
+    async def start(cls, record_file: Path, record: WorkerRecord) -> "WatchdogProcess":
+        """Every process that this one starts from now on is marked as the worker's."""
+        mark = os.urandom(8).hex()
+        setting = watchdog.Setting(os.getpid(), mark, str(record_file), record)
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", watchdog.__name__, msgspec.json.encode(setting)),
+            stdin=subprocess.PIPE,
+            start_new_session=True,
+        )
+        os.environ[watchdog.MARK] = mark
+        return cls(process, record_file)
+
+    def confirm(self, ping_time: float) -> None:
+        """The driver has answered the ping that was sent at this time, by `lease_clock`."""
+        self._send(watchdog.Update(confirmed=ping_time))
+
+    def add_target(self, name: str) -> None:
+        self.set_targets([*self._targets, name])
+
+    def set_targets(self, names: Iterable[str]) -> None:
+        """Tell later drivers which targets or branches may be running here."""
+        if (targets := set(names)) != self._targets:
+            self._targets = targets
+            self._send(watchdog.Update(targets=sorted(targets)))
+
+    async def exited(self) -> None:
+        await self._process.wait()
+
+    async def close(self, kill_leftovers: bool) -> None:
+        """Have it record that the worker's tasks have ended, and wait for that."""
+        assert self._process.stdin
+        self._send(watchdog.Update(leaves_cleanly=not kill_leftovers))
+        self._process.stdin.close()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.exited(), 15)
+
+    def _send(self, update: watchdog.Update) -> None:
+        if self._process.stdin and not self._process.stdin.is_closing():
+            self._process.stdin.write(msgspec.json.encode(update) + b"\n")
