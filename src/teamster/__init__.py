@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from teamster.pipeline.targets import Target as Target
     from teamster.pipeline.targets import cross as cross
     from teamster.pipeline.targets import each as each
+    from teamster.pipeline.targets import flatten as flatten
+    from teamster.pipeline.targets import group as group
     from teamster.tasks.cluster import Cluster as Cluster
     from teamster.values.files import File as File
     from teamster.values.formats import Format as Format
@@ -49,6 +51,8 @@ _HOMES = {
     "context": "worker.context",
     "cross": "pipeline.targets",
     "each": "pipeline.targets",
+    "flatten": "pipeline.targets",
+    "group": "pipeline.targets",
     "read": "pipeline.definition",
     "mpi": "worker.shell",
     "shell": "worker.shell",

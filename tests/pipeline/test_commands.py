@@ -107,8 +107,9 @@ def test_values_are_read_without_the_pipeline_and_from_a_folder_below(project):
 def test_a_dry_run_says_what_changed_and_accept_keeps_the_results(project):
     edit("analysis.py", "text.split()", "text.split(None)")
     shown = teamster("run", "--dry-run").stdout
-    assert "`tables` is outdated (2 of 2 branches):\n  `analysis.normalise` changed\n" in shown
-    assert "`large` may be outdated:\n  it depends on `models`" in shown
+    rows = [" ".join(line.split()) for line in shown.splitlines()]
+    assert rows[0] == "target to build why" and "tables 2 of 2 `analysis.normalise` changed" in rows
+    assert "large up to 1 it depends on `models`, which is not up to date" in rows
     assert teamster("accept", "tables").stdout == "`tables`: 2 results accepted.\n"
     assert outdated() == {}
 

@@ -181,7 +181,7 @@ def test_ctrl_c_keeps_what_was_built_and_frees_the_store():
     assert driver.returncode == 130
     assert not list(Path().glob(".teamster/store/lease.*"))
     assert len(tm.read("second")) == 60
-    assert teamster("run", "--dry-run").stdout.startswith("`last` is outdated:\n  it has not been built")
+    assert "last 1 it has not been built" in " ".join(teamster("run", "--dry-run").stdout.split())
 
 
 def test_a_cluster_must_be_a_cluster():

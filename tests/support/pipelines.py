@@ -13,6 +13,7 @@ from unittest import mock
 import cloudpickle
 
 from teamster.pipeline.definition import graph_of
+from teamster.pipeline.plan.selection import select
 from teamster.pipeline.run import loop
 from teamster.protocol.task_folders import new_attempt_id, output_folder, remove_folder
 from teamster.store.index import Store
@@ -43,7 +44,7 @@ class Bench:
         self.waiting = []
         self.ran = []
 
-    def run(self, pipeline, *names, errors=None):
+    def run(self, pipeline, *names, errors=None, first=None):
         """Returns the names of the branches that were called, sorted."""
         self.config = graph_of(pipeline).config(self.settings)
         self.waiting, self.ran = [], []
@@ -57,7 +58,9 @@ class Bench:
 
         with mock.patch.object(loop.queue, "SimpleQueue", Inbox), Store.leased(layout_of(pipeline)) as store:
             graph = graph_of(pipeline)
-            loop.run_on(self, graph, graph.select(getattr(name, "name", name) for name in names), store, errors)
+            loop.run_on(
+                self, graph, select(graph, [getattr(name, "name", name) for name in names], first), store, errors
+            )
         return self.built
 
     @property
@@ -103,8 +106,8 @@ class Bench:
         return call
 
 
-def run(pipeline, *names, errors=None, **options):
-    return Bench(**options).run(pipeline, *names, errors=errors)
+def run(pipeline, *names, errors=None, first=None, **options):
+    return Bench(**options).run(pipeline, *names, errors=errors, first=first)
 
 
 def layout_of(pipeline):

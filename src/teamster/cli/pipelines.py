@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from teamster.pipeline.maintenance import CleanSummary
     from teamster.store.layout import Layout
 
-_HELP = "A target, or a branch such as 'align[S017]'."
+_HELP = "A target, a branch such as 'align[S017]', or a pattern such as 'call[A,*]'."
 Name = Annotated[str, typer.Argument(metavar="NAME", help=_HELP, autocompletion=complete_name)]
 Names = Annotated[list[str], typer.Argument(metavar="NAME...", help=_HELP, autocompletion=complete_name)]
 
@@ -25,7 +25,12 @@ Names = Annotated[list[str], typer.Argument(metavar="NAME...", help=_HELP, autoc
 @app.command()
 def run(
     targets: Annotated[
-        list[str] | None, typer.Argument(metavar="[TARGET]...", help="All, unless named.", autocompletion=complete_name)
+        list[str] | None,
+        typer.Argument(
+            metavar="[TARGET]...",
+            help="Targets, or branches such as 'call[A,*]'. All, unless named.",
+            autocompletion=complete_name,
+        ),
     ] = None,
     file: PipelineFile = DEFAULT_FILE,
     backend: BackendName = None,
@@ -34,6 +39,9 @@ def run(
     ] = None,
     keep: Annotated[
         str | None, typer.Option(metavar="TIME", help="Leave idle jobs for so long, for the next run to adopt.")
+    ] = None,
+    first: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Build only the first N branches, and what they need.")
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", "-n", help="Say what would be built, and why.")] = False,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
@@ -51,20 +59,21 @@ def run(
     graph = graph_of(load_pipeline(file))
     config = graph.config({"backend": backend, "keep": keep}, "teamster run")
     if dry_run:
-        from teamster.pipeline.explain import explain_all, overview
+        from teamster.pipeline.dry_run import dry_run_table
+        from teamster.pipeline.explain import explain_all
 
-        explanations = explain_all(graph, targets or (), config)
+        explanations = explain_all(graph, targets or (), config, first)
         if as_json:
             print(json.dumps([asdict(explanation) for explanation in explanations], indent=2))
         else:
-            outdated, ending = overview(explanations)
-            print(harmless("\n".join([*outdated, ending])))
+            print(harmless(dry_run_table(explanations)))
         return
+    from teamster.pipeline.plan.selection import select
     from teamster.pipeline.run.loop import run_pipeline
     from teamster.pipeline.run.progress import traceback_of
 
     try:
-        run_pipeline(graph, targets or (), config, errors=errors, quiet=quiet)
+        run_pipeline(graph, select(graph, targets or (), first), config, errors=errors, quiet=quiet)
     except PipelineFailed as failed:
         name, error = next(iter(failed.failures.items()))
         if trace := traceback_of(error):

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from teamster.model.errors import ConfigError, TeamsterError
+from teamster.model.errors import ConfigError, Skip, TeamsterError
 from teamster.pipeline.definition import Pipeline, graph_of
 from teamster.pipeline.explain import plan_only
 from teamster.pipeline.plan.state import TargetState, describe_error
@@ -61,6 +61,8 @@ def _call_under_pdb(function: Callable[..., Any], args: tuple[Any, ...], kwargs:
         if step:
             return _step_through(function, args, kwargs)
         function(*args, **kwargs)
+    except Skip as skip:
+        print(f"It raised tm.Skip: {skip}", file=sys.stderr)
     except bdb.BdbQuit:
         return False
     except (Exception, SystemExit) as error:

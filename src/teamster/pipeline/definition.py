@@ -16,7 +16,8 @@ from teamster.model.errors import ConfigError
 from teamster.model.keywords import lists_keys
 from teamster.pipeline.graph import Graph, TargetDefinition
 from teamster.pipeline.options import ErrorPolicy, TargetKeys, check_errors, check_settings
-from teamster.pipeline.targets import Target, capture, check_call
+from teamster.pipeline.remote.picks import pick_entry
+from teamster.pipeline.targets import Target, capture, check_call, definition_of
 from teamster.store.layout import Layout
 from teamster.store.reading import read_stored, split_name
 from teamster.store.records import StoreError
@@ -117,27 +118,38 @@ class Pipeline:
         definition.patterns = tuple(os.path.expanduser(fields.text(part)) for part in given)
         return self._register(definition, _caller())
 
-    def run(self, *names: str | Target, cluster: Cluster | None = None, errors: ErrorPolicy | None = None) -> None:
+    def run(
+        self,
+        *names: str | Target,
+        cluster: Cluster | None = None,
+        errors: ErrorPolicy | None = None,
+        first: int | None = None,
+    ) -> None:
         """Build what is outdated. Raises `PipelineFailed` if anything fails.
 
         Args:
-            *names: The targets to build, with what they depend on. Without names, all.
+            *names: The targets to build, or branches such as "call[A,*]", with what they need. Without names, all.
             cluster: An open `tm.Cluster` to run on. Without it, one is opened for this run.
             errors: "stop", "continue" or "omit", for the targets that do not set their own.
+            first: Build only so many branches of each of those targets, and what they need.
 
         Example:
             pipeline.run("summary", errors="continue")
+            pipeline.run("call", first=2)
         """
         if file := file_being_loaded.get():
             raise ConfigError(
                 f"{file} calls run() while it is being loaded. "
                 'Remove the call, or put it under `if __name__ == "__main__":`'
             )
+        from teamster.pipeline.plan.selection import select
         from teamster.pipeline.run.loop import run_pipeline
 
-        errors = fields.checked({"errors": errors}, {"errors": check_errors}, "run()").get("errors")
+        checks = {"errors": check_errors, "first": fields.at_least(1)}
+        given = fields.checked({"errors": errors, "first": first}, checks, "run()")
         graph = graph_of(self)
-        run_pipeline(graph, [_name_of(name) for name in names], graph.config(), cluster=cluster, errors=errors)
+        selection = select(graph, map(_name_of, names), given.get("first"))
+        run_pipeline(graph, selection, graph.config(), cluster=cluster, errors=given.get("errors"))
 
     def outdated(self, *names: str | Target) -> list[str]:
         """The targets that a run would build, or might once those before them are built, in the order of building.
@@ -157,7 +169,7 @@ class Pipeline:
         """Why a target or branch is outdated, and what its fingerprint cannot follow.
 
         Args:
-            name: A target, or a branch such as "align[A]".
+            name: A target, a branch such as "align[A]", or a pattern such as "call[A,*]".
 
         Example:
             print(pipeline.why("model"))
@@ -170,18 +182,18 @@ class Pipeline:
         """The value of a target or branch, as the last run left it.
 
         Args:
-            name: A target, or a branch such as "align[A]".
+            name: A target, a branch such as "align[A]", or a pattern such as "call[A,*]".
 
         Example:
             summary = pipeline.read("summary")
         """
         graph = graph_of(self)
         graph.target(split_name(_name_of(name))[0])
-        return read_stored(Layout.under(graph.config().directory), _name_of(name), graph.namespace)
+        return _read(Layout.under(graph.config().directory), name, graph.namespace)
 
     def __getitem__(self, name: str) -> Target:
         """The target of that name, as in `pipeline["align"].using(cores=8)`."""
-        return self._targets[graph_of(self).target(name).name]
+        return self._targets.get(name) or Target(graph_of(self).target(name))
 
     def __iter__(self) -> Iterator[str]:
         """The names of the targets, in the order in which they were added."""
@@ -198,11 +210,10 @@ class Pipeline:
         if name not in definitions:
             definitions[name] = definition
             self._targets[name] = Target(definition)
-        elif "__file__" in caller.f_globals:
+        elif "__file__" in caller.f_globals or name not in self._targets:
             raise ConfigError(f"there is already a target called `{name}`; give each its own name")
         else:
-            # A notebook's cell is run again. The targets that use the old definition must see the new one.
-            vars(definitions[name]).update(vars(definition))
+            graph_of(self).redefine(definition)
         return self._targets[name]
 
 
@@ -215,7 +226,7 @@ def read(name: str | Target, root: str | os.PathLike[str] | None = None) -> Any:
     """The value of a target or branch, from the store alone.
 
     Args:
-        name: A target, or a branch such as "align[A]".
+        name: A target, a branch such as "align[A]", or a pattern such as "call[A,*]".
         root: The project's folder. Without it, the store is the one beside the calling script, or else the nearest at
             or above the working directory.
 
@@ -229,7 +240,20 @@ def read(name: str | Target, root: str | os.PathLike[str] | None = None) -> Any:
             folders.insert(0, file.parent)
     else:
         folders = [Path(root).expanduser()]
-    return read_stored(find_store(folders), _name_of(name), script)
+    return _read(find_store(folders), name, script)
+
+
+def _read(layout: Layout, name: str | Target, script: dict[str, Any]) -> Any:
+    definition = definition_of(name) if isinstance(name, Target) else None
+    if definition is None or definition.picked_from is None:
+        return read_stored(layout, _name_of(name), script)
+    # A pick is stored only if a target uses it.
+    whole, entry = _read(layout, Target(definition.picked_from), script), definition.args[1]
+    if not definition.axes():
+        return pick_entry(whole, entry)
+    if isinstance(whole, dict):
+        return {key: pick_entry(value, entry) for key, value in whole.items()}
+    return [pick_entry(value, entry) for value in whole]
 
 
 def find_store(folders: list[Path]) -> Layout:

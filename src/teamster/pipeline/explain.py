@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from teamster.display.text import a_few
 from teamster.model.config import Config
 from teamster.model.errors import ConfigError
 from teamster.model.units import counted
-from teamster.pipeline import spellings
+from teamster.pipeline.differences import Difference, differences_between
 from teamster.pipeline.graph import Graph
 from teamster.pipeline.plan.argument_hashing import ArgumentHasher
+from teamster.pipeline.plan.branching import UNMATCHED, joint_state
 from teamster.pipeline.plan.context import PlanContext
 from teamster.pipeline.plan.expansion import own_parts
 from teamster.pipeline.plan.planner import Planner
 from teamster.pipeline.plan.reuse import Accept
-from teamster.pipeline.plan.state import TargetState, describe_error
+from teamster.pipeline.plan.selection import select
+from teamster.pipeline.plan.state import UP_TO_DATE, TargetState, describe_error, shown_names
 from teamster.pipeline.run.progress import MAX_LISTED
 from teamster.pipeline.spellings import Part, PartKind
 from teamster.store.index import Store
 from teamster.store.layout import Layout
-from teamster.store.reading import split_name
+from teamster.store.reading import branch_name, split_name
 from teamster.store.records import DIGEST_SIZE, Recipe, Result, State, inputs_of, recipe_of
 from teamster.store.tracking import shown_as
 
@@ -48,6 +50,12 @@ class Explanation:
     """None if it has none, or they are not known yet."""
     outdated_branches: int = 0
     waiting_branches: int = 0
+    more_branches: bool = False
+    """Whether it has branches that are not known yet."""
+    skipped: list[str] = field(default_factory=list)
+    """A sentence about each branch that has no value because of `tm.Skip`."""
+    incomplete: list[str] = field(default_factory=list)
+    """A sentence about each branch whose group lacks members that failed."""
 
     def _headline(self) -> str:
         if self.state == "current":
@@ -60,6 +68,7 @@ class Explanation:
 
     def __str__(self) -> str:
         lines = [self._headline() + (":" if self.reasons else "."), *(f"  {reason}" for reason in self.reasons)]
+        lines += [*self.skipped, *self.incomplete]
         if self.warnings:
             lines += ["It was built with warnings:", *(f"  {warning}" for warning in self.warnings)]
         if self.untracked:
@@ -72,10 +81,21 @@ class Explanation:
         return text in str(self)
 
 
-def explain_all(graph: Graph, names: Iterable[str] = (), config: Config | None = None) -> list[Explanation]:
-    """The named targets, or all, with what they depend on, each after its dependencies."""
-    planner = plan_only(graph, names, config)
-    return [_Explainer(target).target() for target in planner.targets.values()]
+def explain_all(
+    graph: Graph, names: Iterable[str] = (), config: Config | None = None, first: int | None = None
+) -> list[Explanation]:
+    """What a run with these names would take part in, each target after its dependencies."""
+    planner = plan_only(graph, names, config, first=first)
+    explanations = []
+    for target in planner.targets.values():
+        positions = target.positions()
+        if planner.demand is not None and target.branched:
+            needed = planner.demand.needed(target)
+            positions = [position for position in positions if position in needed]
+        # A pick is worth a mention only if it takes a task of its own, or would fail.
+        if target.definition.picked_from is None or target.todo or target.errors:
+            explanations.append(_Explainer(target).of_branches(target.name, positions))
+    return explanations
 
 
 def overview(explanations: list[Explanation]) -> tuple[list[str], str]:
@@ -88,13 +108,16 @@ def overview(explanations: list[Explanation]) -> tuple[list[str], str]:
 def explain(graph: Graph, name: str) -> Explanation:
     target_name, label = split_name(name)
     graph.target(target_name)
-    target = plan_only(graph).targets[target_name]  # what comes after it may need its temporary files
+    # What comes after it may need its temporary files, so the whole pipeline is planned.
+    names = [target_name, *(definition.name for definition in graph.select(()))]
+    target = plan_only(graph, names).targets[target_name]
     explainer = _Explainer(target)
-    if label is None:
-        return explainer.target()
-    if not target.branched:
+    if label is not None and not target.branched:
         raise ConfigError(f"`{target_name}` has no branches; leave out [{label}]")
-    return explainer.branch(target.position_of(label)) if target.expanded else explainer.target()
+    if label is None or not target.expanded:
+        return explainer.of_branches(target_name, target.positions())
+    positions, by_pattern = target.find(label)
+    return explainer.of_branches(name, positions) if by_pattern else explainer.of_branch(positions[0])
 
 
 def plan_only(
@@ -103,18 +126,21 @@ def plan_only(
     config: Config | None = None,
     store: Store | None = None,
     accept: Accept | None = None,
+    first: int | None = None,
 ) -> Planner:
     """Plan as far as is possible without building anything."""
     config = config or graph.config()
-    definitions = graph.select(names)
+    selection = select(graph, names, first)
     context = PlanContext(graph, config, store or Store(Layout.under(config.directory)))
     context.store.take_in()
     accepted: list[tuple[TargetState, int]] = []
     while True:
-        planner = Planner(context, definitions, accept=accept)
+        planner = Planner(context, selection, accept=accept)
         planner.checker.accepted = accepted
         planner.advance()
         if not context.plan_again:
+            if planner.demand is not None:
+                planner.demand.check_matches()
             return planner
 
 
@@ -127,69 +153,101 @@ class _Explainer:
         self._last_errors = {self._last.keys[position]: text for position, text in last_errors.items() if self._last}
         self._changes_since = cache(self._compare_with)
 
-    def target(self) -> Explanation:
+    def of_branches(self, name: str, positions: Sequence[int]) -> Explanation:
         target = self._target
-        explanation = self._blank(target.name, range(len(target.states)))
-        unbuilt = [position for position, state in enumerate(target.states) if state != State.DONE]
+        explanation = self._blank(name, positions)
+        unbuilt = [position for position in positions if target.states[position] not in UP_TO_DATE]
         outdated = [p for p in unbuilt if target.states[p] == State.OUTDATED or p in target.errors]
+        waiting = [p for p in unbuilt if target.states[p] != State.OUTDATED and p not in target.errors]
         if target.branched and target.expanded:
-            explanation.branches, explanation.outdated_branches = len(target.states), len(outdated)
-            explanation.waiting_branches = len(unbuilt) - len(outdated)
+            explanation.branches = len(self._known(positions))
+            explanation.outdated_branches = len(self._known(outdated))
+            explanation.waiting_branches = len(self._known(waiting))
+            explanation.more_branches = any(map(target.is_stand_in, unbuilt))
 
         if not target.expanded:
             self._explain_unexpanded(explanation)
         elif target.listing is not None:
             if target.built:
                 explanation.state = "outdated"
-                explanation.reasons = (
-                    self._changes_since(recipe_of(self._last.keys[0])) if self._last and self._last.keys else []
-                )
-                explanation.reasons = explanation.reasons or ["it has not been listed yet"]
+                changes = self._changes_since(recipe_of(self._last.keys[0])) if self._last and self._last.keys else []
+                explanation.reasons = changes or ["it has not been listed yet"]
         elif unbuilt:
-            failed = target.errors or any(target.result_keys[position] in self._last_errors for position in outdated)
-            explanation.state = "failed" if failed else "outdated" if outdated else "waiting"
-            explanation.reasons = self._gathered(outdated + sorted(target.notes.keys() & {*unbuilt} - {*outdated}))
-            if len(unbuilt) > len(outdated):
-                if changes := self._changes_since_last_run():
-                    explanation.state = "outdated" if explanation.state == "waiting" else explanation.state
-                    explanation.reasons += [change for change in changes if change not in explanation.reasons]
-                explanation.reasons += self._waits()
-        if len(explanation.reasons) > _MAX_REASONS:
-            explanation.reasons = [
-                *explanation.reasons[:_MAX_REASONS],
-                f"and {len(explanation.reasons) - _MAX_REASONS:,} more",
-            ]
+            if any(p in target.errors or self._last_error(p) for p in outdated):
+                explanation.state = "failed"
+            else:
+                explanation.state = "outdated" if outdated else "waiting"
+            explanation.reasons = self._gathered(outdated + [p for p in waiting if p in target.notes])
+            if waiting:
+                changes = self._changes_since_last_run()
+                if changes and explanation.state == "waiting":
+                    explanation.state = "outdated"
+                explanation.reasons += [change for change in changes if change not in explanation.reasons]
+                explanation.reasons += self._waits(waiting, of=len(positions))
+        explanation.reasons = _limited(explanation.reasons, len(explanation.reasons))
         return explanation
 
-    def branch(self, position: int) -> Explanation:
+    def of_branch(self, position: int) -> Explanation:
         target = self._target
         explanation = self._blank(target.name_at(position), [position])
-        if target.states[position] == State.DONE:
+        if target.states[position] in UP_TO_DATE:
             return explanation
-        if target.result_keys[position]:
-            failed = position in target.errors or target.result_keys[position] in self._last_errors
-            explanation.state = (
-                "failed" if failed else "outdated" if target.states[position] == State.OUTDATED else "waiting"
-            )
+        if target.result_keys[position] or position in target.errors:
+            if position in target.errors or self._last_error(position):
+                explanation.state = "failed"
+            else:
+                explanation.state = "outdated" if target.states[position] == State.OUTDATED else "waiting"
             shared, own = self._reasons(position)
             explanation.reasons = shared + own
         else:
             explanation.reasons = self._changes_since_last_run()
             explanation.state = "outdated" if explanation.reasons else "waiting"
-            for stream in target.streams:
-                element = stream.element_for(position)
-                if stream.state(element) != State.DONE:
-                    explanation.reasons.append(f"it depends on {stream.describe(element)}, which is not up to date")
+            explanation.reasons += [_depends_on([name]) for name in self._unready_inputs(position)]
+            explanation.reasons += [source.postponed for source in target.streams if source.postponed]
         return explanation
 
-    def _blank(self, name: str, positions: Iterable[int]) -> Explanation:
+    def _known(self, positions: Iterable[int]) -> list[int]:
+        return [position for position in positions if not self._target.is_stand_in(position)]
+
+    def _last_error(self, position: int) -> str | None:
+        key = self._target.result_keys[position]
+        return self._last_errors.get(key) if key else None
+
+    def _blank(self, name: str, positions: Sequence[int]) -> Explanation:
         target, done = self._target, int(State.DONE)
         warnings = {text: None for p in positions if target.states[p] == done for text in target.result_at(p).warnings}
-        dependencies = [upstream.name for upstream in target.upstream]
-        return Explanation(name, "current", [], target.untracked, dependencies, list(warnings)[:_MAX_REASONS])
+        explanation = Explanation(
+            name, "current", [], target.untracked, shown_names(target.upstream), list(warnings)[:_MAX_REASONS]
+        )
+        skipped = [0] if target.outcome is State.SKIPPED else [p for p in positions if p in target.skips]
+        sentences = [f"`{target.name_at(p)}` is skipped: {target.why_skipped(p)}" for p in skipped[:_MAX_REASONS]]
+        explanation.skipped = _limited(sentences, len(skipped))
+        gaps = self._gaps(positions)
+        explanation.incomplete = _limited(gaps, len(gaps))
+        return explanation
+
+    def _gaps(self, positions: Sequence[int]) -> list[str]:
+        """A member that failed is outdated again in this plan, so only the last run can tell what its group lacked."""
+        target, last = self._target, self._last
+        recorded = {}
+        if last is not None and last.gaps:
+            recorded = {branch_name(target.name, last.labels, index): text for index, text in last.gaps.items()}
+        if not recorded and not target.gaps:
+            return []
+        sentences = []
+        for position in positions:
+            name = target.name_at(position)
+            if position in target.gaps:
+                sentences.append(f"`{name}`: {target.gaps[position]}")
+            elif name in recorded and target.states[position] not in UP_TO_DATE:
+                sentences.append(f"`{name}`, as the last run built it: {recorded[name]}")
+        return sentences
 
     def _explain_unexpanded(self, explanation: Explanation) -> None:
         target = self._target
+        if target.outcome is State.SKIPPED:
+            return
+        explanation.more_branches = target.branched
         if target.errors:
             explanation.state, explanation.reasons = "failed", [f"it would fail: {describe_error(target.errors[0])}"]
             return
@@ -199,12 +257,28 @@ class _Explainer:
             explanation.untracked = list(hasher.untracked)
             explanation.reasons = self._changes_since_last_run()
         explanation.state = "outdated" if explanation.reasons else "waiting"
-        explanation.reasons += [target.postponed] if target.postponed else self._waits()
+        explanation.reasons += [target.postponed] if target.postponed else self._waits([], of=0)
 
-    def _waits(self) -> list[str]:
-        names = [f"`{up.name}`" for up in self._target.upstream if not (up.finished and up.usable)]
-        verb = "is" if len(names) == 1 else "are"
-        return [f"it depends on {a_few(names, MAX_LISTED)}, which {verb} not up to date"] if names else []
+    def _waits(self, positions: list[int], of: int) -> list[str]:
+        """What the branches at these positions wait for. They are named, unless they are all that there are."""
+        target = self._target
+        sentences = [source.postponed for source in target.streams if source.postponed]
+        unfinished = [up for up in target.upstream if not (up.finished and up.usable)]
+        if unfinished:
+            sentence = _depends_on([f"`{name}`" for name in shown_names(unfinished)])
+            if len(positions) < of:
+                names = [target.name_at(position) for position in positions[:_MAX_EXPLAINED]]
+                sentence = f"{_few_of(names, positions)}: {sentence}"
+            sentences.append(sentence)
+        return sentences
+
+    def _unready_inputs(self, position: int) -> list[str]:
+        names = []
+        for source in self._target.sources_awaited_by(position):
+            element = source.element_for(position)
+            if element != UNMATCHED and joint_state([source.state(element)]) not in UP_TO_DATE:
+                names.append(source.describe(element))
+        return names
 
     def _changes_since_last_run(self) -> list[str]:
         """What is sure to make a branch outdated, whatever comes from upstream."""
@@ -236,7 +310,7 @@ class _Explainer:
 
     def _reasons(self, position: int) -> tuple[list[str], list[str]]:
         """Those that a branch may share with the others, and its own."""
-        target, key = self._target, self._target.result_keys[position]
+        target = self._target
         if position in target.errors:
             return [], [f"it would fail: {describe_error(target.errors[position])}"]
         own = [
@@ -244,8 +318,8 @@ class _Explainer:
             for f in (*target.files, *target.element_files(position))
             if not f.digest
         ]
-        if key in self._last_errors:
-            own.append(f"it failed in the last run: {self._last_errors[key]}")
+        if error := self._last_error(position):
+            own.append(f"it failed in the last run: {error}")
         if position in target.notes:
             return [], [*own, target.notes[position]]
         before = target.earlier.get(target.branch_at(position))
@@ -273,10 +347,10 @@ class _Explainer:
         target, old = self._target, self._store.recipe(identity)
         if old is None:
             return ["its code or arguments changed"]
-        differences = _differences(old.parts, target.recipe.parts, complete=target.expanded)
+        differences = differences_between(old.parts, target.recipe.parts, complete=target.expanded)
         if old.code != target.recipe.code and old.code and target.recipe.code:
             code = [self._store.recipe(digest) or Recipe({}) for digest in (old.code, target.recipe.code)]
-            differences = _differences(code[0].parts, code[1].parts, complete=True) + differences
+            differences = differences_between(code[0].parts, code[1].parts, complete=True) + differences
         if any(difference.part.kind is PartKind.NAMED for difference in differences):
             # Once the file or definition that changed is named, what holds it need not be named too.
             holders = [Part(PartKind.CODE), *self._arguments_with_files_or_code()]
@@ -299,35 +373,15 @@ class _Explainer:
         return holders
 
 
-_PART_WORDS = {
-    PartKind.CODE: "its code",
-    PartKind.OPTION: "its `{}`",
-    PartKind.WATCH: "the value of its `watch`",
-    PartKind.ARGUMENT: "argument `{}`",
-    PartKind.UPSTREAM: "the value of `{}`",
-    PartKind.NAMED: "{}",
-}
-_CHANGE_WORDS = {"changed": "changed", "added": "is new", "removed": "is no longer used"}
+def _depends_on(names: list[str]) -> str:
+    verb = "is" if len(names) == 1 else "are"
+    return f"it depends on {a_few(names, MAX_LISTED)}, which {verb} not up to date"
 
 
-class Difference(NamedTuple):
-    """One way in which a recipe differs from an earlier one."""
-
-    part: Part
-    change: Literal["changed", "added", "removed"]
-
-    def describe(self) -> str:
-        return f"{_PART_WORDS[self.part.kind].format(self.part.name)} {_CHANGE_WORDS[self.change]}"
-
-
-def _differences(old: dict[str, bytes], new: dict[str, bytes], complete: bool) -> list[Difference]:
-    """Unless `new` is complete, a part that it lacks may only be unknown so far."""
-    decode = spellings.decode_label
-    differences = [Difference(decode(label), "changed") for label in new if label in old and old[label] != new[label]]
-    differences += [Difference(decode(label), "added") for label in new if label not in old]
-    if complete:
-        differences += [Difference(decode(label), "removed") for label in old if label not in new]
-    return differences
+def _limited(sentences: list[str], total: int) -> list[str]:
+    if total <= _MAX_REASONS:
+        return sentences
+    return [*sentences[:_MAX_REASONS], f"and {total - _MAX_REASONS:,} more"]
 
 
 def _few_of(names: list[str], positions: list[int]) -> str:

@@ -4,7 +4,7 @@ import copy
 import graphlib
 import inspect
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,11 +15,14 @@ from teamster.model.errors import ConfigError
 from teamster.model.resources import Request
 from teamster.pipeline import spellings
 from teamster.pipeline.remote.calls import Placeholder
+from teamster.pipeline.remote.picks import pick_entry
 from teamster.store.reading import split_name
 
 MAX_BRANCHES = 20_000_000
 _MAX_NESTING = 100
 _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
+
+GroupBy = int | tuple[int, ...] | Callable[[Any], Hashable]
 
 
 @dataclass(eq=False, repr=False)
@@ -35,6 +38,20 @@ class TargetDefinition:
     patterns: tuple[str, ...] = ()
     request: Request = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
+    picked_from: "TargetDefinition | None" = None
+    """Set for the targets that `Target.pick` makes. They are built only for others, and progress does not list them."""
+
+    @property
+    def shown(self) -> "TargetDefinition":
+        """The target that the user added: this one, or the one that it is picked from."""
+        return self.picked_from.shown if self.picked_from else self
+
+    def define_pick(self, entry: object) -> None:
+        whole = self.picked_from
+        assert whole is not None
+        self.function = pick_entry
+        self.placeholders = [Placeholder(0, BranchAxis(whole) if whole.axes() else whole)]
+        self.args = (self.placeholders[0], entry)
 
     def axes(self) -> list["BranchAxis"]:
         return [each.source for each in self.placeholders if isinstance(each.source, BranchAxis)]
@@ -83,8 +100,15 @@ class BranchAxis:
     crossed: bool = False
     placeholders: list[Placeholder] = field(default_factory=list)
     """For the targets inside a list or dict."""
+    flattened: bool = False
+    by: GroupBy | None = None
+    """Set if the elements are grouped, which comes after flattening."""
 
     def __repr__(self) -> str:
+        if self.by is not None:
+            return "tm.group"
+        if self.flattened:
+            return "tm.flatten"
         return "tm.cross" if self.crossed else "tm.each"
 
     def __str__(self) -> NoReturn:
@@ -119,9 +143,35 @@ class Graph:
             raise ConfigError(f"there is no target {name!r}; {fields.suggest(name, self.targets)}")
         return self.targets[name]
 
+    def pick(self, whole: TargetDefinition, entry: object) -> TargetDefinition:
+        name = spellings.pick_name(whole.name, entry)
+        if name not in self.targets:
+            self.targets[name] = TargetDefinition(name, self, picked_from=whole)
+            self.targets[name].define_pick(entry)
+        elif self.targets[name].picked_from is not whole:
+            raise ConfigError(f"there is already a target called `{name}`; give it another name")
+        return self.targets[name]
+
+    def redefine(self, definition: TargetDefinition) -> None:
+        """A notebook's cell is run again. The targets that use the old definition must see the new one."""
+        vars(self.targets[definition.name]).update(vars(definition))
+        for target in self.targets.values():
+            if target.picked_from is not None:  # it may have gained or lost its branches
+                target.define_pick(target.args[1])
+
+    def split_targets(self) -> set[str]:
+        """Those whose values are stored with their elements, since another target branches over these."""
+        names = set()
+        for definition in self.targets.values():
+            for axis in definition.axes():
+                if isinstance(axis.over, TargetDefinition) and (axis.flattened or not axis.over.axes()):
+                    names.add(axis.over.name)
+        return names
+
     def select(self, names: Iterable[str]) -> list[TargetDefinition]:
         """The named targets, or all, with what they depend on, each after its dependencies."""
-        waiting = [self.target(name) for name in names] or list(self.targets.values())
+        waiting = [self.target(name) for name in names]
+        waiting = waiting or [target for target in self.targets.values() if target.picked_from is None]
         needs: dict[str, list[str]] = {}
         while waiting:
             target = waiting.pop()
@@ -138,6 +188,13 @@ class Graph:
             except graphlib.CycleError as error:
                 raise ConfigError(f"targets depend on each other in a cycle: {' -> '.join(error.args[1])}") from None
         return [self.targets[name] for name in order]
+
+
+def check_flattenable(definition: TargetDefinition) -> None:
+    if not definition.axes():
+        raise ConfigError(
+            f"tm.flatten: `{definition.name}` has no branches; for the elements of its value, use tm.each"
+        )
 
 
 def refusal_to_branch(over: object) -> str | None:

@@ -24,8 +24,19 @@ TARGET_TAG = "target"
 ELEMENT_TAG = "element"
 OUTPUT_TAG = "output"
 RANKS_TAG = "ranks"
+GROUP_TAG = "group"
+SKIPPED_TAG = "skipped"
 SEED_TAG = b"seed"
 MISSING_FILE_TAG = b"?"
+
+PICK_VERSION = "1"
+"""The `version` of the targets that `Target.pick` makes."""
+
+
+def pick_name(target: str, entry: object) -> str:
+    """What the picked values are stored under. Square brackets would make it the name of a branch."""
+    written = ascii(entry).replace("[", "\\x5b").replace("]", "\\x5d")
+    return f"{target}.pick({written})"
 
 
 def positional_name(number: int) -> str:

@@ -3,12 +3,21 @@
 import inspect
 import itertools
 from collections.abc import Iterable, Mapping, Sized
+from dataclasses import replace
 from typing import Any, NoReturn, Self, Unpack
 
 from teamster.model.errors import ConfigError
 from teamster.model.keywords import lists_keys
 from teamster.model.resources import name_of, refuse_misplaced_resources
-from teamster.pipeline.graph import MAX_BRANCHES, BranchAxis, TargetDefinition, refusal_to_branch, substitute
+from teamster.pipeline.graph import (
+    MAX_BRANCHES,
+    BranchAxis,
+    GroupBy,
+    TargetDefinition,
+    check_flattenable,
+    refusal_to_branch,
+    substitute,
+)
 from teamster.pipeline.options import OPTION_CHECKS, TargetKeys, check_settings
 from teamster.pipeline.remote.calls import Placeholder
 
@@ -54,10 +63,26 @@ class Target:
         where = f"`{definition.name}`: using()"
         if definition.function is None:
             raise ConfigError(f"{where}: a list of files runs no task; put this on the targets that use it")
+        if definition.picked_from is not None:
+            raise ConfigError(f"{where}: a pick has no settings of its own; put this on `{definition.shown.name}`")
         request, options = check_settings(settings, where)
         definition.request = {**definition.request, **request}
         definition.options |= options
         return self
+
+    def pick(self, entry: str | int | tuple[str | int, ...]) -> "Target":
+        """The same branches, with one entry or attribute of each value. What uses it reruns only if that changes.
+
+        Args:
+            entry: A key of a dict, a position in a list or tuple, or the name of an attribute.
+
+        Example:
+            pipeline.add("plot", plot, fits.pick("residuals"))
+        """
+        if not all(type(part) in (str, int) for part in (entry if isinstance(entry, tuple) else [entry])):
+            raise ConfigError(f"`{self.name}`: pick() takes a key, a position or an attribute's name, not {entry!r}")
+        definition = definition_of(self)
+        return Target(definition.graph.pick(definition, entry))
 
     def __repr__(self) -> str:
         return f"<Target {self.name!r}>"
@@ -67,8 +92,7 @@ class Target:
 
     def __getitem__(self, key: object) -> NoReturn:
         raise ConfigError(
-            f"`{self.name}` has no value until the pipeline runs; pass it whole, or make the part a target: "
-            f"pipeline.add(name, operator.getitem, target, {key!r})"
+            f"`{self.name}` has no value until the pipeline runs; pass it whole, or write target.pick({key!r})"
         )
 
     def __reduce__(self) -> NoReturn:
@@ -88,7 +112,7 @@ def each(over: Target | Iterable[Any], /) -> Any:
 
     Args:
         over: A list, a dict, a target whose value is one of those, or a target with branches. Lists are paired by
-            position and dicts by key.
+            position and dicts by key. Beside longer keys, a key is matched on their leading parts.
 
     Example:
         bams = pipeline.add("align", align, tm.each({"A": tm.File("a.fq"), "B": tm.File("b.fq")}))
@@ -101,7 +125,7 @@ def cross(over: Target | Iterable[Any], /) -> Any:
     """Like `each`, but as a further axis: there is a branch for every combination.
 
     Args:
-        over: Anything that `each` takes.
+        over: Anything that `each` takes, or a `group` or `flatten`.
 
     Example:
         pipeline.add("fit", fit, tm.each(tables), penalty=tm.cross([0.1, 1, 10]))
@@ -109,7 +133,58 @@ def cross(over: Target | Iterable[Any], /) -> Any:
     return _axis(over, "tm.cross", crossed=True)
 
 
+def group(over: Target | Iterable[Any], /, by: GroupBy) -> Any:
+    """Make a branch for each group of a target's branches. A group starts as soon as its own members are built.
+
+    The task gets the members as the whole target would read: a dict by their keys, or a list. Skipped members are left
+    out, and a group with no other members is skipped.
+
+    Args:
+        over: Anything that `each` takes, or a `flatten`.
+        by: What the members share: a position in their keys, a tuple of positions, or a function of the key. That
+            becomes the key of the group.
+
+    Example:
+        bams = pipeline.add("align", align, tm.each({("A", "L1"): a1, ("A", "L2"): a2, ("B", "L1"): b1}))
+        pipeline.add("merge", merge, tm.group(bams, by=0))  # merge[A] and merge[B]
+    """
+    positions = by if isinstance(by, tuple) else (by,)
+    if not callable(by) and not (positions and all(type(position) is int for position in positions)):
+        raise ConfigError(
+            f"tm.group: `by` is a position in the key, a tuple of positions, or a function of the key; not {by!r}"
+        )
+    axis = _axis(over, "tm.group", crossed=False)
+    if axis.by is not None:
+        raise ConfigError("tm.group cannot hold another tm.group; add a target for the inner one")
+    if axis.placeholders:
+        raise ConfigError("tm.group cannot take a list or dict of targets; give it one target that has branches")
+    return replace(axis, by=by)
+
+
+def flatten(target: Target, /) -> Any:
+    """Make a branch for each element of each branch's list or dict. They start as soon as their outer branch is built.
+
+    The key of each is the outer key and then the inner. The new target reads as a dict by those keys.
+
+    Args:
+        target: A target with branches.
+
+    Example:
+        regions = pipeline.add("regions", split, tm.each(bams))  # each returns {"chr1": ..., "chr2": ...}
+        pipeline.add("call", call, tm.flatten(regions), tm.each(bams))  # call[A,chr1] also gets bams[A]
+    """
+    if not isinstance(target, Target):
+        given = repr(target) if isinstance(target, BranchAxis) else f"a {type(target).__name__}"
+        raise ConfigError(f"tm.flatten takes a target with branches, not {given}")
+    check_flattenable(definition_of(target))
+    return BranchAxis(definition_of(target), flattened=True)
+
+
 def _axis(over: object, mark: str, crossed: bool) -> BranchAxis:
+    if isinstance(over, BranchAxis):
+        if over.crossed or not (over.flattened or over.by is not None):
+            raise ConfigError(f"{mark} cannot hold another tm.each or tm.cross; pass them as separate arguments")
+        return replace(over, crossed=crossed)
     if isinstance(over, Target):
         return BranchAxis(definition_of(over), crossed)
     elements, placeholders = capture(_elements_of(over, mark))

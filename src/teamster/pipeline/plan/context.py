@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from teamster.fingerprint import Fingerprinter
 from teamster.model.config import Config
 from teamster.model.resources import Request, request_of
+from teamster.pipeline import spellings
 from teamster.pipeline.digests import combine
 from teamster.pipeline.graph import Graph, TargetDefinition
 from teamster.pipeline.options import DEFAULT_OPTIONS
@@ -27,6 +28,12 @@ class SplitRequest(NamedTuple):
 
     target: str
     result: Result
+
+
+def enough_to_load(request: Request) -> Request:
+    """The part of a target's request that a task needs which only loads its value."""
+    kept = ["memory"] if request.get("gpus") else ["memory", "pool"]  # it should not wait for a pool with GPUs
+    return {key: request[key] for key in kept if key in request and not callable(request[key])}
 
 
 class PlanContext:
@@ -57,13 +64,20 @@ class PlanContext:
         """Results whose temporary files are gone, and wanted."""
         self.splits: dict[bytes, SplitRequest | BaseException] = {}
         """Results that a worker should take apart, or why it could not."""
+        self.split_targets = graph.split_targets()
         self.plan_again = False
 
     def options(self, definition: TargetDefinition) -> dict[str, Any]:
-        return self._options | definition.options
+        if definition.picked_from is None:
+            return self._options | definition.options
+        whole = self.options(definition.picked_from)
+        inherited = {"version": spellings.PICK_VERSION, "errors": whole["errors"], "storage": whole["storage"]}
+        return DEFAULT_OPTIONS | inherited | definition.options
 
     def request(self, definition: TargetDefinition) -> Request:
         """All but the cluster's defaults."""
+        if definition.picked_from is not None:
+            return enough_to_load(self.request(definition.picked_from))
         own = request_of(definition.function) if definition.function else {}
         return {**self.graph.request, **own, **definition.request}
 

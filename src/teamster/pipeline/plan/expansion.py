@@ -4,18 +4,19 @@ import glob
 import os
 import time
 
-from teamster.model.errors import ConfigError, TeamsterError
+from teamster.model.errors import ConfigError
 from teamster.pipeline import spellings
-from teamster.pipeline.digests import combine, id_of
-from teamster.pipeline.graph import TargetDefinition
+from teamster.pipeline.digests import combine
+from teamster.pipeline.graph import TargetDefinition, check_flattenable
 from teamster.pipeline.plan.argument_hashing import ArgumentHasher
 from teamster.pipeline.plan.branching import AxisSource, branches_of
-from teamster.pipeline.plan.context import SplitRequest
-from teamster.pipeline.plan.file_cache import Postponed
-from teamster.pipeline.plan.sources import BranchSource, ElementSource, LiteralSource
-from teamster.pipeline.plan.state import TargetState
+from teamster.pipeline.plan.flattening import FlattenSource
+from teamster.pipeline.plan.grouping import GroupSource
+from teamster.pipeline.plan.joining import GrowingJoin
+from teamster.pipeline.plan.sources import BranchSource, ElementSource, LiteralSource, elements_of
+from teamster.pipeline.plan.state import TargetState, first_skip
 from teamster.pipeline.remote.calls import Placeholder
-from teamster.store.records import Elements, Recipe, Result, TrackedFile, Value
+from teamster.store.records import Recipe, Result, TrackedFile, Value
 from teamster.store.tracking import path_of, shown_as
 from teamster.values.files import File
 from teamster.values.hashing import UnhashableValue
@@ -60,16 +61,11 @@ def expand_call(target: TargetState, targets: dict[str, TargetState]) -> None:
             recipe.parts[spellings.argument_label(name)] = hasher.digest(arguments[name])
         except UnhashableValue as error:
             raise UnhashableValue(f"argument `{name}`: {error}") from None
-        whole += [
-            targets[placeholder.source.name]
-            for placeholder in hasher.placeholders
-            if isinstance(placeholder.source, TargetDefinition)
-        ]
-        axes += [
-            (name, placeholder)
-            for placeholder in hasher.placeholders
-            if not isinstance(placeholder.source, TargetDefinition)
-        ]
+        for placeholder in hasher.placeholders:
+            if isinstance(placeholder.source, TargetDefinition):
+                whole.append(targets[placeholder.source.name])
+            else:
+                axes.append((name, placeholder))
         hasher.placeholders = []
     target.recipe_id = combine(target.name, recipe.parts, [upstream.identity for upstream in whole])
 
@@ -86,9 +82,14 @@ def expand_call(target: TargetState, targets: dict[str, TargetState]) -> None:
     hasher.check_complete()
     target.read_on_import = sorted({path_of(file, context.project) for file in hasher.read_on_import})
     target.functions = [code for code in hasher.from_script if code is not definition.function]
-    if sources:
-        target.branches, target.sources = branches_of(sources), sources
-        target.streams = [source for source in sources if source.streams_from]
+    target.skipped_input = first_skip(whole)
+    if any(source.branches.grows for source in sources):
+        target.join = GrowingJoin(sources)
+        target.branches = target.join.branches
+    elif sources:
+        target.branches = branches_of(sources)
+    target.sources = sources
+    target.streams = [source for source in sources if not source.always_ready]
     context.store.note_recipe(target.recipe_id, recipe)
 
 
@@ -123,32 +124,28 @@ def _source(
     targets: dict[str, TargetState],
     hasher: ArgumentHasher,
 ) -> AxisSource:
-    context, over = target.context, placeholder.source.over
+    context, axis = target.context, placeholder.source
+    over = axis.over
     upstream = targets[over.name] if isinstance(over, TargetDefinition) else None
     source: AxisSource
-    if upstream is None or upstream.listing is not None:
+    if upstream is not None and axis.flattened:
+        check_flattenable(upstream.definition)  # a notebook may have redefined it
+        source = FlattenSource(upstream, context)
+    elif upstream is None or upstream.listing is not None:
         own = ArgumentHasher(context)
-        source = LiteralSource(over if upstream is None else upstream.listing or [], context, own, targets)
+        source = LiteralSource(
+            over if upstream is None else upstream.listing or [], context, own, targets, axis.crossed
+        )
         hasher.unhashed += own.unhashed
         hasher.from_script += own.from_script
         hasher.read_on_import |= own.read_on_import
         target.untracked += [sentence for sentence in own.untracked if sentence not in target.untracked]
     elif upstream.branched:
         source = BranchSource(upstream, context)
-    elif ranks := upstream.result_at(0).value.ranks:
-        source = ElementSource(
-            upstream, context, Elements(ranks, tuple([id_of(n, context.project) for n in range(len(ranks))]))
-        )
-    elif (elements := upstream.result_at(0).elements) is None:
-        result = upstream.result_at(0)
-        request = context.splits.setdefault(result.key, SplitRequest(upstream.name, result))
-        if isinstance(request, BaseException):
-            raise request
-        raise Postponed(f"a job will have to take `{upstream.name}` apart into its elements")
-    elif elements.refusal:
-        raise TeamsterError(f"{placeholder.source!r} over the value of `{upstream.name}`: {elements.refusal}")
     else:
-        source = ElementSource(upstream, context, elements)
+        source = ElementSource(upstream, context, elements_of(upstream, 0, repr(axis)))
+    if axis.by is not None:
+        source = GroupSource(source, axis.by, context)
     source.placeholder, source.argument = placeholder, argument
     return source
 

@@ -6,14 +6,17 @@ run starts a new planner, which picks up the branches that are running.
 """
 
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from teamster.pipeline.graph import TargetDefinition
+from teamster.pipeline.plan.branching import SkipCause, joint_state
 from teamster.pipeline.plan.context import PlanContext
 from teamster.pipeline.plan.expansion import expand_call, expand_listing
 from teamster.pipeline.plan.file_cache import Postponed
+from teamster.pipeline.plan.picking import pick_on_driver
 from teamster.pipeline.plan.reuse import Accept, ResultChecker
-from teamster.pipeline.plan.state import InFlightBranch, TargetState
+from teamster.pipeline.plan.selection import Demand, Selection
+from teamster.pipeline.plan.state import InFlightBranch, TargetState, first_skip
 from teamster.store.records import State
 
 # Plain numbers, since looking up an enum's member is slow in the innermost loop.
@@ -29,11 +32,11 @@ class Planner:
     def __init__(
         self,
         context: PlanContext,
-        definitions: Iterable[TargetDefinition],
+        selection: Selection,
         running: Mapping[bytes, InFlightBranch] | None = None,
         accept: Accept | None = None,
     ) -> None:
-        """`definitions` come after those they depend on. Branches that `accept` chooses keep their last result."""
+        """Branches that `accept` chooses keep their last result."""
         self.context = context
         self.checker = ResultChecker(context, accept)
         self.targets: dict[str, TargetState] = {}
@@ -41,27 +44,37 @@ class Planner:
         """Targets that have something in their `todo`."""
         self.touched: dict[str, TargetState] = {}
         self.failures: list[tuple[TargetState, int]] = []
+        self.noted: list[tuple[TargetState, int]] = []
+        """Branches that raised `tm.Skip`, or whose groups lack members. The run reports them and clears the list."""
         self._running = {} if running is None else running
         self._to_expand: deque[TargetState] = deque()
         self._to_follow: deque[tuple[TargetState, int]] = deque()
         context.plan_again = False
-        for definition in definitions:
+        for definition in selection.definitions:
             self._add(definition)
+        self.demand = Demand(selection, self.targets) if selection.is_partial else None
 
     def advance(self) -> None:
         """Decide all that can be decided now."""
-        while self._to_expand or self._to_follow:
-            while self._to_follow:
-                upstream, element = self._to_follow.popleft()
-                for target, stream in upstream.followers:
-                    for position in stream.positions_for(element, len(target.states)):
-                        if target.states[position] == _WAITING:
-                            self._check(target, position)
-            if self._to_expand:
+        released = self.demand.released if self.demand else deque()
+        while self._to_expand or self._to_follow or released:
+            # A new source reads the states as they are, so all news must have been passed on before it is made.
+            if self._to_follow:
+                self._follow(*self._to_follow.popleft())
+            elif released:
+                target, position = released.popleft()
+                target.states[position] = _WAITING
+                self._check(target, position)
+            else:
                 self._expand(self._to_expand.popleft())
 
     def succeed(self, target: TargetState, position: int, key: bytes) -> None:
         target.result_keys[position] = key
+        reason = target.results[key].skipped
+        if reason or position in target.gaps:
+            self.noted.append((target, position))
+        if reason:
+            return self._skip(target, position, SkipCause(target.name_at(position), reason))
         if key in self.context.built:
             target.built += 1
         self._settle(target, position, _DONE)
@@ -70,6 +83,17 @@ class Planner:
         target.errors[position] = error
         self.failures.append((target, position))
         self._settle(target, position, _LEFT_OUT if target.branched and target.options["errors"] == "omit" else _FAILED)
+
+    def _skip(self, target: TargetState, position: int, cause: SkipCause) -> None:
+        target.skips[position] = cause
+        self._settle(target, position, _SKIPPED)
+
+    def _follow(self, upstream: TargetState, upstream_position: int) -> None:
+        for target, source in upstream.followers:
+            for element in source.update(upstream_position):
+                for position in source.element_map.positions_for(element):
+                    if target.states[position] == _WAITING:
+                        self._check(target, position)
 
     def _add(self, definition: TargetDefinition) -> None:
         target = TargetState(definition, self.context, [self.targets[up.name] for up in definition.upstream()])
@@ -88,9 +112,14 @@ class Planner:
         if target.expanded or target.outcome is not None or self._keeps_its_result(target) or target.unmet:
             return
         self.touched[target.name] = target
+        if cause := self._skip_of_whole(target):
+            target.skips[0] = cause
+            return self._close(target, State.SKIPPED)
         whole = target.definition.needed_whole()
-        if any(up.outcome or ((up.name in whole or not up.branched) and not up.usable) for up in target.upstream):
-            return self._close(target, State.BLOCKED)
+        for upstream in target.upstream:
+            needs_its_value = upstream.name in whole or not upstream.branched or upstream.outcome is not None
+            if needs_its_value and not upstream.usable:
+                return self._close(target, State.BLOCKED)
         listed = None
         try:
             if target.definition.function is None:
@@ -105,19 +134,28 @@ class Planner:
             self.failures.append((target, 0))
             return self._close(target, State.FAILED)
 
-        target.expand(1 if target.branches is None else len(target.branches))
+        target.add_branches(1 if target.branches is None else len(target.branches))
         self._release(target.await_expansion)
+        if self.demand:
+            self.demand.expanded(target)
         if listed:
             if target.last_manifest is None or target.last_manifest.keys != [listed.key]:
                 self.context.built.add(listed.key)
             return self.succeed(target, 0, listed.key)
         for stream in target.streams:
-            assert stream.streams_from is not None
-            self.targets[stream.streams_from].followers.append((target, stream))
+            if stream.streams_from is not None:
+                self.targets[stream.streams_from].followers.append((target, stream))
         if not target.states:
             self._release(target.await_finish)
         for position in range(len(target.states)):
             self._check(target, position)
+
+    def _skip_of_whole(self, target: TargetState) -> SkipCause | None:
+        """If only an argument that all branches share is skipped, the branches are still known, and each is skipped."""
+        if not target.branched:
+            return first_skip(target.upstream)
+        over = [axis.over for axis in target.definition.axes()]
+        return first_skip(self.targets[each.name] for each in over if isinstance(each, TargetDefinition))
 
     def _keeps_its_result(self, target: TargetState) -> bool:
         """An unbranched target with `rerun="never"` does not wait for what is upstream."""
@@ -128,7 +166,7 @@ class Planner:
                 return False
         except Exception:  # the ordinary way will meet it again, and deal with it
             return False
-        target.expand(1)
+        target.add_branches(1)
         self.succeed(target, 0, result.key)
         return True
 
@@ -152,14 +190,58 @@ class Planner:
             self._to_follow.append((target, position))
         if not target.unsettled:
             self._release(target.await_finish)
+        if self.demand and state != _REPLACED and target.is_stand_in(position):
+            self.demand.resolved(target, position, ())
+
+    def _replace(self, target: TargetState, stand_in: int, added: range) -> None:
+        target.add_branches(len(added))
+        self._settle(target, stand_in, _REPLACED)
+        if self.demand:
+            self.demand.resolved(target, stand_in, added)
+        for position in added:
+            self._check(target, position)
+
+    def _inputs_are_ready(self, target: TargetState, position: int) -> bool:
+        """If they never will be, this settles the branch."""
+        if target.skipped_input is not None:
+            self._skip(target, position, target.skipped_input)
+            return False
+        if target.join is not None:
+            try:
+                added = target.join.replace(position) if target.is_stand_in(position) else None
+                if not target.is_stand_in(position) and target.join.match(position) and self.demand:
+                    self.demand.rematched(target, position)
+            except Exception as error:
+                self.fail(target, position, error)
+                return False
+            if added is not None:
+                self._replace(target, position, added)
+                return False
+
+        inputs = [(source, source.element_for(position)) for source in target.sources_awaited_by(position)]
+        states = [source.state(element) for source, element in inputs]
+        if states.count(_DONE) == len(states):
+            for source, element in inputs:
+                if gap := source.gap(element):
+                    target.gaps[position] = "; ".join(filter(None, [target.gaps.get(position), gap]))
+            return True
+        state = joint_state(states)
+        if state is State.SKIPPED:
+            source, element = inputs[states.index(_SKIPPED)]
+            self._skip(target, position, source.skip_cause(element))
+        elif state is not State.WAITING:
+            errors = [source.error(element) for source, element in inputs]
+            if own_error := next(filter(None, errors), None):
+                self.fail(target, position, own_error)
+            else:
+                self._settle(target, position, state)
+        return False
 
     def _check(self, target: TargetState, position: int) -> None:
-        if target.streams:
-            states = [stream.state(stream.element_for(position)) for stream in target.streams]
-            if min(states) < _DONE:
+        if target.streams or target.skipped_input:
+            target.gaps.pop(position, None)
+            if not self._inputs_are_ready(target, position):
                 return None
-            if max(states) != _DONE:
-                return self._settle(target, position, _BLOCKED if {_FAILED, _BLOCKED} & {*states} else _LEFT_OUT)
         key = target.recipe_id + target.branch_at(position)
         try:
             for source in target.sources:
@@ -179,8 +261,13 @@ class Planner:
             target.in_flight += 1
             return None
         try:
+            if target.definition.picked_from is not None:
+                pick_on_driver(target, position, key)
             result = self.checker.usable_result(target, position, key)
             if result is None:
+                if self.demand and self.demand.park_unless_needed(target, position):
+                    target.states[position] = _OUTDATED
+                    return None
                 self.checker.ask_for_temporary_files(target, position)
         except Exception as error:
             return self._cannot_decide(target, position, error)

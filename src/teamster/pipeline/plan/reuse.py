@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from teamster.pipeline.digests import digest_of
 from teamster.pipeline.plan.context import PlanContext
 from teamster.pipeline.plan.file_cache import Postponed, Unhashed
 from teamster.pipeline.plan.state import TargetState
@@ -43,12 +44,19 @@ class ResultChecker:
         if fault := self.fault_of(result):
             target.notes[position] = fault
             return None
+        if result.key_read and rerun != "never":
+            key_now = digest_of(target.key_at(position), self.context.project)
+            if key_now != result.key_read:
+                if not (accepting := self._accept is not None and self._accept(target, position)):
+                    target.notes[position] = "it reads `tm.context().key`, and its key is another"
+                    return None
+                result = replace(result, key_read=key_now)
         if doubted := result.assumes and rerun != "never" and self._broken_assumption(result):
             if not (accepting := self._accept is not None and self._accept(target, position)):
                 target.notes[position] = f"its job may have read another {shown_as(doubted)}, edited during that run"
                 return None
             result = replace(result, assumes=())
-        if doubted or (result.key != key and rerun != "never"):
+        if doubted or accepting or (result.key != key and rerun != "never"):
             sources = tuple([(file.path, file.digest) for file in target.element_files(position)])
             result = replace(result, key=key, origin=result.origin or result.key, sources=sources)
             self.context.store.add(target.name, result)

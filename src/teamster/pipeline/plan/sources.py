@@ -2,17 +2,20 @@
 
 import itertools
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from teamster.model.errors import TeamsterError
 from teamster.pipeline.digests import combine, id_of, labels_of_elements, labels_of_keys
 from teamster.pipeline.graph import substitute
 from teamster.pipeline.plan.argument_hashing import ArgumentHasher
-from teamster.pipeline.plan.branching import AxisSource, BranchSet
-from teamster.pipeline.plan.context import PlanContext
-from teamster.pipeline.plan.state import TargetState
+from teamster.pipeline.plan.branch_sets import BranchSet
+from teamster.pipeline.plan.branching import AxisSource, SkipCause
+from teamster.pipeline.plan.context import PlanContext, SplitRequest
+from teamster.pipeline.plan.file_cache import Postponed
+from teamster.pipeline.plan.state import TargetState, first_skip
 from teamster.pipeline.remote.calls import ArgumentRef, Placeholder
-from teamster.store.records import BRANCH_SIZE, DIGEST_SIZE, Elements, TrackedFile, Value
+from teamster.store.records import BRANCH_SIZE, DIGEST_SIZE, Elements, State, TrackedFile, Value
 
 
 class LiteralSource(AxisSource):
@@ -24,15 +27,18 @@ class LiteralSource(AxisSource):
         context: PlanContext,
         hasher: ArgumentHasher,
         targets: dict[str, TargetState],
+        crossed: bool,
     ) -> None:
         project = context.project
         self._context = context
         self._targets = targets
+        self._crossed = crossed
         self._elements = list(over.values()) if isinstance(over, dict) else over
         self._identities = bytearray()
         self._files: dict[int, list[TrackedFile]] = {}
         self._placeholders: dict[int, list[Placeholder]] = {}
         self._pickles: dict[int, bytes] = {}
+        self._skips: dict[int, SkipCause] = {}
         ids = []
         for index, element in enumerate(self._elements):
             identity = hasher.digest(element)
@@ -41,10 +47,10 @@ class LiteralSource(AxisSource):
                     self._files[index], hasher.files = hasher.files, []
                 if hasher.placeholders:
                     self._placeholders[index], hasher.placeholders = hasher.placeholders, []
-                    identity = combine(
-                        identity,
-                        [targets[placeholder.source.name].identity for placeholder in self._placeholders[index]],
-                    )
+                    inside = [targets[placeholder.source.name] for placeholder in self._placeholders[index]]
+                    identity = combine(identity, [target.identity for target in inside])
+                    if cause := first_skip(inside):
+                        self._skips[index] = cause
                 ids.append(id_of(element, project))
             else:
                 ids.append(identity[:BRANCH_SIZE])
@@ -63,7 +69,7 @@ class LiteralSource(AxisSource):
             for placeholder in self._placeholders.get(element, ())
         }
         data = self._pickles.get(element) or self._context.project.dumps(self._elements[element])
-        if self.placeholder.source.crossed:
+        if self._crossed:
             self._pickles[element] = data
         return ArgumentRef([Value(b"", data)], placeholders=placeholders or None)
 
@@ -90,6 +96,16 @@ class LiteralSource(AxisSource):
 
     def describe(self, element: int) -> str:
         return f"its element of argument `{self.argument}`"
+
+    @property
+    def always_ready(self) -> bool:
+        return not self._skips
+
+    def state(self, element: int) -> int:
+        return State.SKIPPED if element in self._skips else State.DONE
+
+    def skip_cause(self, element: int) -> SkipCause:
+        return self._skips[element]
 
 
 class StoredSource(AxisSource):
@@ -148,3 +164,27 @@ class BranchSource(StoredSource):
 
     def state(self, element: int) -> int:
         return self.target.states[element]
+
+    def update(self, upstream_position: int) -> Iterable[int]:
+        return (upstream_position,)
+
+    def upstream_positions(self, element: int) -> Iterable[int]:
+        return (element,)
+
+    def skip_cause(self, element: int) -> SkipCause:
+        return self.target.skips[element]
+
+
+def elements_of(target: TargetState, position: int, mark: str) -> Elements:
+    """The elements of a built branch's value. Raises `Postponed` if it was stored without them."""
+    context, result, name = target.context, target.result_at(position), target.name_at(position)
+    if ranks := result.value.ranks:
+        return Elements(ranks, tuple([id_of(rank, context.project) for rank in range(len(ranks))]))
+    if result.elements is None:
+        request = context.splits.setdefault(result.key, SplitRequest(target.name, result))
+        if isinstance(request, BaseException):
+            raise request
+        raise Postponed(f"a job will have to take `{name}` apart into its elements")
+    if result.elements.refusal:
+        raise TeamsterError(f"{mark} over the value of `{name}`: {result.elements.refusal}")
+    return result.elements

@@ -30,7 +30,7 @@ from teamster.store.tracking import Sight, look_at, path_of, shown_as, stamp_at,
 from teamster.store.value_files import Loader, Spill, Writer
 from teamster.values.files import File
 from teamster.values.formats import NAMED_FORMATS, PICKLE, Format
-from teamster.worker.context import context, slot_name, take_output_name
+from teamster.worker.context import context, slot_name, take_output_name, with_key
 from teamster.worker.isolation import call_ending_forks
 from teamster.worker.shell import mpi
 
@@ -97,7 +97,7 @@ class Builder:
         seed = (call.seed + context().rank) % 2**32 if call.in_gang else call.seed
         key, skipped = _KeyReader(call.branch_key, self.project), ""
         take_output_name()  # forget that of an earlier call which failed
-        with warnings.catch_warnings(record=True) as caught, Seeded(seed) as seeded:
+        with warnings.catch_warnings(record=True) as caught, Seeded(seed) as seeded, with_key(key):
             start = time.perf_counter()
             try:
                 value = call_ending_forks(self.function, args, kwargs)
@@ -114,7 +114,7 @@ class Builder:
 
     def store_value(self, spec: TargetSpec, call: BranchSpec, outcome: Outcome) -> bytes:
         with self._writer() as writer:
-            encoder = _ValueEncoder(self.project, None if spec.by_driver else writer)
+            encoder = ValueEncoder(self.project, None if spec.by_driver else writer)
             value, as_read = encoder.keep(outcome.value, PICKLE if outcome.skipped else self.format)
             result = Result(
                 key=call.key,
@@ -142,7 +142,7 @@ class Builder:
         with chdir(self.project.root):
             value = self.loader.load(result.value)
             with self._writer() as writer:
-                encoder = _ValueEncoder(self.project, None if by_driver else writer)
+                encoder = ValueEncoder(self.project, None if by_driver else writer)
                 encoder.files = {file.path: file for file in result.value.files}
                 return encode(replace(result, elements=encoder.take_apart(value)))
 
@@ -192,7 +192,7 @@ def _texts_of(caught: list[warnings.WarningMessage]) -> tuple[str, ...]:
     return tuple(texts)[:_MAX_WARNINGS]
 
 
-class _ValueEncoder:
+class ValueEncoder:
     """Turns what a function returned into `Value`s. Without a writer, they carry all their bytes."""
 
     def __init__(self, project: Project, writer: Writer | None) -> None:

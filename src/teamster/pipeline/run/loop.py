@@ -7,7 +7,7 @@ import os
 import queue
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -16,11 +16,12 @@ from teamster.model.config import Config
 from teamster.model.errors import ConfigError, TeamsterError
 from teamster.model.units import format_time
 from teamster.pipeline import spellings
-from teamster.pipeline.graph import Graph, TargetDefinition
+from teamster.pipeline.graph import Graph
 from teamster.pipeline.plan.argument_hashing import ArgumentHasher
 from teamster.pipeline.plan.context import PlanContext, SplitRequest
 from teamster.pipeline.plan.expansion import own_parts
 from teamster.pipeline.plan.planner import Planner
+from teamster.pipeline.plan.selection import Selection
 from teamster.pipeline.plan.state import InFlightBranch, TargetState
 from teamster.pipeline.run.progress import Reporter, failure_of
 from teamster.pipeline.run.resources import need_of
@@ -45,7 +46,7 @@ _REST_BETWEEN_PLANS = 5
 
 def run_pipeline(
     graph: Graph,
-    names: Iterable[str],
+    selection: Selection,
     config: Config,
     *,
     cluster: Cluster | None = None,
@@ -54,23 +55,22 @@ def run_pipeline(
 ) -> None:
     if cluster is not None and not isinstance(cluster, Cluster):
         raise ConfigError(f"run(): cluster: a {type(cluster).__name__} is not a tm.Cluster")
-    definitions = graph.select(names)
     with Store.leased(Layout.under(config.directory)) as store, ExitStack() as stack:
         client = client_of(stack.enter_context(cluster_for(config)) if cluster is None else cluster)
         client.raise_if_closed()
         with progress(client.journal, quiet=quiet):
-            run_on(client, graph, definitions, store, errors, borrowed=cluster is not None)
+            run_on(client, graph, selection, store, errors, borrowed=cluster is not None)
 
 
 def run_on(
     client: TaskClient,
     graph: Graph,
-    definitions: list[TargetDefinition],
+    selection: Selection,
     store: Store,
     errors: str | None,
     borrowed: bool = False,
 ) -> None:
-    run = PipelineRun(PlanContext(graph, client.config, store, errors), definitions, client)
+    run = PipelineRun(PlanContext(graph, client.config, store, errors), selection, client)
     # Each full collection reads every table of branches, so at the usual rate a run's time would be quadratic.
     garbage_collection.relax(run)
     try:
@@ -88,16 +88,16 @@ def run_on(
 class PipelineRun:
     """Owns the planner and the tasks in flight. All runs in the calling thread but `_on_done`, and `_stop` from it."""
 
-    def __init__(self, context: PlanContext, definitions: list[TargetDefinition], client: TaskClient) -> None:
+    def __init__(self, context: PlanContext, selection: Selection, client: TaskClient) -> None:
         self._context = context
         self._store = context.store
-        self._definitions = definitions
+        self._selection = selection
         self._reporter = Reporter(client.journal)
         self._submitter = BranchSubmitter(context, client, self._reporter)
         self._recorder = ResultRecorder(context, self._reporter)
         self._running: dict[bytes, InFlightBranch] = {}
         self._handles: dict[bytes, TaskHandle[Any]] = {}
-        self.planner = Planner(context, definitions, self._running)
+        self.planner = Planner(context, selection, self._running)
         self.failures: dict[str, BaseException] = {}
         self._inbox: queue.SimpleQueue[tuple[Callable[[Any, Any], None], Any, Any]] = queue.SimpleQueue()
         self._helper_tasks: dict[bytes, TaskHandle[Any]] = {}
@@ -117,7 +117,7 @@ class PipelineRun:
             self._dispatch()
             busy = self._running or self._helper_tasks
             if context.plan_again and not self._stopping and (not busy or time.monotonic() >= self._next_plan):
-                self.planner = Planner(context, self._definitions, self._running)
+                self.planner = Planner(context, self._selection, self._running)
                 self._start_plan()
             elif busy:
                 self._handle_finished()
@@ -126,6 +126,9 @@ class PipelineRun:
         self._record_the_rest()
         self._recorder.warn_of_hidden_dependencies(self.planner.targets.values())
         close_run(self._store, self._recorder.segments)
+        if self.planner.demand and not self.failures:
+            self.planner.demand.check_matches()
+            self._reporter.left_outdated(self.planner.targets.values())
 
     def abandon(self, abort: bool) -> None:
         """Keep what has been built. What is still running stores itself, for the next run to take in."""
@@ -170,6 +173,9 @@ class PipelineRun:
             if target.options["errors"] == "stop" and not self._stopping:
                 self._stop()
         planner.failures.clear()
+        for target, position in planner.noted:
+            self._reporter.noted(target, position)
+        planner.noted.clear()
 
     def _dispatch(self) -> None:
         planner, running = self.planner, self._running
@@ -333,12 +339,15 @@ class PipelineRun:
 
     def _record_progress(self) -> None:
         touched, self.planner.touched = self.planner.touched, {}
+        demand = self.planner.demand
         for target in touched.values():
-            self._reporter.progress(target)
+            self._reporter.progress(target, demand.needed(target) if demand else None)
             if target.finished:
                 self._record(target)
 
     def _record_the_rest(self) -> None:
+        if self.planner.demand:  # what is needed changes without a target being touched
+            self.planner.touched.update(self.planner.targets)
         self._record_progress()
         for target in self.planner.targets.values():
             self._record(target)
@@ -353,7 +362,7 @@ class PipelineRun:
             self._reporter.warned(
                 target.name, target.name, f"no file matches {patterns} in {self._context.project.root}"
             )
-        if manifest := target.manifest():
+        if manifest := target.manifest(self._selection.is_partial):
             self._store.set_manifest(target.name, manifest)
 
 

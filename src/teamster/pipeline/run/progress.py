@@ -9,16 +9,17 @@ from pathlib import Path
 from typing import Literal
 
 from teamster.display.text import a_few
-from teamster.journal.events import Notice, TargetFailed, TargetProgress, TargetsPlanned
+from teamster.journal.events import BranchNoted, Notice, TargetFailed, TargetProgress, TargetsPlanned
 from teamster.journal.log import Journal
 from teamster.model.errors import NoPoolFits, PipelineFailed, TaskDied
 from teamster.model.units import counted
-from teamster.pipeline.plan.state import TargetState, describe_error
+from teamster.pipeline.plan.state import UP_TO_DATE, TargetState, describe_error, shown_names
 from teamster.store.records import State, storable
 from teamster.values.wire import RemoteTraceback
 
 _MAX_NOTICES = 5
 _MAX_FAILURE_EVENTS = 200
+_MAX_NOTE_EVENTS = 200
 MAX_LISTED = 10
 _LONGEST_TRACEBACK = 20_000
 _OWN_FRAME = re.compile(rf'^  File "{re.escape(str(Path(__file__).parents[2]))}/.*\n(?:    .*\n)*', re.MULTILINE)
@@ -37,34 +38,66 @@ class Reporter:
         self._warnings: set[tuple[str, str]] = set()
         self._failed: set[str] = set()
         self._failure_events: Counter[str] = Counter()
+        self._notes: dict[tuple[str, str], set[str]] = {}
 
     def planned(self, targets: Iterable[TargetState]) -> None:
-        self._journal.write(
-            TargetsPlanned(targets={target.name: [up.name for up in target.upstream] for target in targets})
-        )
+        listed = [target for target in targets if target.definition.picked_from is None]
+        self._journal.write(TargetsPlanned(targets={target.name: shown_names(target.upstream) for target in listed}))
 
-    def progress(self, target: TargetState) -> None:
-        count = target.states.count
+    def progress(self, target: TargetState, needed: set[int] | None = None) -> None:
+        """`needed` has the branches that count, if the run was asked for only some."""
+        if target.definition.picked_from is not None:
+            return
+        states = target.states
+        if needed is not None and target.branched:
+            states = bytearray(states[position] for position in needed | target.errors.keys() if states)
+        count = states.count
         failed = len(target.errors)
         total = None
         if target.expanded:
-            total = len(target.states)
+            total = len(states) - count(State.REPLACED)
         elif target.outcome or not target.branched:
             total = 1
         unbuilt = count(State.FAILED) + count(State.BLOCKED) + count(State.LEFT_OUT)
-        if target.outcome:
+        no_value = count(State.SKIPPED)
+        if target.outcome is State.SKIPPED:
+            no_value += 1
+        elif target.outcome:
             unbuilt += 1
         self._journal.write(
             TargetProgress(
                 target=target.name,
                 total=total,
                 built=target.built,
-                skipped=count(State.DONE) - target.built,
+                skipped=max(count(State.DONE) - target.built, 0),
                 failed=failed,
                 blocked=unbuilt - failed,
-                upstream=[] if target.finished else [up.name for up in target.upstream if not up.finished],
+                upstream=[] if target.finished else shown_names(up for up in target.upstream if not up.finished),
+                no_value=no_value,
             )
         )
+
+    def noted(self, target: TargetState, position: int) -> None:
+        """Report that a branch raised `tm.Skip`, or that its group lacks members."""
+        name = target.name_at(position)
+        if position in target.skips and self._note(target.name, name, "skipped", target.why_skipped(position)):
+            self.say(target.name, f"`{name}` was skipped: {target.why_skipped(position)}")
+        if position in target.gaps and self._note(target.name, name, "incomplete", target.gaps[position]):
+            self.say(target.name, f"`{name}`: {target.gaps[position]}", "warning")
+
+    def _note(self, target: str, name: str, kind: Literal["skipped", "incomplete"], text: str) -> bool:
+        said = self._notes.setdefault((target, kind), set())
+        if name in said or len(said) >= _MAX_NOTE_EVENTS:
+            return False
+        said.add(name)
+        self._journal.write(BranchNoted(target=target, label=name, kind=kind, text=storable(text)))
+        return True
+
+    def left_outdated(self, targets: Iterable[TargetState]) -> None:
+        names = shown_names(target for target in targets if any(state not in UP_TO_DATE for state in target.states))
+        if names:
+            listed = a_few([f"`{name}`" for name in names], MAX_LISTED)
+            self._journal.write(Notice(text=f"Branches that were not asked for are still outdated in {listed}"))
 
     def say(self, target: str, text: str, level: Literal["info", "warning"] = "info") -> None:
         self._notices[target, level] += 1
@@ -108,6 +141,8 @@ def failure_of(targets: Iterable[TargetState], failures: dict[str, BaseException
         lines.append(f"  and {len(failures) - MAX_LISTED:,} more")
     left_out, unbuilt = [], []
     for target in targets:
+        if target.definition.picked_from is not None:
+            continue
         left_out += [
             target.name_at(position) for position, state in enumerate(target.states) if state == State.LEFT_OUT
         ]

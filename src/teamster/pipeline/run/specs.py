@@ -53,7 +53,9 @@ class SpecFactory:
             s.placeholder.index: self._for_slot(s.argument_ref(s.element_for(position))) for s in target.sources
         }
         seed = seed_of(target.name, target.branch_at(position))
-        return BranchSpec(target.result_keys[position], seed, elements, self._present(target.element_files(position)))
+        files = self._present(target.element_files(position))
+        branch_key = self._context.project.dumps(target.key_at(position)) if target.branched else b""
+        return BranchSpec(target.result_keys[position], seed, elements, files, branch_key=branch_key)
 
     def directory(self, key: bytes) -> str:
         return f"{self._work}/{work_folder_name(key)}"

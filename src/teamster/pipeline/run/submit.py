@@ -12,8 +12,7 @@ from msgspec import structs
 from teamster.model.errors import NoPoolFits, TeamsterError
 from teamster.model.resources import Request, Resources, name_of
 from teamster.pipeline.digests import combine
-from teamster.pipeline.graph import TargetDefinition
-from teamster.pipeline.plan.context import PlanContext
+from teamster.pipeline.plan.context import PlanContext, enough_to_load
 from teamster.pipeline.plan.state import InFlightBranch, TargetState
 from teamster.pipeline.remote.build import Builder, hash_file
 from teamster.pipeline.run.progress import Reporter
@@ -48,8 +47,6 @@ class BranchSubmitter:
         self._builders: dict[tuple[int, object], Builder] = {}
         self._fitting: set[Resources] = set()
         self._codes: dict[int, Code] = {}
-        axes = [axis for definition in context.graph.targets.values() for axis in definition.axes()]
-        self._branched_over = {axis.over.name for axis in axes if isinstance(axis.over, TargetDefinition)}
 
     def placement_error(self, target: TargetState) -> NoPoolFits | None:
         """For a target whose request does not depend on its arguments."""
@@ -91,8 +88,7 @@ class BranchSubmitter:
         if specs.by_driver:
             result = structs.replace(result, value=specs.carried(result.value))
         request = {**self._client.config.defaults, **self._context.request(target.definition)}
-        kept = ["memory"] if request.get("gpus") else ["memory", "pool"]  # it should not wait for a pool with GPUs
-        resources = _for_helper_task(request, *kept)
+        resources = Resources(**enough_to_load(request))
         if (need := self._context.store.needs(target.name).get(b"")) and (need.memory or 0) > (resources.memory or 0):
             resources = replace(resources, memory=need.memory)
         code = self._client.prepare(self._builder(target).split)
@@ -128,10 +124,10 @@ class BranchSubmitter:
         return prepared
 
     def _prepare(self, target: TargetState) -> _PreparedTarget:
-        specs = SpecFactory(target, split=target.name in self._branched_over and not target.branched)
+        specs = SpecFactory(target, split=target.name in self._context.split_targets)
         requests = BranchResources(target, self._client.config.defaults)
         builder = self._builder(target)
-        if b"" not in target.result_keys:
+        if target.keys_known:
             self._context.store.set_intent(target.name, target.current_manifest())
         if target.branched or target.functions:
             own = replace(
