@@ -149,9 +149,14 @@ def test_amounts_come_to_whole_jobs_in_one_array(slurm):
             waiting = client.map(abs, range(100))
             wait_until(lambda: "max_jobs of 3" in cluster.why() and len(slurm.queue()) == 3)
             client.cancel(waiting)
-        for wrong in (lambda: cluster.scale(-1), lambda: cluster.adapt(minimum=9, maximum=2)):
+        for wrong in (lambda: cluster.scale(-1), lambda: cluster.adapt(memory_ratio=2)):
             with pytest.raises(tm.ConfigError):
                 wrong()
+        with pytest.warns(tm.TeamsterWarning, match="so it holds 2"):
+            bounds = cluster.adapt(minimum=4, maximum=None, maximum_memory="3GB")
+        assert (bounds.minimum, bounds.maximum, bounds.interval) == (4, 4, 0.1)
+        wait_until(lambda: len(slurm.queue()) == 2)
+        assert cluster.plan == {f"SLURMCluster-{job}-{part}" for job in (0, 1) for part in (0, 1)}
     assert slurm.queue() == {}
 
 
@@ -173,3 +178,27 @@ def test_a_worker_is_replaced_after_its_lifetime_and_its_results_survive(slurm):
 
     asyncio.run(main())
     assert slurm.queue() == {}
+
+
+@pytest.mark.slurm
+def test_workers_are_named_and_listed_as_in_dask_jobqueue_and_can_be_ended_by_name(slurm):
+    async def loop_of_caller():
+        return asyncio.get_running_loop()
+
+    with SLURMCluster(cores=1, memory="1GB", name="mine") as cluster, Client(cluster) as client:
+        cluster.scale_up(2)
+        assert cluster.plan == set(cluster.worker_spec) == {"mine-0", "mine-1"}
+        wait_until(lambda: cluster.observed == cluster.requested == cluster.plan)
+        assert set(client.run(lambda dask_worker: dask_worker.name).values()) == cluster.plan
+        first, second = (client.submit(job, workers=[name], pure=False).result() for name in ("mine-0", "mine-1"))
+        assert cluster.workers["mine-0"].job_id == first and cluster.workers[second].name == "mine-1"
+
+        data = client.scatter("moves", workers=["mine-0"])
+        cluster.sync(cluster.scale_down, ["mine-0", "unknown"])
+        assert cluster.plan == {"mine-1"}
+        wait_until(lambda: list(slurm.queue()) == [second])
+        assert cluster.observed == {"mine-1"} and data.result() == "moves"
+
+        assert cluster.sync(loop_of_caller) is cluster.loop.asyncio_loop is not client.loop.asyncio_loop
+        with pytest.raises(TimeoutError):
+            cluster.sync(asyncio.sleep, 60, callback_timeout="10ms")

@@ -1,8 +1,10 @@
 """What `teamster.jobqueue` would submit, beside what dask-jobqueue would. Nothing here starts a scheduler or a job."""
 
+import inspect
 import json
 import re
 import shlex
+from datetime import timedelta
 from unittest import mock
 
 import dask
@@ -19,7 +21,7 @@ from teamster.model.site import Site
 from teamster.tasks.session import router_for
 from teamster.worker.connection import WORKER_OPTIONS
 
-from support import python, write
+from support import ROOT, python, write
 
 with mock.patch("dask.config.ensure_file"):  # it would write into the home folder
     import dask_jobqueue
@@ -39,7 +41,11 @@ CASES = [
     ("SLURM", SIZE | {"job_extra_directives": ["--time=4:00:00", "-p long"], "queue": "short"}),
     ("SLURM", SIZE | {"extra": ["--nthreads", "1", "--memory-limit=2GB"], "queue": "a,b"}),
     ("SLURM", {"cores": 2, "memory": 3_000_000_000, "worker_extra_args": ["--nworkers 1"]}),
+    ("SLURM", {"cores": 8.0, "processes": 2, "memory": 2.4e10, "job_cpu": 4.0, "walltime": timedelta(hours=2)}),
+    ("SLURM", SIZE | {"job_extra": {"-C fast": None}, "job_directives_skip": {"--mem": None}, "header_skip": {}}),
+    ("SLURM", SIZE | {"job_extra_directives": ("--qos=a\n#SBATCH -C b",), "shebang": ""}),
     ("SGE", SIZE),
+    ("SGE", SIZE | {"job_extra_directives": frozenset(["-A bill"]), "project": 4711}),
     ("SGE", SIZE | {"queue": "all.q", "project": "genomes", "walltime": "1500000"}),
     ("SGE", SIZE | {"resource_spec": "m_mem_free=3G,h_vmem=4G", "job_extra_directives": ["-pe smp 8"]}),
     ("SGE", SIZE | {"processes": 2, "job_directives_skip": ["h_rt"], "job_extra": ["-l gpu=1", "-N mine"]}),
@@ -57,6 +63,7 @@ CASES = [
     ("LSF", SIZE | {"lsf_units": "gb", "ncpus": 4, "mem": 30_000_000_000, "walltime": "90"}),
     ("LSF", SIZE | {"lsf_units": "mb", "job_directives_skip": ["-n ", "-R", "-M"], "job_extra": ["-nnodes 1"]}),
     ("LSF", {"cores": 2, "memory": "4GB", "lsf_units": "mb", "job_extra_directives": ['-gpu "num=1"', "-x"]}),
+    ("LSF", SIZE | {"lsf_units": "mb", "project": "a b", "use_stdin": 0, "job_extra_directives": ['-J "a b"']}),
     ("HTCondor", CONDOR),
     ("HTCondor", {"cores": 1, "memory": "2GiB", "disk": "100MB"}),
     ("HTCondor", CONDOR | {"processes": 2, "job_extra_directives": {"+JobFlavour": '"espresso"', "request_gpus": 1}}),
@@ -244,6 +251,13 @@ def test_an_added_pool_inherits_what_it_does_not_set():
         ("SLURM", SIZE | {"worker_extra_args": ["--tls-key", "x"]}, "--tls-key: Teamster's workers do not take"),
         ("SLURM", SIZE | {"worker_extra_args": ["--resources", "GPU"]}, "like GPU=1"),
         ("SLURM", SIZE | {"worker_extra_args": ["--lifetime"]}, "is not a time"),
+        ("SLURM", SIZE | {"worker_extra_args": ["--nthreads", "$N"]}, "no shell expands it"),
+        ("SLURM", SIZE | {"worker_extra_args": ["--nworkers=auto"]}, "give `processes`"),
+        ("SLURM", SIZE | {"worker_extra_args": ["--preload", "m", "--name", "x"]}, "--name: Teamster's workers do not"),
+        ("SLURM", SIZE | {"processes": 9}, "9 processes need as many cores"),
+        ("SLURM", SIZE | {"scheduler_options": {"jupyter": True}}, "start Jupyter yourself"),
+        ("SLURM", SIZE | {"scheduler_options": {"contact_address": "gateway"}}, "needs a host and a port"),
+        ("JobQueue", SIZE, "such as SLURMCluster"),
         ("SLURM", SIZE | {"protocol": "ucx://"}, "always uses TLS"),
         ("SLURM", SIZE | {"security": Security()}, "cluster.security"),
         ("SLURM", SIZE | {"shebang": "#!/bin/tcsh"}, "sh family"),
@@ -260,6 +274,80 @@ def test_what_cannot_be_honoured_is_refused_with_the_alternative(system, argumen
     with pytest.raises(tm.ConfigError, match=re.escape(words)) as refusal:
         ours(system, **arguments)
     assert isinstance(refusal.value, ValueError)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("argument", ["job_script_prologue", "env_extra", "shebang"])
+@pytest.mark.parametrize(
+    ("system", "directive"),
+    [("SLURM", "#SBATCH -p gpu"), ("SGE", "#$ -q gpu"), ("PBS", "#PBS -q gpu"), ("LSF", "#BSUB -q gpu")],
+)
+def test_directives_among_shell_lines_count(system, directive, argument):
+    lines = f"# for GPUs\n\n{directive}\nmodule load cuda"
+    value = f"#!/bin/bash\n{lines}" if argument == "shebang" else iter([lines, "echo ready"])
+    cluster = ours(system, **SIZE, queue="cpu", **{argument: value})
+    assert [line for line in cluster.job_header.splitlines() if line.endswith(("cpu", "gpu"))] == [directive]
+    assert "\nmodule load cuda\n" in cluster.job_script()
+
+
+def test_a_directive_after_a_command_counts_only_on_grid_engine():
+    assert "-l gpu=1" in ours("SGE", **SIZE, job_script_prologue=["module load x", "#$ -l gpu=1"]).job_header
+    with pytest.warns(TeamsterWarning, match="comes after a command"):
+        assert "gres" not in ours("SLURM", **SIZE, job_script_prologue=["true", "#SBATCH --gres=gpu:1"]).job_header
+
+
+def test_the_values_of_a_dict_of_directives_are_not_lost_in_silence():
+    with pytest.warns(TeamsterWarning, match="only the keys of a dict count, not 'low'"):
+        ours("SLURM", **SIZE, job_extra_directives={"--qos": "low"})
+
+
+def test_a_name_is_taken_out_of_a_line_with_other_options():
+    cluster = ours("SGE", **SIZE, job_extra_directives=["-N mine -A bill"])
+    assert cluster.job_name == "mine" and "#$ -A bill" in cluster.job_header.splitlines()
+
+
+def test_no_memory_is_no_limit_and_preloads_get_their_arguments():
+    arguments = ["--preload", "mine", "--level", 3, "--preload-nanny=first", "--protocol", "tls"]
+    cluster = ours("SLURM", cores=1, memory=0, job_mem=0, worker_extra_args=arguments)
+    assert "#SBATCH --mem=0" in cluster.job_header.splitlines()
+    assert json.loads(cluster.task_client.pools["default"].env[WORKER_OPTIONS]) == {
+        "memory_limit": 0,
+        "preload": ["mine"],
+        "preload_argv": ["--level", "3"],
+        "preload_nanny": ["first"],
+    }
+
+
+def test_htcondor_directives_can_replace_and_refer_to_dask_jobqueues_own():
+    own = {"MY.DaskWorkerCores": 2, "Output": "$F(MY.JobId).out"}
+    lines = ours("HTCondor", **CONDOR, job_extra_directives=own).job_header.splitlines()
+    assert {"request_cpus = MY.DaskWorkerCores", 'MY.JobId = "$(ClusterId).$(ProcId)"'} <= set(lines)
+    assert "request_cpus = 8" not in lines
+
+
+@pytest.mark.parametrize("system", ["SLURM", "SGE", "PBS", "Moab", "LSF", "HTCondor"])
+def test_every_argument_of_dask_jobqueue_is_in_the_signature_and_the_docstring(system):
+    theirs, mine = getattr(dask_jobqueue, f"{system}Cluster"), getattr(jobqueue, f"{system}Cluster")
+    wanted = {name for each in (theirs, *theirs.job_cls.__mro__[:-1]) for name in inspect.signature(each).parameters}
+    wanted -= {"scheduler", "job_kwargs", "base_class_kwargs", "args", "kwargs"}
+    parameters = dict(inspect.signature(mine).parameters)
+    [keys] = parameters.pop("arguments").annotation.__args__
+    assert {*parameters, *keys.__annotations__} == wanted | {"gpus", "tags"}
+    assert wanted <= set(re.findall(r"\w+", mine.__doc__))
+    ours(system, **dict.fromkeys(wanted - {"scheduler_cls"}) | (CONDOR if system == "HTCondor" else SIZE))
+
+
+def test_every_public_attribute_is_there_or_is_a_listed_difference():
+    in_instances = ["worker_spec", "new_spec", "scheduler_spec", "scheduler_comm", "periodic_callbacks", "quiet"]
+    in_instances += ["shutdown_on_close", "shutdown_scheduler", "shared_temp_directory", "workers", "security"]
+    cluster, manual = ours("SLURM", **SIZE), (ROOT / "docs/migrating.md").read_text(encoding="utf-8")
+    for name in {*dir(dask_jobqueue.SLURMCluster), *in_instances} - set(dir(cluster)):
+        if not name.startswith("_"):
+            assert f"`{name}`" in manual
+            with pytest.raises(AttributeError, match=f"has no {name}; "):
+                getattr(cluster, name)
+    assert (cluster.plan, cluster.requested, cluster.observed, cluster.worker_spec) == (set(), set(), set(), {})
+    assert not cluster.task_client.is_started
 
 
 def test_dask_jobqueue_is_not_needed():

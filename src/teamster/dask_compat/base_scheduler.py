@@ -1,9 +1,10 @@
 """The little that tasks and pipelines need of Dask's scheduler."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from distributed import Client, Scheduler
+from distributed import Client, Scheduler, SchedulerPlugin
 
 OWN_CLIENT = "teamster-driver"
 """The name of the client that submits batches."""
@@ -15,17 +16,26 @@ class BaseScheduler(Scheduler):
     It runs on the driver's event loop, and is used by itself where `PoolScheduler` does not suit the installed Dask.
     """
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(
+        self, more_plugins: Sequence[SchedulerPlugin] = (), forwarded_address: str | None = None, **options: Any
+    ) -> None:
+        self._forwarded = [forwarded_address] if forwarded_address else []
         self.expected_to_leave: set[str] = set()
         """Workers whose job is ending. Their loss is not held against the plain Dask tasks on them."""
         self.on_shutdown: Callable[[], None] = lambda: None
         self._jobs_are_gone = False
-        super().__init__(**options)
+        super().__init__(plugins=[*options.pop("plugins", ()), *more_plugins], **options)
         self.no_workers_timeout = None  # having none is how every pool starts
+        # Dask puts its scratch folder on the path, from where it would reach jobs on nodes that lack the folder.
+        scratch = getattr(self, "local_directory", None)
+        if scratch in sys.path:
+            sys.path.remove(scratch)
 
     @property
     def tls_addresses(self) -> list[str]:
-        return [each.contact_address for each in self.listeners if each.contact_address.startswith("tls")]
+        """Where workers can try to connect: its own addresses, and then one that is forwarded to it."""
+        own = [each.contact_address for each in self.listeners if each.contact_address.startswith("tls")]
+        return own + self._forwarded
 
     @property
     def http_port(self) -> int:

@@ -53,10 +53,21 @@ FOR_PLAIN_DASK: Table = {
     ],
     "distributed.scheduler:WorkerState": [
         *("address", "name", "status", "nthreads", "nbytes", "memory_limit", "resources", "used_resources"),
-        *("processing", "long_running", "has_what", "actors"),
+        *("processing", "long_running", "has_what", "needs_what", "actors", "host", "last_seen"),
     ],
     "distributed:Scheduler": [
-        *("bandwidth", "clients", "extensions", "idle", "idle_task_count", "plugins", "queued"),
+        *(
+            "aliases",
+            "bandwidth",
+            "clients",
+            "extensions",
+            "idle",
+            "idle_task_count",
+            "loop",
+            "plugins",
+            "queued",
+            "worker_plugins",
+        ),
         # Called.
         "_reschedule(key, worker, stimulus_id, ...)",
         "client_releases_keys(keys, client, stimulus_id, ...)",
@@ -82,6 +93,7 @@ FOR_PLAIN_DASK: Table = {
         "check_idle_saturated(ws, occ)",
         "decide_worker_non_rootish(ts)",
         "decide_worker_rootish_queuing_disabled(ts)",
+        "async gather(keys, ...)",
         "is_rootish(ts)",
         "async remove_worker(address, stimulus_id, expected, close)",
         "async restart(client, timeout, wait_for_workers, stimulus_id)",

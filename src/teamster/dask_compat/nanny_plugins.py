@@ -7,11 +7,11 @@ from typing import Any
 
 from distributed import Environ, Worker, WorkerPlugin
 
-from teamster.dask_compat.base_scheduler import BaseScheduler
+from teamster.dask_compat.reachability import ConnectionCheckingScheduler
 from teamster.model.errors import ConfigError
 
 
-class SchedulerWithoutNannies(BaseScheduler):
+class SchedulerWithoutNannies(ConnectionCheckingScheduler):
     """Turns what is meant for nannies to the workers, or refuses it."""
 
     async def register_nanny_plugin(self, comm: None, plugin: bytes, name: str, idempotent: bool) -> dict[str, Any]:

@@ -6,7 +6,6 @@ are placed by Dask's own rules, among the workers that are open to them.
 """
 
 import asyncio
-import pickle
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
@@ -274,15 +273,7 @@ class PoolScheduler(SchedulerWithoutNannies):
             for scatter in self.scatters:
                 if not scatter.done():
                     scatter.set_exception(error)
-        self._fail(tasks, error)
-
-    def _fail(self, tasks: Iterable[TaskState], error: Exception) -> None:
-        pickled = pickle.dumps(error)
-        consequences: Recs = {}
-        for task in tasks:
-            details = {"exception": pickled, "exception_text": repr(error), "cause": task.key}
-            consequences |= self.transition(task.key, "erred", _OURS, **details)
-        self.transitions(consequences, _OURS)
+        self.fail_tasks(tasks, error)
 
     def _task_to_msg(self, ts: TaskState) -> dict[str, Any]:
         message = super()._task_to_msg(ts)
@@ -375,7 +366,7 @@ class PoolScheduler(SchedulerWithoutNannies):
             self._walltime_ends[task] = ends = self._walltime_ends.get(task, 0) + 1
             if ends >= WALLTIME_ENDS and task.state == "processing":
                 text = f"{ends} jobs reached their walltime while the Dask task {task.key!r} ran"
-                self._fail([task], TaskDied(f"{text}; give its pool a longer `walltime`", "walltime"))
+                self.fail_tasks([task], TaskDied(f"{text}; give its pool a longer `walltime`", "walltime"))
 
 
 class _TransitionWatcher(SchedulerPlugin):

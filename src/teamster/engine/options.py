@@ -14,9 +14,11 @@ class DaskOptions:
     main_pool: str | None = None
     """Takes the tasks that ask for no resources, whatever it costs or offers."""
     scheduler: Mapping[str, Any] = field(default_factory=dict)
-    """Further arguments of `distributed.Scheduler`."""
+    """Further arguments of `BaseScheduler`."""
     lifetimes: dict[str, tuple[float, float]] = field(default_factory=dict)
     """By pool: after how long a job is replaced, and by how much that varies."""
+    to_retire: set[str] = field(default_factory=set)
+    """The addresses of workers whose jobs the user has asked to end."""
     haste: dict[str, float] = field(default_factory=dict)
     """By pool: how many times the usual number of jobs the same work calls for."""
 

@@ -60,6 +60,7 @@ class PooledPlainDask(PlainDask):
         self._handovers: dict[WorkerState, asyncio.Task[None]] = {}
         self._one_at_a_time = asyncio.Lock()
         self._scheduler.on_restart = self._restart
+        self._scheduler.on_warning = lambda text: engine.notices.append((text, "warning"))
         self._refresh()
         if engine.backend.one_job:
             self._scheduler.settle_resources = self._on_one_machine
@@ -67,7 +68,7 @@ class PooledPlainDask(PlainDask):
     @property
     def is_in_use(self) -> bool:
         """Until it is, jobs need no `review`."""
-        return self._scheduler.is_in_use or bool(self._engine.options.lifetimes)
+        return self._scheduler.is_in_use or bool(self._engine.options.lifetimes or self._engine.options.to_retire)
 
     # Demand
 
@@ -94,6 +95,8 @@ class PooledPlainDask(PlainDask):
             self._routes.clear()
             self._routed_among = len(self._engine.pools)
             scheduler.set_open_pools(self._open_pools())
+        self._engine.options.to_retire.intersection_update(scheduler.workers)
+        self._discarded.update(self._workers(self._engine.options.to_retire))
         for workers in (self._expiring, self._departing, self._discarded):
             workers -= {worker for worker in workers if worker.address not in scheduler.workers}
         self._without_receiver = {
@@ -233,10 +236,8 @@ class PooledPlainDask(PlainDask):
     async def _hand_over(self, worker: WorkerState) -> None:
         """A job that is running out of time passes on its results while its last tasks still run."""
         try:
-            if room := {
-                receiver: _room_in(receiver)
-                for receiver in self._receivers() - self._scheduler.stopped - self._expiring
-            }:
+            receivers = self._receivers() - self._scheduler.stopped - self._expiring
+            if room := {receiver: _room_in(receiver) for receiver in receivers}:
                 await results.move_results(self._scheduler, worker, room)
         finally:
             del self._handovers[worker]

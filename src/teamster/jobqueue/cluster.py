@@ -4,26 +4,32 @@ import asyncio
 import math
 import os
 import uuid
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Never, Self, Unpack
 from weakref import WeakSet, WeakValueDictionary
 
 import dask
 from distributed import Adaptive as DaskAdaptive
 from distributed import Client, Scheduler, Security
-from distributed.utils import Log, Logs
 
 from teamster.backends import open_backend
 from teamster.backends.base import JobRequest
 from teamster.backends.batch import BatchBackend
+from teamster.dask_compat import check, deploy
+from teamster.dask_compat.worker_names import Naming
 from teamster.engine.engine import Engine
-from teamster.jobqueue.pools import PoolSettings, recipe_for
+from teamster.jobqueue import bounds
+from teamster.jobqueue.keywords import AddedPoolKeys, Size, Time
+from teamster.jobqueue.listing import ListedJob
+from teamster.jobqueue.pools import PoolSettings, read_pool_settings
 from teamster.jobqueue.scheduler_args import CLUSTER_DEFAULTS, config_for
-from teamster.jobqueue.settings import JOB_DEFAULTS, RENAMED, Settings, blaming, seconds, size
+from teamster.jobqueue.settings import JOB_DEFAULTS, RENAMED, BadArgument, Settings, blaming, seconds, warn, whole
+from teamster.jobqueue.state import ClusterState
 from teamster.jobqueue.systems import SYSTEMS
 from teamster.jobqueue.worker_args import read_worker_args
 from teamster.model import fields
@@ -31,10 +37,22 @@ from teamster.model.errors import ConfigError
 from teamster.model.routing import DEFAULT_POOL
 from teamster.scheduler.demand import WORTH_A_JOB
 from teamster.tasks.client import JobInfo, TaskClient
-from teamster.tasks.dask_cluster import DaskClusterInterface, Done
+from teamster.tasks.dask_cluster import Done
 
 _by_address: WeakValueDictionary[str, Engine] = WeakValueDictionary()
 _LOADER = "distributed.client.security-loader"
+_NOT_OFFERED = {
+    "job_cls": "use job_extra_directives, or [site] commands in teamster.toml to replace a command",
+    "new_spec": "use add_pool() for jobs of another kind",
+    "new_worker_spec": "use add_pool() for jobs of another kind",
+    "scheduler_spec": "use scheduler_options",
+    "scheduler_comm": "use the `scheduler` attribute of a client",
+    "from_name": "use Client(address, security=...) to reach a cluster from elsewhere",
+    "periodic_callbacks": "use `loop`",
+    "shutdown_on_close": "closing always ends the jobs",
+    "shutdown_scheduler": "closing always ends the scheduler",
+    "quiet": "it prints only warnings",
+}
 
 
 def keys_for(client: dict[str, Any]) -> Security | None:
@@ -43,18 +61,8 @@ def keys_for(client: dict[str, Any]) -> Security | None:
     return engine.security if engine else None
 
 
-@dataclass(frozen=True)
-class Adaptation:
-    """What `adapt` returns. The bounds are in workers."""
-
-    minimum: int
-    maximum: float
-    stop: Callable[[], None]
-    """Hold the jobs that there are."""
-
-
-class JobQueueCluster(DaskClusterInterface):
-    """Takes the arguments of dask-jobqueue's class of the same name. It has no jobs until `scale` or `adapt`."""
+class JobQueueCluster(ClusterState):
+    """What `SLURMCluster` and the others share. It has no jobs until `scale` or `adapt`."""
 
     _section: ClassVar[str]
 
@@ -71,27 +79,36 @@ class JobQueueCluster(DaskClusterInterface):
         config_name: str | None = None,
         **arguments: Any,
     ) -> None:
+        check.require_for_plain_dask()
+        if not hasattr(self, "_section"):
+            raise BadArgument("JobQueueCluster(): use the class of your batch system, such as SLURMCluster")
+        arguments = _without_iterators(arguments)
         self.name = name or uuid.uuid4().hex[:8]
         self.asynchronous = asynchronous
         self._system, self._config_name = SYSTEMS[self._section], config_name or self._section
-        self._recipes: dict[str, PoolSettings] = {}
-        self._readied: set[str] = set()
-        self._steered: set[str] = set()
+        self._prefix = str(name or type(self).__name__)
+        super().__init__()
+        self._adapt_options: dict[str, Any] = {}
+        self._started_pools: set[str] = set()
+        self._scaled_pools: set[str] = set()
         """The pools that `scale` or `adapt` has named."""
         self._has_mentioned_dashboard = False
         with blaming(f"{type(self).__name__}()"):
             _refuse_replacements(job_cls or getattr(self, "job_cls", None), scheduler_cls, arguments)
-            if config_name and config_name not in (self._section, *(known := dask.config.get("jobqueue", None) or ())):
-                raise ConfigError(f"Dask's config has no jobqueue.{config_name}; {fields.suggest(config_name, known)}")
+            if self._config_name != self._section and dask.config.get(f"jobqueue.{config_name}", None) is None:
+                known = dask.config.get("jobqueue", None) or ()
+                hint = fields.suggest(str(config_name), known)
+                raise ConfigError(f"Dask's config has no jobqueue.{config_name}; {hint}")
             own = CLUSTER_DEFAULTS | dict(self._system.site_defaults)
             self._job_arguments = {key: value for key, value in arguments.items() if key not in own}
             settings = self._settings(arguments, own)
             interface = read_worker_args(settings.texts("worker_extra_args")).interface
-            config = config_for(settings, self._system, interface)
+            config = config_for(settings, self._system, interface, self._names)
+            self.shared_temp_directory = settings.get("shared_temp_directory", fields.text)
             self._backend = open_backend(config)
-            recipe = self._recipe(DEFAULT_POOL, settings, own_processes=True)
-        self.task_client = TaskClient(replace(config, pools={DEFAULT_POOL: recipe.pool}))
-        self._recipes[DEFAULT_POOL] = recipe
+            made = self._read_pool(DEFAULT_POOL, settings, own_processes=True)
+        self.task_client = TaskClient(replace(config, pools={DEFAULT_POOL: made.pool}))
+        self._remember(DEFAULT_POOL, made)
         if asynchronous:
             self._awaited_on = WeakSet([asyncio.get_running_loop()])
         if n_workers:
@@ -101,26 +118,35 @@ class JobQueueCluster(DaskClusterInterface):
         defaults = JOB_DEFAULTS | dict(self._system.defaults) | more
         return Settings(self._config_name, arguments, defaults, RENAMED | dict(self._system.renamed))
 
-    def _recipe(self, name: str, settings: Settings, own_processes: bool) -> PoolSettings:
+    def _read_pool(self, name: str, settings: Settings, own_processes: bool) -> PoolSettings:
         assert isinstance(self._backend, BatchBackend)
-        recipe = recipe_for(name, settings, self._system, self._backend, own_processes)
+        made = read_pool_settings(name, settings, self._system, self._backend, own_processes)
         try:
-            os.makedirs(recipe.logs or ".", exist_ok=True)
+            os.makedirs(made.logs or ".", exist_ok=True)
         except OSError as error:
-            raise ConfigError(f"log_directory: {recipe.logs} cannot be made: {error.strerror}") from None
-        return recipe
+            raise ConfigError(f"log_directory: {made.logs} cannot be made: {error.strerror}") from None
+        return made
 
-    def add_pool(self, name: str, /, **arguments: Any) -> None:
-        """Another kind of job. It has the cluster's arguments except for those given here, and `gpus` and `tags`."""
+    def _remember(self, name: str, made: PoolSettings) -> None:
+        prefix = self._prefix if name == DEFAULT_POOL else f"{self._prefix}-{name}"
+        self._namings[name] = Naming(prefix, made.pool.processes)
+        self._pools[name], self._held[name] = made, 0
+
+    def add_pool(self, name: str, /, **arguments: Unpack[AddedPoolKeys]) -> None:
+        """Add another kind of job, called `name`. It has the cluster's arguments, except for those given here.
+
+        cluster.add_pool("gpu", queue="q_gpu", cores=4, gpus=1)
+        cluster.scale(jobs=2, pool="gpu")
+        """
         with blaming(f"add_pool({name!r})"):
-            if name in self._recipes:
+            if name in self._pools:
                 raise ConfigError("there is such a pool already; choose another name")
-            settings = self._settings(self._job_arguments | arguments, {})
-            recipe = self._recipe(name, settings, own_processes="processes" in arguments)
-            if recipe.workers.interface not in (None, self._backend.site.get("worker_interface")):
+            settings = self._settings(self._job_arguments | _without_iterators(arguments), {})
+            made = self._read_pool(name, settings, own_processes="processes" in arguments)
+            if made.workers.interface not in (None, self._backend.site.get("worker_interface")):
                 raise ConfigError("all pools share one --interface; give it to the cluster")
-        self.task_client.add_pool(name, recipe.pool)
-        self._recipes[name] = recipe
+        self.task_client.add_pool(name, made.pool)
+        self._remember(name, made)
         if self.task_client.is_started:
             self._engine()
 
@@ -130,12 +156,12 @@ class JobQueueCluster(DaskClusterInterface):
         _by_address.update(dict.fromkeys(engine.addresses, engine))
         if not dask.config.get(_LOADER, None):
             dask.config.set({_LOADER: f"{__name__}.keys_for"})
-        for name in self._recipes.keys() - self._readied:
-            workers = self._recipes[name].workers
+        for name in self._pools.keys() - self._started_pools:
+            workers = self._pools[name].workers
             if workers.lifetime:
                 engine.options.lifetimes[name] = workers.lifetime, workers.stagger
             self.task_client.scale(name, 0)
-            self._readied.add(name)
+            self._started_pools.add(name)
         return engine
 
     def _pool(self, name: str | None, where: str) -> str:
@@ -147,96 +173,125 @@ class JobQueueCluster(DaskClusterInterface):
         self,
         n: int | None = None,
         jobs: int = 0,
-        memory: str | int | None = None,
+        memory: Size | None = None,
         cores: int | None = None,
         *,
         pool: str | None = None,
     ) -> Any:
-        """Hold `n` workers or `jobs` jobs, and at least so much `memory` and so many `cores`, in whole jobs."""
+        """Hold `n` workers or `jobs` jobs, and at least so much `memory` and so many `cores`, in whole jobs.
+
+        This ends `adapt`. `pool` names an added pool.
+
+            cluster.scale(jobs=10)
+        """
         name = self._pool(pool, "scale()")
         with blaming("scale()"):
-            counts = self._in_jobs(name, n, jobs if n is None else None, cores, memory)
-        self._steered.add(name)
-        self._hold(name, math.ceil(max(counts, default=0)))
+            count = bounds.at_least(self._pools[name].pool, n, jobs if n is None else None, cores, memory)
+        self._scaled_pools.add(name)
+        self._hold(name, count)
         return Done() if self.asynchronous else None
+
+    scale_up = scale
+
+    async def scale_down(self, workers: Collection[str]) -> None:
+        """End the jobs of these workers, once their tasks have finished and their results have moved.
+
+        `workers` are names or addresses of workers, or names of jobs. Unknown ones count as gone already.
+
+            cluster.sync(cluster.scale_down, ["SLURMCluster-1"])
+        """
+        await asyncio.to_thread(self._scale_down, {workers} if isinstance(workers, str) else set(workers))
+
+    def _scale_down(self, workers: set[str]) -> None:
+        for job in self._listed():
+            if job.is_retiring or workers.isdisjoint([job.name, *job.addresses, *self._workers_of([job])]):
+                continue
+            self.task_client.ask_engine(partial(_retire, job))
+            if held := self._held[job.pool]:
+                self._hold(job.pool, held - 1)
 
     def _hold(self, name: str, jobs: int) -> None:
         self._engine()
         self.task_client.limit_pool(name, 0, None)
         self.task_client.scale(name, jobs)
-
-    def _in_jobs(self, name: str, workers: Any, jobs: Any, cores: Any, memory: Any) -> list[float]:
-        """How many jobs each of the amounts that are given comes to."""
-        pool = self._recipes[name].pool
-        memory = memory and size(memory)
-        amounts = [(workers, pool.processes), (jobs, 1), (cores, pool.cores), (memory, pool.memory)]
-        for amount, _ in amounts:
-            if amount is not None and not (hasattr(amount, "__float__") and amount >= 0):
-                raise ConfigError(f"{amount!r} is not an amount; give a number of 0 or more")
-        return [amount / each for amount, each in amounts if amount is not None and amount < math.inf]
+        self._held[name] = jobs
 
     def adapt(
         self,
         Adaptive: type = DaskAdaptive,
-        minimum: float = 0,
-        maximum: float = math.inf,
+        minimum: float | None = 0,
+        maximum: float | None = math.inf,
         *,
         minimum_jobs: int | None = None,
         maximum_jobs: int | None = None,
         minimum_cores: int | None = None,
         maximum_cores: int | None = None,
-        minimum_memory: str | None = None,
-        maximum_memory: str | None = None,
-        interval: Any = None,
+        minimum_memory: Size | None = None,
+        maximum_memory: Size | None = None,
+        interval: Time | None = None,
         wait_count: int | None = None,
-        target_duration: Any = None,
+        target_duration: Time | None = None,
         worker_key: object = None,
         pool: str | None = None,
-    ) -> Adaptation:
-        """Follow the demand, within bounds. With no `pool`, added pools that were never scaled follow it too."""
+        **refused: Never,
+    ) -> bounds.Adaptation:
+        """Follow the demand, between a minimum and a maximum of workers, jobs, cores or memory.
+
+        As in Dask, the minimum wins over a lower maximum. A job goes after `interval` times `wait_count` of idling,
+        and there are enough jobs to finish the work in `target_duration`. These three last until they are given anew.
+        Without `pool`, added pools that were never scaled follow their demand too.
+
+            cluster.adapt(minimum_jobs=1, maximum_jobs=20)
+        """
         name = self._pool(pool, "adapt()")
+        given = {"interval": interval, "wait-count": wait_count, "target-duration": target_duration}
+        options = self._adapt_options | {key: value for key, value in given.items() if value is not None}
+
+        def option(key: str, value: object = None) -> Any:
+            return dask.config.get(f"distributed.adaptive.{key}", override_with=options.get(key, value))
+
         with blaming("adapt()"):
-            if Adaptive is not DaskAdaptive:
-                raise ConfigError("Teamster plans jobs itself, so it takes no Adaptive class; give bounds by keyword")
-            floors = self._in_jobs(
-                name, minimum if minimum_jobs is None else None, minimum_jobs, minimum_cores, minimum_memory
-            )
-            # As in Dask, a number of workers is rounded up to whole jobs, and cores and memory down.
-            tops = [
-                *map(
-                    math.ceil, self._in_jobs(name, maximum if maximum_jobs is None else None, maximum_jobs, None, None)
-                )
-            ]
-            tops += map(math.floor, self._in_jobs(name, None, None, maximum_cores, maximum_memory))
-            least, most = math.ceil(max(floors, default=0)), min(tops, default=None)
+            if Adaptive is not DaskAdaptive or refused:
+                what = next(iter(refused), "Adaptive class")
+                raise ConfigError(f"Teamster plans jobs itself, so it takes no {what}; give bounds, or call scale()")
+            sizes = self._pools[name].pool
+            least = bounds.at_least(sizes, option("minimum", minimum), minimum_jobs, minimum_cores, minimum_memory)
+            most = bounds.at_most(sizes, option("maximum", maximum), maximum_jobs, maximum_cores, maximum_memory)
             if most is not None and least > most:
-                raise ConfigError(f"the minimum comes to {least} jobs and the maximum to {most}; raise the maximum")
-            looks = fields.at_least(0)(dask.config.get("distributed.adaptive.wait-count", override_with=wait_count))
-            idle = looks * seconds(dask.config.get("distributed.adaptive.interval", override_with=interval))
-            target = seconds(dask.config.get("distributed.adaptive.target-duration", override_with=target_duration))
+                warn(f"adapt(): the minimum comes to {least} jobs and the maximum to {most}, so it holds {least}")
+                most = least
+            pause, target = seconds(option("interval")), seconds(option("target-duration"))
+            looks = whole(0)(option("wait-count"))
+        self._adapt_options = options
         engine = self._engine()
-        followers = [name, *(self._recipes.keys() - self._steered - {name} if pool is None else ())]
+        followers = [name, *(self._pools.keys() - self._scaled_pools - {name} if pool is None else ())]
         if pool is not None:
-            self._steered.add(name)
+            self._scaled_pools.add(name)
         for each in followers:
             engine.options.haste[each] = WORTH_A_JOB / max(target, 0.001)
             if most == 0:
                 self._hold(each, 0)
             else:
-                self.task_client.limit_pool(each, least if each == name else 0, most, idle)
+                self.task_client.limit_pool(each, least if each == name else 0, most, looks * pause)
                 self.task_client.adapt(each)
+                self._held[each] = None
 
         def stop() -> None:
             for each in followers:
                 self._hold(each, len(self.jobs(each)))
 
-        processes = self._recipes[name].pool.processes
-        return Adaptation(least * processes, math.inf if most is None else most * processes, stop)
+        processes = self._pools[name].pool.processes
+        most_workers = math.inf if most is None else most * processes
+        return bounds.Adaptation(least * processes, most_workers, pause, looks, target, stop)
 
-    def wait_for_workers(self, n_workers: int, timeout: Any = None) -> Any:
-        """Block until so many workers are connected."""
+    def wait_for_workers(self, n_workers: int, timeout: Time | None = None) -> Any:
+        """Block until `n_workers` workers are connected, or raise `TimeoutError` with the reason after `timeout`."""
         self._engine()
-        return super().wait_for_workers(n_workers, timeout and seconds(timeout))
+        return super().wait_for_workers(n_workers, seconds(timeout) if timeout else None)
+
+    def close(self, timeout: Time | None = None) -> Any:
+        """Cancel all tasks and jobs. It returns when the batch system has been told, whatever the `timeout`."""
+        return super().close()
 
     # Looking
 
@@ -253,21 +308,7 @@ class JobQueueCluster(DaskClusterInterface):
 
     @property
     def job_name(self) -> str | None:
-        return self._recipes[DEFAULT_POOL].pool.job_name
-
-    @property
-    def scheduler(self) -> Scheduler:
-        return self._engine().scheduler
-
-    @property
-    def scheduler_info(self) -> dict[str, Any]:
-        self._engine()
-        return self.task_client.ask_engine(lambda engine: engine.scheduler.identity(n_workers=-1))
-
-    @property
-    def workers(self) -> dict[str, JobInfo]:
-        """The jobs that are pending or running, by id."""
-        return {job.id: job for job in self.jobs() if job.id}
+        return self._pools[DEFAULT_POOL].pool.job_name
 
     @property
     def dashboard_link(self) -> str:
@@ -297,7 +338,7 @@ class JobQueueCluster(DaskClusterInterface):
     def get_logs(self, cluster: bool = True, scheduler: bool = True, workers: bool | Collection[str] = True) -> Any:
         """The run's journal, the scheduler's log, and for each worker's address the log of its job."""
 
-        def read() -> Logs:
+        def read() -> Any:
             self._engine()
             folder = self.task_client.folder
             files = {"Cluster": folder.journal} if cluster else {}
@@ -305,11 +346,16 @@ class JobQueueCluster(DaskClusterInterface):
             for address, (tag, index) in self.task_client.jobs_of_workers().items():
                 if workers is True or address in (workers or ()):
                     files[address] = self._backend.log_file(JobRequest(tag, (), Path(), folder.logs), index)
-            return Logs(
-                {name: Log(it.read_text(errors="replace") if it.exists() else "") for name, it in files.items()}
-            )
+            return deploy.as_logs({name: _read_log(file) for name, file in files.items()})
 
         return self._blocking(read)
+
+    if not TYPE_CHECKING:  # or a type checker would accept every attribute
+
+        def __getattr__(self, name: str) -> Any:
+            if name in _NOT_OFFERED:
+                raise AttributeError(f"teamster.jobqueue has no {name}; {_NOT_OFFERED[name]}")
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}", name=name, obj=self)
 
     def __enter__(self) -> Self:
         self.task_client.expect_signals()
@@ -322,7 +368,20 @@ class JobQueueCluster(DaskClusterInterface):
 
     def __repr__(self) -> str:
         workers = self.task_client.worker_count()
-        return f"{type(self).__name__}({self.name}, workers={workers}, pools: {', '.join(self._recipes)})"
+        return f"{type(self).__name__}({self.name}, workers={workers}, pools: {', '.join(self._pools)})"
+
+
+def _without_iterators(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Arguments are read more than once."""
+    return {name: list(value) if isinstance(value, Iterator) else value for name, value in arguments.items()}
+
+
+def _retire(job: ListedJob, engine: Engine) -> None:
+    engine.options.to_retire.update(job.addresses)
+
+
+def _read_log(file: Path) -> str:
+    return file.read_text(errors="replace") if file.exists() else ""
 
 
 def _refuse_replacements(job_cls: type | None, scheduler_cls: type, arguments: dict[str, Any]) -> None:

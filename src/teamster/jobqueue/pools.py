@@ -4,12 +4,12 @@ import json
 import math
 import os
 import re
-from typing import NamedTuple
-
-from distributed.deploy.utils import nprocesses_nthreads
+from typing import Any, NamedTuple
 
 from teamster.backends.batch import BatchBackend
-from teamster.jobqueue.settings import Settings, line, seconds, size
+from teamster.dask_compat.deploy import usual_processes
+from teamster.jobqueue.script_lines import read_script_lines
+from teamster.jobqueue.settings import Settings, line, seconds, size_or_zero, whole
 from teamster.jobqueue.systems import Request, System
 from teamster.jobqueue.worker_args import WorkerArgs, read_worker_args
 from teamster.model import fields
@@ -24,34 +24,45 @@ class PoolSettings(NamedTuple):
     pool: Pool
     workers: WorkerArgs
     logs: str | None
+    arguments: dict[str, Any]
 
 
-def recipe_for(
+def read_pool_settings(
     name: str, settings: Settings, system: System, backend: BatchBackend, own_processes: bool
 ) -> PoolSettings:
     """Unless `own_processes`, the number of processes is only inherited, and bends to the pool's cores and GPUs."""
-    cores, memory = settings.get("cores", fields.at_least(1)), settings.get("memory", size)
+    cores, memory = settings.get("cores", whole(1)), settings.get("memory", size_or_zero)
     if cores is None or memory is None:
         raise ConfigError("say how many cores and how much memory each job has, such as cores=8, memory='24GB'")
     settings.get("worker_command", _check_worker_command)
     settings.get("death_timeout", seconds)
     workers = read_worker_args(settings.texts("worker_extra_args"))
     gpus = settings.get("gpus", fields.gpus)
-    processes = settings.get("processes", fields.at_least(1))
+    processes = settings.get("processes", whole(1))
     if processes is None or not own_processes:
-        processes = min(processes or nprocesses_nthreads(cores)[0], cores)
+        processes = min(processes or usual_processes(cores), cores)
         processes = math.gcd(processes, gpus.number if gpus else 0)
     if workers.processes not in (None, processes):  # the command line kept the threads and memory of `processes`
         workers.dask = {"nthreads": max(cores // processes, 1), "memory_limit": memory // processes} | workers.dask
 
-    logs = settings.get("log_directory", lambda path: line(path) and os.path.abspath(os.path.expanduser(path)))
+    if not memory:
+        workers.dask.setdefault("memory_limit", 0)
+    if (workers.processes or processes) > cores:
+        raise ConfigError(
+            f"{workers.processes or processes} processes need as many cores; raise `cores`. To ask the batch system "
+            "for fewer, give its own argument, such as job_cpu or ncpus, or a directive"
+        )
+
+    script = read_script_lines(settings, backend)
+    logs = settings.get("log_directory", _folder)
     request = Request(cores, memory, settings.get("job_name", line), logs, settings.texts("job_directives_skip"))
     system.translate(settings, request)
-    for directive in settings.texts("job_extra_directives") if backend.name != "htcondor" else ():
-        text = fields.line(directive).removeprefix(backend.prefix).strip()
-        if backend.name_option and (named := re.fullmatch(rf"{backend.name_option}\s+[\"']?(\S+?)[\"']?", text)):
-            request.pool["job_name"] = named[1]
-        else:
+    for text in map(fields.line, script.directives):
+        name_option = rf"(?:^|\s){backend.name_option}\s+(\"[^\"]*\"|'[^']*'|\S+)"
+        if backend.name_option and (named := re.search(name_option, text)):  # the name must also carry the job's tag
+            request.pool["job_name"] = named[1].strip("\"'")
+            text = text.replace(named[0], "").strip()
+        if text:
             request.options.append(text)
     theirs = backend.names_in([*request.options, *map(backend.spelled_out, request.skip_options)])
     if system.walltime_option in theirs:  # the batch system will tell when the job ends
@@ -59,17 +70,16 @@ def recipe_for(
 
     python = settings.get("python", line)
     launcher = python if python and re.search(r"[\s$`'\"]", python) else None
-    shebang = settings.get("shebang", line)
+    shebang = script.shebang
     # With a template, sizes are left for the batch system to judge: it is not asked for those of the workers.
     is_usual = shebang in (None, *_USUAL_SHEBANGS) and not launcher and theirs.isdisjoint(system.size_options)
-    setup = settings.texts("job_script_prologue")
+    setup = script.setup
     if folder := workers.local_directory or settings.get("local_directory", line):
-        setup.append(
-            "export DASK_TEMPORARY_DIRECTORY=" + (f'"{folder}"' if re.fullmatch(r"[^'\"]* [^'\"]*", folder) else folder)
-        )
+        needs_quotes = re.fullmatch(r"[^'\"]* [^'\"]*", folder)  # otherwise it is left for the shell to expand
+        setup.append("export DASK_TEMPORARY_DIRECTORY=" + (f'"{folder}"' if needs_quotes else folder))
     pool = request.pool | {
         "cores": cores,
-        "memory": memory,
+        "memory": memory or None,
         "gpus": gpus,
         "processes": workers.processes or processes,
         "tags": (workers.resources | (settings.get("tags", fields.tags) or {})) or None,
@@ -80,7 +90,12 @@ def recipe_for(
         "skip_options": request.skip_options,
         "template": None if is_usual else _template(shebang, launcher),
     }
-    return PoolSettings(read_pool(name, pool, f"pool {name!r}"), workers, logs or None)
+    return PoolSettings(read_pool(name, pool, f"pool {name!r}"), workers, logs or None, dict(settings.given))
+
+
+def _folder(path: object) -> str:
+    text = line(path)
+    return text and os.path.abspath(os.path.expanduser(os.path.expandvars(text)))
 
 
 def _check_worker_command(command: object) -> None:

@@ -1,15 +1,19 @@
 """Arguments, with Dask's configuration and dask-jobqueue's defaults behind them."""
 
+import inspect
+import os
+import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from numbers import Real
 from typing import Any, TypeVar
 
 import dask
 from dask.utils import parse_bytes, parse_timedelta
 
 from teamster.model import fields
-from teamster.model.errors import ConfigError
+from teamster.model.errors import ConfigError, TeamsterWarning
 from teamster.model.units import Bytes
 
 Value = TypeVar("Value")
@@ -41,6 +45,14 @@ def blaming(where: str) -> Iterator[None]:
         raise BadArgument(f"{where}: {error}") from None
 
 
+def warn(text: str, category: type[Warning] = TeamsterWarning) -> None:
+    """Point at the user's own line."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("teamster."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(text, category, stacklevel=level)
+
+
 class Settings:
     """The values for one pool. An argument of None counts as not given."""
 
@@ -49,22 +61,22 @@ class Settings:
     ) -> None:
         for name in given.keys() - defaults.keys() - renamed.keys():
             raise ConfigError(f"unexpected keyword argument {name!r}; {fields.suggest(name, defaults)}")
-        self._section, self._given = section, given
+        self._section, self.given = section, given
         self._values = {name: self._look_up(name, default) for name, default in defaults.items()}
         for old, new in renamed.items():
             if (value := self._look_up(old, None)) is not None:
                 text = f"{old} has been renamed to {new}, and counts only while that is unset (see your YAML files too)"
-                warnings.warn(text, FutureWarning, stacklevel=4)
+                warn(text, FutureWarning)
                 self._values[new] = self._values[new] or value
 
     def _look_up(self, name: str, default: Any) -> Any:
-        if self._given.get(name) is not None:
-            return self._given[name]
+        if self.given.get(name) is not None:
+            return self.given[name]
         key = _IN_CONFIGURATION.get(name, name).replace("_", "-")
         return dask.config.get(f"jobqueue.{self._section}.{key}", default)
 
     def is_argument(self, name: str) -> bool:
-        return self._given.get(name) is not None
+        return self.given.get(name) is not None
 
     def get(self, name: str, check: Callable[[Any], Value]) -> Value | None:
         if (value := self._values.get(name)) is None:
@@ -73,18 +85,32 @@ class Settings:
             return check(value)
 
     def texts(self, name: str) -> list[str]:
-        """A list or a single one, without those that are empty."""
+        """A single one, or whatever can be iterated, without those that are empty."""
 
         def check(value: object) -> list[str]:
-            entries = value if isinstance(value, list | tuple | set) else [value]
-            return [word(entry) for entry in entries if entry not in (None, "")]
+            if isinstance(value, Mapping) and (lost := [each for each in value.values() if each not in (None, True)]):
+                warn(f"{name}: as in dask-jobqueue, only the keys of a dict count, not {lost[0]!r}; write a list")
+            is_single = isinstance(value, str | bytes | os.PathLike) or not isinstance(value, Iterable)
+            entries: Any = [value] if is_single else value
+            return [word(entry) for entry in entries if entry is not None and entry is not False and entry != ""]
 
         return self.get(name, check) or []
 
 
 def word(value: object) -> str:
     """YAML reads an account such as 4711 as a number."""
-    return str(value) if type(value) in (int, float) else fields.text(value)
+    return str(value) if isinstance(value, Real) and not isinstance(value, bool) else fields.text(value)
+
+
+def whole(least: int) -> Callable[[object], int]:
+    """A check that also takes 8.0, which is what a division gives."""
+
+    def check(value: object) -> int:
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
+        return fields.at_least(least)(value)
+
+    return check
 
 
 def line(value: object) -> str:
@@ -99,6 +125,11 @@ def size(value: Any) -> Bytes:
     except (ValueError, TypeError, AttributeError, OverflowError):
         pass
     raise ConfigError(f'{value!r} is not a size; write it like "24GB" or "24GiB"')
+
+
+def size_or_zero(value: Any) -> int:
+    """To Dask, no memory means no limit."""
+    return 0 if re.fullmatch(r"0+(\.0*)? *[a-zA-Z]*", str(value)) else size(value)
 
 
 def seconds(value: Any) -> float:

@@ -3,17 +3,19 @@
 import math
 import os
 import re
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 from teamster.backends.batch import mebibytes, plain_word
 from teamster.backends.slurm_site import read_time
-from teamster.jobqueue.settings import Settings, line, size
+from teamster.jobqueue.settings import Settings, line, size_or_zero, warn, whole
 from teamster.model import fields
-from teamster.model.errors import ConfigError, TeamsterWarning
+from teamster.model.errors import ConfigError
 from teamster.model.units import Seconds, parse_time
+
+_NATIVE_TIME = re.compile(r"[\d:]+|[\d:]*:\d+\.\d+|[\d:]+/[\w.-]+|infinit[ey]|unlimited|-1", re.I)
 
 
 @dataclass
@@ -40,6 +42,13 @@ class Request:
         if value and self.keeps(theirs):
             self.pool[key] = value
 
+    def set_word(self, key: str, value: str | None, prefix: str, option: str) -> None:
+        """A value with quotes, or with further options after it, goes into the script as it is."""
+        if value and re.search(r"[\s'\"]", value):
+            self.add(prefix, f"{option} {value}")
+        else:
+            self.set(key, value, f"{prefix} {option} {value}")
+
     def add(self, prefix: str, option: str) -> None:
         if self.keeps(f"{prefix} {option}"):
             self.options.append(option)
@@ -64,8 +73,11 @@ def _walltime(
     """Each system reads a bare number or `01:30` in its own way. What only it can read goes to it as it is."""
 
     def check(value: object) -> None:
-        text = str(value).strip()
-        if (length := read(text)) is None and not re.fullmatch(r"[\d:]+|infinit[ey]|unlimited", text, re.I):
+        if isinstance(value, timedelta):
+            request.set("walltime", parse_time(value), f"{prefix} {option}{value}")
+            return
+        text = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+        if (length := read(text)) is None and not _NATIVE_TIME.fullmatch(text):
             length = parse_time(value)
         if length:
             request.set("walltime", Seconds(length), f"{prefix} {option}{text}")
@@ -73,7 +85,7 @@ def _walltime(
             request.add(prefix, option + text)
         if isinstance(value, int) and value >= 3600 and length != value and not settings.is_argument("walltime"):
             text = f"the walltime in Dask's config is {value} minutes; if it says HH:MM:SS there, put that in quotes"
-            warnings.warn(text, TeamsterWarning, stacklevel=2)
+            warn(text)
 
     settings.get("walltime", check)
 
@@ -93,17 +105,15 @@ def _clock(*forms: tuple[int, ...]) -> Callable[[str], float | None]:
 
 def _basics(settings: Settings, request: Request, prefix: str, name: str, queue: str) -> None:
     request.set("job_name", request.job_name, f"{prefix} {name} {request.job_name}")
-    chosen = settings.get("queue", line)
-    request.set("queue", chosen, f"{prefix} {queue} {chosen}")
+    request.set_word("queue", settings.get("queue", line), prefix, queue)
 
 
 def _slurm(settings: Settings, request: Request) -> None:
     _basics(settings, request, "#SBATCH", "-J", "-p")
-    account = settings.get("account", line)
-    request.set("account", account, f"#SBATCH -A {account}")
+    request.set_word("account", settings.get("account", line), "#SBATCH", "-A")
     _walltime(settings, request, read_time, "#SBATCH", "-t ")
     request.keeps("#SBATCH -n 1", "--ntasks", "--nodes")
-    cpus, memory = settings.get("job_cpu", _whole), settings.get("job_mem", lambda it: plain_word(line(it)))
+    cpus, memory = settings.get("job_cpu", whole(0)), settings.get("job_mem", lambda it: plain_word(line(it)))
     if request.keeps(f"#SBATCH --cpus-per-task={cpus or request.cores}", "--cpus-per-task") and cpus:
         request.options.append(f"--cpus-per-task={cpus}")
     rounded = f"{math.ceil(request.memory / 2**30)}G" if request.memory >= 2**30 else f"{mebibytes(request.memory)}M"
@@ -118,7 +128,7 @@ def _sge(settings: Settings, request: Request) -> None:
     """Here `cores` and `memory` size the workers alone. Only `resource_spec` and the directives ask for anything."""
     _basics(settings, request, "#$", "-N", "-q")
     request.skip_options.append("-pe")
-    if project := settings.get("project", lambda it: line(it) and plain_word(line(it))):
+    if project := settings.get("project", line):
         request.add("#$", f"-P {project}")
     if spec := settings.get("resource_spec", line):
         request.add("#$", f"-l {spec}")
@@ -132,7 +142,7 @@ def _sge(settings: Settings, request: Request) -> None:
 def _pbs(settings: Settings, request: Request) -> None:
     _basics(settings, request, "#PBS", "-N", "-q")
     account = settings.get("account", line) or os.environ.get("PBS_ACCOUNT")
-    request.set("account", account, f"#PBS -A {account}")
+    request.set_word("account", account, "#PBS", "-A")
     ours = ("-l select", "-l nodes", "-l mem", "-l pmem")
     if spec := settings.get("resource_spec", line):
         if settings.get("gpus", fields.gpus) and "gpu" not in spec.lower():
@@ -151,9 +161,12 @@ def _pbs(settings: Settings, request: Request) -> None:
 def _lsf(settings: Settings, request: Request) -> None:
     _basics(settings, request, "#BSUB", "-J", "-q")
     project = settings.get("project", line)
-    request.set("account", project, f'#BSUB -P "{project}"')
+    if project and " " in project:
+        request.add("#BSUB", f'-P "{project}"')
+    else:
+        request.set("account", project, f'#BSUB -P "{project}"')
     _walltime(settings, request, _clock((60,), (3600, 60)), "#BSUB", "-W ")
-    cpus, memory = settings.get("ncpus", _whole), settings.get("mem", size)
+    cpus, memory = settings.get("ncpus", whole(0)), settings.get("mem", size_or_zero)
     if request.keeps(f"#BSUB -n {cpus or request.cores}", "-n") and cpus:
         request.options.append(f"-n {cpus}")
     request.keeps('#BSUB -R "span[hosts=1]"', "span")
@@ -166,19 +179,34 @@ def _lsf(settings: Settings, request: Request) -> None:
         request.add("#BSUB", f"{option} {stem}-%J-%I.{ending}")
 
 
+_CONDOR_SIZES = [
+    ("Cores", "request_cpus", "MY.DaskWorkerCores"),
+    ("Memory", "request_memory", "floor(MY.DaskWorkerMemory / 1048576)"),
+    ("Disk", "request_disk", "floor(MY.DaskWorkerDisk / 1024)"),
+]
+
+
 def _htcondor(settings: Settings, request: Request) -> None:
-    disk = settings.get("disk", size)
+    disk = settings.get("disk", size_or_zero)
     if disk is None:
         raise ConfigError("say how much disk a job needs, such as disk='1GB'")
     own = settings.get("job_extra_directives", _submit_lines) or {}
     named = {key.lower().replace("_", "") for key in (*own, *request.skips)}
-    request.pool["job_name"] = request.job_name
+    request.pool["job_name"] = request.job_name or None
     request.skip_options += [
         f"request_{what}" for what in ("cpus", "memory") if f"Request{what.title()}" in request.skips
     ]
     lines: dict[str, object] = {"request_disk": disk // 1024}
+    # dask-jobqueue's own lines, where the user's refer to them or replace them.
+    mentioned = " ".join(own.values())
+    for name, value in (("MY.JobId", '"$(ClusterId).$(ProcId)"'), ("LogDirectory", request.logs)):
+        if name in mentioned and value:
+            lines[name] = value
+    for what, key, expression in _CONDOR_SIZES:
+        if f"MY.DaskWorker{what}" in own:
+            lines[key] = expression
     for what, amount in (("Cores", request.cores), ("Memory", request.memory), ("Disk", disk)):
-        if f"DaskWorker{what}" in " ".join(own.values()):
+        if f"DaskWorker{what}" in mentioned:
             lines[f"MY.DaskWorker{what}"] = int(amount)
     if request.logs:
         stem = f"{request.logs}/worker-$(ClusterId)"
@@ -194,10 +222,6 @@ def _submit_lines(value: Any) -> dict[str, str]:
             f"{value!r} is not a table of submit commands; write it like {{'+JobFlavour': '\"espresso\"'}}"
         )
     return {fields.line(key): str(given) for key, given in pairs}
-
-
-def _whole(value: object) -> int:
-    return fields.at_least(0)(value)
 
 
 _QUEUED = {"queue": None, "walltime": "00:30:00"}

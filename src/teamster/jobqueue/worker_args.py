@@ -5,11 +5,22 @@ import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
-from teamster.jobqueue.settings import blaming, seconds, size
+from teamster.jobqueue.scheduler_args import check_protocol
+from teamster.jobqueue.settings import blaming, seconds, size_or_zero
 from teamster.model import fields
 from teamster.model.errors import ConfigError
 
 _WITHOUT_VALUE = ("--nanny", "--no-nanny", "--no-dashboard", "--lifetime-restart", "--no-lifetime-restart")
+_WITH_VALUE = (
+    *("--resources", "--lifetime", "--lifetime-stagger", "--nworkers", "--nprocs", "--nthreads", "--memory-limit"),
+    *("--interface", "--local-directory", "--preload", "--preload-nanny", "--worker-port", "--protocol"),
+    *("--death-timeout", "--nanny-port"),
+)
+_REFUSED = (
+    *("--name", "--host", "--listen-address", "--contact-address", "--dashboard", "--dashboard-address"),
+    *("--dashboard-prefix", "--pid-file", "--scheduler-file", "--scheduler-sni", "--worker-class"),
+    *("--tls-ca-file", "--tls-cert", "--tls-key"),
+)
 
 
 @dataclass
@@ -33,13 +44,17 @@ def read_worker_args(entries: list[str]) -> WorkerArgs:
     args = WorkerArgs()
     for word in words:
         option, joined, value = word.partition("=")
-        if option not in _WITHOUT_VALUE:
+        if option not in (*_WITHOUT_VALUE, *_WITH_VALUE, *_REFUSED) and "preload" in args.dask:
+            args.dask.setdefault("preload_argv", []).append(word)  # as `dask worker` does with what it does not know
+        elif option not in _WITHOUT_VALUE:
             with blaming(f"worker_extra_args: {option}"):
                 _take(args, option, value if joined else next(words, ""))
     return args
 
 
 def _take(args: WorkerArgs, option: str, value: str) -> None:
+    if re.search(r"[$`]", value) and option not in ("--local-directory", "--preload", "--preload-nanny", *_REFUSED):
+        raise ConfigError(f"{value!r} is read on the driver, where no shell expands it; write the value itself")
     match option:
         case "--resources":
             args.resources = _resources(value)
@@ -47,8 +62,12 @@ def _take(args: WorkerArgs, option: str, value: str) -> None:
             args.lifetime = seconds(value)
         case "--lifetime-stagger":
             args.stagger = seconds(value)
+        case "--nworkers" if value == "auto" or value.startswith("-"):
+            raise ConfigError(f"{value!r} would count all of the node's cores, not the job's; give `processes`")
         case "--nworkers" | "--nprocs":
             args.processes = _count(value)
+        case "--nthreads" if value == "0":
+            args.dask.pop("nthreads", None)
         case "--nthreads":
             args.dask["nthreads"] = _count(value)
         case "--memory-limit":
@@ -57,8 +76,10 @@ def _take(args: WorkerArgs, option: str, value: str) -> None:
             args.interface = fields.line(value)
         case "--local-directory":
             args.local_directory = fields.line(value)
-        case "--preload":
-            args.dask.setdefault("preload", []).append(fields.line(value))
+        case "--protocol":
+            check_protocol(value)
+        case "--preload" | "--preload-nanny":
+            args.dask.setdefault(option[2:].replace("-", "_"), []).append(fields.line(value))
         case "--worker-port":
             if not re.fullmatch(r"\d{1,5}(:\d{1,5})?", value):
                 raise ConfigError(f"{value!r} is not a port or a range; write it like 10000:10100")
@@ -69,8 +90,7 @@ def _take(args: WorkerArgs, option: str, value: str) -> None:
             pass  # there is no nanny to listen on it
         case _:
             raise ConfigError(
-                "Teamster's workers do not take this; they take --resources, --lifetime, --lifetime-stagger, "
-                "--nworkers, --nthreads, --memory-limit, --interface, --local-directory, --preload and --worker-port. "
+                f"Teamster's workers do not take this; they take {', '.join(_WITH_VALUE)}. "
                 "Set others with `export DASK_...` in job_script_prologue, or with a WorkerPlugin"
             )
 
@@ -80,7 +100,7 @@ def _resources(text: str) -> dict[str, float]:
         amounts = {name: float(amount) for name, amount in (pair.split("=") for pair in text.replace(",", " ").split())}
     except ValueError:
         amounts = {}
-    if not amounts:
+    if not amounts and text.strip():
         raise ConfigError(f"{text!r} is not a list of amounts; write it like GPU=1,licence=2")
     return fields.tags({name: amount for name, amount in amounts.items() if amount})
 
@@ -93,4 +113,4 @@ def _memory_limit(text: str) -> str | float:
     """Besides sizes, Dask takes `auto`, 0 for none, and a share of the node."""
     if re.fullmatch(r"0|0?\.\d+|1\.0*", text):
         return float(text)
-    return text if text == "auto" else int(size(text))
+    return text if text == "auto" else int(size_or_zero(text))

@@ -93,7 +93,7 @@ def with_nanny_preloads(options: Mapping[str, Any]) -> dict[str, Any]:
         names = [names] if isinstance(names, str) else names
         argv = options.pop(f"{option}_argv", None) or dask.config.get(f"{section}.preload-argv", None) or []
         is_for_each = bool(argv) and not isinstance(argv[0], str)
-        modules += names
+        modules += [os.path.expanduser(os.path.expandvars(it)) if it.endswith(".py") else it for it in names]
         arguments += argv if is_for_each else [argv] * len(names)
     return options | {"preload": modules, "preload_argv": arguments}
 
