@@ -111,7 +111,7 @@ def test_each_call_on_a_gang_has_a_new_output(cluster):
     assert [len(set(of_call)) for of_call in folders] == [1, 1] and folders[0] != folders[1]
 
 
-def test_the_output_of_a_lost_worker_is_removed(tmp_path):
+def test_the_folders_of_a_lost_worker_are_removed(tmp_path):
     def call():
         if fill_folders(tmp_path / "notes").attempt == 1:
             os.kill(os.getppid(), signal.SIGKILL)
@@ -120,6 +120,7 @@ def test_the_output_of_a_lost_worker_is_removed(tmp_path):
     with tm.Cluster("local", site={"cores": 1}) as cluster:
         cluster.submit(call).result()
     assert [output.exists() for output, _ in noted(tmp_path / "notes")] == [False, True]
+    wait_until(lambda: not noted(tmp_path / "notes")[0][1].exists())
 
 
 @pytest.mark.quick

@@ -11,6 +11,7 @@ import xxhash
 
 from teamster.backends.base import Backend, JobRequest
 from teamster.journal.folder import RunFolder
+from teamster.model.gpus import GPU_VARIABLES
 from teamster.model.pool import Pool
 from teamster.model.shape import Shape
 from teamster.model.units import MIB
@@ -61,10 +62,11 @@ class JobRequestFactory:
             processes=shape.processes,
             resources={**dict(shape.tags), f"pool-{shape.pool}": 0 if shape.dedicated else shape.worker_cores},
             path=project.search_path(),
-            own_variables=[*(name for name in pool.env if name != "CUDA_VISIBLE_DEVICES"), *assigned],
+            own_variables=[*(name for name in pool.env if name not in GPU_VARIABLES), *assigned],
             gives_gpu_ids=backend.gives_gpu_ids,
             node_variable=backend.node_variable,
             warning_signals=list(backend.warning_signals),
+            scratch=backend.site.get("scratch"),
             interface=backend.site.get("worker_interface"),
             versions=self._versions,
             reconnect_timeout=float(backend.site.get("reconnect_timeout", RECONNECT_TIMEOUT)),

@@ -63,6 +63,7 @@ class JobSpec(Struct, kw_only=True):
     gives_gpu_ids: bool = True
     node_variable: str | None = None
     warning_signals: list[str] = []
+    scratch: str | None = None
     interface: str | None = None
     versions: dict[str, str] = {}
     reconnect_timeout: float = RECONNECT_TIMEOUT

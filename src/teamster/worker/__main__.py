@@ -16,6 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from teamster.journal.folder import RunFolder
+from teamster.model.gpus import VisibleGpus
 from teamster.protocol import run_files
 from teamster.protocol.run_files import ExitRecord, JobSpec
 from teamster.protocol.worker_lease import WorkerRecord, record_file
@@ -92,9 +93,11 @@ async def _supervise(folder: RunFolder, job: str, spec: JobSpec, part: int) -> E
         memory=memory and memory // spec.processes,
         gpus=gpus,
         own_variables=spec.own_variables,
+        warning_signals=spec.warning_signals,
+        scratch=spec.scratch,
     )
     if gpus:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        os.environ.update(VisibleGpus(os.environ).variables_for(gpus))
     started = float(os.environ.get("TEAMSTER_STARTED") or time.time())
 
     from teamster.worker.supervisor import Supervisor  # imports Dask, which needs the variables first
@@ -107,7 +110,7 @@ async def _supervise(folder: RunFolder, job: str, spec: JobSpec, part: int) -> E
 
 def _devices(spec: JobSpec, part: int) -> list[str] | None:
     """This worker's share of the job's GPUs. The ids are opaque, and never renumbered."""
-    given = [device.strip() for device in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if device.strip()]
+    given = VisibleGpus(os.environ).ids
     if not spec.gives_gpu_ids or len(given) < spec.gpus:
         return None
     each = spec.gpus // spec.processes

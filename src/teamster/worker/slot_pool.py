@@ -80,10 +80,10 @@ class SlotPool:
         self._orphan_ids = itertools.count(-1, -1)
         self._ending = False
         self._background: set[asyncio.Task[Any]] = set()
-        self._scratch = ScratchSpace(config.scratch)
+        self.scratch = ScratchSpace(config.scratch)
         self._memory = MemoryWatch(config.memory, self.executions, self._idle, self._close_idle)
         self.spawn(self._memory.run())
-        self.spawn(asyncio.to_thread(self._scratch.remove_abandoned))
+        self.spawn(asyncio.to_thread(self.scratch.remove_abandoned))
 
     def spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Run `coroutine` in the background. The event loop itself keeps only a weak reference to it."""
@@ -214,8 +214,8 @@ class SlotPool:
             gpus=gpus,
             blob_folder=self._blob_folder.name,
             task_folder=str(self.task_folder),
-            scratch=self._scratch.path and os.path.join(self._scratch.path, f"slot{number}"),
-            scratch_problem=self._scratch.problem,
+            scratch=self.scratch.path and os.path.join(self.scratch.path, f"slot{number}"),
+            scratch_problem=self.scratch.problem,
             is_rank=rank is not None,
             warning_signals=list(self.config.warning_signals),
         )
@@ -311,7 +311,7 @@ class SlotPool:
             await asyncio.sleep(0.02)
         await self._close_idle(self._idle, EXIT_GRACE)
         self._blob_folder.cleanup()
-        self._scratch.close()
+        self.scratch.close()
 
     def kill_all(self) -> None:
         for execution in self.executions.values():

@@ -61,6 +61,7 @@ class Supervisor:
         self._times = LeaseTimes(spec.reconnect_timeout)
         self._contact_file = ContactFile(config.folder)
         self._slots = SlotPool(config, self._report, self._send, self._fetch)
+        watchdog.remove_at_end(self._slots.scratch.path)
         self._link: DriverLink | None = None
         self._orphans: list[Orphan] = []
         self._orphan_reports: dict[int, tuple[Report, bytes | None]] = {}

@@ -19,6 +19,7 @@ import msgspec
 import psutil
 
 from teamster.journal.processes import birth_of
+from teamster.protocol.task_folders import remove_folder
 from teamster.protocol.worker_lease import LeaseTimes, WorkerRecord, process_table, revocation_file
 
 MARK = "TEAMSTER_WORKER"
@@ -41,6 +42,8 @@ class Update(msgspec.Struct, omit_defaults=True):
     confirmed: float = 0.0
     """When it sent a ping that the driver has now answered."""
     targets: list[str] | None = None
+    scratch: str = ""
+    """The worker's scratch folder, which a supervisor that is killed cannot remove itself."""
     leaves_cleanly: bool = False
     """It is about to exit with no task cut short, so what the tasks have left running is to be spared."""
 
@@ -116,6 +119,7 @@ class Watchdog:
         self._leaves_cleanly = False
         self._writer: threading.Thread | None = None
         self._unread = b""
+        self.scratch = ""
 
     def run(self) -> None:
         _continue_after_stops(self._times.ping)
@@ -145,6 +149,7 @@ class Watchdog:
         for line in lines:
             update = msgspec.json.decode(line, type=Update)
             self._confirmed = max(self._confirmed, update.confirmed)
+            self.scratch = update.scratch or self.scratch
             self._leaves_cleanly |= update.leaves_cleanly
             if update.targets is not None:
                 self._record.targets, self._targets_changed = update.targets, True
@@ -230,5 +235,7 @@ def _continue_after_stops(interval: float) -> None:
 if __name__ == "__main__":
     for name in _NOT_FOR_US:
         signal.signal(signal.Signals[name], signal.SIG_IGN)
-    Watchdog(msgspec.json.decode(sys.argv[1], type=Setting)).run()
+    watchdog = Watchdog(msgspec.json.decode(sys.argv[1], type=Setting))
+    watchdog.run()
+    remove_folder(watchdog.scratch)
     os._exit(0)  # the other thread may be stuck

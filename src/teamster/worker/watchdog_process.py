@@ -39,6 +39,9 @@ class WatchdogProcess:
         """The driver has answered the ping that was sent at this time, by `lease_clock`."""
         self._send(watchdog.Update(confirmed=ping_time))
 
+    def remove_at_end(self, scratch: str) -> None:
+        self._send(watchdog.Update(scratch=scratch))
+
     def add_target(self, name: str) -> None:
         self.set_targets([*self._targets, name])
 
