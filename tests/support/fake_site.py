@@ -106,7 +106,7 @@ class FakeSite(Backend):
                 self._enter(request)
             case "late":
                 self.after((2, 25), lambda: self._refusal(request) or self._enter(request, is_late=True))
-        raise NoAnswer("Socket timed out")
+        raise NoAnswer("Socket timed out", kind="unavailable")
 
     def poll(self):
         self._answer("poll", self.habits.failed_polls)
@@ -142,7 +142,7 @@ class FakeSite(Backend):
     def _answer(self, command, failure_rate):
         self.calls[command].append(time.monotonic())
         if self.is_down or self._happens(failure_rate):
-            raise NoAnswer("Unable to contact the controller")
+            raise NoAnswer("Unable to contact the controller", kind="unavailable")
 
     def _refusal(self, request):
         limit = self.habits.limit

@@ -15,7 +15,7 @@ import psutil
 
 from teamster.backends import backend_class, launch
 from teamster.backends import script as shell
-from teamster.backends.allocation_info import AllocationInfo, read_holding, system_around
+from teamster.backends.allocation_info import AllocationInfo, read_allocation, slurm_nodes, system_around
 from teamster.backends.base import TAG_PATTERN, Backend, JobRequest, JobStatus, NoAnswer, Refused
 from teamster.backends.batch import BatchBackend
 from teamster.backends.commands import SIGNS, clean_environment
@@ -50,6 +50,10 @@ class Allocation(Backend):
         self._launchers: dict[psutil.Process, str] = {}
         """With their tags."""
         self._signalled: set[psutil.Process] = set()
+        self._has_launched = False
+        self._dead_nodes: frozenset[str] = frozenset()
+        self._live_nodes: list[str] | None = None
+        """Under Slurm, once a node has died: the names of the rest."""
 
     @property
     def _system(self) -> BatchBackend:
@@ -61,10 +65,10 @@ class Allocation(Backend):
         return self._around
 
     @property
-    def _holding(self) -> AllocationInfo:
+    def _info(self) -> AllocationInfo:
         if self._known is None:
             try:
-                told = read_holding(self._system, self.site.get("cores"))
+                told = read_allocation(self._system, self.site.get("cores"))
             except NoAnswer as error:
                 raise ConfigError(f"{self._system.name} did not tell what the allocation holds: {error}") from None
             memory = self.site.get("memory", told.memory)
@@ -73,32 +77,57 @@ class Allocation(Backend):
         return self._known
 
     def describe(self) -> Site:
-        held = self._holding
-        return Site({"": Queue((Node(held.cores, held.memory, held.gpus, number=held.nodes),), held.time_left)})
+        info = self._info
+        return Site({"": Queue((Node(info.cores, info.memory, info.gpus, number=info.nodes),), info.time_left)})
+
+    def avoid_node(self, node: str) -> None:
+        self._dead_nodes |= {node}
+
+    def usable_nodes(self, nodes: int) -> int:
+        if self._system.name != "slurm":
+            return max(nodes - len(self._dead_nodes), 1)
+        if self._has_launched:  # Slurm takes a node that it finds dead out of the job
+            with suppress(NoAnswer, ConfigError):
+                names = slurm_nodes(self._system, self._info.id)
+                live = [name for name in names if name not in self._dead_nodes] or names
+                self._live_nodes = live if 0 < len(live) < nodes else None
+        return len(self._live_nodes) if self._live_nodes else nodes
 
     def script(self, request: JobRequest) -> str:
-        request = replace(request, ranks_per_node=self._holding.slots)
+        request = replace(request, ranks_per_node=self._info.slots)
         if self._system.name == "slurm":  # also for one node: `salloc` leaves its user on the login node
-            preparation, command = self._system.launch(replace(request, command=(*_NAMING_THE_NODE, *request.command)))
-            if "launcher" not in self._system.site:
-                command = command.replace("srun", shell.join(["srun", *self._every_gpu()]), 1)
+            preparation, command = self._launch_with_srun(request)
+        elif (nodes := self.usable_nodes(request.nodes)) > 1:
+            preparation, command = self._system.launch(replace(request, nodes=nodes))
+            if self._dead_nodes:
+                preparation += f"\nexport {launch.DEAD_NODES_VARIABLE}={shell.quote(' '.join(self._dead_nodes))}"
         else:
-            preparation, command = (
-                self._system.launch(request) if request.nodes > 1 else ("", shell.join(request.command))
-            )
+            preparation, command = "", shell.join(request.command)
         lines = ["#!/bin/bash", f"cd {shell.quote(request.directory)} || exit", preparation, f"exec {command}"]
         return "\n".join(filter(None, lines)) + "\n"
 
+    def _launch_with_srun(self, request: JobRequest) -> tuple[str, str]:
+        request = replace(request, command=(*_NAMING_THE_NODE, *request.command))
+        options = [] if "launcher" in self._system.site else ["--no-kill", *self._every_gpu()]
+        if self._live_nodes:
+            request = replace(request, nodes=len(self._live_nodes))
+            options.append(f"--nodelist={','.join(self._live_nodes)}")
+        preparation, command = self._system.launch(request)
+        program, _, arguments = command.partition(" ")
+        if program.rpartition("/")[2] == "srun":
+            command = " ".join([program, *map(shell.quote, options), arguments])
+        return preparation, command
+
     def _every_gpu(self) -> list[str]:
         """A step would otherwise inherit the job's --gpus-per-task."""
-        return [f"--gres=gpu:{self._holding.gpus}"] if self._holding.gpus else []
+        return [f"--gres=gpu:{self._info.gpus}"] if self._info.gpus else []
 
     def mpi_launcher(self, ranks: int, ranks_per_node: int, cores_per_rank: int) -> list[str]:
-        words = self._system.mpi_launcher(ranks, ranks_per_node, cores_per_rank)
-        return words + (self._every_gpu() if self._system.name == "slurm" and "mpi_launcher" not in self.site else [])
+        argv = self._system.mpi_launcher(ranks, ranks_per_node, cores_per_rank)
+        return argv + (self._every_gpu() if self._system.name == "slurm" and "mpi_launcher" not in self.site else [])
 
     def submit(self, request: JobRequest, script: Path) -> list[str]:
-        job = self._holding.id
+        job = self._info.id
         # srun reads the user's own task layout from the environment, where it would contradict ours.
         inherited = clean_environment(["SLURM_JOB_ID", "TMPDIR"]) if self._system.name == "slurm" else dict(os.environ)
         own = {"TEAMSTER_INDEX": "0", "TEAMSTER_JOB_ID": job, "TEAMSTER_STARTED": "", _TAG_VARIABLE: request.tag}
@@ -115,18 +144,22 @@ class Allocation(Backend):
         except OSError as error:
             raise Refused(str(error), "never") from None
         self._launchers[launcher] = request.tag
+        self._has_launched = True
         return [self._id_of(launcher)]
 
     def _id_of(self, launcher: psutil.Process) -> str:
-        return f"{self._holding.id}/{launcher.pid}"
+        return f"{self._info.id}/{launcher.pid}"
 
     def watch(self, ids: Iterable[str]) -> None:
         """Only an earlier driver in this allocation, and on this node, has launchers that can be seen from here."""
-        for job, _, pid in (each.rpartition("/") for each in ids if self._around):
+        if self._around is None:
+            return
+        for each in ids:
+            job, _, pid = each.rpartition("/")
             with suppress(psutil.Error, ValueError):
                 launcher = psutil.Process(int(pid))
                 tag = launcher.environ().get(_TAG_VARIABLE, "")
-                if job == self._holding.id and re.fullmatch(TAG_PATTERN, tag):
+                if job == self._info.id and re.fullmatch(TAG_PATTERN, tag):
                     self._launchers.setdefault(launcher, tag)
 
     def poll(self) -> list[JobStatus]:

@@ -34,13 +34,13 @@ def system_around() -> str | None:
     return next((name for name, variable in SIGNS.items() if os.environ.get(variable)), None)
 
 
-def read_holding(system: BatchBackend, most_cores: int | None) -> AllocationInfo:
+def read_allocation(system: BatchBackend, most_cores: int | None) -> AllocationInfo:
     """Raises `NoAnswer`, and `ConfigError` if the allocation is over."""
     if system.name == "slurm":
         job = os.environ["SLURM_JOB_ID"]
         reply = system.commands.run("scontrol", "-d", "show", "job", job)
-        holding = read_slurm_job(job, "" if "Invalid job id" in reply.text else reply.output())
-        return holding._replace(cores=min(holding.cores, most_cores or holding.cores))
+        allocation = read_slurm_job(job, "" if "Invalid job id" in reply.text else reply.output())
+        return allocation._replace(cores=min(allocation.cores, most_cores or allocation.cores))
 
     job, hosts, memory = _read_variables(system.name)
     slots = cores = min(hosts.values())
@@ -75,6 +75,13 @@ def read_slurm_job(job: str, text: str) -> AllocationInfo:
     return AllocationInfo(
         job, nodes, cores, min(int(size) for _, size, _ in kinds) * MIB or None, gpus, limit and limit - used
     )
+
+
+def slurm_nodes(system: BatchBackend, job: str) -> list[str]:
+    """The names of the nodes that a job has now. Raises `NoAnswer`."""
+    text = system.commands.run("scontrol", "show", "job", job).output()
+    listed = re.search(rf"(?ms)^JobId={job} .*?\sNodeList=(\S+)", text)
+    return system.commands.run("scontrol", "show", "hostnames", listed[1]).output().split() if listed else []
 
 
 def _count(ranges: str) -> int:

@@ -23,7 +23,23 @@ TAG_PATTERN = r"tm-[0-9a-f]{8}-\d+"
 """Every submission has a tag of this form that no other has: the run's key, then a serial number."""
 
 Refusal = Literal["limit", "array_limit", "array_size", "never"]
+Failure = Literal["unavailable", "misuse", "unreadable", "unknown"]
 State = Literal["pending", "running", "stuck", "ended", "unknown"]
+
+SHELL_COMPLAINT = re.compile(
+    r"command not found|(?:unrecognized|invalid|unknown) option|\busage:|permission denied|could not resolve"
+    r"|host key verification",
+    re.I,
+)
+"""How shells, ssh and option parsers say that a command cannot work as it is called."""
+
+# Reasons for waiting that the end of some other job does not remove.
+_NOT_FOR_ROOM = re.compile(
+    r"^priority$|begin ?time|start time|depend|held|hold|partition ?(?:down|inactive)|reservation|licen[sc]e"
+    r"|maintenance|disabled|closed|not started|window|dedicated time",
+    re.I,
+)
+_SUSPENDED = {"SUSPENDED", "STOPPED", "SUSP", "SSUSP", "USUSP", "S", "U", "T"}
 
 
 @dataclass(frozen=True)
@@ -82,6 +98,10 @@ class JobStatus:
     cause: Cause | None = None
     """What ended or stuck it, where the listing tells. None is an exit of its own, with any status."""
 
+    @property
+    def is_suspended(self) -> bool:
+        return self.state == "unknown" and self.words.removeprefix("R").upper() in _SUSPENDED
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -92,18 +112,35 @@ class Verdict:
 
 
 class NoAnswer(Exception):
-    """A command failed, hung or made no sense. Nothing is known: a submission may have worked."""
+    """A command failed, hung or made no sense. Nothing is known: a submission may have worked.
+
+    `kind` says whether waiting can help. `unavailable`: the batch system itself says that it is busy or away.
+    `misuse`: the command is missing, or rejects its arguments. `unreadable`: it ended without saying what it did.
+    Without a `kind`, a message that quotes a shell's complaint is `misuse`, and any other is `unknown`.
+    """
+
+    kind: Failure = "unknown"
+
+    def __init__(self, *message: object, kind: Failure | None = None) -> None:
+        super().__init__(*message)
+        self.kind = kind or ("misuse" if SHELL_COMPLAINT.search(str(self)) else "unknown")
 
 
 class Refused(Exception):
-    """A submission was certainly not accepted. The message is the batch system's own."""
+    """A submission was not accepted. The message is the batch system's own."""
 
-    def __init__(self, words: str, kind: Refusal) -> None:
+    is_guess = False
+    may_be_queued = False
+
+    def __init__(self, words: str, kind: Refusal, *, is_guess: bool = False, may_be_queued: bool = False) -> None:
         """`limit`: too many jobs just now. `array_limit`: too many submissions just now, whatever their size.
         `array_size`: too many jobs in this one. `never`: the request cannot pass as it is.
+
+        `is_guess` means that `kind` was read from a site's own wording. `may_be_queued` means that nothing in the
+        message shows a refusal, so a wrapper may have failed after it had queued the jobs.
         """
         super().__init__(words)
-        self.kind = kind
+        self.kind, self.is_guess, self.may_be_queued = kind, is_guess, may_be_queued
 
 
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
@@ -132,6 +169,8 @@ def fill_in(launcher: str, values: Mapping[str, object]) -> str:
 
 
 class Backend(ABC):
+    """One batch system. It owns only what it has learnt of the site; the fleet keeps track of the jobs."""
+
     name: ClassVar[str]
     site_checks: ClassVar[Mapping[str, fields.Check]] = {
         "start_timeout": fields.positive_time,
@@ -145,6 +184,12 @@ class Backend(ABC):
     """Memory that a fitted job adds for the worker itself. `describe` may change it."""
     one_job: ClassVar[bool] = False
     """Whether there is no queue: one job has all that `describe` tells of, and stands for every pool."""
+    may_mislead: ClassVar[bool] = False
+    """Whether a site may have wrapped the commands, so that an id may be another job's, and a listing old or partial.
+
+    A job then counts as ours only once it is listed with its tag, and one that goes missing is cancelled before it is
+    replaced.
+    """
     spans_nodes: ClassVar[bool] = False
     """Whether a job may have more than one node."""
     gives_gpu_ids: bool = True
@@ -183,6 +228,24 @@ class Backend(ABC):
     def cancel(self, ids: Sequence[str]) -> None:
         """Cancel these jobs and no others. One that is gone already is no error. Raises `NoAnswer`."""
 
+    def cancel_tagged(self, tag: str) -> bool:
+        """Cancel the jobs of one submission without knowing their ids, and without asking the status command.
+
+        False if the batch system offers no sure way to do that. Raises `NoAnswer`.
+        """
+        return False
+
+    def waits_for_room(self, reason: str) -> bool:
+        """Whether a job that is pending for this reason might start if other jobs of the user's ended."""
+        return not _NOT_FOR_ROOM.search(reason)
+
+    def avoid_node(self, node: str) -> None:  # noqa: B027
+        """Note that a node has stopped answering, if the backend itself chooses where jobs run. Runs no command."""
+
+    def usable_nodes(self, nodes: int) -> int:
+        """How many nodes a job that asks for `nodes` will get. Fewer only where that is all that there is left."""
+        return nodes
+
     def log_file(self, request: JobRequest, index: int) -> Path:
         """Where one job's output goes while it runs."""
         return request.log_folder / f"{request.tag}.{index}.log"
@@ -199,7 +262,7 @@ class Backend(ABC):
         """Make later polls cover these jobs, which another driver submitted: an id may name another cluster."""
 
     def mpi_launcher(self, ranks: int, ranks_per_node: int, cores_per_rank: int) -> list[str]:
-        """The words to put before an MPI program, to start it from inside a job. Runs no command."""
+        """The arguments to put before an MPI program, to start it from inside a job. Runs no command."""
         sizes = {"ranks": ranks, "ranks_per_node": ranks_per_node, "cores_per_rank": cores_per_rank}
         sizes["nodes"] = math.ceil(ranks / ranks_per_node)
         return shlex.split(fill_in(self.site.get("mpi_launcher", self.default_mpi_launcher), sizes))

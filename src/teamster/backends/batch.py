@@ -19,12 +19,16 @@ _COMMAND_TIMEOUT = 60.0
 _IDS_PER_CALL = 500
 _LONGEST_NAME = 100
 _BARE_FLAGS = ("cwd", "notify")
-# How sites' own filters and wrappers put a cap on jobs into words.
-_SITE_LIMIT = (
+# How sites' own filters and wrappers say that a cap on jobs is reached, or that the batch system is not.
+_SITE_LIMIT = re.compile(
     r"too many (?:\w+ ){0,3}jobs|(?:maximum|max\.?) (?:number of )?(?:\w+ ){0,2}jobs"
-    r"|(?:job|submit|submission|pending|queue) limit (?:of \d+ )?(?:\w+ ){0,2}(?:reached|exceeded)"
+    r"|(?:job|submit|submission|pending|queue) limit (?:of \d+ )?(?:\w+ ){0,2}(?:reached|exceeded)",
+    re.I,
 )
-_NOT_REACHED = r"timed? ?out\b|try again|temporarily|connection (?:refused|reset|closed|to \S+ closed)|broken pipe"
+_NOT_REACHED = re.compile(
+    r"timed? ?out\b|try again|temporarily|connection (?:refused|reset|closed|to \S+ closed)|broken pipe", re.I
+)
+_PASSED_CHECK = re.compile(r"\b(?:ok|passed|done|fine|good)\W*$", re.I)
 
 
 class Directive(NamedTuple):
@@ -141,6 +145,11 @@ class BatchBackend(Backend):
     """The options by which a user can send the job's errors elsewhere, our own first."""
     first_index: ClassVar[int] = 0
     """The batch system's number for the first job of an array."""
+    may_mislead = True
+    rejection: ClassVar[str] = ""
+    """A pattern for the sentence with which the batch system itself turns any job down."""
+    final_refusals: ClassVar[str] = ""
+    """A pattern for its own sentences about a request that can never pass. They outrank whatever else is printed."""
     refusals: ClassVar[Sequence[tuple[str, Refusal | None]]] = ()
     """Patterns for what a failed submit command prints; the first match counts. None means an unknown outcome."""
 
@@ -152,6 +161,8 @@ class BatchBackend(Backend):
             fields.checked({"submit_via": submit_via}, {"submit_via": words}, "teamster.toml").get("submit_via", ()),
             self.site.get("command_timeout", _COMMAND_TIMEOUT),
         )
+        self._banner: set[str] = set()
+        """The lines that the last accepted submission printed. They say nothing about a later failure."""
 
     @abstractmethod
     def directives(self, request: JobRequest) -> Iterable[Directive]:
@@ -256,7 +267,9 @@ class BatchBackend(Backend):
 
     def spelled_out(self, name: str) -> str:
         """An entry of `skip_options` as a directive that `option_names` can read."""
-        return name if name.startswith("-") else f"-{name}" if len(name) < 3 or name in _BARE_FLAGS else f"-l {name}"
+        if name.startswith("-"):
+            return name
+        return f"-{name}" if len(name) < 3 or name in _BARE_FLAGS else f"-l {name}"
 
     def directives_in(self, script: str) -> list[str]:
         header, _ = shell.split_header(script)
@@ -268,27 +281,41 @@ class BatchBackend(Backend):
             raise Refused(f"skip_options has {self.array_option}, so jobs go one at a time", "array_size")
 
     def accepted(self, request: JobRequest, reply: Reply, *forms: str) -> re.Match[str]:
-        """The one line that gives the new job's id, in the first of `forms` that any line has."""
+        """The one line that seems to give the new job's id, in the first of `forms` that any line has."""
         for form in forms:
             found = {match[0]: match for line in reply.text.splitlines() if (match := re.fullmatch(form, line.strip()))}
             # A failed command's banner may hold a bare number, but not a sentence that announces a job.
             if len(found) == 1 and (reply.status == 0 or form == forms[0]):
+                self._banner = set(reply.text.splitlines())
                 return found.popitem()[1]
             if found:
                 break
-        raise self._failure(request, reply)
+        has_id = any(re.fullmatch(form, line.strip()) for form in forms for line in reply.text.splitlines())
+        raise self._failure(request, reply, has_id)
 
-    def _failure(self, request: JobRequest, reply: Reply) -> Refused | NoAnswer:
+    def _failure(self, request: JobRequest, reply: Reply, has_id: bool) -> Refused | NoAnswer:
+        def says(pattern: str) -> bool:
+            return bool(pattern and re.search(pattern, reply.text, re.I))
+
         if reply.status <= 0 or not reply.text:
-            return reply.no_answer()
-        own: list[tuple[str, Refusal | None]] = (
-            [(self.site["limit_message"], "limit")] if "limit_message" in self.site else []
-        )
-        rules = [*own, *self.refusals, (_NOT_REACHED, None), (_SITE_LIMIT, "limit")]
-        kind: Refusal | None = next((kind for pattern, kind in rules if re.search(pattern, reply.text, re.I)), "never")
-        if kind is None:
-            return reply.no_answer()
-        return Refused(reply.words, "never" if kind == "array_size" and request.count == 1 else kind)
+            return reply.no_answer("unreadable" if reply.status == 0 else None)
+        if says(self.final_refusals):
+            return Refused(reply.excerpt, "never")
+        if says(self.site.get("limit_message", "")):
+            return Refused(reply.excerpt, "limit")
+        for pattern, kind in self.refusals:
+            if says(pattern):
+                if kind is None:
+                    return reply.no_answer("unavailable")
+                return Refused(reply.excerpt, "never" if kind == "array_size" and request.count == 1 else kind)
+
+        # The rest is in the site's own words, so it can only be guessed at.
+        lines = [line for line in reply.text.splitlines() if not (line in self._banner or _PASSED_CHECK.search(line))]
+        if any(map(_NOT_REACHED.search, lines)):
+            return reply.no_answer("unknown")
+        is_limit = any(map(_SITE_LIMIT.search, lines))
+        may_be_queued = not says(self.rejection) and (has_id or not is_limit)
+        return Refused(reply.excerpt, "limit" if is_limit else "never", is_guess=True, may_be_queued=may_be_queued)
 
 
 def _variables(request: JobRequest) -> dict[str, object]:

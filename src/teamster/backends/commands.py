@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import pwd
+import re
 import shlex
 import signal
 import subprocess
@@ -12,8 +13,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import IO
 
-from teamster.backends.base import NoAnswer
+from teamster.backends.base import SHELL_COMPLAINT, Failure, NoAnswer
 from teamster.model import fields
 from teamster.model.errors import ConfigError
 from teamster.model.units import format_time
@@ -39,7 +41,8 @@ _KEPT = (
     "SLURM_CONF SLURM_CONF_SERVER SLURM_CLUSTERS SLURM_JWT SLURM_MPI_TYPE SLURM_ROOT SLURM_HOME SLURM_DIR "
     "LSB_JOB_REPORT_MAIL"
 )
-# Of being inside a job. Slurm's is first, since its wrappers for other systems' commands set their variables too.
+# The variables that show that a process runs inside a job. Slurm's is first, since its wrappers for other systems'
+# commands set their variables too.
 SIGNS = {
     "slurm": "SLURM_JOB_ID",
     "lsf": "LSB_JOBID",
@@ -50,31 +53,42 @@ SIGNS = {
 _BEGIN = "teamster: the command begins"
 _END = "teamster: the command has ended"
 _LONGEST_QUOTE = 2000
+_TERMINAL_CODE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\(B)")
 
 
 class NotInstalled(ConfigError):
     """A command is not there to be run."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Reply:
+    """What a command printed, without the colours and line ends that a wrapper made for a terminal."""
+
     name: str
     status: int
     out: str
     err: str
+
+    def __post_init__(self) -> None:
+        self.out, self.err = (_TERMINAL_CODE.sub("", text).replace("\r\n", "\n") for text in (self.out, self.err))
 
     @property
     def text(self) -> str:
         return "\n".join(part for part in (self.out.strip(), self.err.strip()) if part)
 
     @property
-    def words(self) -> str:
+    def excerpt(self) -> str:
         """What it printed, short enough for a message."""
         return self.text[-_LONGEST_QUOTE:] or f"{self.name} printed nothing"
 
-    def no_answer(self) -> NoAnswer:
+    def no_answer(self, kind: Failure | None = None) -> NoAnswer:
         outcome = f"exited with status {self.status}" if self.status else "gave an answer that makes no sense"
-        return NoAnswer(f"{self.name} {outcome}: {self.words}")
+        return NoAnswer(f"{self.name} {outcome}: {self.excerpt}", kind=kind or self._kind_of_failure())
+
+    def _kind_of_failure(self) -> Failure:
+        if self.status in (126, 127) or SHELL_COMPLAINT.search(self.text):
+            return "misuse"
+        return "unknown" if self.status and self.text else "unreadable"
 
     def output(self) -> str:
         """The standard output of a command that succeeded."""
@@ -108,6 +122,8 @@ def clean_environment(keep: Collection[str] = ()) -> dict[str, str]:
 
 
 class Commands:
+    """Runs the commands of one batch system. Its methods block, and any thread may call them."""
+
     def __init__(self, replaced: Mapping[str, Sequence[str]], via: Sequence[str], timeout: float) -> None:
         self.replaced = replaced
         self.via = via
@@ -133,7 +149,7 @@ class Commands:
         Raises `NoAnswer` if it hangs or cannot be reached, and `NotInstalled` if there is no such command.
         """
         command = [*self.replaced.get(name, [name]), *arguments]
-        patience = min(timeout or self.timeout, self.timeout)
+        limit = min(timeout or self.timeout, self.timeout)
         if not self.via:
             return _run(
                 name,
@@ -141,22 +157,22 @@ class Commands:
                 stdin.read_bytes() if stdin else b"",
                 folder,
                 clean_environment(keep) | dict(env or {}),
-                patience,
+                limit,
             )
 
         # ssh hands its arguments to a shell and other prefixes do not, so only standard input is safe with both.
         script = _remote_script(command, stdin, folder, env or {}, keep)
-        reply = _run(name, [*self.via, "sh", "-s", name], os.fsencode(script), None, clean_environment(keep), patience)
+        reply = _run(name, [*self.via, "sh", "-s", name], os.fsencode(script), None, clean_environment(keep), limit)
         _, began, out = reply.out.partition(f"{_BEGIN}\n")
         if not began:
-            raise NoAnswer(f"submit_via = {shlex.join(self.via)!r} did not get to run {name}: {reply.words}")
+            raise NoAnswer(f"submit_via = {shlex.join(self.via)!r} did not get to run {name}: {reply.excerpt}")
         out, ended, _ = out.rpartition(_END)
         if not ended:
-            raise NoAnswer(f"submit_via = {shlex.join(self.via)!r} broke off while {name} ran: {reply.words}")
+            raise NoAnswer(f"submit_via = {shlex.join(self.via)!r} broke off while {name} ran: {reply.excerpt}")
         reply = Reply(name, reply.status, out, reply.err.rpartition(f"{_BEGIN}\n")[2])
         if reply.status == 127:
             raise NotInstalled(
-                f"{name} was not found through submit_via ({reply.words}); give its path in [site] commands"
+                f"{name} was not found through submit_via ({reply.excerpt}); give its path in [site] commands"
             )
         return reply
 
@@ -220,11 +236,13 @@ def _run(
                 os.killpg(process.pid, signal.SIGKILL)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(1)
-        out.seek(0)
-        err.seek(0)
-        reply = Reply(
-            name, process.returncode, out.read().decode(errors="replace"), err.read().decode(errors="replace")
-        )
+        reply = Reply(name, process.returncode, _text_of(out), _text_of(err))
     if hung:
-        raise NoAnswer(f"{name} did not end within {format_time(timeout)} ([site] command_timeout): {reply.words}")
+        message = f"{name} did not end within {format_time(timeout)} ([site] command_timeout): {reply.excerpt}"
+        raise NoAnswer(message, kind="unknown")
     return reply
+
+
+def _text_of(file: IO[bytes]) -> str:
+    file.seek(0)
+    return file.read().decode(errors="replace")

@@ -26,7 +26,7 @@ def installed(commands: Commands) -> dict[str, str | None]:
     for backend, answer in asked.items():
         try:
             reply = answer.result()
-            found[backend] = reply.words if reply.status else None
+            found[backend] = reply.excerpt if reply.status else None
         except NoAnswer as error:
             found[backend] = str(error)
         except NotInstalled:

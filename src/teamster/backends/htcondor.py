@@ -52,6 +52,8 @@ class HTCondor(BatchBackend):
     command_names = ("condor_submit", "condor_q", "condor_rm", "condor_history", "condor_status", "condor_config_val")
     prefix = "#CONDOR"
     log_options = ("error",)
+    rejection = r"(?m)^ERROR: (?:Failed to|on Line|Parse error|Executable)"
+    final_refusals = r"ERROR: (?:Parse error|Failed to parse|on Line \d+ of submit file)"
     refusals = (
         (r"MAX_JOBS_PER_SUBMISSION", "array_size"),
         (r"MAX_JOBS_PER_OWNER|MAX_JOBS_SUBMITTED", "limit"),
@@ -162,6 +164,12 @@ class HTCondor(BatchBackend):
             )
             if reply.status and len(answers) < len(some):
                 raise reply.no_answer()
+
+    def cancel_tagged(self, tag: str) -> bool:
+        reply = self.commands.run("condor_rm", "-constraint", f'TeamsterTag == "{tag}"')
+        if reply.status and "Couldn't find/remove all jobs matching" not in reply.text:
+            raise reply.no_answer()
+        return True
 
     def explain(self, job_id: str) -> Verdict | None:
         listing = self.commands.optional("condor_history", job_id, "-limit", "1", "-json", "-attributes", _ENDING)

@@ -19,6 +19,8 @@ from teamster.model.units import parse_memory
 
 
 class Local(Backend):
+    """Its jobs are processes, and their ids are pids."""
+
     name = "local"
     one_job = True
     site_checks: ClassVar = {**Backend.site_checks, "cores": fields.at_least(1), "memory": parse_memory}
@@ -102,7 +104,9 @@ def ending_of(process: psutil.Process) -> str | None:
     """None while it lives. Only a child of ours tells how it ended."""
     if isinstance(process, psutil.Popen):
         status = process.poll()
-        return None if status is None else f"signal {-status}" if status < 0 else f"exit status {status}"
+        if status is None:
+            return None
+        return f"signal {-status}" if status < 0 else f"exit status {status}"
     with suppress(psutil.Error):
         if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
             return None

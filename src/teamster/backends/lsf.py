@@ -71,6 +71,8 @@ class Lsf(BatchBackend):
     name_option = "-J"
     log_options = ("-o", "-e")
     first_index = 1
+    rejection = r"Job not submitted"
+    final_refusals = r"(?:No such queue|Bad [\w ]+|User cannot use the queue)\. Job not submitted"
     refusals = (
         (r"Pending job (?:\w+ )?threshold reached", "limit"),
         (r"Job array index too large", "array_size"),

@@ -74,6 +74,11 @@ class Pbs(BatchBackend):
     array_option = "-J"
     name_option = "-N"
     log_options = ("-o", "-e")
+    rejection = r"(?m)^qsub: "
+    final_refusals = (
+        r"qsub: +(?:Unknown (?:queue|resource)|Illegal attribute|Resource invalid|illegal -\w value|invalid option"
+        r"|Unauthorized Request|Bad [UG]ID|Job violates queue|Access to queue is denied|Job rejected by all)"
+    )
     refusals = (
         (r"Array job exceeds|Maximum array size exceeded|Requested array size too large", "array_size"),
         (r"would exceed|Maximum number of jobs", "limit"),

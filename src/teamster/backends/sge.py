@@ -72,6 +72,10 @@ class GridEngine(BatchBackend):
     name_option = "-N"
     log_options = ("-o", "-e")
     first_index = 1
+    rejection = r"(?m)Unable to run job|^qsub: "
+    final_refusals = (
+        r"Unable to run job: .*(?:unknown (?:queue|resource)|no suitable queues|does not exist|is not a \w+ \w+)"
+    )
     refusals = (
         (r"jobs are allowed (?:per user|in the system)|Only \d+ jobs are allowed", "array_limit"),
         (r"job with more than \d+ tasks", "array_size"),
@@ -192,6 +196,10 @@ class GridEngine(BatchBackend):
             answered = re.search("does not exist|already in deletion|has deleted|has registered", reply.text)
             if reply.status and (not answered or re.search("unable to|commlib|privileges", reply.text)):
                 raise reply.no_answer()
+
+    def cancel_tagged(self, tag: str) -> bool:
+        self.cancel([f"*{tag}"])  # qdel takes a pattern for the names of jobs
+        return True
 
     def explain(self, job_id: str) -> Verdict | None:
         job, _, element = job_id.partition(".")

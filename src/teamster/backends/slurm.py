@@ -109,6 +109,14 @@ class Slurm(BatchBackend):
     prefix = "#SBATCH"
     array_option = "--array"
     log_options = ("--output", "--error")
+    rejection = r"Batch job submission failed|allocation failure"
+    final_refusals = (
+        r"(?:sbatch: error|submission failed): (?:Invalid (?:partition|account|feature|qos|generic resource|wckey"
+        r"|license|node name|--\S+ specification)|Requested (?:node configuration is not|time limit is invalid"
+        r"|reservation is invalid)|\w+ (?:count )?specification (?:can not be satisfied|invalid)|No partition specified"
+        r"|User's group not permitted|More processors requested|Failed to validate job spec)"
+        r"|sbatch: (?:unrecognized|invalid) option"
+    )
     refusals = (
         (r"(?:Max|Grp)Submit\w*Limit|MaxSubmitJobsPer|job queue full|Resource temporarily unavailable", "limit"),
         (r"error: (?:QOS|Assoc|Max)\w+$|error: (?:QOS|Assoc|Max)\w+\n", "never"),
@@ -127,6 +135,8 @@ class Slurm(BatchBackend):
         # Those that our jobs are on, with "" for the one that commands reach by default. Replaced, never changed,
         # since a poll may be reading it.
         self._clusters: frozenset[str] = frozenset()
+        self._named_by_tag: set[str] = set()
+        """The tags of the submissions whose jobs have no other name."""
 
     def describe(self) -> Site:
         return describe(self.commands)
@@ -199,6 +209,8 @@ class Slurm(BatchBackend):
         lines = self.directives_in(script.read_text(errors="replace"))
         stated = self.names_in(lines)
         self._clusters |= set(filter(None, _clusters_asked(lines).split(",")))
+        if _value(lines, "--job-name") == request.tag:
+            self._named_by_tag.add(request.tag)
         keep = [variable for variable, option in _SITE_DEFAULTS.items() if option not in stated]
         # No flags, not even --parsable: sites' wrappers reject some, and the sentence stands out among banners.
         reply = self.commands.run("sbatch", str(script), folder=request.directory, keep=keep)
@@ -237,6 +249,17 @@ class Slurm(BatchBackend):
                     failures.append(reply.no_answer())
         if failures:
             raise failures[0]
+
+    def cancel_tagged(self, tag: str) -> bool:
+        for cluster in sorted(self._clusters) or [""]:
+            if tag in self._named_by_tag:
+                self.commands.run("scancel", *_on(cluster), f"--user={self.commands.user}", f"--name={tag}").output()
+                continue
+            # scancel cannot select by comment.
+            jobs = self.commands.run("scontrol", *_on(cluster), "--all", "--oneliner", "show", "job").output()
+            ours = rf"(?m)^JobId=(\d+) (?=.* UserId={re.escape(self.commands.user)}\().* Comment={tag}(?!\S)"
+            self.cancel([f"{job};{cluster}" if cluster else job for job in re.findall(ours, jobs)])
+        return True
 
     def explain(self, job_id: str) -> Verdict | None:
         job, _, cluster = job_id.partition(";")
@@ -280,7 +303,7 @@ def read_queue(reply: Reply, cluster: str = "") -> list[JobStatus]:
             )
         )
     if not jobs and not headed:
-        raise NoAnswer(f"squeue gave no listing: {reply.words}")
+        raise NoAnswer(f"squeue gave no listing: {reply.excerpt}")
     return jobs
 
 
