@@ -99,12 +99,12 @@ async def _supervise(folder: RunFolder, job: str, spec: JobSpec, part: int) -> E
     if gpus:
         os.environ.update(VisibleGpus(os.environ).variables_for(gpus))
     started = float(os.environ.get("TEAMSTER_STARTED") or time.time())
+    record = WorkerRecord(job=job, job_id=config.job_id, node=node, reconnect_timeout=spec.reconnect_timeout)
+    watchdog = await WatchdogProcess.start(record_file(folder.jobs, config.name), record)
 
     from teamster.worker.supervisor import Supervisor  # imports Dask, which needs the variables first
 
     sys.path[:0] = [path for path in spec.path if path not in sys.path]
-    record = WorkerRecord(job=job, job_id=config.job_id, node=node, reconnect_timeout=spec.reconnect_timeout)
-    watchdog = await WatchdogProcess.start(record_file(folder.jobs, config.name), record)
     return await Supervisor(job, spec, config, started, watchdog).run()
 
 

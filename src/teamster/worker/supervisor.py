@@ -192,6 +192,7 @@ class Supervisor:
         )
         link = DriverLink(connection, self._times, self._run_batch, self._obey, self._watchdog.confirm)
         await link.connect()
+        await self._watchdog.ready()
         _log(f"{config.name} on {config.node} is connected to {route.driver_address}")
         self._link, self._slots.task_folder = link, driver.tasks
         self._greet(link, route)

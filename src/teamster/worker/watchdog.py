@@ -24,7 +24,8 @@ from teamster.protocol.worker_lease import LeaseTimes, WorkerRecord, process_tab
 
 MARK = "TEAMSTER_WORKER"
 """A variable that the tasks' processes inherit, by which those that have left their parent are still found."""
-_NOT_FOR_US = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGTSTP")
+_JOB_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID", "_CONDOR_JOB_AD")
+_IGNORED_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGTSTP")
 
 
 class Setting(msgspec.Struct):
@@ -78,7 +79,12 @@ class TaskProcesses:
         return set(found)
 
     def _is_marked(self, process: psutil.Process) -> bool:
-        return process.uids().real == os.getuid() and process.environ().get(MARK) == self._mark
+        if process.uids().real != os.getuid():
+            return False
+        variables = process.environ()
+        # A batch job that a task has submitted inherits the mark, and may run on this node.
+        is_other_job = any(name in variables and variables[name] != os.environ.get(name) for name in _JOB_IDS)
+        return variables.get(MARK) == self._mark and not is_other_job
 
     def pause(self) -> list[psutil.Process]:
         """Stop them, and the supervisor too, so that none starts another. Returns those that were not stopped yet."""
@@ -123,6 +129,8 @@ class Watchdog:
 
     def run(self) -> None:
         _continue_after_stops(self._times.ping)
+        with suppress(OSError):
+            os.write(1, b"ready\n")
         while self._read_updates():
             if self._age() > self._times.term:
                 self._renew_late()
@@ -233,7 +241,7 @@ def _continue_after_stops(interval: float) -> None:
 
 
 if __name__ == "__main__":
-    for name in _NOT_FOR_US:
+    for name in _IGNORED_SIGNALS:
         signal.signal(signal.Signals[name], signal.SIG_IGN)
     watchdog = Watchdog(msgspec.json.decode(sys.argv[1], type=Setting))
     watchdog.run()

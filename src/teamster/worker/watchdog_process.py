@@ -20,6 +20,7 @@ class WatchdogProcess:
     def __init__(self, process: asyncio.subprocess.Process, record_file: Path) -> None:
         self.record_file = record_file
         self._process = process
+        self._is_ready = False
         self._targets: set[str] = set()
 
     @classmethod
@@ -30,10 +31,18 @@ class WatchdogProcess:
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", watchdog.__name__, msgspec.json.encode(setting)),
             stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
             start_new_session=True,
         )
         os.environ[watchdog.MARK] = mark
         return cls(process, record_file)
+
+    async def ready(self) -> None:
+        """Until then, a signal to the whole job would end or stop it too."""
+        assert self._process.stdout
+        if not self._is_ready:
+            await self._process.stdout.readline()
+            self._is_ready = True
 
     def confirm(self, ping_time: float) -> None:
         """The driver has answered the ping that was sent at this time, by `lease_clock`."""
