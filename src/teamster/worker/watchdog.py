@@ -229,6 +229,7 @@ class Watchdog:
 
 def _continue_after_stops(interval: float) -> None:
     """Have Linux send this process SIGCONT regularly, so that it still acts when its whole job is sent SIGSTOP."""
+    signal.signal(signal.SIGCONT, lambda number, frame: None)  # Linux halts a timer whose signal has no handler
     with suppress(OSError, AttributeError):
         library = ctypes.CDLL("librt.so.1")
         # struct sigevent is 64 bytes: a pointer, the signal, and zeros that ask for it to be sent.
