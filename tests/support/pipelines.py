@@ -16,8 +16,7 @@ from teamster.pipeline.definition import graph_of
 from teamster.pipeline.plan.selection import select
 from teamster.pipeline.run import loop
 from teamster.protocol.task_folders import new_attempt_id, output_folder, remove_folder
-from teamster.store.index import Store
-from teamster.store.layout import Layout
+from teamster.store.projects import layout_for, leased_store
 from teamster.worker.context import Context, acting_as
 
 
@@ -56,7 +55,7 @@ class Bench:
                     bench.run_one()
                 return super().get(block, timeout)
 
-        with mock.patch.object(loop.queue, "SimpleQueue", Inbox), Store.leased(layout_of(pipeline)) as store:
+        with mock.patch.object(loop.queue, "SimpleQueue", Inbox), leased_store(self.config) as store:
             graph = graph_of(pipeline)
             loop.run_on(
                 self, graph, select(graph, [getattr(name, "name", name) for name in names], first), store, errors
@@ -111,7 +110,7 @@ def run(pipeline, *names, errors=None, first=None, **options):
 
 
 def layout_of(pipeline):
-    return Layout.under(graph_of(pipeline).config().directory)
+    return layout_for(graph_of(pipeline).config())
 
 
 def files_in(folder):

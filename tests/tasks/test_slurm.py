@@ -62,8 +62,8 @@ def test_keys_are_the_users_alone_in_no_script_and_gone_at_the_end(slurm):
         command_line = cluster.submit(lambda: Path(f"/proc/{os.getppid()}/cmdline").read_text()).result()
         (run,) = Path(".teamster/runs").iterdir()
         secret = (run / "keys/key.pem").read_text().splitlines()[1]
-        modes = [stat.S_IMODE(path.stat().st_mode) for path in (run, run / "keys", run / "keys/key.pem")]
-    assert modes == [0o700, 0o700, 0o600] and not (run / "keys").exists()
+        modes = [stat.S_IMODE(path.stat().st_mode) for path in (run / "keys", run / "keys/key.pem")]
+    assert modes == [0o700, 0o600] and not (run / "keys").exists()
     others = [path.read_text() for path in run.rglob("*") if path.is_file()]
     assert len(others) > 5 and not any(secret in text for text in (command_line, *others))
 

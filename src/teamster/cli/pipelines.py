@@ -1,7 +1,10 @@
 """Commands that run a pipeline and manage its store."""
 
 import json
+import math
+import shlex
 import sys
+import warnings
 from dataclasses import asdict, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,12 +12,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from teamster.cli.app import DEFAULT_FILE, EXIT_FAILED, AsJson, BackendName, PipelineFile, app, complete_name
+from teamster.cli.output import remark
 from teamster.display.text import a_few, harmless
 from teamster.model.errors import ConfigError, PipelineFailed, TeamsterError
 from teamster.model.units import counted, format_memory
 
 if TYPE_CHECKING:
-    from teamster.pipeline.maintenance import CleanSummary
+    from teamster.pipeline.cleaning import CleanSummary
+    from teamster.pipeline.definition import Pipeline
     from teamster.store.layout import Layout
 
 _HELP = "A target, a branch such as 'align[S017]', or a pattern such as 'call[A,*]'."
@@ -82,14 +87,24 @@ def run(
 
 
 @app.command()
-def read(name: Name, file: PipelineFile = DEFAULT_FILE, as_json: AsJson = False) -> None:
+def read(
+    name: Name,
+    file: PipelineFile = DEFAULT_FILE,
+    partial: Annotated[bool, typer.Option("--partial", help="Print the branches that are finished.")] = False,
+    as_json: AsJson = False,
+) -> None:
     """Print the value of a target or branch."""
     import pprint
 
     from teamster.store.reading import read_stored
     from teamster.values.files import File
 
-    value = read_stored(_store_of(file), name, {})
+    with warnings.catch_warnings(record=True) as caught:
+        value, unfinished = read_stored(_store_of(file), name, {}, partial)
+    for warning in caught:
+        remark(str(warning.message))
+    if unfinished:
+        remark(f"this leaves out {counted(len(unfinished), 'branch')} without a value: {a_few(unfinished)}")
     if not as_json:
         print(value if isinstance(value, str | File) else pprint.pformat(value, width=120, sort_dicts=False))
         return
@@ -100,10 +115,16 @@ def read(name: Name, file: PipelineFile = DEFAULT_FILE, as_json: AsJson = False)
 
 
 def _jsonable(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else str(value)  # JSON has no such numbers
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, dict):
         keys = [",".join(map(str, key)) if isinstance(key, tuple) else str(key) for key in value]
+        if len(set(keys)) < len(keys):  # such as 1 and "1"
+            keys = [repr(key) for key in value]
+        if len(set(keys)) < len(keys):
+            raise TypeError("two of its keys have the same text")
         return dict(zip(keys, map(_jsonable, value.values()), strict=True))
     if isinstance(value, list | tuple | set | frozenset):
         return [_jsonable(part) for part in value]
@@ -147,6 +168,31 @@ def accept(names: Names, file: PipelineFile = DEFAULT_FILE, as_json: AsJson = Fa
 
 
 @app.command()
+def rename(
+    old: Annotated[str, typer.Argument(metavar="OLD", help="The name that it had.", autocompletion=complete_name)],
+    new: Annotated[str, typer.Argument(metavar="NEW", help="Its name in the pipeline.", autocompletion=complete_name)],
+    file: PipelineFile = DEFAULT_FILE,
+    as_json: AsJson = False,
+) -> None:
+    """Keep the results of a target that was renamed."""
+    from teamster.pipeline import maintenance
+
+    pipeline, layout = _pipeline_and_store(file)
+    summary = maintenance.rename(layout, pipeline, old, new)
+    if as_json:
+        print(json.dumps(summary._asdict(), indent=2))
+        return
+    print(harmless(f"`{old}` is now `{new}`: {counted(summary.kept, 'result')} kept."))
+    if summary.used_seed:
+        print(
+            harmless(
+                f"{counted(summary.used_seed, 'result')} will be built again, having used a seed, which follows from "
+                f"the name. To keep what the old seeds gave, run: teamster accept {shlex.quote(new)}"
+            )
+        )
+
+
+@app.command()
 def clean(
     file: PipelineFile = DEFAULT_FILE,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Free it without asking.")] = False,
@@ -154,23 +200,17 @@ def clean(
     as_json: AsJson = False,
 ) -> None:
     """Free the results of earlier code and arguments, and the folders of old runs."""
-    from teamster.model.config import load_config
     from teamster.pipeline import maintenance
-    from teamster.pipeline.definition import graph_of
-    from teamster.pipeline.loading import load_pipeline
-    from teamster.store.layout import Layout
 
-    # A notebook's project has no file to load.
-    pipeline = load_pipeline(file) if file.exists() or file != DEFAULT_FILE else None
-    layout = Layout.under((graph_of(pipeline).config() if pipeline else load_config(Path.cwd())).directory)
+    pipeline, layout = _pipeline_and_store(file)
     delete = yes and not dry_run
-    cleaning = maintenance.clean(layout, pipeline, delete)
+    summary = maintenance.clean(layout, pipeline, delete)
     if as_json:
-        print(json.dumps({**asdict(cleaning), "total_bytes": cleaning.total_bytes, "freed": delete}, indent=2))
-    elif not cleaning:
+        print(json.dumps({**asdict(summary), "total_bytes": summary.total_bytes, "freed": delete}, indent=2))
+    elif not summary:
         print("There is nothing to free.")
     else:
-        _show_cleaning(cleaning, "Freed" if delete else "Would free")
+        _show_cleaning(summary, "Freed" if delete else "Would free")
         if delete or dry_run:
             return
         if not sys.stdin.isatty():
@@ -179,17 +219,17 @@ def clean(
             print(f"Freed {format_memory(maintenance.clean(layout, pipeline, delete=True).total_bytes)}.")
 
 
-def _show_cleaning(cleaning: "CleanSummary", verb: str) -> None:
-    print(f"{verb} {format_memory(cleaning.total_bytes)}:")
-    if cleaning.results or cleaning.value_bytes:
-        targets = f" of {a_few(list(cleaning.results))}" if cleaning.results else ""
+def _show_cleaning(summary: "CleanSummary", verb: str) -> None:
+    print(f"{verb} {format_memory(summary.total_bytes)}:")
+    if summary.results or summary.value_bytes:
+        targets = f" of {a_few(list(summary.results))}" if summary.results else ""
         print(
-            f"  {counted(sum(cleaning.results.values()), 'old result')}{targets}: {format_memory(cleaning.value_bytes)}"
+            f"  {counted(sum(summary.results.values()), 'old result')}{targets}: {format_memory(summary.value_bytes)}"
         )
-    if cleaning.work_folders:
-        print(f"  {counted(cleaning.work_folders, 'folder')} of old branches: {format_memory(cleaning.work_bytes)}")
-    if cleaning.run_folders:
-        print(f"  {counted(cleaning.run_folders, 'folder')} of old runs: {format_memory(cleaning.run_bytes)}")
+    if summary.work_folders:
+        print(f"  {counted(summary.work_folders, 'folder')} of old branches: {format_memory(summary.work_bytes)}")
+    if summary.run_folders:
+        print(f"  {counted(summary.run_folders, 'folder')} of old runs: {format_memory(summary.run_bytes)}")
 
 
 @app.command()
@@ -205,6 +245,19 @@ def debug(
     if not replay(load_pipeline(file), name, step):
         raise typer.Exit(EXIT_FAILED)
     print("It raised nothing here. Its result was not stored.", file=sys.stderr)
+
+
+def _pipeline_and_store(file: Path) -> "tuple[Pipeline | None, Layout]":
+    """A notebook's project has no file to load."""
+    from teamster.model.config import load_config
+    from teamster.pipeline.definition import graph_of
+    from teamster.pipeline.loading import load_pipeline
+    from teamster.store.projects import layout_for
+
+    if file == DEFAULT_FILE and not file.exists():
+        return None, layout_for(load_config(Path.cwd()))
+    pipeline = load_pipeline(file)
+    return pipeline, layout_for(graph_of(pipeline).config())
 
 
 def _store_of(file: Path) -> "Layout":

@@ -1,4 +1,8 @@
-"""The lines of a run's journal. Readers skip kinds and fields that they do not know, so both may be added."""
+"""The lines of a run's journal.
+
+STORED SPELLINGS: the names of the events, of their fields and of their choices are written to journals. Never rename
+one. Readers skip kinds and fields that they do not know, so both may be added.
+"""
 
 import time
 from typing import Literal

@@ -1,12 +1,15 @@
 """A run's folder on the shared file system, and the names of what is in it."""
 
 import os
+import pwd
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from teamster.model.errors import ConfigError
+from teamster.model.config import DEFAULT_PIPELINE
+from teamster.model.errors import ConfigError, TeamsterError
 
 DOCTOR, CONFORMANCE = "doctor", "conformance"
 """Folders in `directory` for runs that check a site, so that these neither adopt jobs nor pass for the last run."""
@@ -14,16 +17,21 @@ DOCTOR, CONFORMANCE = "doctor", "conformance"
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The names in it are STORED SPELLINGS. All follows the umask but `keys` and `jobs`, which may hold secrets."""
+
     path: Path
 
     @classmethod
-    def create(cls, directory: Path) -> Self:
-        """Only the user can enter it: it holds the run's keys, and logs that may quote anything."""
+    def create(cls, directory: Path, project: Path | None = None) -> Self:
+        """`project` is the folder of the pipeline or script that runs."""
         now = time.time()
         stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime(now)) + f"{now % 1:.3f}"[1:]
         folder = cls(directory / "runs" / f"{stamp}-{os.urandom(4).hex()}")
         try:
-            folder.path.mkdir(mode=0o700, parents=True)
+            folder.path.mkdir(parents=True)
+            if project is not None:
+                with suppress(OSError):  # the run can do without it
+                    (folder.path / "project").write_bytes(os.fsencode(os.path.relpath(project, folder.path)))
         except OSError as error:
             raise ConfigError(
                 f"cannot make a run folder in {directory}: {error.strerror}. "
@@ -33,8 +41,49 @@ class RunFolder:
 
     @classmethod
     def all_in(cls, directory: Path) -> list[Self]:
-        """Oldest first."""
-        return [cls(journal.parent) for journal in sorted(directory.glob("runs/*/journal.jsonl"))]
+        """Oldest first. Those that are closed to this user are among them."""
+        try:
+            folders = [cls(directory / "runs" / name) for name in sorted(os.listdir(directory / "runs"))]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            raise TeamsterError(cannot_read(directory / "runs", error)) from None
+        return [folder for folder in folders if os.path.exists(folder.journal) or folder.is_closed]
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether this user may not read its journal."""
+        try:
+            self.journal.open("rb").close()
+        except OSError as error:
+            return isinstance(error, PermissionError)
+        return False
+
+    @property
+    def is_mine(self) -> bool:
+        """False for another user's run, whose jobs this user can neither adopt nor cancel."""
+        try:
+            return self.path.stat().st_uid == os.geteuid() or os.access(self.keys, os.R_OK)
+        except OSError:
+            return False
+
+    @property
+    def project(self) -> Path | None:
+        """The folder of the pipeline or script that ran, if it was recorded and is still there."""
+        try:
+            folder = os.path.normpath(self.path / os.fsdecode((self.path / "project").read_bytes()))
+        except OSError:
+            return None
+        return Path(os.path.realpath(folder)) if os.path.exists(folder) else None
+
+    def is_of_another_project(self, project: Path) -> bool:
+        """A script in a folder above or below counts as the same project, unless both folders have a pipeline."""
+        theirs, ours = self.project, Path(os.path.realpath(project))
+        if theirs is None or theirs == ours:
+            return False
+        if theirs.is_relative_to(ours) or ours.is_relative_to(theirs):
+            return all(os.path.exists(folder / DEFAULT_PIPELINE) for folder in (theirs, ours))
+        return True
 
     @property
     def name(self) -> str:
@@ -79,5 +128,26 @@ def key_of(run_name: str) -> str:
 def publish(path: Path, content: bytes) -> None:
     """Write a file so that a reader sees the whole of it or none."""
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    draft.write_bytes(content)
-    draft.replace(path)
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    except OSError:
+        with suppress(OSError):
+            draft.unlink()
+        raise
+
+
+def cannot_read(path: Path, error: OSError) -> str:
+    """A message, which says who can open the file up if it is closed to this user."""
+    if not isinstance(error, PermissionError):
+        return f"{path} cannot be read: {error.strerror}"
+    closed = next(place for place in (path, *path.absolute().parents) if os.path.lexists(place))
+    uid = os.lstat(closed).st_uid
+    try:
+        owner = pwd.getpwuid(uid).pw_name
+    except KeyError:
+        owner = f"user {uid}"
+    return (
+        f"{closed} is closed to you and cannot be read ({error.strerror}). It belongs to {owner}, who can open it "
+        "with `chmod g+rX`, and keep new files open with `umask 002`"
+    )

@@ -16,7 +16,7 @@ _DECODER: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Union[tuple(Event._
 
 
 class Journal:
-    """Any thread may write. Listeners hear each event in order, in the writer's thread, and must be quick."""
+    """Any thread may write. Listeners get each event in order, in the writer's thread, and must be quick."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -26,7 +26,7 @@ class Journal:
 
     def write(self, event: Event) -> None:
         with self._lock:
-            # A full disk, a closed journal or unprintable text must not end a run for the sake of its record.
+            # A full disk, a closed journal or unprintable text loses this line, but must not end the run.
             with suppress(OSError, ValueError):
                 self._file.write(msgspec.json.encode(event) + b"\n")
             for listener in tuple(self.listeners):

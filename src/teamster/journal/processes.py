@@ -1,4 +1,4 @@
-"""Telling whether a process that left its mark is still there, and not a later one with its pid."""
+"""Telling whether a recorded process is still there, and not a later one with its pid."""
 
 import psutil
 

@@ -1,4 +1,4 @@
-"""A run as its journal tells it. Progress, `status`, `why`, `logs` and the report all read this one fold."""
+"""A run as its journal tells it. Progress, `status`, `why`, `logs` and the report all read this state."""
 
 from collections import deque
 from pathlib import Path
@@ -13,7 +13,7 @@ from teamster.model.errors import Cause
 
 Outcome = Literal["running", "finished", "failed", "interrupted", "died"]
 _MAX_NOTICES = 50
-_MAX_MISHAPS = 1000
+_MAX_LOSSES = 1000
 
 
 class JobRecord(Struct, eq=False):
@@ -82,7 +82,10 @@ class BranchNote(Struct):
 
 
 class RunState:
-    """Follows one journal. Only with `keep_batches` does it grow with the number of calls."""
+    """Owns what one journal has said so far. One thread uses it.
+
+    Only with `keep_batches` does it grow with the number of calls.
+    """
 
     def __init__(self, journal: Path, keep_batches: bool = False) -> None:
         self.journal = journal
@@ -100,7 +103,7 @@ class RunState:
         self.waits: list[Wait] = []
         self.failures: dict[str, LossRecord] = {}
         self.notes: dict[tuple[str, str], BranchNote] = {}
-        self.retries: deque[LossRecord] = deque(maxlen=_MAX_MISHAPS)
+        self.retries: deque[LossRecord] = deque(maxlen=_MAX_LOSSES)
         self.notices: deque[events.Notice] = deque(maxlen=_MAX_NOTICES)
         self._keep_batches = keep_batches
         self._reader = JournalReader(journal)
@@ -115,12 +118,13 @@ class RunState:
 
     def catch_up(self) -> None:
         for event in self._reader.new_events():
-            self._take(event)
+            self._apply(event)
 
     def end(self, outcome: Outcome) -> None:
         """Nothing is known of jobs and calls after the last event, so that is where they end."""
-        for wait in self.waits if outcome != "finished" else ():  # they may be a second out of date
-            self.groups[wait.group].abandoned += wait.tasks
+        if outcome != "finished":  # else the waits are only a second out of date
+            for wait in self.waits:
+                self.groups[wait.group].abandoned += wait.tasks
         self.outcome, self.waits = outcome, []
         for job in self.open_jobs.values():
             job.ended = self.last_heard
@@ -130,7 +134,7 @@ class RunState:
             group.abandoned += len(group.running)
             group.running.clear()
 
-    def _take(self, event: events.Event) -> None:
+    def _apply(self, event: events.Event) -> None:
         self.last_heard = event.time
         match event:
             case events.BatchStarted():
@@ -157,7 +161,7 @@ class RunState:
             case events.JobsChanged():
                 self._change_jobs(event)
             case events.TaskLost():
-                self._lose(event)
+                self._record_loss(event)
             case events.TargetFailed():
                 self.failures[event.label] = LossRecord(
                     event.target, event.label, event.error, event.cause, event.traceback
@@ -196,14 +200,14 @@ class RunState:
                     job.ended = event.time
                     del self.open_jobs[token]
 
-    def _lose(self, event: events.TaskLost) -> None:
-        mishap = LossRecord(event.group, event.label, event.message, event.cause, remedy=event.remedy)
+    def _record_loss(self, event: events.TaskLost) -> None:
+        loss = LossRecord(event.group, event.label, event.message, event.cause, remedy=event.remedy)
         if event.remedy:
-            self.retries.append(mishap)
+            self.retries.append(loss)
             return
         self._group(event.group).failed += 1
-        if len(self.failures) < _MAX_MISHAPS:
-            self.failures[event.label] = mishap
+        if len(self.failures) < _MAX_LOSSES:
+            self.failures[event.label] = loss
 
     def _plan(self, targets: dict[str, list[str]]) -> None:
         self.plan, self.planned_at = list(targets), self.last_heard

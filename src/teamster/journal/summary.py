@@ -111,12 +111,18 @@ def _target(group: Group, queued: int, live: bool, now: float) -> TargetSummary:
     state: TargetState
     if is_over:
         was_run = done or (progress and not total and group.done)
-        state = "failed" if failed else "blocked" if blocked else "built" if was_run else "current"
-        state = "unfinished" if progress is None and state == "current" else state
+        if failed or blocked:
+            state = "failed" if failed else "blocked"
+        elif was_run:
+            state = "built"
+        else:
+            state = "current" if progress else "unfinished"
     elif not live:
         state = "failed" if failed else "unfinished"
+    elif running:
+        state = "running"
     else:
-        state = "running" if running else "waiting" if upstream and not queued else "queued"
+        state = "waiting" if upstream and not queued else "queued"
     time_left = seconds_left(group, waiting + running, now) if progress else None
     kind: Literal["target", "function"] = "target" if progress else "function"
     counts = done, skipped, running, waiting, failed, blocked
@@ -140,7 +146,9 @@ def summarize_pools(run: RunState) -> list[PoolSummary]:
         pool = pools[job.pool]
         pool.ended -= 1
         if job.started is not None:
-            pool.running, pool.cores, pool.gpus = pool.running + 1, pool.cores + job.cores, pool.gpus + job.gpus
+            pool.running += 1
+            pool.cores += job.cores
+            pool.gpus += job.gpus
             continue
         pool.pending += 1
         if job.reason and job.reason not in pool.reasons:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -15,6 +16,8 @@ from teamster.model.resources import RESOURCE_CHECKS, Request, check_request
 from teamster.model.units import format_memory, parse_time
 
 CONFIG_NAME = "teamster.toml"
+DEFAULT_DIRECTORY = ".teamster"
+DEFAULT_PIPELINE = "pipeline.py"
 LARGEST_CONFIG = 2**20
 
 
@@ -38,6 +41,7 @@ CLUSTER_CHECKS: dict[str, fields.Check] = {
     "initializer": _initializer,
     "dashboard": fields.flag,
 }
+_PATH_VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\}|\$)", re.ASCII)
 _VARIABLES = {"TEAMSTER_BACKEND": "backend", "TEAMSTER_HOST": "host"}
 
 
@@ -77,7 +81,7 @@ def load_config(base: Path, arguments: Mapping[str, Any] | None = None, where: s
     layers += [(name, base, {key: os.environ[name]}) for name, key in _VARIABLES.items() if os.environ.get(name)]
     layers.append((where, Path.cwd(), dict(arguments or {})))
 
-    settings: dict[str, Any] = {"directory": base / ".teamster"}
+    settings: dict[str, Any] = {"directory": base / DEFAULT_DIRECTORY}
     origins: dict[str, str] = {}
     meant_for: dict[str, str | None] = {}
     for origin, folder, values in layers:
@@ -105,7 +109,7 @@ def _check_layer(values: Mapping[str, Any], origin: str, folder: Path) -> dict[s
     if "defaults" in layer:
         layer["defaults"] = check_request(layer["defaults"], f"{origin}: [defaults]")
     if "directory" in layer:
-        layer["directory"] = folder / os.path.expanduser(layer["directory"])
+        layer["directory"] = folder / expand_path(layer["directory"], f"{origin}: directory")
     if "pools" in layer:
         layer["pools"] = {
             name: anchored(read_pool(name, pool, f"{origin}: [pools.{name}]"), folder)
@@ -114,10 +118,37 @@ def _check_layer(values: Mapping[str, Any], origin: str, folder: Path) -> dict[s
     return layer
 
 
+def expand_path(path: str, where: str) -> str:
+    """Fill in `~`, `$NAME` and `${NAME}` from this process's environment. `$$` is a dollar sign."""
+
+    def value_of(match: re.Match[str]) -> str:
+        name = match[1] or match[2]
+        if name is None:
+            return "$"
+        if not os.environ.get(name):
+            raise ConfigError(
+                f"{where}: {path!r} uses the variable {name}, which is not set or is empty. "
+                "Set it, write the path out, or write $$ for a dollar sign"
+            )
+        return os.environ[name]
+
+    if re.search(r"\$[{(]", _PATH_VARIABLE.sub("", path)):
+        raise ConfigError(f"{where}: {path!r} needs a shell, and none reads it; use only $NAME and ${{NAME}}")
+    start, slash, rest = path.partition("/")
+    if not start.startswith("~"):
+        return _PATH_VARIABLE.sub(value_of, path)
+    home = os.path.expanduser(start)
+    if home == start:
+        raise ConfigError(f"{where}: there is no home folder {start!r}; for a folder of that name, write ./{start}")
+    return home + slash + _PATH_VARIABLE.sub(value_of, rest)
+
+
 def anchored(pool: Pool, folder: Path) -> Pool:
     """Replace the name of a pool's template file by its text. A template given as text starts with `#!`."""
     if pool.template is not None and not pool.template.startswith("#!"):
-        pool.template = _read_text(folder / os.path.expanduser(pool.template))
+        pool.template = _read_text(folder / expand_path(pool.template, "a pool's template"))
+    if pool.python is not None:
+        pool.python = expand_path(pool.python, "a pool's python")
     return pool
 
 
@@ -132,11 +163,16 @@ def _read_file(file: Path) -> dict[str, Any]:
             f"{file}: {error}" + (f" in `{quoted}`" if quoted else "") + '. Write each setting once, as key = "value", '
             "with straight quotes around text, sizes and times"
         ) from None
+    except ValueError:
+        raise ConfigError(f"{file} holds a number with too many digits; write a smaller one") from None
 
 
 def _read_text(file: Path) -> str:
     try:
-        if file.stat().st_size > LARGEST_CONFIG:
+        status = file.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise ConfigError(f"{file} cannot be read, since it is a folder, a device or a pipe; name a plain file")
+        if status.st_size > LARGEST_CONFIG:
             raise ConfigError(f"{file} is larger than {format_memory(LARGEST_CONFIG)}; is it the right file?")
         return file.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:

@@ -11,7 +11,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, Unpack
 
 from teamster.model import fields
-from teamster.model.config import load_config
+from teamster.model.config import expand_path, load_config
 from teamster.model.errors import ConfigError
 from teamster.model.keywords import lists_keys
 from teamster.pipeline.graph import Graph, TargetDefinition
@@ -19,6 +19,7 @@ from teamster.pipeline.options import ErrorPolicy, TargetKeys, check_errors, che
 from teamster.pipeline.remote.picks import pick_entry
 from teamster.pipeline.targets import Target, capture, check_call, definition_of
 from teamster.store.layout import Layout
+from teamster.store.projects import layout_for, layout_to_read
 from teamster.store.reading import read_stored, split_name
 from teamster.store.records import StoreError
 from teamster.values.project import is_project_file
@@ -67,7 +68,9 @@ class Pipeline:
         own = fields.checked({"track": packages, "root": root}, _CHECKS, "Pipeline()")
         namespace = _script_of(_caller())
         file = _file_in(namespace)
-        folder = Path(os.path.abspath(own.get("root") or (file.parent if file else ".")))
+        folder = Path(os.path.abspath(file.parent if file else "."))
+        if own.get("root"):
+            folder = Path(os.path.abspath(expand_path(own["root"], "Pipeline(): root")))
         if not folder.is_dir():
             raise ConfigError(f"Pipeline(): root: {folder} is not a folder")
         self.__teamster_graph__ = Graph(folder, file, namespace, own.get("track", ()), request, options)
@@ -178,18 +181,19 @@ class Pipeline:
 
         return explain(graph_of(self), _name_of(name))
 
-    def read(self, name: str | Target) -> Any:
+    def read(self, name: str | Target, *, partial: bool = False) -> Any:
         """The value of a target or branch, as the last run left it.
 
         Args:
             name: A target, a branch such as "align[A]", or a pattern such as "call[A,*]".
+            partial: Give the branches that are finished, and leave out the rest. It works during a run too.
 
         Example:
             summary = pipeline.read("summary")
         """
         graph = graph_of(self)
         graph.target(split_name(_name_of(name))[0])
-        return _read(Layout.under(graph.config().directory), name, graph.namespace)
+        return _read(layout_for(graph.config()), name, graph.namespace, partial)
 
     def __getitem__(self, name: str) -> Target:
         """The target of that name, as in `pipeline["align"].using(cores=8)`."""
@@ -222,13 +226,14 @@ def graph_of(pipeline: Pipeline) -> Graph:
     return pipeline.__teamster_graph__
 
 
-def read(name: str | Target, root: str | os.PathLike[str] | None = None) -> Any:
+def read(name: str | Target, root: str | os.PathLike[str] | None = None, *, partial: bool = False) -> Any:
     """The value of a target or branch, from the store alone.
 
     Args:
         name: A target, a branch such as "align[A]", or a pattern such as "call[A,*]".
         root: The project's folder. Without it, the store is the one beside the calling script, or else the nearest at
             or above the working directory.
+        partial: Give the branches that are finished, and leave out the rest. It works during a run too.
 
     Example:
         summary = tm.read("summary", root="~/study")
@@ -239,16 +244,16 @@ def read(name: str | Target, root: str | os.PathLike[str] | None = None) -> Any:
         if file := _file_in(script):
             folders.insert(0, file.parent)
     else:
-        folders = [Path(root).expanduser()]
-    return _read(find_store(folders), name, script)
+        folders = [Path(expand_path(os.fspath(root), "tm.read: root"))]
+    return _read(find_store(folders), name, script, partial)
 
 
-def _read(layout: Layout, name: str | Target, script: dict[str, Any]) -> Any:
+def _read(layout: Layout, name: str | Target, script: dict[str, Any], partial: bool) -> Any:
     definition = definition_of(name) if isinstance(name, Target) else None
     if definition is None or definition.picked_from is None:
-        return read_stored(layout, _name_of(name), script)
+        return read_stored(layout, _name_of(name), script, partial).value
     # A pick is stored only if a target uses it.
-    whole, entry = _read(layout, Target(definition.picked_from), script), definition.args[1]
+    whole, entry = _read(layout, Target(definition.picked_from), script, partial), definition.args[1]
     if not definition.axes():
         return pick_entry(whole, entry)
     if isinstance(whole, dict):
@@ -258,7 +263,7 @@ def _read(layout: Layout, name: str | Target, script: dict[str, Any]) -> Any:
 
 def find_store(folders: list[Path]) -> Layout:
     for folder in folders:
-        if (layout := Layout.under(load_config(folder).directory)).check_format():
+        if layout := layout_to_read(load_config(folder)):
             return layout
     raise StoreError(f"there is no store in {folders[0].absolute()}. Run the pipeline first, or go to its folder")
 

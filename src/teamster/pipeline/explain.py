@@ -24,7 +24,7 @@ from teamster.pipeline.plan.state import UP_TO_DATE, TargetState, describe_error
 from teamster.pipeline.run.progress import MAX_LISTED
 from teamster.pipeline.spellings import Part, PartKind
 from teamster.store.index import Store
-from teamster.store.layout import Layout
+from teamster.store.projects import layout_for
 from teamster.store.reading import branch_name, split_name
 from teamster.store.records import DIGEST_SIZE, Recipe, Result, State, inputs_of, recipe_of
 from teamster.store.tracking import shown_as
@@ -131,7 +131,7 @@ def plan_only(
     """Plan as far as is possible without building anything."""
     config = config or graph.config()
     selection = select(graph, names, first)
-    context = PlanContext(graph, config, store or Store(Layout.under(config.directory)))
+    context = PlanContext(graph, config, store or Store(layout_for(config)))
     context.store.take_in()
     accepted: list[tuple[TargetState, int]] = []
     while True:

@@ -1,4 +1,4 @@
-"""Patience with a shared file system, which may show one machine's writes to another only after a while."""
+"""Waiting for a shared file system, which may show one machine's writes to another only after a while."""
 
 import os
 import time
@@ -35,15 +35,15 @@ def refresh(path: str) -> None:
             return
 
 
-def wait_for(shown: Callable[[], bool], path: str, patience: float) -> bool:
-    """Try until `shown()`, for a bounded time, and never give up on a single miss."""
-    if shown():
+def wait_for(is_visible: Callable[[], bool], path: str, timeout: float) -> bool:
+    """Try until `is_visible()`, for a bounded time, and never give up on a single miss."""
+    if is_visible():
         return True
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     pause = 0.01
     while True:
         refresh(path)
-        if shown():
+        if is_visible():
             return True
         if (left := deadline - time.monotonic()) <= 0:
             return False

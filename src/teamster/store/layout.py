@@ -1,16 +1,17 @@
-"""The names of what is in a store."""
+"""The names of what is in a store. They are STORED SPELLINGS."""
 
+import errno
 import json
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
 
-from teamster.journal.folder import publish
+from teamster.journal.folder import cannot_read, publish
 from teamster.store.records import Place, StoreError
 
 FORMAT = 1
@@ -20,11 +21,29 @@ _WORK_FOLDER = re.compile(r".*/store/work/[^/]+/[0-9a-f]{32}(?:\.[0-9a-f]{12})?(
 
 @dataclass(frozen=True)
 class Layout:
+    """Where one store is. `projects.layout_for` finds that of a project."""
+
     path: Path
+    directory: Path
+    """The configured `directory`, which also holds the run folders."""
+    shared_as: bytes = b""
+    """The `root` of this project's manifests, if other projects use the store too."""
+    root: Path | None = field(default=None, compare=False)
+    """The project's folder, if it is known without a manifest. It may have moved since the last run."""
 
     @classmethod
     def under(cls, directory: Path) -> "Layout":
-        return cls(Path(os.path.abspath(directory / "store")))
+        directory = Path(os.path.abspath(directory))
+        return cls(directory / "store", directory)
+
+    @classmethod
+    def of_further_project(cls, directory: Path, name: str) -> "Layout":
+        directory = Path(os.path.abspath(directory))
+        return cls(directory / "projects" / name / "store", directory)
+
+    @property
+    def owners(self) -> Path:
+        return self.path / "projects.json"
 
     @property
     def index(self) -> Path:
@@ -43,13 +62,15 @@ class Layout:
         return self.path / "work"
 
     def file_of(self, place: Place) -> str:
-        return (
-            f"{self.path}/segments/{place.segment}" if place.segment else f"{self.path}/values/{place.checksum.hex()}"
-        )
+        if place.segment:
+            return f"{self.path}/segments/{place.segment}"
+        return f"{self.path}/values/{place.checksum.hex()}"
 
     def work_of(self, target: str) -> str:
         plain = re.sub(r"[^\w-]", "_", target, flags=re.ASCII)[:100]
-        return f"{self.path}/work/{plain if plain == target else f'{plain}.{xxh3_64_hexdigest(target.encode())}'}"
+        if plain != target:
+            plain += f".{xxh3_64_hexdigest(target.encode())}"
+        return f"{self.path}/work/{plain}"
 
     def check_format(self) -> bool:
         """Whether there is a store. One that a later version wrote is refused."""
@@ -59,7 +80,7 @@ class Layout:
         except (FileNotFoundError, NotADirectoryError):
             return False
         except OSError as error:
-            raise StoreError(f"{marker} cannot be read: {error.strerror}") from None
+            raise StoreError(cannot_read(marker, error)) from None
         except (ValueError, KeyError, TypeError):
             raise StoreError(
                 f"{marker} is damaged. If this version of Teamster made the store, delete that file and run again"
@@ -85,9 +106,15 @@ class Layout:
         try:
             yield
         except OSError as error:
-            raise self.cannot_write(error) from None
+            raise self.cannot_write(error) from error
 
     def cannot_write(self, error: OSError) -> StoreError:
+        if error.errno in (errno.EACCES, errno.EPERM):
+            return StoreError(
+                f"cannot write to the store in {self.path}: {error.strerror}. To share a project, its owner runs "
+                "`chmod -R g+rwX` on the store and `chmod g+rwx` on `runs`, and everyone uses `umask 002`. "
+                "Otherwise set `directory` to a folder of your own"
+            )
         return StoreError(
             f"cannot write to the store in {self.path}: {error.strerror or error}. What was stored before is safe. "
             "Make room (see `teamster clean`), or set `directory` to a folder that the driver and the jobs can write"
@@ -109,3 +136,5 @@ def names_in(folder: Path | str) -> list[str]:
         return os.listdir(folder)
     except (FileNotFoundError, NotADirectoryError):
         return []
+    except OSError as error:
+        raise StoreError(cannot_read(Path(folder), error)) from None

@@ -1,6 +1,7 @@
 """Pickles that outlive the process, the script and the project's location that they were made in.
 
-Stored pickles name the three functions `rooted`, `script_class` and `hole`, which therefore keep their names and place.
+STORED SPELLINGS: pickles name this module and its functions `rooted`, `script_class` and `hole`. Never move or rename
+them.
 """
 
 import io
@@ -35,7 +36,7 @@ def script_class(name: str, definition: bytes) -> Any:
 
 
 def hole(index: int) -> Any:
-    """Where another target's value, or a branch's element, goes among a call's arguments."""
+    """A placeholder for another target's value, or a branch's element, among a call's arguments."""
     raise pickle.UnpicklingError("only a pipeline can fill in its arguments")
 
 
@@ -59,6 +60,13 @@ class Project:
     def owns(self, value: type) -> bool:
         return _is_script_class(value) or (value.__module__ == self.home and "<" not in value.__qualname__)
 
+    def is_at(self, folder: bytes) -> bool:
+        """Whether that path leads to the project's folder."""
+        try:
+            return os.path.samefile(folder, self.root)
+        except OSError:
+            return False
+
     def relative(self, path: str) -> str:
         for prefix in self._prefixes:
             if path.startswith(prefix):
@@ -74,7 +82,8 @@ class Project:
     def dumps(self, value: object) -> bytes:
         if type(value) in _ATOMS:
             return pickle.dumps(value, _PROTOCOL)
-        self.dump(value, file := io.BytesIO())
+        file = io.BytesIO()
+        self.dump(value, file)
         return file.getvalue()
 
     def load(self, file: IO[bytes], fill: Callable[[int], Any] = hole) -> Any:
@@ -83,11 +92,11 @@ class Project:
     def loads(self, data: bytes, fill: Callable[[int], Any] = hole) -> Any:
         return self.load(io.BytesIO(data), fill) if b"teamster" in data else pickle.loads(data)
 
-    def _rooted(self, path: str, temporary: bool | None, absolute: bool) -> File | Path:
+    def load_path(self, path: str, temporary: bool | None, absolute: bool) -> File | Path:
         here = not absolute and os.path.join(os.getcwd(), "") in self._prefixes
         return rooted(path if here else self.absolute(path), temporary, absolute)
 
-    def _script_class(self, name: str, definition: bytes) -> Any:
+    def load_class(self, name: str, definition: bytes) -> Any:
         if name not in self.classes:
             found: Any = self.home and import_module(self.home)
             for part in name.split("."):
@@ -110,8 +119,8 @@ def classes_reached_by(code: object) -> dict[str, type]:
                 found[value.__qualname__] = value
             return super().reducer_override(value)
 
-    with open(os.devnull, "wb") as nowhere:
-        Finder(nowhere, _PROTOCOL).dump(code)
+    with open(os.devnull, "wb") as discarded:
+        Finder(discarded, _PROTOCOL).dump(code)
     return found
 
 
@@ -137,7 +146,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 class _Unpickler(pickle.Unpickler):
     def __init__(self, file: IO[bytes], project: Project, fill: Callable[[int], Any]) -> None:
         super().__init__(file)
-        self._own = {"rooted": project._rooted, "script_class": project._script_class, "hole": fill}
+        self._own = {"rooted": project.load_path, "script_class": project.load_class, "hole": fill}
 
     def find_class(self, module: str, name: str) -> Any:
         return self._own[name] if module == __name__ else super().find_class(module, name)

@@ -4,21 +4,20 @@ import os
 import sys
 import warnings
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
-
-from msgspec.structs import replace
 
 from teamster.model.errors import ConfigError, TeamsterWarning
 from teamster.model.fields import suggest
 from teamster.model.units import counted
 from teamster.store.index import Store
+from teamster.store.intents import is_settled, manifest_so_far
 from teamster.store.lag import lag_left, longest_lag
 from teamster.store.layout import Layout
 from teamster.store.patterns import BranchPattern, tidy_label
 from teamster.store.pickling import Project
-from teamster.store.records import Manifest, State, StoreError
+from teamster.store.records import Manifest, Result, State, StoreError
 from teamster.store.value_files import DamagedValue, Loader
 
 _MAX_GAP_WARNINGS = 10
@@ -94,60 +93,112 @@ def positions_in(manifest: Manifest, target: str, label: str) -> FoundBranches:
     return find_branches(target, label, manifest.labels, len(manifest.keys), keyed, manifest.unknown or ())
 
 
-def position_in(manifest: Manifest, target: str, label: str) -> int:
-    if not manifest.branched:
-        raise ConfigError(f"`{target}` has no branches; leave out [{label}]")
-    return find_branch(target, label, manifest.labels, len(manifest.keys), manifest.dict_keys is not None)
+class Reading(NamedTuple):
+    value: Any
+    unfinished: list[str]
+    """The branches that a partial read left out."""
 
 
-def read_stored(layout: Layout, name: str, script: dict[str, Any]) -> Any:
-    """The value as the last run left it. `script` has the globals in which to look for a script's classes."""
+def read_stored(layout: Layout, name: str, script: dict[str, Any], partial: bool = False) -> Reading:
+    """The value as the last run left it, or as far as a run has got.
+
+    `script` has the globals in which to look for a script's classes. With `partial`, a target with branches gives
+    those that are finished.
+    """
     try:
-        return _read(Store(layout), name, script, patient=False)
+        return _read(Store(layout), name, script, partial, may_wait=False)
     except DamagedValue:  # a compaction may have moved it since the index was read
         pass
     try:
-        return _read(Store(layout), name, script, patient=True)
+        return _read(Store(layout), name, script, partial, may_wait=True)
     except DamagedValue as error:
         raise StoreError(f"`{name}` cannot be read: {error}. `teamster invalidate` has it rebuilt") from None
 
 
-def _read(store: Store, name: str, script: dict[str, Any], patient: bool) -> Any:
-    target, label = split_name(name)
-    manifest = _fulfilled_intent(store, target) or store.manifest(target)
-    if manifest is None:
+def latest_manifest(store: Store, target: str) -> Manifest | None:
+    """The branches of the run that is going on or was killed, and otherwise those of the last run."""
+    if (intent := store.intent(target)) is None:
+        return store.manifest(target)
+    return manifest_so_far(store, target, intent, Project(_root_of(store, intent)))
+
+
+def _root_of(store: Store, manifest: Manifest) -> Path:
+    return store.layout.root or Path(os.path.normpath(store.layout.path / os.fsdecode(manifest.root)))
+
+
+def _select(manifest: Manifest, target: str, label: str | None) -> FoundBranches:
+    if label is None or (not manifest.branched and State.SKIPPED in manifest.states):
+        return FoundBranches(list(range(len(manifest.states))), by_pattern=manifest.branched)
+    return positions_in(manifest, target, label)
+
+
+def _manifest_to_read(store: Store, target: str, label: str | None, script: dict[str, Any], partial: bool) -> Manifest:
+    """A run that is going on or was killed answers for what it has finished, and the last whole run for the rest."""
+    last = store.manifest(target)
+    if (intent := store.intent(target)) is not None:
+        root = _root_of(store, intent)
+        with _importing_from(root):
+            so_far = manifest_so_far(store, target, intent, Project.of_script(root, script))
+        if last is None:
+            return so_far
+        with suppress(ConfigError):  # only the last run may have that branch
+            positions, several = _select(so_far, target, label)
+            if (partial and several) or is_settled(so_far, positions):
+                return so_far
+    if last is None:
         stored = store.names("manifest")
         hint = f"; if the name is wrong, {suggest(target, stored)}" if stored else ""
-        if store.intent(target) or store.results(target):
+        if store.results(target):
             raise StoreError(f"`{target}` has not been built to its end. Wait for the run, or run the pipeline again")
         raise StoreError(f"`{target}` has not been built in {store.layout.path}. Run the pipeline first{hint}")
-    if manifest.failure:
-        raise StoreError(f"`{target}` failed in the last run: {manifest.failure}")
-    root = Path(os.path.normpath(store.layout.path / os.fsdecode(manifest.root)))
-    loader = Loader(store.layout, Project.of_script(root, script), patience=0)
+    if last.failure:
+        raise StoreError(f"`{target}` failed in the last run: {last.failure}")
+    return last
+
+
+def _read(store: Store, name: str, script: dict[str, Any], partial: bool, may_wait: bool) -> Reading:
+    target, label = split_name(name)
+    manifest = _manifest_to_read(store, target, label, script, partial)
+    root = _root_of(store, manifest)
+    loader = Loader(store.layout, Project.of_script(root, script), timeout=0)
     results, lag = store.results(target), longest_lag()
+    positions, several = _select(manifest, target, label)
+    roots_as_text: set[bytes] = set()
 
     def name_at(position: int) -> str:
         return branch_name(target, manifest.labels, position) if manifest.branched else target
 
-    def value_at(position: int) -> Any:
+    def result_at(position: int) -> Result | None:
+        return results.get(manifest.keys[position]) if manifest.states[position] == State.DONE else None
+
+    def refusal(position: int) -> str:
         state = State(manifest.states[position])
         if state is State.SKIPPED:
             reason = (manifest.skips or {}).get(position, "`teamster why` gives the reason")
-            raise StoreError(f"`{name_at(position)}` has no value, because it was skipped: {reason}")
-        if state is not State.DONE or (result := results.get(manifest.keys[position])) is None:
-            error = (manifest.errors or {}).get(position)
-            problem = f"failed in the last run: {error}" if error else _UNBUILT.get(state, "has no stored value")
-            raise StoreError(f"`{name_at(position)}` {problem}. Run the pipeline to build it")
-        loader.patience = lag_left(result.built, lag) if patient else 0
+            return f"`{name_at(position)}` has no value, because it was skipped: {reason}"
+        error = (manifest.errors or {}).get(position)
+        problem = f"failed in the last run: {error}" if error else _UNBUILT.get(state, "has no stored value")
+        remedy = "Run the pipeline to build it"
+        if manifest.replaces is not None and state in (State.WAITING, State.OUTDATED):
+            problem, remedy = "has not been built to its end", "Wait for the run, or run the pipeline again"
+        if several:
+            remedy += ". For the finished branches, use `teamster read --partial` or partial=True"
+        return f"`{name_at(position)}` {problem}. {remedy}"
+
+    def value_at(position: int) -> Any:
+        if (result := result_at(position)) is None:
+            raise StoreError(refusal(position))
+        if result.root_as_text:
+            roots_as_text.add(result.root_as_text)
+        loader.timeout = lag_left(result.built, lag) if may_wait else 0
         return loader.load(result.value)
 
-    if label is None or (not manifest.branched and State.SKIPPED in manifest.states):
-        positions, several = list(range(len(manifest.states))), manifest.branched
-    else:
-        positions, several = positions_in(manifest, target, label)
+    unfinished: list[str] = []
     if several:
         positions = [p for p in positions if manifest.states[p] not in (State.LEFT_OUT, State.SKIPPED)]
+        if partial:
+            unfinished = [name_at(position) for position in positions if result_at(position) is None]
+            positions = [position for position in positions if result_at(position) is not None]
     with _importing_from(root):
         values = [value_at(position) for position in positions]
         value: Any = values
@@ -158,7 +209,11 @@ def _read(store: Store, name: str, script: dict[str, Any], patient: bool) -> Any
             value = dict(zip([keys[position] for position in positions], values, strict=True))
     gaps = manifest.gaps or {}
     _warn_of_gaps([f"`{name_at(position)}`: {gaps[position]}" for position in positions if position in gaps])
-    return value
+    for other in roots_as_text:
+        if not loader.project.is_at(other):
+            problem = f"`{name}` holds paths in {os.fsdecode(other)} as text, and the project is now in {root}"
+            warnings.warn(f"{problem}. Run the pipeline to correct them", TeamsterWarning, stacklevel=5)
+    return Reading(value, unfinished)
 
 
 def _warn_of_gaps(sentences: list[str]) -> None:
@@ -166,24 +221,6 @@ def _warn_of_gaps(sentences: list[str]) -> None:
         sentences[_MAX_GAP_WARNINGS:] = [f"{len(sentences) - _MAX_GAP_WARNINGS:,} more groups lack members"]
     for sentence in sentences:
         warnings.warn(sentence, TeamsterWarning, stacklevel=5)  # the line that called `read`
-
-
-def _fulfilled_intent(store: Store, target: str) -> Manifest | None:
-    """Jobs may have finished a target after their driver died."""
-    if (intent := store.intent(target)) is None:
-        return None
-    store.take_in()
-    results = store.results(target)
-    states, skips = bytearray(intent.states), dict(intent.skips or {})
-    for position, key in enumerate(intent.keys):
-        if not key and states[position] == State.SKIPPED:
-            continue
-        if key not in results or results[key].spoiled:
-            return None
-        states[position] = State.DONE
-        if results[key].skipped:
-            states[position], skips[position] = State.SKIPPED, results[key].skipped
-    return replace(intent, states=bytes(states), skips=skips)
 
 
 @contextmanager

@@ -1,4 +1,8 @@
-"""What a store holds. These are its format: each is an array, to which only fields with defaults may be added."""
+"""What a store holds.
+
+STORED SPELLINGS: each record is written as an array of its fields. Never reorder or remove one, and add only fields
+with defaults, at the end. The numbers of `State` are stored too.
+"""
 
 import enum
 
@@ -95,6 +99,8 @@ class Result(Record, frozen=True):
     """The digest of `tm.context().key`, if the function looked at it."""
     output: str = ""
     """The name of the attempt's `tm.context().output` in its target's work folder, if it had one."""
+    root_as_text: bytes = b""
+    """The project's absolute path, if the value holds it as text. The result is then right in that folder only."""
 
     def values(self) -> tuple[Value, ...]:
         """Those that have bytes."""
@@ -114,7 +120,7 @@ def inputs_of(key: bytes) -> bytes:
 
 
 class Recipe(Record, frozen=True):
-    """What an id was made from, each part under the words that name it to the user. Only explanations read it."""
+    """What an id was made from, each part under its label. It decides nothing, and serves to explain."""
 
     parts: dict[str, bytes]
     code: bytes = b""
@@ -158,6 +164,43 @@ class Manifest(Record, frozen=True):
     """For each branch whose group lacks members that failed, a sentence that names them."""
     unknown: list[int] | None = None
     """The positions that stand for branches of a `tm.flatten` which the run did not get to know."""
+    replaces: dict[int, float] | None = None
+    """In an intent: when the result was built that an outdated branch already has under its key, by position."""
+
+
+class Progress(Record, frozen=True):
+    """A branch whose key became known after its target's intent was written."""
+
+    key: bytes
+    position: int | None
+    """In the intent; None for a branch that it does not have."""
+    replaces: float = 0.0
+    """As in `Manifest`."""
+    label: str = ""
+    dict_key: bytes | None = None
+    """Pickled. Only a branch without a position has this and a label."""
+
+
+class Published(Record, frozen=True):
+    """A file or folder that `publish` made."""
+
+    path: bytes
+    """Relative to the project, if it is inside."""
+    target: str
+    branch: str
+    """The full name of the branch."""
+    source: bytes
+    digest: bytes
+    """Empty once it has been removed."""
+    mode: str
+    file: bytes
+    """The name of the pipeline's file, if it has one."""
+    root: bytes
+    """The project's absolute path."""
+    marks: bytes = b""
+    """Its stamp, or what a symbolic link points to. Empty until it is in place."""
+    previous: bytes = b""
+    """Until then, the digest of what it replaces."""
 
 
 class Need(Record, frozen=True):
@@ -170,7 +213,7 @@ class Need(Record, frozen=True):
     duration: float | None
 
 
-class Ledger(Record, frozen=True):
+class SegmentTable(Record, frozen=True):
     """How much of the segments is in the index."""
 
     taken: dict[str, int]

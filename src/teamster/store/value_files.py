@@ -4,12 +4,14 @@ import io
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import IO, Any, Self
 
 from msgspec import Raw
 from msgspec.structs import replace
 from xxhash import xxh3_128, xxh3_128_digest
 
+from teamster.journal.folder import cannot_read
 from teamster.store.frames import append_frame
 from teamster.store.lag import LAG_VARIABLE, wait_for
 from teamster.store.layout import DRAFT, Layout
@@ -93,7 +95,8 @@ class Writer:
         if len(data) <= LARGEST_IN_RECORD:
             return data, None
         if len(data) > LARGEST_IN_SEGMENT:
-            (draft := self.draft()).write(data)
+            draft = self.draft()
+            draft.write(data)
             return self.keep_draft(draft)
         file = self._opened()
         place = Place(xxh3_128_digest(data), len(data), self._segment, file.tell())
@@ -148,19 +151,19 @@ class Spill:
 
 
 class Loader:
-    """Loads values, each checked against its checksum first."""
+    """Loads values, each checked against its checksum first. It waits up to `timeout` for one to show."""
 
-    def __init__(self, layout: Layout, project: Project, patience: float) -> None:
+    def __init__(self, layout: Layout, project: Project, timeout: float) -> None:
         self.layout = layout
         self.project = project
-        self.patience = patience
+        self.timeout = timeout
 
     def load(self, value: Value, fill: Callable[[int], Any] = hole) -> Any:
         if value.ranks:
             return [self.load(part) for part in value.ranks]
         if not value.format and value.place is None:
             return self.project.loads(value.data, fill)
-        with self._open(value) as file:
+        with self.open(value) as file:
             if not value.format:
                 return self.project.load(file, fill)
             if named := NAMED_FORMATS.get(value.format.decode("latin-1")):
@@ -168,25 +171,26 @@ class Loader:
             return self.project.loads(value.format)(file)
 
     def bytes_of(self, value: Value) -> bytes:
-        with self._open(value) as file:
+        with self.open(value) as file:
             return file.read()
 
-    def _open(self, value: Value) -> IO[bytes]:
+    def open(self, value: Value) -> IO[bytes]:
+        """The value's bytes, as a file."""
         if (place := value.place) is None:
             return io.BytesIO(value.data)
         path = self.layout.file_of(place)
         found: list[IO[bytes]] = []
 
-        def shown() -> bool:
+        def is_visible() -> bool:
             try:
                 found.extend(_open_whole(path, place))
             except PermissionError as error:
-                raise StoreError(f"{path} cannot be read: {error.strerror}") from None
+                raise StoreError(cannot_read(Path(path), error)) from None
             except OSError:
                 return False
             return bool(found)
 
-        if not wait_for(shown, path, self.patience):
+        if not wait_for(is_visible, path, self.timeout):
             raise DamagedValue(
                 f"a stored value in {path} is missing or damaged. If the file system is only slow to show it, raise "
                 f'{LAG_VARIABLE}; if the jobs cannot see the store at all, use storage="driver"',

@@ -15,7 +15,7 @@ import xxhash
 from teamster.model.errors import TeamsterError
 
 # Tools leave these in directories without anyone changing the data.
-_LITTER = frozenset({".teamster", "__pycache__", ".ipynb_checkpoints", ".DS_Store"})
+_IGNORED_NAMES = frozenset({".teamster", "__pycache__", ".ipynb_checkpoints", ".DS_Store"})
 _FINE_TICK_NS = 20_000_000  # file times follow the kernel's clock tick, 10 ms at most
 _COARSE_TICK_NS = 2_000_000_000  # Lustre keeps whole seconds, FAT every other one
 _QUICK_TO_READ = 4 * 2**20
@@ -26,8 +26,23 @@ _BLOCK = 2**20
 class File(os.PathLike[str]):
     """A file or directory that a pipeline tracks by content, wherever it is among arguments or results.
 
-    A deleted output is rebuilt; a `temporary` one only when outdated work needs it.
+    Among a target's arguments it is an input, and a change to it makes the target outdated. In a result it is an
+    output, which is built again if it is deleted or altered. It works wherever a path does.
+
+    Args:
+        path: Where it is. A relative path starts from the project's folder.
+        temporary: For an output: it may be deleted, and is then built again only when outdated work needs it.
+
+    Example:
+        def sort_lines(table):
+            path = tm.context().output / "sorted.txt"
+            path.write_text("".join(sorted(table.open())))
+            return tm.File(path)
+
+        pipeline.add("sorted", sort_lines, tm.File("table.txt"))
     """
+
+    # STORED SPELLING: pickles name this class and its module.
 
     __slots__ = ("_given", "_temporary")
 
@@ -40,51 +55,71 @@ class File(os.PathLike[str]):
 
     @property
     def path(self) -> Path:
+        """Its path, as it was given."""
         return Path(self._given)
 
     @property
     def temporary(self) -> bool:
+        """Whether it may be deleted once it has been used."""
         return self._temporary
 
     @property
     def name(self) -> str:
+        """The last part of the path."""
         return self.path.name
 
     @property
     def stem(self) -> str:
+        """The name without its suffix."""
         return self.path.stem
 
     @property
     def suffix(self) -> str:
+        """The name's last extension, with the dot."""
         return self.path.suffix
 
     @property
     def parent(self) -> Path:
+        """The folder that it is in."""
         return self.path.parent
 
     def with_suffix(self, suffix: str) -> Path:
+        """A plain path with another suffix, which is not tracked."""
         return self.path.with_suffix(suffix)
 
     def with_name(self, name: str) -> Path:
+        """A plain path in the same folder, which is not tracked."""
         return self.path.with_name(name)
 
     def exists(self) -> bool:
+        """Whether it is there."""
         return self.path.exists()
 
-    def open(self, *args: Any, **kwargs: Any) -> IO[Any]:
-        file: IO[Any] = self.path.open(*args, **kwargs)
-        return file
+    def open(
+        self,
+        mode: str = "r",
+        buffering: int = -1,
+        encoding: str | None = None,
+        errors: str | None = None,
+        newline: str | None = None,
+    ) -> IO[Any]:
+        """Open it, as `open` does."""
+        return self.path.open(mode, buffering, encoding, errors, newline)
 
     def read_text(self, encoding: str | None = None, errors: str | None = None) -> str:
+        """Its content, as text."""
         return self.path.read_text(encoding, errors)
 
     def read_bytes(self) -> bytes:
+        """Its content."""
         return self.path.read_bytes()
 
     def write_text(self, text: str, encoding: str | None = None) -> int:
+        """Replace its content, and return the number of characters written."""
         return self.path.write_text(text, encoding)
 
     def write_bytes(self, data: bytes) -> int:
+        """Replace its content, and return the number of bytes written."""
         return self.path.write_bytes(data)
 
     def __truediv__(self, name: str | os.PathLike[str]) -> Path:
@@ -181,7 +216,7 @@ def _entries(top: str) -> Iterator[tuple[str, str, os.stat_result]]:
         if not stat.S_ISDIR(status.st_mode) or identity in above:
             continue
         for child in sorted(os.listdir(place), key=os.fsencode, reverse=True):
-            if child in _LITTER or child.startswith(".nfs0"):
+            if child in _IGNORED_NAMES or child.startswith(".nfs0"):
                 continue
             below = os.path.join(place, child)
             try:

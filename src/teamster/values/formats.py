@@ -11,7 +11,16 @@ from teamster.model.errors import ConfigError
 
 @dataclass(frozen=True, kw_only=True)
 class Format:
-    """A way to store a target's value: `write(value, file)` and `read(file)`, both given an open binary file."""
+    """A way to store a target's value. The code of both functions is part of the target's fingerprint.
+
+    Args:
+        write: Called as `write(value, file)`, with a binary file that is open for writing.
+        read: Called as `read(file)`, with a binary file that is open for reading. It returns the value.
+
+    Example:
+        text = tm.Format(write=lambda value, file: file.write(value.encode()), read=lambda file: file.read().decode())
+        pipeline.add("greeting", str, "hello").using(format=text)
+    """
 
     write: Callable[[Any, IO[bytes]], object]
     read: Callable[[IO[bytes]], Any]
@@ -54,6 +63,7 @@ def _read_parquet(file: IO[bytes]) -> Any:
 PICKLE = "pickle"
 """The default. The store has a pickler of its own for it."""
 
+# STORED SPELLINGS: these names are in records and in fingerprints.
 NAMED_FORMATS = {
     "json": Format(write=_write_json, read=json.load),
     "npy": Format(write=_write_npy, read=_read_npy),

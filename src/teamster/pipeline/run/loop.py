@@ -30,7 +30,7 @@ from teamster.pipeline.run.submit import BranchSubmitter
 from teamster.store.compaction import close_run
 from teamster.store.index import Store
 from teamster.store.lag import LAG_VARIABLE, refresh
-from teamster.store.layout import Layout
+from teamster.store.projects import leased_store
 from teamster.store.records import Result, State, StoreError, recipe_of
 from teamster.tasks import garbage_collection
 from teamster.tasks.client import TaskClient, TaskHandle
@@ -55,7 +55,7 @@ def run_pipeline(
 ) -> None:
     if cluster is not None and not isinstance(cluster, Cluster):
         raise ConfigError(f"run(): cluster: a {type(cluster).__name__} is not a tm.Cluster")
-    with Store.leased(Layout.under(config.directory)) as store, ExitStack() as stack:
+    with leased_store(config) as store, ExitStack() as stack:
         client = client_of(stack.enter_context(cluster_for(config)) if cluster is None else cluster)
         client.raise_if_closed()
         with progress(client.journal, quiet=quiet):
