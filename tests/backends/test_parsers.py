@@ -25,7 +25,7 @@ BANNER = "Project 4711: 83% used\n"
     [
         (
             "PENDING",
-            "None Priority PartitionDown PartitionInactive QOSMaxJobsPerUserLimit InvalidAccount",
+            "None Priority PartitionDown PartitionInactive QOSMaxJobsPerUserLimit",
             "pending",
             None,
         ),
@@ -91,7 +91,7 @@ def test_slurms_limits_and_usable_sizes_are_read_and_accounting_is_optional():
     }
     accounting = {
         "sacctmgr -nP show qos": says("small|5|02:00:00\nnormal|40|\nlong||\n"),
-        "sacctmgr -nP show assoc": says("c||70|normal,long\nother||900|long\n"),
+        "sacctmgr -nP show assoc": says("c||70|normal,long|lab\nother||900|long|lab\n"),
     }
     site = replaying("slurm", replies | accounting)[0].describe()
     [node] = site.queue(None).nodes

@@ -103,7 +103,7 @@ def test_the_default_pool_is_fitted_and_may_ask_for_gpus():
     assert shape(pools, Site(), gpus="a100:2").gpus == Gpus(2, "a100")
     assert shape(pools, memory="1000MB").memory == 1536 * MIB
     assert shape(pools, memory="16GB").memory == 16 * GIB
-    assert (shape(pools, duration="10m").walltime, shape(pools, duration="1h").walltime) == (None, 7200)
+    assert (shape(pools, duration="10m").walltime, shape(pools, duration="1h").walltime) == (1800, 7200)
     assert shape(pools, duration="23h").walltime == DAY
 
 

@@ -16,7 +16,7 @@ from typing import Any, ClassVar, Literal
 from teamster.model import fields
 from teamster.model.errors import Cause, ConfigError
 from teamster.model.fields import Gpus
-from teamster.model.site import Site
+from teamster.model.site import OptionEffects, Site, guess_effects
 from teamster.model.units import MIB, parse_memory
 
 TAG_PATTERN = r"tm-[0-9a-f]{8}-\d+"
@@ -253,6 +253,10 @@ class Backend(ABC):
     def explain(self, job_id: str) -> Verdict | None:
         """Ask accounting how a job ended. None if it is absent or does not know yet."""
         return None
+
+    def option_effects(self, options: Sequence[str]) -> OptionEffects:
+        """What a user's raw directives fix of a job, so that no retry counts on a larger one. Runs no command."""
+        return guess_effects(options)
 
     def discovered(self) -> dict[str, object]:
         """The `[site]` settings that were worked out by asking the batch system, for `teamster init` to show."""

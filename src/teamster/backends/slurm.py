@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from teamster.backends import script as shell
-from teamster.backends.base import JobRequest, JobStatus, NoAnswer, State, Verdict, fill_in, launcher_line
+from teamster.backends.base import JobRequest, JobStatus, NoAnswer, Refused, State, Verdict, fill_in, launcher_line
 from teamster.backends.batch import (
     BatchBackend,
     Directive,
@@ -16,39 +16,14 @@ from teamster.backends.batch import (
     in_calls,
     mebibytes,
     memory_scope,
-    split_option,
 )
 from teamster.backends.commands import Reply
+from teamster.backends.slurm_options import CLASHING, GPU_OPTIONS, effects_of, settings_in, value_of
 from teamster.backends.slurm_site import describe, read_time
 from teamster.model import fields
 from teamster.model.errors import Cause, ConfigError
-from teamster.model.site import Site
+from teamster.model.site import OptionEffects, Queue, Site
 
-_LONG_NAMES = {
-    "-A": "--account",
-    "-a": "--array",
-    "-C": "--constraint",
-    "-c": "--cpus-per-task",
-    "-e": "--error",
-    "-G": "--gpus",
-    "-J": "--job-name",
-    "-M": "--clusters",
-    "--cluster": "--clusters",
-    "-N": "--nodes",
-    "-n": "--ntasks",
-    "-o": "--output",
-    "-p": "--partition",
-    "-q": "--qos",
-    "-t": "--time",
-    "-W": "--wait",
-}
-_GPU_OPTIONS = {"--gpus", "--gpus-per-node", "--gpus-per-task", "--gpus-per-socket"}
-_CLASHING = (
-    {"--mem", "--mem-per-cpu", "--mem-per-gpu"},
-    {"--requeue", "--no-requeue"},
-    {"--cpus-per-task", "--cpus-per-gpu"},
-    {"--ntasks", "--ntasks-per-node"},
-)
 # sbatch ranks these variables above directives, so each is passed on only where the script is silent.
 _SITE_DEFAULTS = {
     "SBATCH_ACCOUNT": "--account",
@@ -85,10 +60,21 @@ _ENDINGS: dict[str, Cause | None] = {
 _WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_FED", "EXPEDITING", "POWER_UP_NODE"}
 _HELD = {"REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
 _HOPELESS = re.compile(
-    r"JobHeld|JobHoldMaxRequeue|.*requeued.held|Partition(?:TimeLimit|NodeLimit|Config)|BadConstraints"
-    r"|DependencyNeverSatisfied|InvalidQOS|(?:Account|QOS)NotAllowed|MaxMemPerLimit|ReservationDeleted"
-    r"|QOSMin|(?:QOS|Assoc)Max\w+Per(?:Job|Node)"
+    r"JobHeld|JobHoldMaxRequeue|.*requeued.held|DependencyNeverSatisfied|Invalid(?:QOS|Account)"
+    r"|Reservation(?:Deleted|Invalid)"
 )
+"""Reasons for waiting that time cannot cure."""
+_HOPELESS_IN_PARTITION = re.compile(
+    r"Partition(?:TimeLimit|NodeLimit|Config)|BadConstraints|(?:Account|QOS)NotAllowed|MaxMemPerLimit"
+    r"|QOSMin|(?:QOS|Assoc)Max\w+Per(?:Job|Node)|.*permitted.to.use.this.partition"
+)
+"""The same for one partition. A job that names several shows the reason of any one, and may yet run in another."""
+
+# When Slurm preempts a job, it warns the job's steps and not its script. So an idle step listens for the worker.
+_HEAR_PREEMPTION = """\
+{ trap - ERR; set +e; srun --overlap --nodes=1 --ntasks=1 --cpus-per-task=1 --cpu-bind=none --mpi=none --export=ALL \\
+    --job-name=teamster-preemption sleep 2147483647; [ $? = 143 ] && kill -TERM $$; } </dev/null >/dev/null 2>&1 &"""
+_MEMORY_HINT = 'If this site forbids asking for memory in this way, set [site] memory_per to "core" or "none"'
 
 
 class Slurm(BatchBackend):
@@ -124,6 +110,7 @@ class Slurm(BatchBackend):
         (r"Invalid job array specification", "array_size"),
         (
             r"Socket timed out|Unable to contact|Unexpected message|Zero Bytes|Communication \w+ failure"
+            r"|Rate limit exceeded|standby mode"
             r"|authentication error|backup controller|Transport endpoint|I/O error writing",
             None,
         ),
@@ -137,9 +124,24 @@ class Slurm(BatchBackend):
         self._clusters: frozenset[str] = frozenset()
         self._named_by_tag: set[str] = set()
         """The tags of the submissions whose jobs have no other name."""
+        self._described = Site()
 
     def describe(self) -> Site:
-        return describe(self.commands)
+        self._described = describe(self.commands)
+        return self._described
+
+    def option_effects(self, options: Sequence[str]) -> OptionEffects:
+        return effects_of(line.removeprefix(self.prefix).strip() for line in options)
+
+    def _queue_of(self, request: JobRequest) -> Queue:
+        return self._described.queue(value_of(self.options(request), "--partition") or request.queue)
+
+    def preamble(self, request: JobRequest) -> list[str]:
+        # The workers of several nodes are a step already. A template may not `exec` the worker, whose pid is needed.
+        becomes_worker = request.template is None or re.search(r"^\s*exec .*command", request.template, re.M)
+        if request.nodes == 1 and becomes_worker and self._queue_of(request).warns_of_preemption:
+            return [_HEAR_PREEMPTION]
+        return []
 
     def directives(self, request: JobRequest) -> Iterator[Directive]:
         def directive(option: str, value: object, essential: bool = False) -> Directive:
@@ -156,14 +158,15 @@ class Slurm(BatchBackend):
         yield directive("--nodes", request.nodes)
         yield directive("--ntasks" if request.nodes == 1 else "--ntasks-per-node", 1)
         yield directive("--cpus-per-task", request.cores)
-        if request.memory and self.site.get("memory_per", "node") == "node":
+        memory_per = self.site.get("memory_per", "node" if self._queue_of(request).schedules_memory else "none")
+        if request.memory and memory_per == "node":
             yield directive("--mem", f"{mebibytes(request.memory)}M")
-        elif request.memory and self.site["memory_per"] == "core":
+        elif request.memory and memory_per == "core":
             yield directive("--mem-per-cpu", f"{mebibytes(request.memory, request.cores)}M")
         if request.gpus:
             # Only the last --gres counts, so the user's for another resource must not push ours out.
-            theirs = _value(self.options(request), "--gres")
-            if theirs and not re.search(r"\bgpu\b", theirs):
+            theirs = value_of(self.options(request), "--gres")
+            if theirs and not re.search(r"\b(?:gpu|shard|mps)\b", theirs):
                 yield directive("--gpus-per-node", request.gpus)
             else:
                 yield directive("--gres", f"gpu:{request.gpus}")
@@ -180,7 +183,7 @@ class Slurm(BatchBackend):
         yield Directive("--no-requeue", "--no-requeue", essential=True)
 
     def option_names(self, line: str) -> set[str]:
-        names = {name for name, _ in _settings(line)}
+        names = {name for name, _ in settings_in(line)}
         if not line.startswith("-"):
             raise ConfigError(f"options: {line!r} is not an option of sbatch; write it like '--constraint=fast'")
         if waits := names & {"--wait", "--wrap", "--test-only"}:
@@ -191,8 +194,8 @@ class Slurm(BatchBackend):
         return name if name.startswith("-") else f"-{name}" if len(name) == 1 else f"--{name}"
 
     def displaced(self, names: set[str]) -> set[str]:
-        gpus = {"--gres", "--gpus-per-node"} if names & _GPU_OPTIONS else set()
-        return names.union(gpus, *(group for group in _CLASHING if group & names))
+        gpus = {"--gres", "--gpus-per-node"} if names & GPU_OPTIONS else set()
+        return names.union(gpus, *(group for group in CLASHING if group & names))
 
     def identity(self, request: JobRequest) -> tuple[str, str]:
         cluster = ";$SLURM_CLUSTER_NAME" if _clusters_asked(self.options(request)) else ""
@@ -209,18 +212,29 @@ class Slurm(BatchBackend):
         lines = self.directives_in(script.read_text(errors="replace"))
         stated = self.names_in(lines)
         self._clusters |= set(filter(None, _clusters_asked(lines).split(",")))
-        if _value(lines, "--job-name") == request.tag:
+        if value_of(lines, "--job-name") == request.tag:
             self._named_by_tag.add(request.tag)
         keep = [variable for variable, option in _SITE_DEFAULTS.items() if option not in stated]
         # No flags, not even --parsable: sites' wrappers reject some, and the sentence stands out among banners.
         reply = self.commands.run("sbatch", str(script), folder=request.directory, keep=keep)
-        job, cluster = self.accepted(
-            request, reply, r"Submitted batch job (\d+)(?:(?: on cluster |;)(\S+))?", r"(\d+)(?:;(\S+))?"
-        ).groups()
+        try:
+            job, cluster = self.accepted(
+                request, reply, r"Submitted batch job (\d+)(?:(?: on cluster |;)(\S+))?", r"(\d+)(?:;(\S+))?"
+            ).groups()
+        except Refused as refusal:
+            if refusal.kind == "never" and self._may_forbid_memory(request, reply.text):
+                refusal.args = (f"{refusal}\n{_MEMORY_HINT}",)
+            raise
         suffix = f";{cluster}" if cluster else ""
         ids = [f"{job}_{index}{suffix}" for index in range(request.count)] if request.count > 1 else [job + suffix]
         self.watch(ids[:1])
         return ids
+
+    def _may_forbid_memory(self, request: JobRequest, refusal: str) -> bool:
+        """Whether a refusal may be about our way of asking for memory, and not about the amount."""
+        if "can not be satisfied" in refusal and any(node.memory for node in self._queue_of(request).nodes):
+            return False
+        return bool(request.memory and re.search(r"--mem\b|\bmemory\b", refusal, re.I))
 
     def watch(self, ids: Iterable[str]) -> None:
         self._clusters |= {job.partition(";")[2] for job in ids}
@@ -281,7 +295,7 @@ def read_queue(reply: Reply, cluster: str = "") -> list[JobStatus]:
         state: State = "unknown"
         if words in _ENDINGS:
             state = "ended"
-        elif words in _HELD or (words == "PENDING" and _HOPELESS.match(reason)):
+        elif words in _HELD or (words == "PENDING" and _is_hopeless(reason, queue)):
             state = "stuck"
         elif words in _WAITING:
             state = "pending"
@@ -305,6 +319,10 @@ def read_queue(reply: Reply, cluster: str = "") -> list[JobStatus]:
     if not jobs and not headed:
         raise NoAnswer(f"squeue gave no listing: {reply.excerpt}")
     return jobs
+
+
+def _is_hopeless(reason: str, partitions: str) -> bool:
+    return bool(_HOPELESS.match(reason) or ("," not in partitions and _HOPELESS_IN_PARTITION.match(reason)))
 
 
 def read_accounting(listing: str, job: str) -> Verdict | None:
@@ -333,18 +351,5 @@ def _quoted(value: str) -> str:
     )
 
 
-def _settings(line: str) -> Iterator[tuple[str, str]]:
-    """Each option of a directive by its long name, with its value."""
-    words = split_option(line)
-    for word, following in zip(words, [*words[1:], ""], strict=False):
-        if word.startswith("-"):
-            name, _, value = word.partition("=") if word.startswith("--") else (word[:2], "", word[2:])
-            yield _LONG_NAMES.get(name, name), value or following
-
-
-def _value(lines: Iterable[str], option: str) -> str:
-    return dict(setting for line in lines for setting in _settings(line)).get(option, "")
-
-
 def _clusters_asked(lines: Iterable[str]) -> str:
-    return _value(lines, "--clusters") or os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS", "")
+    return value_of(lines, "--clusters") or os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS", "")

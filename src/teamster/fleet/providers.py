@@ -31,7 +31,7 @@ class Provider:
 
     def router(self, pools: dict[str, Pool], site: Site) -> Router:
         overhead = self.backend.site.get("worker_overhead", self.backend.worker_overhead)
-        return Router(pools, site, overhead, self.backend.spans_nodes)
+        return Router(pools, site, overhead, self.backend.spans_nodes, self.backend.option_effects)
 
 
 class OneJobProvider(Provider):

@@ -90,7 +90,9 @@ def read_pool_settings(
         "skip_options": request.skip_options,
         "template": None if is_usual else _template(shebang, launcher),
     }
-    return PoolSettings(read_pool(name, pool, f"pool {name!r}"), workers, logs or None, dict(settings.given))
+    return PoolSettings(
+        read_pool(name, pool, f"pool {name!r}", exact=True), workers, logs or None, dict(settings.given)
+    )
 
 
 def _folder(path: object) -> str:

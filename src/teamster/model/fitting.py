@@ -1,18 +1,20 @@
 """The job that one pool would start for one task, or what the pool lacks."""
 
 import math
-import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from teamster.model.fields import Gpus
-from teamster.model.pool import Pool
+from teamster.model.pool import ExactPool, Pool
 from teamster.model.resources import Resources
 from teamster.model.shape import Shape
-from teamster.model.site import Node, Queue, Site
+from teamster.model.site import Minimum, Node, OptionEffects, Queue, Site, guess_effects
 from teamster.model.units import MIB, counted, format_memory, format_time
 
-HOUR = 3600
-# Raw options that may lead a job out of the queue that the pool names, or lift that queue's limits.
-_CHANGES_QUEUE = re.compile(r"(?:^|\s)(?:-[pqM]|--(?:partition|qos|clusters?|reservation)\b)")
+WALLTIME_STEP = 1800
+"""Fitted walltimes are multiples of this. Shorter jobs would spend too much of their time on starting."""
+WALLTIME_FACTOR = 1.5
+WALLTIME_MARGIN = 300
 
 
 class Lacks(Exception):
@@ -25,38 +27,77 @@ def round_up(amount: float) -> int:
     return power * 3 // 4 if power >= 4 and amount <= power * 3 // 4 else int(power)
 
 
-def queue_of(pool: Pool, site: Site, options: tuple[str, ...] = ()) -> Queue:
-    redirected = pool.template or any(map(_CHANGES_QUEUE.search, (*pool.options, *options)))
-    return Queue() if redirected else site.queue(pool.queue)
+@dataclass(frozen=True)
+class Fitter:
+    """Fits jobs to tasks at one site. It has no state, so any thread may use it."""
+
+    site: Site
+    overhead: int
+    """The memory that a worker needs for itself."""
+    spans_nodes: bool = True
+    read_options: Callable[[Sequence[str]], OptionEffects] = guess_effects
+
+    def effects(self, pool: Pool, task: Resources) -> OptionEffects:
+        return self.read_options((*pool.options, *task.options))
+
+    def queue(self, pool: Pool, task: Resources, routed: bool = False) -> Queue:
+        """What bounds the pool's jobs. With `routed`, a pool that names no queue is bounded by them all."""
+        effects = self.effects(pool, task)
+        if pool.template or effects.changes_queue:
+            return Queue()
+        queue = self.site.any_queue() if routed and not pool.queue else self.site.queue(pool.queue)
+        return replace(queue, whole_nodes=True) if effects.whole_nodes else queue
+
+    def fit(self, name: str, pool: Pool, task: Resources, routed: bool = False) -> Shape:
+        """Raises `Lacks`."""
+        queue, fixed_walltime = self.queue(pool, task, routed), self.effects(pool, task).walltime
+        lacks = _pool_lacks(pool, task, queue, fixed_walltime)
+        if lacks:
+            raise Lacks(" and ".join(lacks))
+        shapes, reasons = [], []
+        for node in sorted(queue.nodes or [Node()], key=lambda node: (node.memory or 0, node.cores or 0)):
+            try:
+                shape = _on_node(name, pool, task, node, self.overhead)
+            except Lacks as lack:
+                reasons.append(str(lack))
+                continue
+            if queue.whole_nodes and not (shape.dedicated or isinstance(pool, ExactPool)):
+                shape = _filling(node, shape, pool, self.overhead)
+            shapes.append(shape)
+        if not shapes:
+            raise Lacks(f"{reasons[-1]} in {self._place(pool, routed)}")
+        # The smallest node is the likeliest to be free, unless it takes more of them or leaves the worker no room.
+        shape = min(shapes, key=lambda shape: (shape.nodes, -shape.overhead))
+        shape = shape._replace(walltime=fixed_walltime or _walltime(pool, task, queue))
+        if not isinstance(pool, ExactPool):
+            shape = _at_least(queue.minimum, shape, pool, queue)
+        self._check_nodes(shape, queue)
+
+        is_fitted = shape.walltime and not (fixed_walltime or pool.walltime)
+        return shape._replace(
+            memory=shape.memory and int(shape.memory),
+            walltime=shape.walltime and float(shape.walltime),
+            shortened=bool(is_fitted and (shape.walltime or 0) < (queue.default_walltime or math.inf)),
+        )
+
+    def _place(self, pool: Pool, routed: bool) -> str:
+        name = pool.queue or ("" if routed else self.site.default_queue)
+        if not name:
+            return "the site"
+        destinations = self.site.destinations(name)
+        if destinations == [each.strip() for each in name.split(",")]:
+            return f"queue {name!r}"
+        return f"the queues that {name!r} routes to ({', '.join(destinations)})"
+
+    def _check_nodes(self, shape: Shape, queue: Queue) -> None:
+        if shape.nodes > 1 and not self.spans_nodes:
+            raise Lacks(f"would need jobs of {shape.nodes} nodes, and this backend cannot span nodes")
+        known = [node.number for node in queue.nodes]
+        if known and None not in known and shape.nodes > (total := sum(filter(None, known))):
+            raise Lacks(f"would need {shape.nodes} nodes, and its queue has {total}")
 
 
-def fit(name: str, pool: Pool, task: Resources, site: Site, overhead: int, spans_nodes: bool) -> Shape:
-    """Raises `Lacks`."""
-    queue = queue_of(pool, site, task.options)
-    lacks = _pool_lacks(pool, task, queue)
-    if lacks:
-        raise Lacks(" and ".join(lacks))
-    walltime = _walltime(pool, task, queue)
-    shapes, reasons = [], []
-    for node in sorted(queue.nodes or [Node()], key=lambda node: (node.memory or 0, node.cores or 0)):
-        try:
-            shapes.append(_on_node(name, pool, task, node, overhead))
-        except Lacks as lack:
-            reasons.append(str(lack))
-    if not shapes:
-        where = f"queue {pool.queue or site.default_queue!r}" if pool.queue or site.default_queue else "the site"
-        raise Lacks(f"{reasons[-1]} in {where}")
-    # The smallest node is the likeliest to be free, unless it takes more of them or leaves the worker no room.
-    shape = min(shapes, key=lambda shape: (shape.nodes, -shape.overhead))
-    if shape.nodes > 1 and not spans_nodes:
-        raise Lacks(f"would need jobs of {shape.nodes} nodes, and this backend cannot span nodes")
-    known = [node.number for node in queue.nodes]
-    if known and None not in known and shape.nodes > (total := sum(filter(None, known))):
-        raise Lacks(f"would need {shape.nodes} nodes, and its queue has {total}")
-    return shape._replace(memory=shape.memory and int(shape.memory), walltime=walltime and float(walltime))
-
-
-def _pool_lacks(pool: Pool, task: Resources, queue: Queue) -> list[str]:
+def _pool_lacks(pool: Pool, task: Resources, queue: Queue, fixed_walltime: float | None) -> list[str]:
     lacks = []
     split = 1 if task.dedicated or task.ranks else pool.processes
     each = " per worker" if split > 1 else ""
@@ -78,7 +119,10 @@ def _pool_lacks(pool: Pool, task: Resources, queue: Queue) -> list[str]:
         if amount > pool.tags.get(tag, 0):
             lacks.append(f"has only {tag}={pool.tags[tag]:g}" if tag in pool.tags else f"has no tag {tag!r}")
     longest = queue.max_walltime
-    if pool.walltime and longest and pool.walltime > longest:
+    if fixed_walltime:
+        if task.duration and task.duration > fixed_walltime:
+            lacks.append(f"has jobs of {format_time(fixed_walltime)}, which `options` fix")
+    elif pool.walltime and longest and pool.walltime > longest:
         lacks.append(f"has a walltime of {format_time(pool.walltime)}, but its queue allows {format_time(longest)}")
     elif task.duration and (longest := pool.walltime or longest) and task.duration > longest:
         lacks.append(f"has jobs of at most {format_time(longest)}")
@@ -90,63 +134,111 @@ def _gpu_bound(pool: Pool) -> Gpus | None:
 
 
 def _walltime(pool: Pool, task: Resources, queue: Queue) -> float | None:
+    """A job that states its time can be backfilled, and need not wait until after a maintenance."""
     if pool.walltime or not task.duration:
         return pool.walltime
-    needed = task.duration * 1.25 + 120
+    needed = task.duration * WALLTIME_FACTOR + WALLTIME_MARGIN
+    walltime = min(round_up(needed / WALLTIME_STEP) * WALLTIME_STEP, queue.max_walltime or math.inf)
     if queue.default_walltime and needed <= queue.default_walltime:
-        return None
-    return min(round_up(needed / HOUR) * HOUR, queue.max_walltime or math.inf)
+        return min(walltime, queue.default_walltime)
+    return walltime
 
 
 def _on_node(name: str, pool: Pool, task: Resources, node: Node, overhead: int) -> Shape:
-    exact = bool(task.dedicated or task.ranks)
     bound = _gpu_bound(pool)
     model = task.gpus.model or (bound.model if bound else None)
     _check_node(Resources(cores=task.cores, memory=task.memory, gpus=task.gpus), model, node, "has")
-    if not exact:
-        sized = Resources(cores=pool.cores or 1, memory=pool.memory, gpus=pool.gpus or Gpus())
-        _check_node(sized, model, node, f"asks for jobs of {sized}, but has")
-
-    most_cores = _least(pool.cores, pool.max_cores, node.cores)
-    most_memory = _least(pool.memory, pool.max_memory, node.memory)
-    most_gpus = _least(bound.number if bound else None, node.gpus)
     shape = Shape(name, tags=tuple(sorted(pool.tags.items())), job_name=task.job_name, options=task.options)
+    if task.dedicated or task.ranks:
+        return _exact_job(shape, pool, task, node, model, overhead)
+    sized = Resources(cores=pool.cores or 1, memory=pool.memory, gpus=pool.gpus or Gpus())
+    _check_node(sized, model, node, f"asks for jobs of {sized}, but has")
+    return _shared_job(shape, pool, task, node, model, overhead)
 
-    if exact:
-        memory = task.memory or (pool.memory * task.cores // pool.cores if pool.memory and pool.cores else None)
-        ranks = task.ranks or 1
-        sizes: list[tuple[float, float]] = [
-            (most_cores, task.cores),
-            (most_memory, memory or 0),
-            (most_gpus, task.gpus.number),
-        ]
-        sizes += [(pool.tags[tag], amount) for tag, amount in task.tags]
-        nodes = math.ceil(
-            ranks / int(min([ranks] + [most // need for most, need in sizes if need and most < math.inf]))
-        )
-        each = math.ceil(ranks / nodes)
-        gpus = Gpus(each * task.gpus.number, model) if task.gpus else Gpus()
-        shape = shape._replace(cores=each * task.cores, gpus=gpus, nodes=nodes, ranks_per_node=each, dedicated=True)
-        if memory is None:
-            return shape._replace(memory=pool.memory)
-        total = int(min(each * memory + overhead, most_memory))
-        return shape._replace(memory=total, overhead=total - each * memory)
 
-    # Where the pool fixes cores or GPUs, the other sizes are fitted to as many tasks as those can run.
+def _bounds(pool: Pool, node: Node) -> tuple[float, float, float]:
+    """The most cores, memory and GPUs that the pool's jobs can have on such a node."""
+    gpus = _gpu_bound(pool)
+    return (
+        _least(pool.cores, pool.max_cores, node.cores),
+        _least(pool.memory, pool.max_memory, node.memory),
+        _least(None if gpus is None else gpus.number, node.gpus),
+    )
+
+
+def _exact_job(shape: Shape, pool: Pool, task: Resources, node: Node, model: str | None, overhead: int) -> Shape:
+    """A job for one task or one gang alone, on as few nodes as hold it."""
+    max_cores, max_memory, max_gpus = _bounds(pool, node)
+    memory = task.memory
+    if not memory and pool.memory and pool.cores:
+        memory = pool.memory * task.cores // pool.cores
+    ranks = task.ranks or 1
+    sizes: list[tuple[float, float]] = [
+        (max_cores, task.cores),
+        (max_memory, memory or 0),
+        (max_gpus, task.gpus.number),
+    ]
+    sizes += [(pool.tags[tag], amount) for tag, amount in task.tags]
+    fitting_a_node = [have // need for have, need in sizes if need and have < math.inf]
+    nodes = math.ceil(ranks / int(min([ranks, *fitting_a_node])))
+    each = math.ceil(ranks / nodes)
+    gpus = Gpus(each * task.gpus.number, model) if task.gpus else Gpus()
+    shape = shape._replace(cores=each * task.cores, gpus=gpus, nodes=nodes, ranks_per_node=each, dedicated=True)
+    if memory is None:
+        return shape._replace(memory=pool.memory)
+    total = int(min(each * memory + overhead, max_memory))
+    return shape._replace(memory=total, overhead=total - each * memory)
+
+
+def _shared_job(shape: Shape, pool: Pool, task: Resources, node: Node, model: str | None, overhead: int) -> Shape:
+    """Where the pool fixes cores or GPUs, the other sizes are fitted to as many tasks as those can run."""
+    max_cores, max_memory, max_gpus = _bounds(pool, node)
     split = pool.processes
     fixed = [(pool.cores, task.cores), (pool.gpus.number if pool.gpus else None, task.gpus.number)]
     together = min((have // split // need for have, need in fixed if have and need), default=1) * split
-    cores = pool.cores or int(min(round_up(together * task.cores), most_cores))
+    cores = pool.cores or int(min(round_up(together * task.cores), max_cores))
     gpus = Gpus()
     if pool.gpus or task.gpus:
-        gpus = Gpus(pool.gpus.number if pool.gpus else int(min(together * task.gpus.number, most_gpus)), model)
+        gpus = Gpus(pool.gpus.number if pool.gpus else int(min(together * task.gpus.number, max_gpus)), model)
     shape = shape._replace(cores=cores, gpus=gpus, nodes=pool.nodes, processes=split)
-    if shape.worker_gpus < task.gpus.number or (task.memory or 0) * split > most_memory:
+    if shape.worker_gpus < task.gpus.number or (task.memory or 0) * split > max_memory:
         raise Lacks(f"has nodes that are too small for {counted(split, 'worker')} with such a task")
     if pool.memory or not task.memory:
         return shape._replace(memory=pool.memory)
-    total = int(min(round_up((together * task.memory + split * overhead) / MIB) * MIB, most_memory))
+    total = int(min(round_up((together * task.memory + split * overhead) / MIB) * MIB, max_memory))
     return shape._replace(memory=total, overhead=min(split * overhead, total - split * task.memory))
+
+
+def _filling(node: Node, shape: Shape, pool: Pool, overhead: int) -> Shape:
+    """The job holds the whole node anyway, so it asks for all of it, up to the pool's `max_` bounds."""
+    asked = shape
+    for_tasks = (shape.memory or 0) - shape.overhead
+    if node.cores:
+        shape = shape._replace(cores=int(_least(node.cores, pool.max_cores)))
+    if node.gpus and shape.gpus:
+        gpus = int(_least(node.gpus, pool.max_gpus.number if pool.max_gpus else None))
+        shape = shape._replace(gpus=shape.gpus._replace(number=gpus - gpus % shape.processes))
+    if node.memory:
+        memory = int(_least(node.memory, pool.max_memory))
+        return shape._replace(memory=memory, overhead=min(shape.processes * overhead, memory - for_tasks))
+    if for_tasks:  # the node's memory is unknown, so memory grows with the cores
+        memory = for_tasks * shape.cores // asked.cores + shape.overhead
+        return shape._replace(memory=int(_least(memory, pool.max_memory)))
+    return shape
+
+
+def _at_least(minimum: Minimum, shape: Shape, pool: Pool, queue: Queue) -> Shape:
+    """Enlarge a job that the queue would refuse as too small."""
+    if pool.max_cores and pool.max_cores < minimum.cores:
+        raise Lacks(f"has max_cores = {pool.max_cores}, but its queue takes no job under {minimum.cores}")
+    if pool.max_memory and minimum.memory and pool.max_memory < minimum.memory:
+        raise Lacks(f"has too low a max_memory: its queue takes no job under {format_memory(minimum.memory)}")
+    shape = shape._replace(nodes=max(shape.nodes, minimum.nodes), cores=max(shape.cores, minimum.cores))
+    if minimum.memory and (shape.memory or 0) < minimum.memory:
+        shape = shape._replace(memory=minimum.memory)
+    if minimum.walltime and (shape.walltime or queue.default_walltime or 0) < minimum.walltime:
+        shape = shape._replace(walltime=minimum.walltime)
+    return shape
 
 
 def _check_node(size: Resources, model: str | None, node: Node, verb: str) -> None:

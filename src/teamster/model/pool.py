@@ -88,6 +88,10 @@ class Pool:
         return f"Pool({', '.join(f'{key}={value!r}' for key, value in vars(self).items())})"
 
 
+class ExactPool(Pool):
+    """A pool whose jobs are never enlarged to a queue's whole nodes or minimum, as dask-jobqueue's are not."""
+
+
 def _configure(pool: Pool, settings: Mapping[str, Any], where: str) -> None:
     """Check the settings and put them on the pool. Only those that were given become instance attributes."""
     vars(pool).update(fields.checked(settings, POOL_CHECKS, where))
@@ -115,7 +119,7 @@ def largest_tags(pools: Iterable[Pool]) -> dict[str, float]:
     return tags
 
 
-def read_pool(name: object, settings: object, where: str) -> Pool:
+def read_pool(name: object, settings: object, where: str, exact: bool = False) -> Pool:
     """Check a named pool, given as a `Pool` or as a table of its settings."""
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]{0,63}", name):
         raise ConfigError(f"{where}: {name!r} cannot name a pool; use up to 64 letters, digits, '_', '.' and '-'")
@@ -123,6 +127,6 @@ def read_pool(name: object, settings: object, where: str) -> Pool:
         raise ConfigError(f"{where}: the name {name!r} is taken by the driver's own machine; choose another")
     if not isinstance(settings, Pool | Mapping):
         raise ConfigError(f"{where}: {name} = {settings!r} is not a pool; give each pool a table such as [pools.cpu]")
-    pool = Pool()
+    pool = ExactPool() if exact or isinstance(settings, ExactPool) else Pool()
     _configure(pool, vars(settings) if isinstance(settings, Pool) else settings, where)
     return pool

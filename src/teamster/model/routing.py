@@ -1,17 +1,17 @@
 """Which pools a task goes to, and as what kind of job."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from teamster.model.errors import NoPoolFits
 from teamster.model.fields import Gpus, suggest
-from teamster.model.fitting import Lacks, fit, queue_of
+from teamster.model.fitting import Fitter, Lacks
 from teamster.model.pool import Pool, cost_of, largest_tags
 from teamster.model.resources import Resources
 from teamster.model.shape import Shape
-from teamster.model.site import Site
+from teamster.model.site import OptionEffects, Site, guess_effects
 from teamster.model.units import counted, format_memory
 
 DEFAULT_POOL = "default"
@@ -29,35 +29,69 @@ class Route:
 class Router:
     """For a batch system, where each pool has jobs of its own."""
 
-    def __init__(self, pools: Mapping[str, Pool], site: Site, overhead: int, spans_nodes: bool = True) -> None:
+    def __init__(
+        self,
+        pools: Mapping[str, Pool],
+        site: Site,
+        overhead: int,
+        spans_nodes: bool = True,
+        read_options: Callable[[Sequence[str]], OptionEffects] = guess_effects,
+    ) -> None:
         self.pools, self.site = pools, site
-        self._overhead, self._spans_nodes = overhead, spans_nodes
+        self._fitter = Fitter(site, overhead, spans_nodes, read_options)
 
     def route(self, task: Resources, what: str = "the task") -> Route:
         """Raises `NoPoolFits`."""
         for name in task.pool:
             if name not in self.pools:
                 raise NoPoolFits(f"{what} names the pool {name!r}, which is not declared; {suggest(name, self.pools)}")
-        shapes, lacks = [], {}
-        for name in task.pool or sorted(self.pools, key=lambda name: cost_of(self.pools[name])):
-            pool = self.pools[name]
-            try:
-                shape = fit(name, pool, task, self.site, self._overhead, self._spans_nodes)
-                if not task.pool and _is_kept_from(pool, task):
-                    raise Lacks("is kept for tasks that ask for its GPUs or tags, or name it")
-            except Lacks as lack:
-                lacks[name] = lack
-                continue
-            shapes.append(shape)
-            if not task.pool:
-                break
+        if shapes := self._sure_shapes(task):
+            return Route(task, shapes)
+        # Only the site knows whether it sends a job that names no queue to one that can hold it, so it is asked.
+        shapes, lacks = self._shapes(task, routed=True)
         if not shapes:
             reasons = "".join(f"\n  pool {name!r} {lack}" for name, lack in lacks.items())
             raise NoPoolFits(
                 f"no pool fits {what}, which asks for {task}:{reasons}\n"
                 "Ask for less, or declare a pool on a queue that has it (`teamster init` lists the queues)."
             )
-        return Route(task, tuple(shapes))
+        if fixed := self._too_little_memory(task, shapes[0]):
+            warning = f"{what} asks for {task}, but `options` fix the memory of its jobs at {format_memory(fixed)}"
+            return Route(task, shapes, warning)
+        return Route(task, shapes)
+
+    def _sure_shapes(self, task: Resources) -> tuple[Shape, ...]:
+        """Those of the pools that are known to give the task all that it asks for."""
+        shapes, _ = self._shapes(task, heed_options=True)
+        if not shapes and self.site.routes_jobs:
+            shapes, _ = self._shapes(task, routed=True, heed_options=True)
+        return shapes
+
+    def _shapes(
+        self, task: Resources, routed: bool = False, heed_options: bool = False
+    ) -> tuple[tuple[Shape, ...], dict[str, Lacks]]:
+        """A job for each pool that the task names and fits, or for the cheapest; and what the other pools lack."""
+        shapes, lacks = [], {}
+        for name in task.pool or sorted(self.pools, key=lambda name: cost_of(self.pools[name])):
+            pool = self.pools[name]
+            try:
+                shape = self._fitter.fit(name, pool, task, routed)
+                if not task.pool and _is_kept_from(pool, task):
+                    raise Lacks("is kept for tasks that ask for its GPUs or tags, or name it")
+                if heed_options and self._too_little_memory(task, shape):
+                    raise Lacks("has `options` that fix less memory")
+            except Lacks as lack:
+                lacks[name] = lack
+                continue
+            shapes.append(shape)
+            if not task.pool:
+                break
+        return tuple(shapes), lacks
+
+    def _too_little_memory(self, task: Resources, shape: Shape) -> int | None:
+        """The memory that raw options fix for such a job, if that is less than the task asks for."""
+        fixed = self._fitter.effects(self.pools[shape.pool], task).memory_of(shape.cores)
+        return fixed if fixed and fixed < (task.memory or 0) else None
 
     def plain_shape(self, pool: str, defaults: Resources) -> Shape:
         """The job that a pool starts when no task has asked for one."""
@@ -70,24 +104,28 @@ class Router:
 
     def stretch(self, task: Resources, size: Literal["memory", "duration"], now: float, wanted: float) -> Route | None:
         """The route with `wanted` of a size or, failing that, with the most that any pool has above `now`."""
-        for amount in sorted({wanted, *(most for most in self._bounds(size) if now < most < wanted)}, reverse=True):
-            try:
-                route = self.route(
-                    replace(task, memory=int(amount)) if size == "memory" else replace(task, duration=amount)
-                )
-            except NoPoolFits:
-                continue
-            return route if getattr(route.task, size) > now else None
+        bounds = [bound for bound in self._bounds(task, size) if now < bound < wanted]
+        for amount in sorted({wanted, *bounds}, reverse=True):
+            larger = replace(task, memory=int(amount)) if size == "memory" else replace(task, duration=amount)
+            if route := self._sure_route(larger):
+                return route if getattr(route.task, size) > now else None
         return None
 
-    def _bounds(self, size: str) -> Iterable[float]:
+    def _sure_route(self, task: Resources) -> Route | None:
+        """A retry is worth its cost only on a job that really is larger."""
+        shapes = self._sure_shapes(task)
+        return Route(task, shapes) if shapes else None
+
+    def _bounds(self, task: Resources, size: str) -> Iterable[float]:
         for pool in self.pools.values():
-            queue = queue_of(pool, self.site)
+            fixed = self._fitter.effects(pool, task)
+            queues = [self._fitter.queue(pool, task, routed) for routed in (False, self.site.routes_jobs)]
             if size == "memory":
-                sizes = (pool.memory, pool.max_memory, *(node.memory for node in queue.nodes))
+                sizes = [pool.memory, pool.max_memory, fixed.memory_of(pool.cores or task.cores)]
+                sizes += [node.memory for queue in queues for node in queue.nodes]
                 yield from (memory // pool.processes for memory in sizes if memory)
             else:
-                yield from filter(None, (pool.walltime, queue.max_walltime))
+                yield from filter(None, (pool.walltime, fixed.walltime, *(queue.max_walltime for queue in queues)))
 
 
 def _is_kept_from(pool: Pool, task: Resources) -> bool:
@@ -133,5 +171,11 @@ class MachineRouter(Router):
     def plain_shape(self, pool: str, defaults: Resources) -> Shape:
         return self.shape
 
-    def _bounds(self, size: str) -> Iterable[float]:
+    def _sure_route(self, task: Resources) -> Route | None:
+        try:
+            return self.route(task)
+        except NoPoolFits:
+            return None
+
+    def _bounds(self, task: Resources, size: str) -> Iterable[float]:
         return filter(None, [self.shape.memory] if size == "memory" else [])

@@ -25,6 +25,8 @@ class Shape(NamedTuple):
     options: tuple[str, ...] = ()
     dedicated: bool = False
     ranks_per_node: int = 1
+    shortened: bool = False
+    """Whether `walltime` was fitted to a task's duration, and is less than a job that states none may get."""
 
     @property
     def workers(self) -> int:
@@ -66,6 +68,8 @@ class Shape(NamedTuple):
             (self.pool, self.job_name, self.options) == (other.pool, other.job_name, other.options)
             and not (self.dedicated or other.dedicated)
             and (self.memory is None) == (other.memory is None)
+            # A task of unknown duration would be killed there, however long its own job could have run.
+            and not (self.shortened and other.walltime is None)
             and bool(self.gpus) == bool(other.gpus)
             and other.gpus.model in (None, self.gpus.model)
             # A job that was fitted to a larger task is fine; one fitted to a smaller may lack the overhead.

@@ -13,7 +13,7 @@ from teamster.backends.detect import installed
 from teamster.model import fields
 from teamster.model.config import CONFIG_NAME
 from teamster.model.errors import ConfigError, TeamsterError
-from teamster.model.site import Queue, Site
+from teamster.model.site import Minimum, Queue, Site
 from teamster.model.units import GIB, MIB, counted, format_memory, format_time
 
 _MAX_QUEUES_LISTED = 20
@@ -77,6 +77,8 @@ def config_text(backend: str, site: Site, discovered: Mapping[str, object], subm
         lines.append(f"submit_via = {_toml(submit_via)}")
     lines += ["", "[defaults]  # for tasks that do not say", 'memory = "1GB"']
     lines += ["", "# A task goes to the smallest pool that can hold it, and each job is fitted to the tasks that wait."]
+    if site.routes_jobs:
+        lines.append("# This site may choose the queue itself. If it refuses jobs that name one, remove `queue`.")
     for place, (pool, name) in enumerate(_choose_queues(site).items()):
         queue = site.queue(name)
         lines += [*([""] if place else []), f"[pools.{pool}]", *_pool_lines(pool, name, queue)]
@@ -91,23 +93,34 @@ def config_text(backend: str, site: Site, discovered: Mapping[str, object], subm
         lines += [f"#   {name:{width}}  {_summary(site.queues[name])}".rstrip() for name in named[:_MAX_QUEUES_LISTED]]
         if len(named) > _MAX_QUEUES_LISTED:
             lines.append(f"#   and {len(named) - _MAX_QUEUES_LISTED} more")
-    if settings := [f"# {key} = {_toml(value)}" for key, value in discovered.items() if value]:
+    settings = [f"# {key} = {_toml(value)}" for key, value in discovered.items() if value]
+    if site.queues and not any(queue.schedules_memory for queue in site.queues.values()):
+        settings.insert(
+            0, 'memory_per = "none"  # this site does not schedule memory, and refuses jobs that ask for it'
+        )
+    if settings:
         lines += ["", "[site]  # Teamster found these, and will again; set one where it is wrong", *settings]
     return "\n".join(lines) + "\n"
 
 
 def _choose_queues(site: Site) -> dict[str, str]:
     """A queue for ordinary tasks and, where the site has them, one for more memory and one for GPUs."""
-    usable = {name: queue for name, queue in site.queues.items() if name and queue.open} or {"": site.queue(None)}
+    nameable = {name: site.queue(name) for name, own in site.queues.items() if name and own.direct and own.open}
+    usable = {name: queue for name, queue in nameable.items() if queue.open and queue.access != "denied"}
+    usable = usable or {"": site.queue(None)}
 
     def best(names: list[str], hint: str) -> str:
-        """By name first, since the largest queues often belong to one group. A queue with a cap comes last."""
+        """By name first, since the largest queues often belong to one group. Restricted queues come last."""
         capped = {name for limit in site.limits for name in limit.queues or ()}
         return max(
             names,
             key=lambda name: (
+                usable[name].access == "open",
                 not re.search("debug|test|dev|inter|login", name, re.I),
                 bool(re.search(hint, name, re.I)),
+                usable[name].minimum == Minimum(),
+                not usable[name].warns_of_preemption,
+                not usable[name].whole_nodes,
                 name not in capped,
                 sum(node.number or 1 for node in usable[name].nodes),
             ),
@@ -115,7 +128,7 @@ def _choose_queues(site: Site) -> dict[str, str]:
 
     plain = [name for name, queue in usable.items() if not queue.nodes or not all(node.gpus for node in queue.nodes)]
     ordinary = site.default_queue
-    if ordinary not in usable:
+    if ordinary not in usable or usable[ordinary].access != "open":
         ordinary = best(plain or list(usable), "^(?:all|batch|compute|cpu|general|main|normal|standard)")
     chosen = {"cpu": ordinary}
     if larger := [
@@ -134,6 +147,10 @@ def _choose_queues(site: Site) -> dict[str, str]:
 def _pool_lines(pool: str, name: str, queue: Queue) -> Iterator[str]:
     if name:
         yield f"queue = {_toml(name)}"
+    if queue.access == "restricted":
+        yield "# This queue is restricted. `teamster doctor` tells whether you may use it."
+    if queue.whole_nodes:
+        yield "# Each job here holds a whole node, and is filled with tasks."
     if cores := _most(queue, "cores"):
         yield f"max_cores = {cores}"
     if (memory := _most(queue, "memory")) >= MIB:
@@ -157,6 +174,13 @@ def _summary(queue: Queue) -> str:
         (memory := _most(queue, "memory")) and format_memory(memory),
         (gpus := _most(queue, "gpus")) and counted(gpus, "GPU") + (f" ({models})" if models else ""),
         queue.max_walltime and f"up to {format_time(queue.max_walltime)}",
+        queue.whole_nodes and "whole nodes",
+        queue.minimum.nodes > 1 and f"at least {queue.minimum.nodes} nodes a job",
+        queue.minimum.cores > 1 and f"at least {queue.minimum.cores} cores a job",
+        queue.routes_to and f"routes to {', '.join(queue.routes_to)}",
+        not queue.direct and "only through a routing queue",
+        queue.access == "restricted" and "restricted",
+        queue.access == "denied" and "not open to you",
         not queue.open and "closed at present",
     ]
     return ", ".join(str(part) for part in parts if part)
