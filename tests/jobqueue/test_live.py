@@ -4,13 +4,14 @@ import asyncio
 import getpass
 import os
 import re
+import socket
 import subprocess
 import textwrap
 
 import dask
 import dask.bag as db
 import pytest
-from distributed import Client
+from distributed import Client, SchedulerPlugin
 
 import teamster as tm
 from teamster.jobqueue import SGECluster, SLURMCluster
@@ -185,11 +186,21 @@ def test_workers_are_named_and_listed_as_in_dask_jobqueue_and_can_be_ended_by_na
     async def loop_of_caller():
         return asyncio.get_running_loop()
 
-    with SLURMCluster(cores=1, memory="1GB", name="mine") as cluster, Client(cluster) as client:
+    class Arrivals(SchedulerPlugin):
+        def add_worker(self, scheduler, worker):
+            arrived.append(scheduler.workers[worker].name)
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    arrived, options = [], {"plugins": [Arrivals()], "port": port, "contact_address": "tcp://localhost"}
+    cluster = SLURMCluster(cores=1, memory="1GB", name="mine", scheduler_options=options)
+    with cluster, Client(cluster) as client:
         cluster.scale_up(2)
         assert cluster.plan == set(cluster.worker_spec) == {"mine-0", "mine-1"}
         wait_until(lambda: cluster.observed == cluster.requested == cluster.plan)
         assert set(client.run(lambda dask_worker: dask_worker.name).values()) == cluster.plan
+        assert sorted(arrived) == ["mine-0", "mine-1"]
+        assert f"tls://localhost:{port}" in cluster.task_client.folder.contact.read_text()
         first, second = (client.submit(job, workers=[name], pure=False).result() for name in ("mine-0", "mine-1"))
         assert cluster.workers["mine-0"].job_id == first and cluster.workers[second].name == "mine-1"
 

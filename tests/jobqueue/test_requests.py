@@ -306,6 +306,12 @@ def test_a_name_is_taken_out_of_a_line_with_other_options():
     assert cluster.job_name == "mine" and "#$ -A bill" in cluster.job_header.splitlines()
 
 
+def test_a_lifetime_in_dasks_config_is_kept_by_the_driver():
+    with dask.config.set({"distributed.worker.lifetime.duration": "1h", "distributed.worker.lifetime.stagger": "4m"}):
+        workers = ours("SLURM", **SIZE)._pools["default"].workers
+    assert (workers.lifetime, workers.stagger, workers.dask) == (3600, 240, {"lifetime": 0})
+
+
 def test_no_memory_is_no_limit_and_preloads_get_their_arguments():
     arguments = ["--preload", "mine", "--level", 3, "--preload-nanny=first", "--protocol", "tls"]
     cluster = ours("SLURM", cores=1, memory=0, job_mem=0, worker_extra_args=arguments)

@@ -51,6 +51,7 @@ _NOT_OFFERED = {
     "periodic_callbacks": "use `loop`",
     "shutdown_on_close": "closing always ends the jobs",
     "shutdown_scheduler": "closing always ends the scheduler",
+    "logs": "use get_logs()",
     "quiet": "it prints only warnings",
 }
 

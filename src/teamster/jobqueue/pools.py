@@ -6,6 +6,8 @@ import os
 import re
 from typing import Any, NamedTuple
 
+import dask
+
 from teamster.backends.batch import BatchBackend
 from teamster.dask_compat.deploy import usual_processes
 from teamster.jobqueue.script_lines import read_script_lines
@@ -37,6 +39,7 @@ def read_pool_settings(
     settings.get("worker_command", _check_worker_command)
     settings.get("death_timeout", seconds)
     workers = read_worker_args(settings.texts("worker_extra_args"))
+    _take_lifetime_from_config(workers)
     gpus = settings.get("gpus", fields.gpus)
     processes = settings.get("processes", whole(1))
     if processes is None or not own_processes:
@@ -93,6 +96,14 @@ def read_pool_settings(
     return PoolSettings(
         read_pool(name, pool, f"pool {name!r}", exact=True), workers, logs or None, dict(settings.given)
     )
+
+
+def _take_lifetime_from_config(workers: WorkerArgs) -> None:
+    """The driver replaces a job that has reached its lifetime, so Dask's worker must not close itself."""
+    if duration := dask.config.get("distributed.worker.lifetime.duration", None):
+        workers.dask["lifetime"] = 0
+        workers.lifetime = workers.lifetime or seconds(duration)
+    workers.stagger = workers.stagger or seconds(dask.config.get("distributed.worker.lifetime.stagger", None) or 0)
 
 
 def _folder(path: object) -> str:
