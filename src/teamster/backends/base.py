@@ -177,6 +177,7 @@ class Backend(ABC):
         "reconnect_timeout": fields.positive_time,
         "worker_interface": fields.line,
         "worker_overhead": parse_memory,
+        "scratch": fields.line,
         "mpi_launcher": launcher_line("ranks", "ranks_per_node", "cores_per_rank", "nodes"),
     }
     """The keys of `[site]`. A backend adds its own to these, which the fleet reads."""
@@ -193,7 +194,7 @@ class Backend(ABC):
     spans_nodes: ClassVar[bool] = False
     """Whether a job may have more than one node."""
     gives_gpu_ids: bool = True
-    """Whether jobs are told their GPUs in CUDA_VISIBLE_DEVICES."""
+    """Whether jobs are told their GPUs, in CUDA_VISIBLE_DEVICES or the variable of another vendor."""
     node_variable: ClassVar[str | None] = None
     """The variable that has the batch system's name for the node, where that may differ from the host name."""
     warning_signals: ClassVar[tuple[str, ...]] = ()

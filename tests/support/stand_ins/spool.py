@@ -94,10 +94,11 @@ def _watch(job, variables):
             time.sleep(0.3)
     if process.returncode is None:
         job["ending"] = ending
-        if SYSTEM == "lsf":  # it signals every process of the job, the newest of which may well be first
+        if SYSTEM == "lsf":  # it signals every process of the job; the worst order for us is the newest first
             for pid in sorted(_family(process.pid), reverse=True):
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGUSR2 if ending == "walltime" else signal.SIGINT)
+                time.sleep(0.05)
         else:
             os.killpg(process.pid, signal.SIGTERM)
         with contextlib.suppress(subprocess.TimeoutExpired):
