@@ -10,7 +10,7 @@ from distributed import Client, wait
 import teamster as tm
 from teamster.dask_compat.pool_scheduler import WALLTIME_ENDS
 from teamster.scheduler.workers import ConnectedJob
-from teamster.tasks.cluster import driver_of
+from teamster.tasks.cluster import client_of
 
 from support import wait_until
 from support.plain import counted, holders, job, job_after_meeting, pool
@@ -29,10 +29,7 @@ def _dask_checks_itself():
 
 
 def on_scheduler(cluster, look):
-    async def errand():
-        return look(driver_of(cluster).session.engine.scheduler)
-
-    return driver_of(cluster).call(errand)
+    return client_of(cluster).ask_engine(lambda engine: look(engine.scheduler))
 
 
 def test_gpu_tasks_spread_over_late_jobs_and_start_no_cpu_job(slurm, tmp_path):
@@ -47,7 +44,7 @@ def test_gpu_tasks_spread_over_late_jobs_and_start_no_cpu_job(slurm, tmp_path):
         assert len(set(dask.compute(*calls))) >= 3
         assert client.compute(bag).result() == ["gpu"] * 4
         assert {each.pool for each in cluster.jobs()} == {"gpu"}
-    assert all("--partition=gpu" in script.read_text() for script in driver_of(cluster).folder.jobs.glob("*.sh"))
+    assert all("--partition=gpu" in script.read_text() for script in client_of(cluster).folder.jobs.glob("*.sh"))
     assert slurm.queue() == {}
 
 
@@ -115,7 +112,7 @@ def test_idle_jobs_leave_their_results_to_the_last_which_stays(slurm, tmp_path):
         del data, results
         wait_until(lambda: not slurm.queue())
     assert len(slurm.calls("sbatch")) == 1
-    assert driver_of(cluster).folder.journal.read_text().count('"draining"') <= 4  # no going to and fro
+    assert client_of(cluster).folder.journal.read_text().count('"draining"') <= 4  # no going to and fro
 
 
 @pytest.fixture
@@ -123,7 +120,9 @@ def ageing(monkeypatch):
     """By id, the seconds that jobs are to seem to have left."""
     left, real = {}, ConnectedJob.time_left
     monkeypatch.setattr(
-        ConnectedJob, "time_left", lambda crew, now: (now > crew.joined and left.get(crew.job.id)) or real(crew, now)
+        ConnectedJob,
+        "time_left",
+        lambda self, now: (now > self.joined and left.get(self.job.id)) or real(self, now),
     )
     return left
 

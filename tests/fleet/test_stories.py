@@ -211,8 +211,8 @@ def test_tasks_that_need_the_whole_walltime_still_fill_their_jobs():
 def test_a_held_job_has_its_successor_before_it_ends():
     async def story(world):
         world.scale(2, "p")
-        await world.until(lambda: len(world.dispatcher.workers) == 2)
-        await world.until(lambda: len(world.dispatcher.workers) < 2 or world.now > 2000)
+        await world.until(lambda: len(world.workers) == 2)
+        await world.until(lambda: len(world.workers) < 2 or world.now > 2000)
         assert world.now > 2000
 
     assert sum(simulate(story, one_pool(walltime="10m"), Habits(queue_delay=(60, 70))).site.arrays) <= 10
@@ -270,7 +270,7 @@ def test_twenty_connected_jobs_cancelled_in_turn_do_not_stop_the_pool():
     async def story(world):
         world.submit(1, 100)
         for _ in range(20):
-            await world.until(lambda: world.dispatcher.workers)
+            await world.until(lambda: world.workers)
             world.site.end(*world.site.ours(), "cancelled")
         await world.finish()
 

@@ -19,7 +19,7 @@ def with_large_fleet(jobs, story):
     async def grow(world):
         for name in pools:
             world.scale(jobs // POOLS, name)
-        await world.until(lambda: len(world.dispatcher.workers) >= jobs / 2 and len(world.site.queue) == jobs)
+        await world.until(lambda: len(world.workers) >= jobs / 2 and len(world.site.queue) == jobs)
         await story(world)
 
     return simulate(grow, pools, Habits(Limit(2 * jobs), max_array=jobs // 30, queue_delay=(30, 70)), gathering=10)
@@ -34,7 +34,7 @@ def time_steps(jobs=30_000):
         steps = {
             "plan": lambda: plan(world.ledger, time.monotonic()),
             "take in a poll": lambda: world.ledger.observe(listing, time.monotonic()),
-            "review": world.staffing.review,
+            "review": world.scheduler.review,
         }
         for name, step in steps.items():
             for _ in range(5):

@@ -1,4 +1,4 @@
-"""A cluster in virtual time. The dispatcher, staffing and fleet are real; the site, workers and Dask are played here.
+"""A cluster in virtual time. The scheduler and its fleet are real; the site, workers and Dask are played here.
 
 What must never happen is asserted as it goes: a busy job told to leave or cancelled, another's job cancelled, a task
 finished twice, a `max_jobs` passed.
@@ -12,28 +12,21 @@ import tempfile
 import time
 from collections import Counter
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import msgspec
 
-from teamster.fleet.fleet import Fleet
-from teamster.fleet.requests import JobRequestFactory
-from teamster.fleet.state import FleetState
+from teamster.fleet.providers import Provider
 from teamster.journal.events import Notice
 from teamster.journal.folder import RunFolder
 from teamster.journal.log import Journal
+from teamster.model.config import Config
 from teamster.model.resources import Resources, check_request
-from teamster.model.routing import Router
 from teamster.protocol import run_files
 from teamster.protocol.messages import CallInfo, Hello, Leave, Report, warning_time
-from teamster.scheduler.autoscaler import GATHERING, Autoscaler
 from teamster.scheduler.blobs import Blob
-from teamster.scheduler.chunks import TaskChunk
-from teamster.scheduler.dispatch import Dispatcher
-from teamster.scheduler.routes import Routes
-from teamster.tasks.serialization import Code
-from teamster.tasks.snapshots import Taken
+from teamster.scheduler.chunks import PickledFunction, PickledSnapshot, TaskChunk
+from teamster.scheduler.scheduler import GATHERING, Scheduler
 
 from support.fake_site import FakeSite, Habits
 from support.virtual_time import run_in_virtual_time
@@ -41,7 +34,7 @@ from support.virtual_time import run_in_virtual_time
 TICK = 2.0
 """How often the loops wake when nothing happens. Their real pace would only make the runs slower."""
 _BLOB = Blob("blob", b"")
-_SNAPSHOT = Taken(_BLOB, 0)
+_SNAPSHOT = PickledSnapshot(_BLOB, 0)
 _versions = functools.cache(run_files.versions)
 
 
@@ -62,10 +55,20 @@ def simulate(story, pools, habits=None, max_jobs=None, seed=0, gathering=GATHERI
         tempfile.TemporaryDirectory() as directory,
         mock.patch("teamster.fleet.requests.versions", _versions),
         mock.patch("teamster.fleet.fleet.STEP_INTERVAL", TICK),
-        mock.patch("teamster.scheduler.autoscaler.REVIEW_INTERVAL", TICK),
-        mock.patch("teamster.scheduler.autoscaler.GATHERING", gathering),
+        mock.patch("teamster.scheduler.scheduler.REVIEW_INTERVAL", TICK),
+        mock.patch("teamster.scheduler.scheduler.WAITS_INTERVAL", 30 * TICK),
+        mock.patch("teamster.scheduler.failures.in_thread", _at_once),
+        mock.patch("teamster.scheduler.scheduler.GATHERING", gathering),
     ):
         return run_in_virtual_time(run(Path(directory)))
+
+
+async def _at_once(call, *arguments):
+    return call(*arguments)
+
+
+def _raise(error):
+    raise error
 
 
 class _NoPlainDask:
@@ -81,7 +84,9 @@ class _NoPlainDask:
 
 
 class World:
-    """Also the engine of its dispatcher, and the sink of its tasks."""
+    """Also the engine of its scheduler, and the result handler of its tasks."""
+
+    plain = _NoPlainDask()
 
     def __init__(self, directory, pools, habits, max_jobs, seed):
         self.site = site = FakeSite(habits, random.Random(seed))
@@ -90,8 +95,7 @@ class World:
         self.notices, self.most_connected, self.is_closing, self.is_empty = [], 0, False, None
         self.start_failure = lambda job: None
         """What a job prints before it exits without connecting, if it does."""
-        self.scheduler = SimpleNamespace(expected_to_leave=set())
-        self._serials, self._errands, self._began = itertools.count(), [], time.monotonic()
+        self._serials, self._began = itertools.count(), time.monotonic()
 
         for name, pool in pools.items():
             pool.env = {"POOL": name}
@@ -100,18 +104,13 @@ class World:
         folder.logs.mkdir()
         self._journal = Journal(folder.journal)
         self._journal.listeners.append(lambda event: isinstance(event, Notice) and self.notices.append(event.text))
-        self.ledger = FleetState(folder.key, pools, site.describe(), max_jobs)
-        self.fleet = Fleet(site, self.ledger, JobRequestFactory(site, directory), folder, self._journal)
-        self.dispatcher = dispatcher = Dispatcher(
-            Routes(Router(pools, site.describe(), 0), None), self._journal, self._spawn
-        )
-        self.staffing = Autoscaler(dispatcher, [self.fleet], Resources())
-        self.staffing.plain = _NoPlainDask()
-        dispatcher.engine, dispatcher.paused, dispatcher.on_demand = self, False, self.staffing.wake
-        dispatcher.on_line = lambda line: self.staffing.refusal(line.route.shapes, revive=True)
-        dispatcher.on_death = lambda run, *_: dispatcher.again(list(run.works))
-        self._spawn(self.staffing.run())
-        self._spawn(self.fleet.run())
+        site.worker_overhead = 0
+        config, sites = Config(directory, directory, max_jobs=max_jobs), {Provider(site): site.describe()}
+        self.scheduler = Scheduler(config, pools, sites, self, folder, self._journal, _raise)
+        self.workers = self.scheduler.registry.workers
+        (self.fleet,) = self.scheduler.fleets
+        self.ledger = self.fleet.ledger
+        self.scheduler.start()
 
     # For stories
 
@@ -122,14 +121,13 @@ class World:
     def submit(self, count, seconds, kind=None, **resources):
         """Tasks of one `kind` are expected to take alike."""
         kind = kind or f"takes {seconds}"
-        code = Code(kind, kind, _BLOB, None, _SNAPSHOT, True)
+        function = PickledFunction(kind, kind, _BLOB, _SNAPSHOT, True)
         task = Resources(**check_request(resources, "submit()"))
         self.submitted += count
-        self.dispatcher.submit(TaskChunk(code, [seconds] * count, task, CallInfo(kind), self, next(self._serials)))
+        self.scheduler.submit(TaskChunk(function, [seconds] * count, task, CallInfo(kind), self, next(self._serials)))
 
     def scale(self, count, pool):
-        self.staffing.held[pool] = count
-        self.staffing.wake()
+        self.scheduler.scale(pool, count)
 
     async def until(self, condition, patience=20_000):
         deadline = time.monotonic() + patience
@@ -142,14 +140,8 @@ class World:
 
     async def close(self):
         self.is_closing = True
-        for errand in self._errands:
-            errand.cancel()
-        await asyncio.gather(*self._errands, return_exceptions=True)
-        await self.fleet.settle()
-        self.dispatcher.paused = True
-        for crew in list(self.staffing.crews.values()):
-            self.staffing.dismiss(crew)
-        self.is_empty = await self.fleet.empty()
+        await self.scheduler.stop()
+        self.is_empty = await self.scheduler.end_jobs()
         self.lasted = self.now
         self._journal.close()
 
@@ -161,10 +153,6 @@ class World:
         finally:
             await asyncio.sleep(pause)
 
-    def _spawn(self, errand):
-        self._errands.append(task := asyncio.ensure_future(errand))
-        task.add_done_callback(lambda task: task.cancelled() or task.result())
-
     # The site's jobs
 
     def _entered(self, job):
@@ -175,7 +163,7 @@ class World:
 
     def _check(self, job):
         assert job.request, "a job that is not the fleet's was cancelled"
-        worker = self.dispatcher.workers.get(job.id)
+        worker = self.workers.get(job.id)
         assert self.is_closing or not (worker and worker.batches), "a busy job was ended"
 
     def _boot(self, job):
@@ -190,27 +178,26 @@ class World:
     def _connect(self, job):
         if job.state == "running":
             hello = Hello(f"{job.request.tag}.{job.index}", job.id, "node", job.time_left, None, True, [])
-            self.staffing.welcome(job.id, hello)
-            self.most_connected = max(self.most_connected, len(self.dispatcher.workers))
+            self.scheduler.worker_said(job.id, hello, None)
+            self.most_connected = max(self.most_connected, len(self.workers))
 
     def _lose(self, job):
-        if worker := self.dispatcher.workers.get(job.id):
+        if worker := self.workers.get(job.id):
             self.interrupted[job.cause] += len(worker.batches)
-            self.staffing.worker_lost(worker)
+            self.scheduler.worker_lost(job.id)
 
     # The engine
 
-    def run_batch(self, address, group, number, batch):
-        worker = self.dispatcher.workers[address]
-        run = worker.batches[number]
-        seconds = sum(row for work in run.works for row in work.rows)
+    def run_batch(self, address, group, number, payload):
+        worker = self.workers[address]
+        batch = worker.batches[number]
+        seconds = sum(row for chunk in batch.chunks for row in chunk.rows)
 
         def report():
             if number in worker.batches:
-                outcomes = msgspec.msgpack.encode(None) * run.calls
-                final = Report(number, run.calls, outcomes, run.calls, True, seconds=seconds, time=1.0)
-                self.dispatcher.take_report(run, final, None)
-                self.staffing.task_ended(worker.shape, run.calls, seconds)
+                outcomes = msgspec.msgpack.encode(None) * batch.calls
+                final = Report(number, batch.calls, outcomes, batch.calls, True, seconds=seconds, time=1.0)
+                self.scheduler.worker_said(address, final, None)
 
         self.site.after((seconds, seconds), report)
         return ""
@@ -223,20 +210,23 @@ class World:
             self._check(job)
             self.site.after((0.1, 1), self.site.end, job)
 
+    def expect_to_leave(self, address):
+        pass
+
     async def drop(self, address):
         assert address not in self.site.queue, "the worker of a live job was dropped"
 
-    # The sink
+    # The result handler
 
-    def _begin(self, work):
+    def begin(self, chunk):
         return True
 
-    _postpone = _begin
+    postpone = begin
 
-    def _deliver(self, work, values):
-        for call in ((work.serial, work.first + place) for place in range(len(values))):
+    def deliver(self, chunk, values):
+        for call in ((chunk.serial, chunk.first + place) for place in range(len(values))):
             assert call not in self.done
             self.done[call] = self.now
 
-    def _fail(self, work, error):
-        self.errors += [error] * len(work.rows)
+    def fail(self, chunk, error):
+        self.errors += [error] * len(chunk.rows)

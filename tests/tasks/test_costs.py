@@ -8,8 +8,8 @@ import pytest
 
 from teamster.journal.events import BatchStarted
 from teamster.tasks import serialization
-from teamster.tasks.cluster import driver_of
-from teamster.tasks.futures import TaskFuture
+from teamster.tasks.cluster import client_of
+from teamster.tasks.futures import TaskHandle
 
 from support import python, wait_until
 from support.tasks import hold
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.xdist_group("costs")
 
 @pytest.fixture
 def batches(cluster):
-    started, listeners = [], driver_of(cluster).journal.listeners
+    started, listeners = [], client_of(cluster).journal.listeners
     listeners.append(lambda event: isinstance(event, BatchStarted) and started.append(event))
     yield started
     listeners.pop()
@@ -32,7 +32,7 @@ def count_calls(monkeypatch, owner, name):
 
 
 def test_a_map_of_short_calls_is_few_dask_tasks_with_no_future_and_no_pickle_for_each(cluster, batches, monkeypatch):
-    futures, pickles = count_calls(monkeypatch, TaskFuture, "__init__"), count_calls(monkeypatch, serialization, "pack")
+    futures, pickles = count_calls(monkeypatch, TaskHandle, "__init__"), count_calls(monkeypatch, serialization, "pack")
     assert sum(cluster.map(abs, range(200_000))) == sum(range(200_000))
     assert len(batches) < 1000 and (len(futures), len(pickles)) == (0, 1)
 
@@ -53,7 +53,7 @@ def test_separate_submits_are_batched_and_their_function_is_pickled_once(cluster
 
 @pytest.mark.parametrize("way", ["put", "closure", "partial"])
 def test_a_large_value_crosses_to_a_worker_once_and_is_forgotten_after_use(cluster, monkeypatch, way):
-    session = driver_of(cluster).session
+    session = client_of(cluster).driver.session
     orders, fetches, blob = count_calls(monkeypatch, session.engine, "tell"), [], session.blob
     monkeypatch.setattr(session, "blob", lambda key: fetches.append((key, len(blob(key)))) or blob(key))
     sent = count_calls(monkeypatch, session.engine, "run_batch")

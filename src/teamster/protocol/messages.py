@@ -57,6 +57,8 @@ class Share(Struct, array_like=True):
     memory: int | None
     gpus: int
     tags: tuple[tuple[str, float], ...] = ()
+    devices: tuple[int, ...] = ()
+    """Once it is reserved: the positions of its GPUs among the worker's."""
 
 
 class Timeouts(Struct, array_like=True):

@@ -1,1 +1,1 @@
-"""Decides which task runs where and when. It runs on the driver's event loop, and imports nothing of Dask."""
+"""Decides which task runs where and when, and how many jobs are wanted. `scheduler.py` is the way in."""

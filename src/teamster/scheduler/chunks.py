@@ -1,50 +1,75 @@
-"""Calls on their way, and whatever waits for their results."""
+"""Calls on their way to a worker, and whatever waits for their outcomes."""
 
 import copy
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from teamster.model.resources import Resources
 from teamster.protocol.messages import CallInfo
 from teamster.scheduler.blobs import Blob
-from teamster.tasks.serialization import Code
+from teamster.scheduler.unopened import Failure
 
-if TYPE_CHECKING:
-    from teamster.scheduler.queue import TaskQueue
+
+@dataclass(frozen=True, eq=False)
+class PickledSnapshot:
+    """The project's modules, as a slot is to import them."""
+
+    blob: Blob
+    epoch: int
+
+
+@dataclass(eq=False, slots=True)
+class PickledFunction:
+    """A function, with the modules that it is to run against."""
+
+    name: str
+    identity: Hashable
+    """Calls with the same one are expected to take equally long."""
+    blob: Blob
+    snapshot: PickledSnapshot
+    reusable: bool
+    """Whether one unpickled copy may serve many calls."""
+    result_is_rank_zeros: bool = False
+    """In a gang, its result is that of rank 0, rather than a list by rank."""
 
 
 class ResultHandler(Protocol):
-    """Takes the outcomes of calls. These methods are called on the driver's event loop."""
+    """Takes the outcomes of calls. The scheduler's thread calls these methods, so they must run no user's code."""
 
     def cancel(self) -> bool:
         """From any thread: drop the calls that have not begun."""
 
-    def _begin(self, work: "TaskChunk") -> bool:
+    def begin(self, chunk: "TaskChunk") -> bool:
         """The calls go to a slot. False if they are no longer wanted."""
 
-    def _postpone(self, work: "TaskChunk") -> bool:
+    def postpone(self, chunk: "TaskChunk") -> bool:
         """The calls wait again. False if they are no longer wanted."""
 
-    def _deliver(self, work: "TaskChunk", values: list[Any]) -> None: ...
+    def deliver(self, chunk: "TaskChunk", values: list[Any]) -> None:
+        """The calls have returned. Each value is an atom, such as a number or a string, or else `Unopened`."""
 
-    def _fail(self, work: "TaskChunk", error: BaseException) -> None: ...
+    def fail(self, chunk: "TaskChunk", error: Failure) -> None: ...
 
-    def _abandon(self, error: BaseException | None) -> None:
-        """The cluster has closed, or broken with `error`."""
+    def abandon(self, error: Failure | None) -> None:
+        """No more outcomes will come: because of `error`, or because the calls were cancelled."""
 
 
 @dataclass(eq=False, slots=True)
 class TaskChunk:
-    """Consecutive calls of one function: one from `submit`, or a stretch of a `map`."""
+    """Consecutive calls of one function: one from `submit`, or a part of a `map`."""
 
-    code: Code
+    function: PickledFunction | None
+    """None in the request for a gang's ranks, which waits in the queue as a call does."""
     rows: list[Any]
-    task: Resources
+    """The arguments of each call."""
+    resources: Resources
     info: CallInfo
-    sink: ResultHandler
+    handler: ResultHandler
     serial: int
     """Numbers the driver's `submit` and `map` calls."""
     first: int = 0
+    """The position of the first call in its `map`."""
     row_size: float = 0.0
     blobs: tuple[Blob, ...] = ()
     attempt: int = 1
@@ -55,19 +80,26 @@ class TaskChunk:
     progress: object = None
     """The state of its directory when it last died."""
     batch_limit: int | None = None
-    """After a batch was lost whole, its calls go in smaller ones until the culprit is alone."""
-    line: "TaskQueue | None" = field(default=None, repr=False)
-    """Where it waits, while it does."""
+    """After a batch was lost whole, its calls go in smaller ones until the call at fault is alone."""
+    is_queued: bool = False
+
+    @property
+    def label(self) -> str:
+        return self.info.label or self.info.group
+
+    @property
+    def has_retry_left(self) -> bool:
+        return self.failures < self.resources.retries
+
+    def use_retry(self) -> None:
+        self.failures += 1
+        self.attempt += 1
 
     def split(self, count: int) -> "TaskChunk":
-        """Take the first `count` calls off. If that is all of them, return this one itself."""
+        """Take the first `count` calls off. If that is all of them, return this chunk itself."""
         if count >= len(self.rows):
             return self
         head = copy.copy(self)
         head.rows, self.rows = self.rows[:count], self.rows[count:]
         self.first += count
         return head
-
-    @property
-    def label(self) -> str:
-        return self.info.label or self.info.group

@@ -15,7 +15,7 @@ BLIND_DOUBLING = 30.0
 
 
 class Load(NamedTuple):
-    """Like tasks that are ready or running."""
+    """Similar tasks that are ready or running."""
 
     task: Resources
     waiting: int
@@ -28,22 +28,25 @@ def jobs_wanted(
     shape: Shape, loads: Iterable[Load], busy: int, stalled: float, max_tasks: int | None, expiring: int = 0
 ) -> int:
     """`busy` jobs of this shape have tasks, `expiring` ones need successors, and no task has ended for `stalled` s."""
-    places = seconds = blind = used_up = 0.0
+    for_waiting = 0.0  # the jobs that would run all waiting tasks at once
+    for_untimed = 0.0  # the jobs that would run all tasks of unknown length at once
+    seconds = 0.0  # how long one job would take for the others
+    used_up = 0.0  # the jobs that `max_tasks` will end
     for load in loads:
         at_once = min(shape.tasks_at_once(load.task), max_tasks or math.inf)
-        places += load.waiting / at_once
+        for_waiting += load.waiting / at_once
         calls = load.waiting + load.running
         if load.seconds is None:
-            blind += calls / at_once
+            for_untimed += calls / at_once
         else:
             seconds += calls * load.seconds / at_once
             used_up += load.waiting / (max_tasks or math.inf)
-    if not places:
+    if not for_waiting:
         return busy
-    enough_for_all = busy + math.ceil(places - 1e-9)
+    enough_for_all = busy + math.ceil(for_waiting - 1e-9)
     if shape.dedicated:
         return enough_for_all
     ramp = BLIND_JOBS * 2 ** min(int(stalled / BLIND_DOUBLING), 20)
     # However short the tasks, `max_tasks` uses up so many jobs, and they may as well go in one array.
-    worthwhile = math.ceil(max(seconds / WORTH_A_JOB, used_up) + min(blind, ramp) - 1e-9)
+    worthwhile = math.ceil(max(seconds / WORTH_A_JOB, used_up) + min(for_untimed, ramp) - 1e-9)
     return min(enough_for_all, max(worthwhile, 1) + expiring)

@@ -1,61 +1,111 @@
-"""Why tasks wait, in plain words."""
+"""What the jobs are doing and why tasks wait, in plain words."""
 
 import time
 from collections import Counter, defaultdict
+from dataclasses import dataclass
 
+from teamster.fleet.fleets import Fleets
 from teamster.fleet.jobs import Job
-from teamster.journal.events import Size, Wait
+from teamster.journal.events import JobState, Size, Wait
 from teamster.model.shape import Shape
 from teamster.model.units import counted
 from teamster.scheduler.autoscaler import Autoscaler
+from teamster.scheduler.registry import WorkerRegistry
 
 MAX_WAITS = 100
 
 
-def waits_of(staffing: Autoscaler) -> list[Wait]:
-    jobs: defaultdict[Shape, list[Job]] = defaultdict(list)
-    for fleet in staffing.fleets:
-        for submission in fleet.ledger.submissions.values():
-            jobs[submission.shape] += submission.jobs
-    waits: dict[tuple[str, Size], Wait] = {}
-    for shape, loads in staffing.loads.items():
-        reason, tasks = None, Counter[tuple[str, Size]]()
-        for group, load in loads:
-            task = load.task
-            tasks[group, Size(task.cores, task.memory, task.gpus.number, task.duration)] += load.waiting
-        for key, count in (+tasks).items():
-            if key in waits or len(waits) < MAX_WAITS:
-                reason = reason or reason_for(staffing, shape, jobs[shape])
-                waits.setdefault(key, Wait(key[0], count, key[1], {})).pools[shape.pool] = reason
-    return list(waits.values())
+@dataclass(frozen=True)
+class JobInfo:
+    """One job of a cluster. Sizes are per node, and None where the site's default applies."""
+
+    id: str | None
+    pool: str
+    state: JobState
+    reason: str
+    """Why it is pending, in the batch system's words."""
+    cores: int
+    memory: int | None
+    gpus: int
+    nodes: int
+    tasks: int
+    """How many are running in it."""
 
 
-def reason_for(staffing: Autoscaler, shape: Shape, jobs: list[Job]) -> str:
-    fleet = staffing.fleet_of(shape.pool)
-    states = Counter(job.state for job in jobs)
-    parts = []
-    if states["running"]:
-        assembling = any(not staffing.crews[job].is_complete for job in jobs if job in staffing.crews)
-        parts.append(
-            f"{counted(states['running'], 'job')} running, {'still assembling' if assembling else 'with no room'}"
-        )
-    if states["starting"]:
-        parts.append(f"{counted(states['starting'], 'job')} started and not yet connected")
-    if pending := [job for job in jobs if job.state == "pending"]:
-        reasons = Counter(job.reason for job in pending if job.reason)
-        words = ", ".join(reason for reason, _ in reasons.most_common(3)) or "no reason given yet"
-        part = f"{counted(len(pending), 'job')} pending in {fleet.backend.name} ({words})"
-        if start := min(filter(None, (job.expected_start for job in pending)), default=None):
-            part += time.strftime(", expected to start at %Y-%m-%d %H:%M", time.localtime(start))
-        parts.append(part)
-    if states["submitting"]:
-        doubt = next((job.submission.doubt for job in jobs if job.state == "submitting"), None)
-        unclear = f" with no clear answer ({doubt}), so the queue is being searched" if doubt else ""
-        parts.append(f"{counted(states['submitting'], 'job')} being submitted{unclear}")
-    if shape.pool in staffing.held:
-        parts.append(f"scale() holds the pool at {counted(staffing.held[shape.pool], 'job')}")
-    if shape in fleet.held_back and not fleet.backend.one_job:
-        parts.append(fleet.held_back[shape])
-    if fleet.silence:
-        parts.append(f"{fleet.backend.name} does not answer ({fleet.silence})")
-    return "; ".join(parts) or "a job is about to be submitted"
+class Explainer:
+    """Reads the jobs and the demand, and changes nothing. It runs on the scheduler's thread."""
+
+    def __init__(self, fleets: Fleets, registry: WorkerRegistry, autoscaler: Autoscaler) -> None:
+        self._fleets, self._registry, self._autoscaler = fleets, registry, autoscaler
+
+    def jobs(self, pool: str | None) -> list[JobInfo]:
+        """Those that are pending or running."""
+        found = []
+        for job in self._fleets.jobs():
+            shape, connected = job.shape, self._registry.jobs.get(job)
+            if pool in (None, shape.pool) and job.state != "ending":
+                tasks = sum(len(worker.batches) for worker in connected.workers) if connected else 0
+                sizes = (shape.cores, shape.memory, shape.gpus.number, shape.nodes)
+                found.append(JobInfo(job.id, shape.pool, job.state, job.reason, *sizes, tasks))
+        return found
+
+    def waits(self) -> list[Wait]:
+        """As of the autoscaler's last review."""
+        waits: dict[tuple[str, Size], Wait] = {}
+        jobs = self._jobs_by_shape() if self._autoscaler.loads else {}
+        for shape, loads in self._autoscaler.loads.items():
+            reason, tasks = None, Counter[tuple[str, Size]]()
+            for group, load in loads:
+                if load.waiting:
+                    task = load.task
+                    tasks[group, Size(task.cores, task.memory, task.gpus.number, task.duration)] += load.waiting
+            for (group, size), count in tasks.items():
+                if (group, size) in waits or len(waits) < MAX_WAITS:
+                    reason = reason or self._reason(shape, jobs.get(shape, []))
+                    waits.setdefault((group, size), Wait(group, count, size, {})).pools[shape.pool] = reason
+        return list(waits.values())
+
+    def why_missing(self, shapes: list[Shape]) -> str:
+        """Why there are not more jobs of these shapes."""
+        jobs = self._jobs_by_shape()
+        reasons = [f"pool {shape.pool}: {self._reason(shape, jobs[shape])}" for shape in shapes]
+        return "; ".join(reasons) or "none is asked for: call scale() first"
+
+    def _jobs_by_shape(self) -> defaultdict[Shape, list[Job]]:
+        jobs = defaultdict(list)
+        for job in self._fleets.jobs():
+            jobs[job.shape].append(job)
+        return jobs
+
+    def _reason(self, shape: Shape, jobs: list[Job]) -> str:
+        fleet, connected, held = self._fleets.of(shape.pool), self._registry.jobs, self._autoscaler.held
+        states = Counter(job.state for job in jobs)
+        parts = []
+        if states["running"]:
+            assembling = any(not connected[job].is_complete for job in jobs if job in connected)
+            remark = "still assembling" if assembling else "with no room"
+            parts.append(f"{counted(states['running'], 'job')} running, {remark}")
+        if states["starting"]:
+            parts.append(f"{counted(states['starting'], 'job')} started and not yet connected")
+        if pending := [job for job in jobs if job.state == "pending"]:
+            parts.append(_why_pending(pending, fleet.backend.name))
+        if states["submitting"]:
+            doubt = next((job.submission.doubt for job in jobs if job.state == "submitting"), None)
+            unclear = f" with no clear answer ({doubt}), so the queue is being searched" if doubt else ""
+            parts.append(f"{counted(states['submitting'], 'job')} being submitted{unclear}")
+        if shape.pool in held:
+            parts.append(f"scale() holds the pool at {counted(held[shape.pool], 'job')}")
+        if held_back := fleet.why_held_back(shape):
+            parts.append(held_back)
+        if fleet.poll_error:
+            parts.append(f"{fleet.backend.name} does not answer ({fleet.poll_error})")
+        return "; ".join(parts) or "a job is about to be submitted"
+
+
+def _why_pending(jobs: list[Job], backend: str) -> str:
+    reasons = Counter(job.reason for job in jobs if job.reason)
+    commonest = ", ".join(reason for reason, _ in reasons.most_common(3)) or "no reason given yet"
+    text = f"{counted(len(jobs), 'job')} pending in {backend} ({commonest})"
+    if starts := [job.expected_start for job in jobs if job.expected_start]:
+        text += time.strftime(", expected to start at %Y-%m-%d %H:%M", time.localtime(min(starts)))
+    return text

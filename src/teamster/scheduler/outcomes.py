@@ -10,72 +10,102 @@ from msgspec.msgpack import Ext
 from teamster.journal.events import Output, OutputWritten
 from teamster.protocol.messages import Echo, Report
 from teamster.scheduler.chunks import TaskChunk
+from teamster.scheduler.unopened import Unopened, from_wire
 from teamster.scheduler.workers import RunningBatch
 from teamster.values import wire
 
 
 def values_in(report: Report, large: bytes | None) -> tuple[list[Any], bool]:
-    """The outcomes, and whether none of them is an exception."""
+    """The outcomes, each an atom or `Unopened`, and whether any of them is an exception."""
     values = wire.decode_outcomes(report.count, report.outcomes)
-    plain = Ext not in map(type, values)
-    if not plain:
-        values = [wire.open_outcome(v.code, memoryview(v.data)) if type(v) is Ext else v for v in values]
+    if large is None and Ext not in map(type, values):
+        return values, False
+    values = [from_wire(value.code, memoryview(value.data)) if type(value) is Ext else value for value in values]
     if large is not None:
-        values.append(wire.open_outcome(large[-1], memoryview(large)[:-1]))
-    return values, (plain and large is None) or wire.Raised not in map(type, values)
+        values.append(from_wire(large[-1], memoryview(large)[:-1]))
+    return values, any(map(_is_failure, values))
 
 
-def settle(run: RunningBatch, values: list[Any], plain: bool) -> list[TaskChunk]:
-    """Give outcomes to their sinks. Returns the calls that raised and have retries left."""
+def _is_failure(value: object) -> bool:
+    return type(value) is Unopened and value.is_failure
+
+
+def settle(batch: RunningBatch, values: list[Any], any_failed: bool) -> list[TaskChunk]:
+    """Give outcomes to their handlers. Returns the calls that raised and are to be retried."""
     retries, position = [], 0
     while position < len(values):
-        count = min(len(run.works[0].rows), len(values) - position)
-        if not plain:
-            stretch = values[position : position + count]
-            count = next((max(n, 1) for n, value in enumerate(stretch) if type(value) is wire.Raised), count)
-        work = run.works[0].split(count)
-        if work is run.works[0]:
-            run.works.popleft()
-        if plain or type(values[position]) is not wire.Raised:
-            run.done += count
-            work.sink._deliver(work, values[position : position + count])
-        else:
-            run.failed += 1
-            if work.failures < work.task.retries and not run.formation:
-                work.failures, work.attempt = work.failures + 1, work.attempt + 1
-                retries.append(work)
+        if any_failed and _is_failure(values[position]):
+            chunk = _take_first(batch, 1)
+            batch.failed += 1
+            if chunk.has_retry_left and batch.rank is None:  # a gang retries all its ranks together
+                chunk.use_retry()
+                retries.append(chunk)
             else:
-                work.sink._fail(work, values[position].error)
-        position += count
+                chunk.handler.fail(chunk, values[position])
+            position += 1
+            continue
+        end = min(position + len(batch.chunks[0].rows), len(values))
+        if any_failed:
+            end = next((index for index in range(position, end) if _is_failure(values[index])), end)
+        chunk = _take_first(batch, end - position)
+        batch.done += end - position
+        chunk.handler.deliver(chunk, values[position:end])
+        position = end
     return retries
 
 
-def take_back(run: RunningBatch, count: int) -> list[TaskChunk]:
+def _take_first(batch: RunningBatch, count: int) -> TaskChunk:
+    chunk = batch.chunks[0].split(count)
+    if chunk is batch.chunks[0]:
+        batch.chunks.popleft()
+    return chunk
+
+
+def take_back(batch: RunningBatch, count: int) -> list[TaskChunk]:
     """Take the last `count` calls off a batch."""
-    run.calls -= count
-    if run.worker.crew.tasks_left is not None:
-        run.worker.crew.tasks_left += count
-    works = []
+    batch.calls -= count
+    if batch.worker.connected.tasks_left is not None:
+        batch.worker.connected.tasks_left += count
+    chunks = []
     while count:
-        work = run.works.pop()
-        if len(work.rows) > count:
-            run.works.append(work.split(len(work.rows) - count))
-        works.append(work)
-        count -= len(work.rows)
-    return works[::-1]
+        chunk = batch.chunks.pop()
+        if len(chunk.rows) > count:
+            batch.chunks.append(chunk.split(len(chunk.rows) - count))
+        chunks.append(chunk)
+        count -= len(chunk.rows)
+    return chunks[::-1]
 
 
-def outputs_of(run: RunningBatch, report: Report) -> OutputWritten:
-    starts = list(itertools.accumulate((len(work.rows) for work in run.works), initial=run.done + run.failed))
-    labels = [work.label for work in run.works] or [run.label]
-    outputs = [
-        Output(labels[min(max(bisect_right(starts, position) - 1, 0), len(labels) - 1)], report.log, start, end)
-        for position, start, end in report.outputs
-    ]
-    return OutputWritten(batch=run.number, outputs=outputs)
+def learn_timing(batch: RunningBatch, report: Report) -> bool:
+    """Note how long the calls of a batch that has ended took. True if they were the first of their kind."""
+    if not (batch.queue and batch.done and report.time) or report.death:
+        return False
+    timing, finished = batch.queue.timing, batch.done + batch.failed
+    were_first = timing.mean is None
+    timing.add(finished, report.seconds)
+    if report.crowded:
+        timing.batch_limit = 2 * finished
+    elif timing.batch_limit:
+        timing.batch_limit *= 2
+    return were_first
 
 
-def echo(run: RunningBatch, said: Echo) -> None:
-    mark = f"rank {run.rank}" if run.formation else run.label if run.calls == 1 else run.line and run.line.group
+def outputs_of(batch: RunningBatch, report: Report) -> OutputWritten:
+    starts = list(itertools.accumulate((len(chunk.rows) for chunk in batch.chunks), initial=batch.done + batch.failed))
+    labels = [chunk.label for chunk in batch.chunks] or [batch.label]
+    outputs = []
+    for position, start, end in report.outputs:
+        index = min(max(bisect_right(starts, position) - 1, 0), len(labels) - 1)
+        outputs.append(Output(labels[index], report.log, start, end))
+    return OutputWritten(batch=batch.number, outputs=outputs)
+
+
+def echo(batch: RunningBatch, message: Echo) -> None:
+    if batch.rank is not None:
+        prefix = f"rank {batch.rank}"
+    elif batch.calls > 1 and batch.queue:
+        prefix = batch.queue.group
+    else:
+        prefix = batch.label
     with suppress(OSError, ValueError):  # a closed pipe must not end the run; the log has the lines
-        print("".join(f"[{mark}] {line}\n" for line in said.text.split("\n")), end="", flush=True)
+        print("".join(f"[{prefix}] {line}\n" for line in message.text.split("\n")), end="", flush=True)

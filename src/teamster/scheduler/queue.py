@@ -10,15 +10,14 @@ from operator import attrgetter
 from teamster.model.routing import Route
 from teamster.model.shape import Shape
 from teamster.scheduler.chunks import ResultHandler, TaskChunk
-from teamster.tasks.snapshots import Taken
 
 BATCH_BYTES = 2**23
-_RANK = attrgetter("rank")
+_ORDER = attrgetter("order")
 
 
 @dataclass(slots=True)
 class Timing:
-    """What like calls took, in seconds each."""
+    """What similar calls took, in seconds each."""
 
     mean: float | None = None
     recent: float | None = None
@@ -40,15 +39,15 @@ class TaskQueue:
     key: Hashable
     group: str
     route: Route
-    snapshot: Taken
     timing: Timing
     depth: int
-    works: deque[TaskChunk] = field(default_factory=deque)
+    chunks: deque[TaskChunk] = field(default_factory=deque)
+    """Cancelled ones stay here, with `is_queued` false, until they reach the front."""
     waiting: int = 0
     running: dict[int, float] = field(default_factory=dict)
     """When each of its batches started, by number."""
-    rank: tuple[int, ...] | None = None
-    """Its place in the queue, while any call waits."""
+    order: tuple[int, ...] | None = None
+    """What it is sorted by among the queues, while any call waits."""
 
     @property
     def time_needed(self) -> float:
@@ -57,117 +56,138 @@ class TaskQueue:
 
 
 class ReadyQueues:
+    """Owns the queues that have waiting or running calls, and their order. It runs on the scheduler's thread."""
+
     def __init__(self) -> None:
-        self.lines: dict[Hashable, TaskQueue] = {}
-        """Those with calls that wait or run."""
-        self.stirred: set[str] = set()
-        """Pools that have a new line since this was last cleared."""
-        self._queues: defaultdict[str, dict[Shape, list[TaskQueue]]] = defaultdict(dict)
+        self._queues: dict[Hashable, TaskQueue] = {}
+        self._by_pool: defaultdict[str, dict[Shape, list[TaskQueue]]] = defaultdict(dict)
         self._timings: defaultdict[Hashable, Timing] = defaultdict(Timing)
+        self._changed_pools: set[str] = set()
         self._last_pushed: TaskQueue | None = None
 
-    @staticmethod
-    def _key_of(work: TaskChunk) -> tuple[Hashable, ...]:
-        like = work.info.group if work.info.label else work.code.identity
-        return like, work.task, work.code.snapshot, work.info.depth
+    def __iter__(self) -> Iterator[TaskQueue]:
+        return iter(list(self._queues.values()))
 
-    def find(self, work: TaskChunk) -> TaskQueue | None:
-        """The line that calls like this are in, if any."""
-        line = self._last_pushed
-        if line and line.waiting:  # most calls come in runs, and a request is slow to hash
-            last = line.works[-1]
-            if last.task is work.task and last.code is work.code and last.info is work.info:
-                return line
-        return self.lines.get(self._key_of(work))
+    def find(self, chunk: TaskChunk) -> TaskQueue | None:
+        """The queue that such calls are in, if any."""
+        queue = self._last_pushed
+        if queue and queue.waiting:  # most calls are like the one before, and a request is slow to hash
+            last = queue.chunks[-1]
+            if last.resources is chunk.resources and last.function is chunk.function and last.info is chunk.info:
+                return queue
+        return self._queues.get(_key_of(chunk))
 
-    def line_for(self, work: TaskChunk, route: Route) -> TaskQueue:
-        key = self._key_of(work)
-        if key not in self.lines:
-            timing = self._timings[key[0]]
-            self.lines[key] = TaskQueue(key, work.info.group, route, work.code.snapshot, timing, work.info.depth)
-        return self.lines[key]
+    def create(self, chunk: TaskChunk, route: Route) -> TaskQueue:
+        """A queue for such calls, which have none."""
+        key = _key_of(chunk)
+        self._queues[key] = queue = TaskQueue(key, chunk.info.group, route, self._timings[key[0]], chunk.info.depth)
+        return queue
 
-    def push(self, line: TaskQueue, work: TaskChunk, front: bool = False) -> None:
-        work.line = self._last_pushed = line
-        line.waiting += len(work.rows)
+    def push(self, queue: TaskQueue, chunk: TaskChunk, front: bool = False) -> None:
+        chunk.is_queued = True
+        self._last_pushed = queue
+        queue.waiting += len(chunk.rows)
         if front:
-            line.works.appendleft(work)
+            queue.chunks.appendleft(chunk)
         else:
-            line.works.append(work)
-        if line.rank is None or front:
-            self.stirred.update(shape.pool for shape in line.route.shapes)
-            self._place(line)
+            queue.chunks.append(chunk)
+        if queue.order is None or front:
+            self._changed_pools.update(shape.pool for shape in queue.route.shapes)
+            self._sort(queue)
 
-    def take(self, line: TaskQueue, most: int) -> list[TaskChunk]:
+    def take(self, queue: TaskQueue, most: int) -> list[TaskChunk]:
         """The next calls, as far as they are still wanted."""
         taken: list[TaskChunk] = []
         count, size = 0, 0.0
-        while line.works and count < most and size < BATCH_BYTES:
-            head = line.works[0]
-            if head.line is None:
-                line.works.popleft()
+        while queue.chunks and count < most and size < BATCH_BYTES:
+            head = queue.chunks[0]
+            if not head.is_queued:
+                queue.chunks.popleft()
                 continue
-            if head.batch_limit and count >= (most := min(most, head.batch_limit)):
-                break
-            work = head
+            if head.batch_limit:
+                most = min(most, head.batch_limit)
+                if count >= most:
+                    break
+            chunk = head
             if len(head.rows) > 1:
-                work = head.split(min(most - count, int((BATCH_BYTES - size) / (head.row_size or 1)) + 1))
-            if work is head:
-                line.works.popleft()
-            work.line = None
-            line.waiting -= len(work.rows)
-            if work.sink._begin(work):
-                taken.append(work)
-                count += len(work.rows)
-                size += work.row_size * len(work.rows)
-        self._place(line)
+                rows_that_fit = int((BATCH_BYTES - size) / (head.row_size or 1)) + 1
+                chunk = head.split(min(most - count, rows_that_fit))
+            if chunk is head:
+                queue.chunks.popleft()
+            chunk.is_queued = False
+            queue.waiting -= len(chunk.rows)
+            if chunk.handler.begin(chunk):
+                taken.append(chunk)
+                count += len(chunk.rows)
+                size += chunk.row_size * len(chunk.rows)
+        self._sort(queue)
         return taken
 
-    def remove(self, work: TaskChunk) -> None:
-        if line := work.line:
-            work.line = None
-            line.waiting -= len(work.rows)
-            if not line.waiting:
-                self._place(line)
-                self.forget_if_done(line)
+    def remove(self, chunk: TaskChunk) -> None:
+        if chunk.is_queued and (queue := self.find(chunk)):
+            self._remove_from(queue, chunk)
 
-    def remove_all(self, line: TaskQueue, sink: ResultHandler | None = None) -> list[TaskChunk]:
-        works = [work for work in line.works if work.line and sink in (None, work.sink)]
-        for work in works:
-            self.remove(work)
-        return works
+    def remove_all(self, queue: TaskQueue, handler: ResultHandler | None = None) -> list[TaskChunk]:
+        """Remove a queue's waiting calls, or only those of one handler."""
+        chunks = [chunk for chunk in queue.chunks if chunk.is_queued and handler in (None, chunk.handler)]
+        for chunk in chunks:
+            self._remove_from(queue, chunk)
+        return chunks
 
-    def forget_if_done(self, line: TaskQueue) -> None:
-        if not line.waiting and not line.running and self.lines.get(line.key) is line:
-            del self.lines[line.key]
+    def _remove_from(self, queue: TaskQueue, chunk: TaskChunk) -> None:
+        chunk.is_queued = False
+        queue.waiting -= len(chunk.rows)
+        if not queue.waiting:
+            self._sort(queue)
+            self.forget_if_done(queue)
 
-    def has_work_for(self, pool: str) -> bool:
-        return bool(self._queues.get(pool))
+    def forget_if_done(self, queue: TaskQueue) -> None:
+        if not queue.waiting and not queue.running and self._queues.get(queue.key) is queue:
+            del self._queues[queue.key]
+
+    def take_changed_pools(self) -> set[str]:
+        """The pools that have had calls of a new kind since this was last asked."""
+        pools, self._changed_pools = self._changed_pools, set()
+        return pools
+
+    def has_calls_for(self, pool: str) -> bool:
+        return bool(self._by_pool.get(pool))
 
     def in_order_for(self, shape: Shape) -> Iterator[TaskQueue]:
-        """The lines that a job of this shape may serve. Any change to the queue ends the iterator's use."""
-        queues = [lines for routed, lines in self._queues[shape.pool].items() if shape.serves(routed)]
-        if len(queues) == 1:
-            return iter(queues[0])
-        # Among equals, those that the job was fitted to go first: smaller ones have smaller jobs on the way.
-        return heapq.merge(*queues, key=lambda line: (_RANK(line)[:2], shape not in line.route.shapes, _RANK(line)[2:]))
+        """The queues that a job of this shape may serve. Any change to the queues ends the iterator's use."""
+        lists = [queues for routed, queues in self._by_pool[shape.pool].items() if shape.serves(routed)]
+        if len(lists) == 1:
+            return iter(lists[0])
 
-    def _place(self, line: TaskQueue) -> None:
+        def fitted_first(queue: TaskQueue) -> tuple[object, ...]:
+            # Among equals, those that the job was fitted to go first: smaller ones have smaller jobs on the way.
+            order = _ORDER(queue)
+            return order[:2], shape not in queue.route.shapes, order[2:]
+
+        return heapq.merge(*lists, key=fitted_first)
+
+    def _sort(self, queue: TaskQueue) -> None:
         """Priority first, then the deepest, then the oldest: so a stream of small calls cannot starve a large one."""
-        while line.works and line.works[0].line is None:
-            line.works.popleft()
-        rank = None
-        if line.waiting:
-            head = line.works[0]
-            rank = (-line.route.task.priority, -line.depth, head.serial, id(line))
-        if rank == line.rank:
+        while queue.chunks and not queue.chunks[0].is_queued:
+            queue.chunks.popleft()
+        order = None
+        if queue.waiting:
+            order = (-queue.route.task.priority, -queue.depth, queue.chunks[0].serial, id(queue))
+        if order == queue.order:
             return
-        for shape in line.route.shapes:
-            lines = self._queues[shape.pool].setdefault(shape, [])
-            if line.rank is not None:
-                del lines[bisect.bisect_left(lines, line.rank, key=_RANK)]
-            if rank is not None:
-                lines.insert(bisect.bisect_left(lines, rank, key=_RANK), line)
-            elif not lines:
-                del self._queues[shape.pool][shape]
-        line.rank = rank
+        for shape in queue.route.shapes:
+            queues = self._by_pool[shape.pool].setdefault(shape, [])
+            if queue.order is not None:
+                del queues[bisect.bisect_left(queues, queue.order, key=_ORDER)]
+            if order is not None:
+                queues.insert(bisect.bisect_left(queues, order, key=_ORDER), queue)
+            elif not queues:
+                del self._by_pool[shape.pool][shape]
+        queue.order = order
+
+
+def _key_of(chunk: TaskChunk) -> tuple[Hashable, ...]:
+    """Its first part is shared by the calls that are expected to take equally long."""
+    function, info = chunk.function, chunk.info
+    kind = info.group if info.label or function is None else function.identity
+    return kind, chunk.resources, function and function.snapshot, info.depth

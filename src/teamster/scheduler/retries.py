@@ -30,6 +30,8 @@ _HEADLINES: dict[Cause, str] = {
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """What is known of one death."""
+
     cause: Cause
     evidence: str
     blameless: bool
@@ -48,35 +50,35 @@ class Diagnosis:
 
 
 class RetryDecision(NamedTuple):
-    task: Resources | None
+    resources: Resources | None
     """The request for the next attempt; None if there is to be none."""
-    words: str
+    message: str
     """What is tried next, or else what the user should change."""
     counts_as: Literal["failure", "loss", "nothing"] = "nothing"
 
 
-def choose_remedy(work: TaskChunk, death: Diagnosis, progressed: bool, stretch: Stretch) -> RetryDecision:
-    task, cause = work.task, death.cause
-    losses = 0 if progressed else work.losses
+def decide_retry(chunk: TaskChunk, diagnosis: Diagnosis, progressed: bool, stretch: Stretch) -> RetryDecision:
+    task, cause = chunk.resources, diagnosis.cause
+    losses = 0 if progressed else chunk.losses
     if cause == "walltime" and progressed:
         return RetryDecision(task, "it wrote to its directory, so it goes on in another job", "loss")
     if cause == "walltime":
-        had = death.whole_job or death.seconds
+        had = diagnosis.whole_job or diagnosis.seconds
         longer = stretch(task, "duration", had, max(2 * had, task.duration or 0))
         if longer and longer.duration and losses < MAX_LOSSES:
             return RetryDecision(longer, f"it runs again on a job with {format_time(longer.duration)} left", "loss")
         advice = "No pool has longer jobs. Raise a pool's `walltime`, or save checkpoints in tm.context().directory"
         return RetryDecision(None, advice)
-    if cause == "memory" and not (death.blameless and losses < MAX_UNEXPLAINED_LOSSES):
-        return _more_memory(task, death, stretch)
-    if death.blameless:
+    if cause == "memory" and not (diagnosis.blameless and losses < MAX_UNEXPLAINED_LOSSES):
+        return _more_memory(task, diagnosis, stretch)
+    if diagnosis.blameless:
         if losses < (MAX_LOSSES if cause in ("preempted", "node", "cancelled") else MAX_UNEXPLAINED_LOSSES):
             return RetryDecision(task, "it runs again as it was", "loss")
         return RetryDecision(
             None, f"It was lost {losses + 1} times in a row. Try another pool, or look for a cause in the log"
         )
-    if work.failures < task.retries:
-        return RetryDecision(task, f"it runs again (retry {work.failures + 1} of {task.retries})", "failure")
+    if chunk.failures < task.retries:
+        return RetryDecision(task, f"it runs again (retry {chunk.failures + 1} of {task.retries})", "failure")
     if cause == "timeout":
         return RetryDecision(None, "Raise its `timeout`, or find where it hangs")
     return RetryDecision(
@@ -84,10 +86,10 @@ def choose_remedy(work: TaskChunk, death: Diagnosis, progressed: bool, stretch: 
     )
 
 
-def _more_memory(task: Resources, death: Diagnosis, stretch: Stretch) -> RetryDecision:
-    had = task.memory or death.reserved or death.peak_memory or 2**29
+def _more_memory(task: Resources, diagnosis: Diagnosis, stretch: Stretch) -> RetryDecision:
+    had = task.memory or diagnosis.reserved or diagnosis.peak_memory or 2**29
     wanted = 2 * had
-    while wanted <= death.peak_memory:  # it is already known not to be enough
+    while wanted <= diagnosis.peak_memory:  # it is already known not to be enough
         wanted *= 2
     if not task.grow:
         return RetryDecision(None, f'Ask for more, such as memory="{format_memory(wanted)}", or leave out grow=False')
@@ -98,19 +100,24 @@ def _more_memory(task: Resources, death: Diagnosis, stretch: Stretch) -> RetryDe
     )
 
 
-def describe(label: str, work: TaskChunk, death: Diagnosis, remedy: RetryDecision) -> str:
-    used = [format_time(death.seconds)]
-    if death.peak_memory:
-        used.append(f"{'at least ' * (death.cause == 'memory')}{format_memory(death.peak_memory)}")
-    asked = str(work.task) + (f", timeout {format_time(work.task.timeout)}" if work.task.timeout else "")
+def describe(label: str, chunk: TaskChunk, diagnosis: Diagnosis, decision: RetryDecision) -> str:
+    used = [format_time(diagnosis.seconds)]
+    if diagnosis.peak_memory:
+        peak = format_memory(diagnosis.peak_memory)
+        used.append(f"at least {peak}" if diagnosis.cause == "memory" else peak)
+    asked = str(chunk.resources) + (
+        f", timeout {format_time(chunk.resources.timeout)}" if chunk.resources.timeout else ""
+    )
+    where = f"pool {diagnosis.pool}, job {diagnosis.job_id} on {diagnosis.node}"
     lines = [
-        f"{label} {_HEADLINES[death.cause]} (cause: {death.cause}): {death.evidence}",
-        f"where: pool {death.pool}, job {death.job_id} on {death.node}, after {counted(work.attempt, 'attempt')}",
+        f"{label} {_HEADLINES[diagnosis.cause]} (cause: {diagnosis.cause}): {diagnosis.evidence}",
+        f"where: {where}, after {counted(chunk.attempt, 'attempt')}",
         f"asked for: {asked}; used: {', '.join(used)}",
-        f"the batch system's verdict: {death.verdict or 'none; the job itself did not end'}",
+        f"the batch system's verdict: {diagnosis.verdict or 'none; the job itself did not end'}",
     ]
-    if death.log_tail.strip():
-        lines += [f"the end of {death.log}:", *(f"  {line}" for line in death.log_tail.strip().splitlines()[-15:])]
-    if remedy.task is None:
-        lines.append(f"{remedy.words}.")
+    if diagnosis.log_tail.strip():
+        lines.append(f"the end of {diagnosis.log}:")
+        lines += [f"  {line}" for line in diagnosis.log_tail.strip().splitlines()[-15:]]
+    if decision.resources is None:
+        lines.append(f"{decision.message}.")
     return "\n  ".join(lines)

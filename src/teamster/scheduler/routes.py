@@ -26,7 +26,8 @@ class Routes:
         for router, names in ((self.main, others), (self._driver, task.pool)):
             with suppress(NoPoolFits):
                 route = router.route(replace(task, pool=names), what)
-                shapes += [] if route.warning else route.shapes  # a pool that can honour it whole is worth the wait
+                if not route.warning:  # a pool that can honour the whole request is worth the wait
+                    shapes += route.shapes
         if not shapes:
             return self._driver.route(task, what)
         return Route(task, tuple(shapes))
@@ -34,6 +35,7 @@ class Routes:
     def stretch(
         self, task: Resources, size: Literal["memory", "duration"], now: float, wanted: float
     ) -> Resources | None:
+        """The task with more of one size than `now`: `wanted`, or the most that a pool has. None if none has more."""
         others = tuple(name for name in task.pool if name != DRIVER_POOL)
         router = self._driver if self._driver and task.pool and not others else self.main
         route = router.stretch(replace(task, pool=others), size, now, wanted)

@@ -1,22 +1,24 @@
-"""Connected workers, and the batches that they hold, as the driver sees them."""
+"""Connected jobs, their workers and the batches that those hold, as the driver sees them."""
 
+import math
 from collections import deque
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Literal
 
 from teamster.fleet.fleet import Fleet
 from teamster.fleet.jobs import Job
 from teamster.model.resources import Resources
 from teamster.model.shape import Shape
 from teamster.protocol.messages import Orphan, Share, warning_time
+from teamster.scheduler.capacity import Capacity
 from teamster.scheduler.chunks import TaskChunk
 from teamster.scheduler.queue import TaskQueue
 
-if TYPE_CHECKING:
-    from teamster.scheduler.gangs.reservation import GangReservation
-
 NEW_FOR = 30.0
 """A job that has run nothing counts as new for so long: no job of its shape will ever have more time left."""
+
+Departure = Literal["dismissed", "signalled"]
+"""The driver told the job to leave, or the job said that the batch system is ending it."""
 
 
 @dataclass(eq=False)
@@ -30,35 +32,47 @@ class ConnectedJob:
     """By `max_tasks`."""
     ends_at: float | None = None
     workers: list["WorkerState"] = field(default_factory=list)
-    untouched: bool = True
-    leaving: bool = False
-    leaving_by_signal: bool = False
-    tasks_lost: int = 0
-    """Batches that were running when its workers were lost."""
+    has_run_nothing: bool = True
+    departure: Departure | None = None
+    """Why it is leaving, if it is. Only `WorkerRegistry.mark_leaving` sets this, and nothing takes it back."""
+    is_retiring: bool = False
+    """Its plain Dask results are being moved to other workers, after which it may leave."""
+    workers_lost: int = 0
+    batches_lost: int = 0
+    """Those that were running when its workers were lost."""
+
+    @property
+    def is_leaving(self) -> bool:
+        return self.departure is not None
 
     @property
     def takes_tasks(self) -> bool:
-        return self.job.state == "running" and not self.leaving and self.tasks_left != 0
+        return self.job.state == "running" and self.departure is None and self.tasks_left != 0
 
     @property
     def is_complete(self) -> bool:
         return len(self.workers) == self.job.shape.workers
 
     def is_new(self, now: float) -> bool:
+        age = now - self.joined
+        if age >= NEW_FOR:
+            return False
+        if self.has_run_nothing:
+            return True
         # At first it is new even with tasks, or those that need a whole walltime would run one to a job.
-        young = not self.job.spared_until and now - self.joined < ((self.ends_at or self.joined) - self.joined) / 100
-        return (self.untouched or young) and now - self.joined < NEW_FOR
+        is_adopted = bool(self.job.spared_until)
+        return not is_adopted and self.ends_at is not None and age < (self.ends_at - self.joined) / 100
 
     def time_left(self, now: float) -> float:
         """Until its tasks get SIGTERM."""
         if self.ends_at is None:
-            return float("inf")
+            return math.inf
         return self.ends_at - warning_time(self.job.shape.walltime or self.ends_at - self.joined) - now
 
-    def has_time_for(self, line: TaskQueue, now: float) -> bool:
-        if self.time_left(now) >= line.time_needed or self.fleet.backend.one_job:
+    def has_time_for(self, queue: TaskQueue, now: float) -> bool:
+        if self.time_left(now) >= queue.time_needed or not self.fleet.provider.replaces_jobs:
             return True
-        return self.is_new(now) and self.job.shape in line.route.shapes
+        return self.is_new(now) and self.job.shape in queue.route.shapes
 
 
 @dataclass(eq=False, slots=True)
@@ -66,75 +80,57 @@ class RunningBatch:
     """A batch that a worker holds."""
 
     number: int
+    """What the journal knows it by."""
+    id: int
+    """What the worker knows it by. It differs from the number only if an earlier driver started the batch."""
     worker: "WorkerState"
     share: Share
     started: float
-    line: TaskQueue | None = None
-    works: deque[TaskChunk] = field(default_factory=deque)
-    """The calls that it still answers for."""
+    label: str = ""
+    queue: TaskQueue | None = None
+    chunks: deque[TaskChunk] = field(default_factory=deque)
+    """The calls whose outcomes are still to come."""
     calls: int = 0
-    """How many of the batch's calls are finished or in `works`."""
+    """How many of the batch's calls are finished or in `chunks`."""
     done: int = 0
     failed: int = 0
-    id: int = 0
-    """What the worker knows it by."""
-    dask_key: str = ""
+    engine_key: str = ""
     on_new_job: bool = False
-    formation: "GangReservation | None" = None
-    rank: int = 0
+    rank: int | None = None
+    """Set if it is one rank's part of a gang's call. The gang holds its share then."""
     orphan: Orphan | None = None
-    label: str = ""
     attempt_id: str = ""
     """Names the output folders of its calls."""
 
+    @property
+    def is_running(self) -> bool:
+        return self.id in self.worker.batches
+
 
 class WorkerState:
-    def __init__(self, address: str, crew: ConnectedJob, node: str, memory_limit: int | None, knows_gpus: bool) -> None:
-        self.address, self.crew, self.node = address, crew, node
-        self.memory_limit, self.knows_gpus = memory_limit, knows_gpus
-        self.shape: Shape = crew.job.shape
-        self.cores = self.shape.worker_cores
-        self.memory = self.shape.worker_memory
-        self.gpus = self.shape.worker_gpus
-        self.tags = dict(self.shape.tags)
-        """These four are what is free."""
+    """One worker: its capacity, and the batches that it holds. Only the scheduler's thread uses it."""
+
+    def __init__(
+        self, address: str, connected: ConnectedJob, node: str, memory_limit: int | None, knows_gpus: bool
+    ) -> None:
+        self.address = address
+        self.connected = connected
+        self.node = node
+        self.memory_limit = memory_limit
+        self.knows_gpus = knows_gpus
+        self.shape: Shape = connected.job.shape
+        self.capacity = Capacity(self.shape)
         self.batches: dict[int, RunningBatch] = {}
-        self.holds = 0
-        """Shares that are taken, by batches or by gangs."""
-        self.last_active = crew.joined
+        self.last_active = connected.joined
         self.held_for: TaskQueue | None = None
-        """A large task for which it lets its room accumulate."""
+        """A queue of large tasks for which it lets its room accumulate."""
 
     def share_for(self, task: Resources) -> Share:
-        # Without device ids, tasks cannot be kept off each other's GPUs, so one has them all.
-        gpus = task.gpus.number if self.knows_gpus or not task.gpus else max(self.shape.worker_gpus, task.gpus.number)
+        gpus = task.gpus.number
+        if gpus and not self.knows_gpus:  # without device ids, tasks cannot be kept apart, so one has them all
+            gpus = max(self.shape.worker_gpus, gpus)
         return Share(task.cores, self.shape.memory_for(task), gpus, task.tags)
 
-    def has_room(self, share: Share) -> bool:
-        return _fits(share, self.cores, self.memory, self.gpus, self.tags)
-
-    def could_hold(self, share: Share) -> bool:
-        shape = self.shape
-        return _fits(share, shape.worker_cores, shape.worker_memory, shape.worker_gpus, dict(shape.tags))
-
-    def take(self, share: Share, sign: int = 1) -> None:
-        self.holds += sign
-        self.cores -= sign * share.cores
-        self.gpus -= sign * share.gpus
-        if self.memory is not None:
-            self.memory -= sign * (share.memory or 0)
-        for tag, amount in share.tags:
-            self.tags[tag] = self.tags.get(tag, 0) - sign * amount
-
-    def give_back(self, share: Share, now: float) -> None:
-        self.take(share, -1)
+    def release(self, share: Share, now: float) -> None:
+        self.capacity.release(share)
         self.last_active = now
-
-
-def _fits(share: Share, cores: int, memory: int | None, gpus: int, tags: dict[str, float]) -> bool:
-    return (
-        share.cores <= cores
-        and share.gpus <= gpus
-        and (memory is None or (share.memory or 0) <= memory)
-        and all(amount <= tags.get(tag, 0) + 1e-9 for tag, amount in share.tags)
-    )

@@ -1,1 +1,1 @@
-"""The Cluster: calls, the ready queue, placement, batching and retries."""
+"""What runs in the user's threads: `Cluster`, its futures, maps and gangs, pickling, and the way to the scheduler."""

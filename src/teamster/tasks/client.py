@@ -3,17 +3,20 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from teamster.backends.base import Backend
+from teamster.backends.base import Backend, NoAnswer
+from teamster.fleet.requests import JobRequestFactory
 from teamster.journal.events import Notice
 from teamster.journal.folder import RunFolder
 from teamster.journal.log import Journal
 from teamster.model.config import Config
+from teamster.model.errors import ConfigError
+from teamster.model.fields import suggest
 from teamster.model.pool import Pool
 from teamster.model.resources import Request, Resources
-from teamster.model.units import Seconds
+from teamster.model.site import Site
 from teamster.protocol.messages import CallInfo
-from teamster.tasks import control
-from teamster.tasks.control import JobInfo
+from teamster.scheduler.explain import JobInfo
+from teamster.scheduler.scheduler import Scheduler
 from teamster.tasks.driver import Driver
 from teamster.tasks.futures import TaskHandle
 from teamster.tasks.serialization import Code
@@ -65,8 +68,7 @@ class TaskClient:
 
     def raise_if_closed(self) -> None:
         """Raise the reason for which the cluster takes no more tasks, if there is one."""
-        if self.driver.refusal:
-            raise self.driver.refusal.with_traceback(None)
+        self.driver.raise_if_closed()
 
     def expect_signals(self) -> None:
         """From now until `close`, SIGTERM unwinds the program. Only the main thread can arrange that."""
@@ -74,7 +76,7 @@ class TaskClient:
 
     def notify(self, text: str) -> None:
         """Tell the user something through the journal of a cluster that has started."""
-        self.driver.post(self.journal.write, Notice(text=text))
+        self.driver.loop.call_soon(lambda: self.journal.write(Notice(text=text)))
 
     def close(self, error: BaseException | None = None) -> None:
         """Cancel all tasks and jobs. `error` is what ended the run, for its record."""
@@ -84,11 +86,11 @@ class TaskClient:
 
     def prepare(self, function: Callable[..., Any]) -> Code:
         """Pickle a function once for many calls, and pin the modules that they run against."""
-        return self.driver.prepare(function)
+        return self.driver.packer.code(function)
 
     def check(self, resources: Resources, what: str = "the task") -> None:
         """Raise `NoPoolFits`, naming `what`, if a task with these resources would fail with it."""
-        self.driver.check(resources, what)
+        self.driver.ask(lambda scheduler: scheduler.check(resources, what))
 
     def submit(
         self,
@@ -100,8 +102,8 @@ class TaskClient:
     ) -> TaskHandle[Any]:
         """Run a prepared function.
 
-        `on_done` is called once, however the task ends. That is usually on the scheduler's thread, before it starts
-        any other task, so it must be quick and must run none of the user's code.
+        `on_done` is called once, however the task ends. That may be on the scheduler's thread, so it must be quick and
+        must run none of the user's code. After a failure it is called before any other task is started.
         """
         return self.driver.submit(code, args, {}, resources, info, on_done)
 
@@ -109,41 +111,68 @@ class TaskClient:
 
     def pool_named(self, name: str | None, where: str) -> str:
         """The pool that a user means by `name`. `where` names the user's call, for the error."""
-        return control.pool_named(self.driver, name, where)
+        pools = self.driver.pools
+        if self.driver.provider.sole_pool:
+            return self.driver.provider.sole_pool
+        if name is None and len(pools) == 1:
+            return next(iter(pools))
+        if name is None:
+            raise ConfigError(f"{where}: there are several pools; say which, with pool= one of {', '.join(pools)}")
+        if name not in pools:
+            raise ConfigError(f"{where}: there is no pool {name!r}; {suggest(name, pools)}")
+        return name
 
     def add_pool(self, name: str, pool: Pool) -> None:
-        control.add_pool(self.driver, name, pool)
+        if self.driver.is_started or (pool.min_jobs and self.driver.provider.scales):
+            self.driver.ask(lambda scheduler: scheduler.add_pool(name, pool))
+        else:
+            self.driver.pools[name] = pool
 
     def scale(self, pool: str, jobs: int) -> None:
         """Hold so many jobs in a pool, whatever the demand."""
-        control.scale(self.driver, pool, jobs)
+        self.driver.ask(lambda scheduler: scheduler.scale(pool, jobs))
 
     def adapt(self, pool: str | None) -> None:
         """Let a pool, or all of them, follow the demand."""
-        control.adapt(self.driver, pool)
+        if self.driver.is_started:
+            self.driver.ask(lambda scheduler: scheduler.adapt(pool))
 
     def limit_pool(self, pool: str, min_jobs: int, max_jobs: int | None, idle_timeout: float | None = None) -> None:
         """Change the bounds within which a pool follows the demand and, if given, how long its jobs may idle."""
+        self.driver.ask(lambda scheduler: scheduler.limit_pool(pool, min_jobs, max_jobs, idle_timeout))
 
-        async def change() -> None:
-            settings = self.driver.pools[pool]
-            settings.min_jobs, settings.max_jobs = min_jobs, max_jobs
-            if idle_timeout is not None:
-                settings.idle_timeout = Seconds(idle_timeout)
+    def wait_for_jobs(self, count: int | None, pool: str | None, timeout: float | None) -> None:
+        """Block until so many jobs are connected: by default as many as the pools keep."""
+        self.driver.wait_for(lambda scheduler: scheduler.wait_for_jobs(count, pool, timeout))
 
-        self.driver.call(change)
+    def wait_for_workers(self, count: int, timeout: float | None) -> None:
+        """Block until so many Dask workers are connected."""
+        self.engine()
+        self.driver.wait_for(lambda scheduler: scheduler.wait_for_workers(count, timeout))
 
     def jobs(self, pool: str | None = None) -> list[JobInfo]:
         """The jobs that are pending or running."""
-        return control.jobs(self.driver, pool)
+        return self.driver.ask(lambda scheduler: scheduler.jobs(pool)) if self.driver.is_running else []
 
     def why(self) -> str:
         """What waits, and for what."""
-        return control.why(self.driver)
+        from teamster.display import explain_waits
+
+        return explain_waits(self.driver.ask(Scheduler.waits) if self.driver.is_running else [])
 
     def script(self, pool: str, request: Request) -> str:
         """What would be submitted for one job of a pool."""
-        return control.script(self.driver, pool, request)
+        backend, config = self.backend, self.config
+        try:
+            site = backend.describe()
+        except (NoAnswer, ConfigError):  # a script can be written where it cannot be submitted
+            site = Site()
+        router = self.driver.provider.router(self.driver.pools, site)
+        task = Resources(**{**config.defaults, **request, "pool": (pool,)})
+        shape = router.route(task).shapes[0] if request else router.plain_shape(pool, task)
+        folder = self.folder if self.is_started else RunFolder(config.directory / "runs" / "RUN-00000000")
+        requests = JobRequestFactory(backend, config.base)
+        return backend.script(requests.request(router.pools[pool], shape, folder, f"tm-{folder.key}-0", 1))
 
     # Dask
 
@@ -151,33 +180,29 @@ class TaskClient:
         """Dask's side of the cluster. This starts it, and waits until it listens."""
         driver = self.driver
         if not (driver.is_started and driver.session.is_listening.is_set()):
-            driver.call(lambda: driver.session.is_listening.wait())
+            driver.wait_for(lambda _: driver.session.is_listening.wait())
         return driver.session.engine
 
     def ask_engine(self, question: Callable[["Engine"], Result]) -> Result:
         """Call `question` on the scheduler's thread, where Dask's state can be read safely."""
         engine = self.engine()
-
-        async def ask() -> Result:
-            return question(engine)
-
-        return self.driver.call(ask)
+        return self.driver.ask(lambda _: question(engine))
 
     def worker_count(self) -> int:
         """How many Dask workers are connected. This starts nothing."""
         driver = self.driver
-        listening = driver.is_started and not driver.has_ended and driver.session.is_listening.is_set()
+        listening = driver.is_running and driver.session.is_listening.is_set()
         return len(driver.session.engine.scheduler.workers) if listening else 0
 
     def jobs_of_workers(self) -> dict[str, tuple[str, int]]:
         """For each worker's address, the tag of its job's submission and the job's index in it."""
 
-        async def look() -> dict[str, tuple[str, int]]:
-            connected = self.driver.session.staffing.crews
+        def look(scheduler: Scheduler) -> dict[str, tuple[str, int]]:
+            connected = scheduler.registry.jobs
             return {
                 worker.address: (job.submission.tag, job.index)
                 for job, each in connected.items()
                 for worker in each.workers
             }
 
-        return self.driver.call(look)
+        return self.driver.ask(look)

@@ -15,9 +15,7 @@ from teamster.model.errors import ConfigError
 from teamster.model.pool import Pool, read_pool
 from teamster.model.resources import Resources, check_request
 from teamster.model.units import parse_timeout
-from teamster.tasks import control
-from teamster.tasks.client import TaskClient
-from teamster.tasks.control import JobInfo
+from teamster.tasks.client import JobInfo, TaskClient
 from teamster.tasks.dask_cluster import DaskClusterInterface
 from teamster.tasks.driver import Driver
 from teamster.tasks.executor import Executor
@@ -62,44 +60,44 @@ class Cluster(Executor, DaskClusterInterface):
             raise ConfigError(f"gang(): its first argument, {n!r}, is the number of ranks; leave out ranks=")
         request = check_request({**resources, "ranks": n}, "gang()")
         task = Resources(**{**self._driver.config.defaults, **request})
-        return Gang(self._driver, task, parse_timeout(wait), lambda group: control.why_group(self._driver, group))
+        return Gang(self._driver, task, parse_timeout(wait))
 
     def add_pool(self, name: str, pool: Pool | None = None, /, **settings: Any) -> None:
         """Declare another pool, as a `Pool` or by its settings."""
         if name in self._driver.pools:
             raise ConfigError(f"add_pool(): there is a pool {name!r} already; choose another name")
         given = (vars(pool) if isinstance(pool, Pool) else fields.table(pool or {})) | settings
-        control.add_pool(self._driver, name, anchored(read_pool(name, given, f"add_pool({name!r})"), Path.cwd()))
+        self.task_client.add_pool(name, anchored(read_pool(name, given, f"add_pool({name!r})"), Path.cwd()))
 
     def scale(self, n: int, pool: str | None = None) -> None:
         """Hold `n` jobs in a pool, whatever the demand, until `adapt`."""
         jobs = fields.checked({"n": n}, {"n": fields.at_least(0)}, "scale()")["n"]
-        control.scale(self._driver, control.pool_named(self._driver, pool, "scale()"), jobs)
+        self.task_client.scale(self.task_client.pool_named(pool, "scale()"), jobs)
 
     def adapt(self, pool: str | None = None) -> None:
         """Let a pool, or all of them, follow the demand again."""
-        control.adapt(self._driver, pool and control.pool_named(self._driver, pool, "adapt()"))
+        self.task_client.adapt(pool and self.task_client.pool_named(pool, "adapt()"))
 
     def wait_for_jobs(
         self, n: int | None = None, pool: str | None = None, timeout: str | timedelta | float | None = None
     ) -> None:
         """Block until `n` jobs are connected: by default as many as `scale` and `min_jobs` ask for."""
-        name = pool and control.pool_named(self._driver, pool, "wait_for_jobs()")
+        name = pool and self.task_client.pool_named(pool, "wait_for_jobs()")
         count = fields.checked({"n": n}, {"n": fields.at_least(0)}, "wait_for_jobs()").get("n")
-        control.wait_for_jobs(self._driver, count, name, parse_timeout(timeout))
+        self.task_client.wait_for_jobs(count, name, parse_timeout(timeout))
 
     def jobs(self, pool: str | None = None) -> list[JobInfo]:
         """The jobs that are pending or running."""
-        return control.jobs(self._driver, pool and control.pool_named(self._driver, pool, "jobs()"))
+        return self.task_client.jobs(pool and self.task_client.pool_named(pool, "jobs()"))
 
     def why(self) -> str:
         """What waits, and for what."""
-        return control.why(self._driver)
+        return self.task_client.why()
 
     def script(self, pool: str | None = None, **resources: Any) -> str:
         """What would be submitted for one job of a pool; in a fitted one, for a task with `resources`."""
-        name = control.pool_named(self._driver, pool, "script()")
-        return control.script(self._driver, name, check_request(resources, "script()"))
+        name = self.task_client.pool_named(pool, "script()")
+        return self.task_client.script(name, check_request(resources, "script()"))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more tasks, and close once those that there are have finished."""
@@ -121,7 +119,7 @@ class Cluster(Executor, DaskClusterInterface):
 
     def __enter__(self) -> Self:
         self._driver.expect_signals()
-        if any(pool.min_jobs for pool in self._driver.pools.values()) and not self._driver.backend.one_job:
+        if any(pool.min_jobs for pool in self._driver.pools.values()) and self._driver.provider.scales:
             self._driver.start()
         return self
 
@@ -149,7 +147,7 @@ def client_of(cluster: Cluster) -> TaskClient:
 
 
 def driver_of(cluster: Cluster) -> Driver:
-    return cluster._driver
+    return cluster.task_client.driver
 
 
 def _project_folder() -> Path:

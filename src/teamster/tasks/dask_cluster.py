@@ -2,8 +2,6 @@
 
 import asyncio
 import html
-import math
-import time
 from collections.abc import Callable, Generator
 from datetime import timedelta
 from types import TracebackType
@@ -11,10 +9,8 @@ from typing import TYPE_CHECKING, Any, Self
 from weakref import WeakSet
 
 from teamster.dask_compat import check
-from teamster.model.errors import ConfigError
-from teamster.model.units import counted, format_time, parse_timeout
+from teamster.model.units import parse_timeout
 from teamster.tasks.client import TaskClient
-from teamster.tasks.driver import Driver
 
 if TYPE_CHECKING:
     from distributed import Security, Status
@@ -36,6 +32,8 @@ class Done:
 
 
 class DaskClusterInterface:
+    """Lets `distributed.Client(cluster)` connect. It holds no state but the event loops that await it."""
+
     task_client: TaskClient
     _awaited_on: WeakSet[asyncio.AbstractEventLoop] | None = None
     """In these event loops, methods that would block return something to await."""
@@ -67,9 +65,8 @@ class DaskClusterInterface:
 
     def wait_for_workers(self, n_workers: int, timeout: str | timedelta | float | None = None) -> Any:
         """Block until so many Dask workers are connected. Jobs are started for them, unless `scale` sets the number."""
-        patience = parse_timeout(timeout)
-        driver = self.task_client.driver
-        return self._blocking(lambda: driver.call(lambda: _wait_for_workers(driver, n_workers, patience)))
+        seconds = parse_timeout(timeout)
+        return self._blocking(lambda: self.task_client.wait_for_workers(n_workers, seconds))
 
     def close(self) -> Any:
         """Cancel all tasks and jobs."""
@@ -107,55 +104,9 @@ class DaskClusterInterface:
     def _engine(self) -> "Engine":
         return self.task_client.engine()
 
-    def _blocking(self, errand: Callable[[], Any]) -> Any:
+    def _blocking(self, call: Callable[[], Any]) -> Any:
         try:
             loop = asyncio.get_running_loop()
         except RuntimeError:
             loop = None
-        return loop.run_in_executor(None, errand) if loop and loop in (self._awaited_on or ()) else errand()
-
-
-async def _wait_for_workers(driver: Driver, count: int, patience: float | None) -> None:
-    from teamster.scheduler.explain import reason_for
-
-    began, session = time.monotonic(), driver.session
-    await session.is_listening.wait()
-    staffing, running = session.staffing, session.engine.scheduler.running
-    assert staffing.plain is not None
-    ledger = staffing.fleets[0].ledger
-    shapes = [staffing.plain_shape(name) for name, jobs in staffing.held.items() if jobs]
-    usual = staffing.plain_shape(staffing.plain.usual_pool(session.dispatcher.routes.route))
-    pool = ledger.pools[usual.pool]
-    least = pool.min_jobs
-    try:
-        if not shapes and usual.pool not in staffing.held and len(running) < count:
-            others = sum(
-                staffing.plain_shape(name).workers * each.min_jobs
-                for name, each in ledger.pools.items()
-                if each.min_jobs and name != usual.pool
-            )
-            jobs = math.ceil((count - others) / usual.workers)
-            if jobs > (most := min(filter(None, (pool.max_jobs, ledger.max_jobs)), default=jobs)):
-                raise ConfigError(
-                    f"wait_for_workers({count}) would wait for ever: pool {usual.pool!r} has at most "
-                    f"{counted(most * usual.workers, 'worker')}. Wait for fewer, or scale() other pools first"
-                )
-            pool.min_jobs, shapes = max(least, jobs), [usual]
-            staffing.wake()
-        while len(running) < count:
-            if shapes and (refusal := staffing.refusal(shapes)):
-                raise refusal
-            if patience and time.monotonic() - began > patience:
-                reasons = [
-                    f"pool {shape.pool}: "
-                    + reason_for(staffing, shape, [job for job in ledger.jobs.values() if job.shape == shape])
-                    for shape in shapes
-                ]
-                raise TimeoutError(
-                    f"{len(running)} of {counted(count, 'worker')} connected after {format_time(patience)}; "
-                    + ("; ".join(reasons) or "none is asked for: call scale() first")
-                )
-            await asyncio.sleep(0.05)
-    finally:
-        if shapes == [usual] and usual.pool not in staffing.held:
-            pool.min_jobs = least
+        return loop.run_in_executor(None, call) if loop and loop in (self._awaited_on or ()) else call()

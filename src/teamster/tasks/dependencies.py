@@ -1,7 +1,9 @@
 """Futures among a call's arguments."""
 
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import cloudpickle
@@ -9,41 +11,56 @@ import msgspec
 
 from teamster.scheduler.blobs import Blobs
 from teamster.scheduler.chunks import TaskChunk
-from teamster.tasks.futures import TaskFuture
+from teamster.tasks.futures import TaskHandle
 from teamster.tasks.serialization import result_blob
+from teamster.tasks.user_code import ResultThreads
 
 
 def after_futures(
-    awaited: set[Future[Any]],
-    work: TaskChunk,
-    deliver: Callable[[TaskChunk], None],
-    post: Callable[..., None],
-    blobs: Blobs,
+    awaited: set[Future[Any]], chunk: TaskChunk, on_ready: Callable[[], None], blobs: Blobs, threads: ResultThreads
 ) -> None:
-    """Have `deliver(work)` called on the event loop when all have results. If one has none, the calls end as it did."""
-    depth = 1 + max(getattr(future, "_depth", 0) for future in awaited)
-    work.info = msgspec.structs.replace(work.info, depth=depth)
-    if isinstance(work.sink, TaskFuture):
-        work.sink._depth = depth
+    """Call `on_ready` when all have results. If one has none, the chunk's calls end as it did.
+
+    Each result is pickled in the thread that finished its future, which is the scheduler's only for an atom.
+    """
+    handler = chunk.handler
+    depth = 1 + max(future.depth if isinstance(future, TaskHandle) else 0 for future in awaited)
+    chunk.info = msgspec.structs.replace(chunk.info, depth=depth)
+    if isinstance(handler, TaskHandle):
+        handler.depth = depth
+    lock = threading.Lock()
+    missing = len(awaited)  # it is set below zero once one has failed
 
     def arrived(future: Future[Any]) -> None:
-        if future not in awaited:  # another has failed
+        nonlocal missing
+        if missing < 0:
             return
-        awaited.remove(future)
         try:
             blob = result_blob(future)
             blob.data = blob.data or cloudpickle.dumps(future.result())
             blobs.offer(blob)
         except BaseException as error:
-            awaited.clear()
-            if future.cancelled() and isinstance(work.sink, TaskFuture):
-                work.sink.cancel()
-            else:
-                work.sink._fail(work, error)
-        else:
-            if not awaited and work.sink._postpone(work):
-                deliver(work)
+            with lock:
+                is_first, missing = missing > 0, -1
+            if is_first:  # not from here, or a long chain of tasks would fail by recursion
+                threads.run(partial(end, error, future.cancelled()))
+            if isinstance(error, KeyboardInterrupt) and not future.cancelled() and future.exception() is not error:
+                raise
+            return
+        with lock:
+            missing -= 1
+            was_last = missing == 0
+        if was_last and handler.postpone(chunk):
+            on_ready()
 
-    for future in list(awaited):
-        follow = future._follow if isinstance(future, TaskFuture) else future.add_done_callback
-        follow(lambda done: post(arrived, done))
+    def end(error: BaseException, was_cancelled: bool) -> None:
+        if was_cancelled and isinstance(handler, TaskHandle):
+            handler.cancel()
+        else:
+            handler.fail(chunk, error)
+
+    for future in awaited:
+        if isinstance(future, TaskHandle):
+            future.follow(arrived)
+        else:
+            future.add_done_callback(arrived)

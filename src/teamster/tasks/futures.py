@@ -5,20 +5,27 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from concurrent.futures._base import CANCELLED, FINISHED, PENDING, RUNNING
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from teamster.model.resources import Resources
 from teamster.scheduler.chunks import ResultHandler, TaskChunk
+from teamster.scheduler.unopened import Failure, Unopened
+from teamster.tasks.user_code import CallbackThread, FreedElsewhere, ResultThreads
+from teamster.values.wire import Raised
 
 Result = TypeVar("Result")
 
 
 class Owner(Protocol):
-    """What a sink needs of its driver."""
+    """What a future needs of its driver."""
 
-    def settled(self, sink: ResultHandler) -> None: ...
-    def recall(self, sink: ResultHandler, works: list[TaskChunk], running: bool = False) -> None: ...
-    def run_callbacks(self, callbacks: Callable[[], None]) -> None: ...
+    result_threads: ResultThreads
+    callback_thread: CallbackThread
+
+    def settled(self, handler: ResultHandler) -> None: ...
+    def cancel(self, handler: ResultHandler, chunk: TaskChunk, kill: bool) -> None: ...
+    def run_before_next_task(self, job: Callable[[], None]) -> None: ...
 
 
 class _LazyCondition(_thread.RLock):  # type: ignore[misc]
@@ -36,47 +43,67 @@ class _LazyCondition(_thread.RLock):  # type: ignore[misc]
 
 
 class TaskFuture(Future[Result]):
-    """A `concurrent.futures.Future` whose task can also be stopped while it runs."""
+    """The `concurrent.futures.Future` of one task, which can also be stopped while it runs.
+
+    It works with `concurrent.futures.wait` and `as_completed`, and as an argument of another task. Callbacks run in
+    one thread of their own, in order.
+
+    Example:
+        future = cluster.submit(simulate, 42)
+        summary = cluster.submit(summarise, future)
+        print(summary.result(timeout=600))
+    """
+
+    def cancel(self) -> bool:
+        """Cancel the task unless it has started. Returns False if it has."""
+        return self._cancel(kill=False)
+
+    def abort(self) -> bool:
+        """Cancel the task, and kill it if it is running. Returns False if it has already finished.
+
+        Example:
+            if not concurrent.futures.wait([future], timeout=60).done:
+                future.abort()
+        """
+        return self._cancel(kill=True)
+
+    def _cancel(self, kill: bool) -> bool:
+        return super().cancel()
+
+
+class TaskHandle(TaskFuture[Result]):
+    """A task's future, as the rest of Teamster sees it. It owns the task's state and outcome; any thread may use it.
+
+    It is also the `ResultHandler` of its call, so that a call costs one object. `on_done` is called once, in the
+    thread that ends the task.
+    """
 
     _done_callbacks: list[Callable[[Future[Result]], object]]
     _followers: list[Callable[[Future[Result]], object]] | None = None
+    _is_withdrawn = False
+    depth = 0
+    """How many tasks lead up to this one."""
 
     def __init__(self, owner: Owner, resources: Resources, on_done: Callable[[Any], None] | None = None) -> None:
         self._condition = _LazyCondition()  # type: ignore[assignment]
         self._state, self._result, self._exception = PENDING, None, None
         self._waiters, self._done_callbacks = [], []
-        self._owner, self._resources, self._on_done = owner, resources, on_done
-        self._work: TaskChunk | None = None
-        self._depth = 0
-        self._withdrawn = False
+        self._owner = owner
+        self.resources = resources
+        """What its latest attempt asked for. This is the submitted object itself, unless a retry asked for more."""
+        self.on_done = on_done
+        self.chunk: TaskChunk | None = None
 
-    def cancel(self) -> bool:
-        return self._cancel(running=False)
-
-    def abort(self) -> bool:
-        """Cancel the task, and kill it if it is running. False if it has already finished."""
-        return self._cancel(running=True)
-
-    def _withdraw(self) -> None:
-        """Cancel the call, now or when its batch hands it back, unless it has really begun."""
-        self._withdrawn = True
+    def withdraw(self) -> None:
+        """Cancel the task, now or when its batch hands it back, unless it has really begun."""
+        self._is_withdrawn = True
         self.cancel()
 
-    def _cancel(self, running: bool, recall: bool = True) -> bool:
-        with self._condition:
-            was, work = self._state, self._work
-            if was != PENDING and not (running and was == RUNNING):
-                return self.cancelled()
-            self._state = CANCELLED
-            self._condition.notify_all()
-            self.set_running_or_notify_cancel()  # or `wait` and `as_completed` would not hear of it
-        if recall and work:
-            self._owner.recall(self, [work], running=was == RUNNING)
-        self._invoke_callbacks()
-        return True
+    def follow(self, follower: Callable[[Future[Result]], object]) -> None:
+        """As `add_done_callback`, for quick ones of our own, which must not wait behind a user's that blocks.
 
-    def _follow(self, follower: Callable[[Future[Result]], object]) -> None:
-        """As `add_done_callback`, for quick ones of our own, which must not queue behind a user's that blocks."""
+        On the scheduler's thread, a follower is called only if the result is an atom, or if there is none.
+        """
         with self._condition:
             if not self.done():
                 self._followers = self._followers or []
@@ -84,41 +111,56 @@ class TaskFuture(Future[Result]):
                 return
         follower(self)
 
-    def _invoke_callbacks(self) -> None:
-        self._work = None
-        if self._followers:
-            followers, self._followers = self._followers, None
-            for follower in followers:
-                follower(self)
-        if self._on_done:
-            self._on_done(self)
-        if self._done_callbacks:
-            self._owner.run_callbacks(super()._invoke_callbacks)  # type: ignore[misc]
-        self._owner.settled(self)
+    # As a `ResultHandler`
 
-    def _begin(self, work: TaskChunk) -> bool:
+    def begin(self, chunk: TaskChunk) -> bool:
         with self._condition:
             if self._state == PENDING:
                 self._state = RUNNING
             return self._state == RUNNING
 
-    def _postpone(self, work: TaskChunk) -> bool:
+    def postpone(self, chunk: TaskChunk) -> bool:
         with self._condition:
             if self._state == RUNNING:
-                self._state, self._resources = PENDING, work.task
-        return self._state == PENDING and not (self._withdrawn and self._cancel(running=False, recall=False))
+                self._state, self.resources = PENDING, chunk.resources
+        if self._is_withdrawn:
+            self._cancel(kill=False, tell_scheduler=False)
+        return self._state == PENDING
 
-    def _deliver(self, work: TaskChunk, values: list[Any]) -> None:
-        self._finish(values[0], None)
+    def deliver(self, chunk: TaskChunk, values: list[Any]) -> None:
+        if type(values[0]) is Unopened:
+            self._open_elsewhere(values[0])
+        else:
+            self._finish(values[0], None)
 
-    def _fail(self, work: TaskChunk, error: BaseException) -> None:
-        self._finish(None, error)
+    def fail(self, chunk: TaskChunk, error: Failure) -> None:
+        self.abandon(error)
 
-    def _abandon(self, error: BaseException | None) -> None:
+    def abandon(self, error: Failure | None) -> None:
         if error is None:
-            self._cancel(running=True, recall=False)
+            self._cancel(kill=True, tell_scheduler=False)
+        elif isinstance(error, Unopened):
+            self._open_elsewhere(error)
         else:
             self._finish(None, error)
+
+    def _open_elsewhere(self, outcome: Unopened) -> None:
+        job = partial(self._open, outcome)
+        # A task that depends on this one is to go first, and a failure may be a reason to start nothing more.
+        if self._followers or (outcome.is_failure and self.on_done):
+            self._owner.run_before_next_task(job)
+        else:
+            self._owner.result_threads.run(job)
+
+    def _open(self, outcome: Unopened) -> None:
+        if self.done():
+            return
+        value = outcome.open()
+        self._opened = FreedElsewhere(value, self._owner.result_threads)
+        if type(value) is Raised:
+            self._finish(None, value.error)
+        else:
+            self._finish(value, None)
 
     def _finish(self, result: Any, error: BaseException | None) -> None:
         """As `set_result` and `set_exception`, but another thread may have aborted the call a moment ago."""
@@ -127,19 +169,34 @@ class TaskFuture(Future[Result]):
                 return
             self._state, self._result, self._exception = FINISHED, result, error
             for waiter in self._waiters:
-                waiter.add_result(self) if error is None else waiter.add_exception(self)
+                if error is None:
+                    waiter.add_result(self)
+                else:
+                    waiter.add_exception(self)
             self._condition.notify_all()
         self._invoke_callbacks()
 
+    def _cancel(self, kill: bool, tell_scheduler: bool = True) -> bool:
+        with self._condition:
+            was_running, chunk = self._state == RUNNING, self.chunk
+            if self._state != PENDING and not (kill and was_running):
+                return self.cancelled()
+            self._state = CANCELLED
+            self._condition.notify_all()
+            self.set_running_or_notify_cancel()  # or `wait` and `as_completed` would not hear of it
+        if tell_scheduler and chunk:
+            self._owner.cancel(self, chunk, kill=was_running)
+        self._invoke_callbacks()
+        return True
 
-class TaskHandle(TaskFuture[Result]):
-    """A task's future, with what other parts of Teamster may do to it."""
-
-    @property
-    def resources(self) -> Resources:
-        """What its latest attempt asked for. This is the submitted object itself, unless a retry asked for more."""
-        return self._resources
-
-    def withdraw(self) -> None:
-        """Cancel the task, now or when its batch hands it back, unless it has really begun."""
-        self._withdraw()
+    def _invoke_callbacks(self) -> None:
+        self.chunk = None
+        if self._followers:
+            followers, self._followers = self._followers, None
+            for follower in followers:
+                follower(self)
+        if self.on_done:
+            self.on_done(self)
+        if self._done_callbacks:
+            self._owner.callback_thread.run(self._done_callbacks, self)
+        self._owner.settled(self)

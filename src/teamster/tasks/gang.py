@@ -3,59 +3,74 @@
 from collections.abc import Callable
 from concurrent import futures
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self, TypeVar
 
 from teamster.model.errors import ConfigError
 from teamster.model.resources import Resources, refuse_misplaced_resources, request_of
 from teamster.model.units import counted, format_time
 from teamster.protocol.messages import CallInfo
+from teamster.scheduler.chunks import TaskChunk
+from teamster.scheduler.gangs.calls import GangCallQueue, QueuedGangCall
+from teamster.scheduler.scheduler import Scheduler
 from teamster.tasks.driver import Driver
-from teamster.tasks.futures import TaskFuture
+from teamster.tasks.futures import TaskFuture, TaskHandle
 
-if TYPE_CHECKING:
-    from teamster.scheduler.gangs.calls import GangCallQueue
+Result = TypeVar("Result")
+Submit = Callable[[int | None, Callable[..., Any], tuple[Any, ...], dict[str, Any]], TaskFuture[Any]]
 
 
 class Gang:
-    """Exactly so many processes, all at once. Entering it waits until it has them all; leaving it frees them."""
+    """Exactly so many processes, all at once, which keep their state from one call to the next.
 
-    def __init__(self, driver: Driver, resources: Resources, wait: float | None, why: Callable[[str], str]) -> None:
-        self._driver, self._resources, self._wait, self._why = driver, resources, wait, why
-        self._turns: GangCallQueue | None = None
-        self._opening: TaskFuture[Any] | None = None
+    `Cluster.gang` makes one. Entering it waits until it has all its ranks, and leaving it frees them. It owns its
+    unfinished calls, and is used from the user's threads.
+
+    Example:
+        with cluster.gang(4, gpus=1) as gang:
+            losses = gang.run(train, epochs=10)
+            gang[0].submit(save, "model.pt").result()
+    """
+
+    def __init__(self, driver: Driver, resources: Resources, wait: float | None) -> None:
+        self._driver, self._resources, self._wait = driver, resources, wait
+        self._calls: GangCallQueue | None = None
+        self._opening: TaskHandle[list[str]] | None = None
         self._futures: set[TaskFuture[Any]] = set()
 
     def open(self) -> Self:
-        """Wait until every rank is there, as entering does."""
-        from teamster.scheduler.gangs.calls import GangCallQueue
-
-        if self._turns:
+        """Wait until every rank is there, as entering does. Raises `TimeoutError` after the gang's `wait`."""
+        if self._calls:
             return self
-        driver = self._driver
-        info = CallInfo(f"gang-{driver.next_serial()}")
-        opening, work, _ = driver.make_call(driver.prepare(len), (), {}, self._resources, info)
+        driver, serial = self._driver, self._driver.next_serial()
+        opening: TaskHandle[list[str]] = TaskHandle(driver, self._resources)
+        request = opening.chunk = TaskChunk(None, [None], self._resources, CallInfo(f"gang-{serial}"), opening, serial)
+        calls = GangCallQueue(request)
         try:
-            self._opening, self._turns = opening, GangCallQueue()
-            work.rows = [self._turns]
+            self._opening, self._calls = opening, calls
             driver.opened(opening)
-            driver.enqueue(work, None)
+            driver.start(lambda: driver.post(Scheduler.open_gang, calls))
             if not futures.wait([opening], self._wait).done:
                 missing = f"a gang of {counted(len(self), 'rank')} was not there after {format_time(self._wait or 0)}"
-                raise TimeoutError(f"{missing}: {self._why(info.group)}")
+                raise TimeoutError(f"{missing}: {self._why_missing(request.info.group)}")
             opening.result()
         except BaseException:
             self.close()
             raise
         return self
 
+    def _why_missing(self, group: str) -> str:
+        waits = [wait for wait in self._driver.ask(Scheduler.waits) if wait.group == group]
+        reasons = [f"pool {pool}: {why}" for wait in waits for pool, why in wait.pools.items()]
+        return "; ".join(reasons) or "its job is starting"
+
     def close(self) -> None:
         """Cancel its calls, and free its job."""
-        driver, turns, self._turns = self._driver, self._turns, None
-        if turns and self._opening:
+        driver, calls, self._calls = self._driver, self._calls, None
+        if calls and self._opening:
             self._opening.abort()
             try:
                 if driver.is_started:
-                    driver.call(lambda: driver.session.gangs.close(turns, self._resources))
+                    driver.wait_for(lambda scheduler: scheduler.close_gang(calls))
             except Exception:
                 if not driver.has_ended:  # if it has, all its jobs go with it
                     raise
@@ -76,55 +91,66 @@ class Gang:
         return self._resources.ranks or 0
 
     def __getitem__(self, rank: int) -> "Member":
+        """One rank, for calls that are to run on it alone."""
         if not -len(self) <= rank < len(self):
             raise IndexError(f"a gang of {len(self)} has the ranks 0 to {len(self) - 1}, not {rank}")
-        return Member(self, rank % len(self))
+        return Member(self._submit, rank % len(self))
 
     def __repr__(self) -> str:
-        return f"<Gang of {self._resources}, {'open' if self._turns else 'not open'}>"
+        return f"<Gang of {self._resources}, {'open' if self._calls else 'not open'}>"
 
     @property
     def hosts(self) -> list[str]:
         """The nodes, in the order of their ranks."""
-        formation = self._held().formation
-        return list(formation.hosts) if formation else []
+        self._open_calls()
+        return list(self._opening.result()) if self._opening and self._opening.done() else []
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call `fn` on every rank at once, and return the results as a list by rank."""
+        """Call a function on every rank at once, and wait for it.
+
+        Args:
+            fn: The function. `tm.context().rank` tells it which rank it is.
+            *args: Its arguments. A future among them is waited for, and arrives as its result.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            The results as a list by rank; for `tm.mpi`, its one result. If a rank raises, so does this.
+
+        Example:
+            hostnames = gang.run(socket.gethostname)
+        """
         future = self._submit(None, fn, args, kwargs)
         try:
             return future.result()
         finally:
             future.abort()
 
-    def _held(self) -> "GangCallQueue":
-        if self._turns is None:
+    def _open_calls(self) -> GangCallQueue:
+        if self._calls is None:
             raise RuntimeError("this gang is not open; use it inside `with cluster.gang(...) as gang:`")
-        return self._turns
+        return self._calls
 
     def _submit(
         self, rank: int | None, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> TaskFuture[Any]:
-        from teamster.scheduler.gangs.calls import QueuedGangCall
-
-        turns, driver = self._held(), self._driver
+        """With no `rank`, the call is for all of them."""
+        calls, driver = self._open_calls(), self._driver
         self._check(fn, kwargs)
         code = driver.packer.code_for_one_call(fn)
-        if rank and code.speaks_for_all:
+        if rank and code.function.result_is_rank_zeros:
             raise ConfigError(f"mpi() starts its program from rank 0, not {rank}; write gang.run(tm.mpi, ...)")
 
         def done(future: TaskFuture[Any]) -> None:
             self._futures.discard(future)
-            driver.post(turns.review)
+            driver.post(Scheduler.gang_call_ended, calls)
 
-        future, work, parcel = driver.make_call(code, args, kwargs, self._resources, CallInfo(code.name), done)
+        future, chunk, references = driver.make_call(code, args, kwargs, self._resources, CallInfo(code.name), done)
         driver.opened(future)
         self._futures.add(future)
-        turn = QueuedGangCall(
-            future, work, range(len(self)) if rank is None else range(rank, rank + 1), by_rank=rank is None
-        )
-        driver.post(turns.add, turn)
-        driver.enqueue(work, parcel, lambda work: turns.admit(turn))
+        ranks = range(len(self)) if rank is None else range(rank, rank + 1)
+        call = QueuedGangCall(future, chunk, ranks, by_rank=rank is None)
+        driver.post(Scheduler.add_gang_call, calls, call)
+        driver.enqueue(chunk, code, references, lambda scheduler, _: scheduler.admit_gang_call(calls, call))
         return future
 
     def _check(self, fn: Callable[..., Any], kwargs: dict[str, Any]) -> None:
@@ -139,11 +165,20 @@ class Gang:
 
 
 class Member:
-    """One rank of a gang."""
+    """One rank of a gang, as `gang[rank]` gives it."""
 
-    def __init__(self, gang: Gang, rank: int) -> None:
-        self._gang, self._rank = gang, rank
+    def __init__(self, submit: Submit, rank: int) -> None:
+        self._submit, self._rank = submit, rank
 
-    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> TaskFuture[Any]:
-        """Call `fn` in this rank's process, after its earlier calls. A future among the arguments is waited for."""
-        return self._gang._submit(self._rank, fn, args, kwargs)
+    def submit(self, fn: Callable[..., Result], /, *args: Any, **kwargs: Any) -> TaskFuture[Result]:
+        """Call a function in this rank's process, after its earlier calls.
+
+        Args:
+            fn: The function.
+            *args: Its arguments. A future among them is waited for, and arrives as its result.
+            **kwargs: Its keyword arguments.
+
+        Example:
+            gang[0].submit(save, "model.pt").result()
+        """
+        return self._submit(self._rank, fn, args, kwargs)

@@ -5,16 +5,15 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from teamster.model.resources import Resources
 from teamster.protocol.messages import CallInfo
 from teamster.scheduler.chunks import TaskChunk
-from teamster.tasks.serialization import LARGEST_ROW, Parcel, size_of_atoms
+from teamster.scheduler.unopened import Failure, Unopened
+from teamster.tasks.driver import Driver
+from teamster.tasks.serialization import LARGEST_ROW, References, size_of_atoms
 from teamster.values.wire import Raised
-
-if TYPE_CHECKING:
-    from teamster.tasks.driver import Driver
 
 LARGEST_CHUNK = 2**14
 CHUNK_TIME = 0.02
@@ -22,20 +21,26 @@ CHUNK_TIME = 0.02
 CHUNK_BYTES = 2**22
 
 
-class Mapping:
+class MapCalls:
+    """Owns the calls of one `map`, and the outcomes that have not been taken.
+
+    The user's thread reads the items and unpickles the outcomes. The scheduler's thread uses it as a `ResultHandler`.
+    """
+
     def __init__(
-        self, driver: "Driver", function: Callable[..., Any], iterables: tuple[Iterable[Any], ...], task: Resources
+        self, driver: Driver, function: Callable[..., Any], iterables: tuple[Iterable[Any], ...], resources: Resources
     ) -> None:
-        self._driver, self._task = driver, task
-        self._code = driver.prepare(function)
+        self._driver, self._resources = driver, resources
+        self._code = driver.packer.code(function)
         self._info = CallInfo(self._code.name)
         self._serial = driver.next_serial()
-        self._several = len(iterables) != 1
-        self._items: Iterator[Any] | None = zip(*iterables, strict=False) if self._several else iter(iterables[0])
-        self._chunk = 1
-        self._read = self._unfinished = 0
-        self._stretches: dict[int, list[Any] | Raised] = {}
-        """Outcomes that have not been yielded, by the position of their first."""
+        self._items_are_tuples = len(iterables) != 1
+        self._items: Iterator[Any] | None
+        self._items = zip(*iterables, strict=False) if self._items_are_tuples else iter(iterables[0])
+        self._chunk_size = 1
+        self._submitted = self._unfinished = 0
+        self._outcomes: dict[int, list[Any] | Raised] = {}
+        """Those that have not been yielded, by the position of the first in each list."""
         self._changed = threading.Condition()
         self._ending: BaseException | None = None
         self._is_abandoned = False
@@ -44,8 +49,9 @@ class Mapping:
     def start(self, timeout: float | None, buffersize: int | None) -> Iterator[Any]:
         deadline = None if timeout is None else time.monotonic() + timeout
         try:
-            self._feed(buffersize)
+            self._submit_items(buffersize)
         except BaseException as error:
+            self._items = None
             self._stop(kill=isinstance(error, KeyboardInterrupt))
             raise
         return self._results(deadline, buffersize)
@@ -53,47 +59,60 @@ class Mapping:
     def _results(self, deadline: float | None, buffersize: int | None) -> Iterator[Any]:
         position = 0
         try:
-            while position < self._read:
-                with self._changed:
-                    patience = None if deadline is None else deadline - time.monotonic()
-                    if not self._changed.wait_for(lambda: position in self._stretches or self._is_abandoned, patience):  # noqa: B023
-                        raise TimeoutError(f"result {position} of map({self._code.name}) did not come in time")
-                    stretch = self._stretches.pop(position, None) or Raised(self._ending or CancelledError())
-                if isinstance(stretch, Raised):
-                    raise stretch.error
-                yield from stretch
-                position += len(stretch)
-                self._feed(buffersize and position + buffersize)
+            while position < self._submitted:
+                values = self._wait_for_outcomes(position, deadline)
+                if Unopened in map(type, values):
+                    for value in values:
+                        yield _opened(value)
+                else:
+                    yield from values
+                position += len(values)
+                self._submit_items(buffersize and position + buffersize)
         except KeyboardInterrupt:  # a notebook goes on, and would have no way to stop the calls
             self.abort()
             raise
         finally:
+            self._items = None  # here, so that the user's iterator is not freed on the scheduler's thread
             self.cancel()
 
-    def _feed(self, up_to: int | None) -> None:
-        while self._items is not None and (up_to is None or self._read < up_to):
+    def _wait_for_outcomes(self, position: int, deadline: float | None) -> list[Any]:
+        with self._changed:
+            timeout = None if deadline is None else deadline - time.monotonic()
+            if not self._changed.wait_for(lambda: position in self._outcomes or self._is_abandoned, timeout):
+                raise TimeoutError(f"result {position} of map({self._code.name}) did not come in time")
+            outcomes = self._outcomes.pop(position, None) or Raised(self._ending or CancelledError())
+        if isinstance(outcomes, Raised):
+            raise outcomes.error
+        return outcomes
+
+    def _submit_items(self, up_to: int | None) -> None:
+        while self._items is not None and (up_to is None or self._submitted < up_to):
             began = time.monotonic()
-            wanted = self._chunk if up_to is None else min(self._chunk, up_to - self._read)
+            wanted = self._chunk_size if up_to is None else min(self._chunk_size, up_to - self._submitted)
             items = list(islice(self._items, wanted))
             if len(items) < wanted:
                 self._items = None
             size = self._submit(items) if items else 0
-            roomy = time.monotonic() - began < CHUNK_TIME and size < CHUNK_BYTES
-            self._chunk = min(self._chunk * 4, LARGEST_CHUNK) if roomy else max(self._chunk // 2, 1)
+            if time.monotonic() - began < CHUNK_TIME and size < CHUNK_BYTES:
+                self._chunk_size = min(self._chunk_size * 4, LARGEST_CHUNK)
+            else:
+                self._chunk_size = max(self._chunk_size // 2, 1)
 
     def _submit(self, items: list[Any]) -> int:
-        size = size_of_atoms(items, nested=self._several)
+        """Returns their size in bytes."""
+        size = size_of_atoms(items, nested=self._items_are_tuples)
         if size is not None and size <= LARGEST_ROW * len(items):
             self._enqueue(items, size)
             return size
         rows: list[Any] = []
         size = total = 0
         for item in items:
-            row, row_size, parcel = self._driver.packer.row(item if self._several else (item,), {}, self._code.name)
+            args = item if self._items_are_tuples else (item,)
+            row, row_size, references = self._driver.packer.row(args, {}, self._code.name)
             total += row_size
-            if parcel:  # it may wait for a future, which the others need not
+            if references:  # it may wait for a future, which the others need not
                 self._enqueue(rows, size)
-                self._enqueue([row], row_size, parcel)
+                self._enqueue([row], row_size, references)
                 rows, size = [], 0
             else:
                 rows.append(row)
@@ -101,20 +120,22 @@ class Mapping:
         self._enqueue(rows, size)
         return total
 
-    def _enqueue(self, rows: list[Any], size: int, parcel: Parcel | None = None) -> None:
-        if rows:
-            with self._changed:
-                if self._ending:  # its view was shut down while there was more to read
-                    raise self._ending
-                self._driver.opened(self)
-                self._unfinished += len(rows)
-            work = TaskChunk(self._code, rows, self._task, self._info, self, self._serial, self._read, size / len(rows))
-            self._read += len(rows)
-            self._driver.enqueue(work, parcel)
+    def _enqueue(self, rows: list[Any], size: int, references: References | None = None) -> None:
+        if not rows:
+            return
+        with self._changed:
+            if self._ending:  # its view was shut down while there was more to read
+                raise self._ending
+            self._driver.opened(self)
+            self._unfinished += len(rows)
+        function, first = self._code.function, self._submitted
+        chunk = TaskChunk(function, rows, self._resources, self._info, self, self._serial, first, size / len(rows))
+        self._submitted += len(rows)
+        self._driver.enqueue(chunk, self._code, references)
 
-    def tally(self) -> tuple[str, int, int | None]:
+    def progress(self) -> tuple[str, int, int | None]:
         """The function's name, how many calls have finished, and of how many if that is known."""
-        return self._code.name, self._read - self._unfinished, self._read if self._items is None else None
+        return self._code.name, self._submitted - self._unfinished, self._submitted if self._items is None else None
 
     def wait(self) -> None:
         with self._changed:
@@ -131,33 +152,46 @@ class Mapping:
 
     def _stop(self, kill: bool) -> None:
         with self._changed:
-            has_ended, self._ending = self._ending is not None, self._ending or CancelledError()
+            had_ended = self._ending is not None
+            self._ending = self._ending or CancelledError()
         if not self._unfinished:
             self._driver.settled(self)
-        elif kill or not has_ended:
+        elif kill or not had_ended:
             self._driver.wind_down(self, kill)
 
-    def _begin(self, work: TaskChunk) -> bool:
+    # As a `ResultHandler`
+
+    def begin(self, chunk: TaskChunk) -> bool:
         return self._ending is None
 
-    _postpone = _begin
+    postpone = begin
 
-    def _deliver(self, work: TaskChunk, values: list[Any]) -> None:
-        self._keep(work, values)
+    def deliver(self, chunk: TaskChunk, values: list[Any]) -> None:
+        self._keep(chunk, values)
 
-    def _fail(self, work: TaskChunk, error: BaseException) -> None:
-        self._keep(work, Raised(error))
+    def fail(self, chunk: TaskChunk, error: Failure) -> None:
+        self._keep(chunk, [error] if isinstance(error, Unopened) else Raised(error))
 
-    def _keep(self, work: TaskChunk, stretch: list[Any] | Raised) -> None:
+    def _keep(self, chunk: TaskChunk, outcomes: list[Any] | Raised) -> None:
         with self._changed:
-            self._stretches[work.first] = stretch
-            self._unfinished -= len(work.rows)
+            self._outcomes[chunk.first] = outcomes
+            self._unfinished -= len(chunk.rows)
             self._changed.notify_all()
             if not self._unfinished:
                 self._driver.settled(self)
 
-    def _abandon(self, error: BaseException | None) -> None:
+    def abandon(self, error: Failure | None) -> None:
+        assert not isinstance(error, Unopened)  # only the calls of a gang are given up for another call's exception
         with self._changed:
-            self._ending, self._is_abandoned = self._ending or error or CancelledError(), True
+            self._ending = self._ending or error or CancelledError()
+            self._is_abandoned = True
             self._changed.notify_all()
         self._driver.settled(self)
+
+
+def _opened(value: Any) -> Any:
+    if type(value) is Unopened:
+        value = value.open()
+        if type(value) is Raised:
+            raise value.error
+    return value

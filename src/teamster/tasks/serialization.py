@@ -5,7 +5,7 @@ import functools
 import io
 import os
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import chain
@@ -18,7 +18,8 @@ from msgspec.msgpack import Ext
 from teamster.model.resources import name_of
 from teamster.protocol.messages import encode
 from teamster.scheduler.blobs import Blob, Blobs
-from teamster.tasks.snapshots import Snapshots, Taken, with_parents
+from teamster.scheduler.chunks import PickledFunction
+from teamster.tasks.snapshots import Snapshots, with_parents
 from teamster.values import wire
 from teamster.values.names import SCRIPT, codes_in, is_script, names_in
 from teamster.worker.shell import mpi
@@ -30,15 +31,15 @@ _CACHED_FUNCTIONS = 256
 class Shared:
     """A value from `Cluster.put`. Among a task's arguments it arrives as the value, which must not be changed."""
 
-    def __init__(self, parcel: "Parcel", blob: Blob) -> None:
-        self._parcel, self._blob = parcel, blob
+    def __init__(self, references: "References", blob: Blob) -> None:
+        self.references, self.blob = references, blob
 
     def __repr__(self) -> str:
-        return f"<a value of {len(self._blob.data):,} bytes for a cluster's tasks>"
+        return f"<a value of {len(self.blob.data):,} bytes for a cluster's tasks>"
 
 
 @dataclass(slots=True)
-class Parcel:
+class References:
     """What a pickle refers to."""
 
     blobs: list[Blob]
@@ -52,26 +53,26 @@ class _ScriptNamespace(dict[str, Any]):
 
 
 class _CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, parcel: Parcel) -> None:
+    def __init__(self, file: io.BytesIO, references: References) -> None:
         super().__init__(file)
-        self.parcel = parcel
+        self.references = references
 
     def reducer_override(self, value: object) -> Any:
-        parcel = self.parcel
+        references = self.references
         if isinstance(value, Shared):
-            parcel.blobs += [value._blob, *value._parcel.blobs]
-            parcel.futures += value._parcel.futures
-            parcel.imports |= value._parcel.imports
-            return wire.fetch_blob, (value._blob.key, True)
+            references.blobs += [value.blob, *value.references.blobs]
+            references.futures += value.references.futures
+            references.imports |= value.references.imports
+            return wire.fetch_blob, (value.blob.key, True)
         if isinstance(value, Future):
-            parcel.futures.append(value)
-            parcel.blobs.append(blob := result_blob(value))
+            references.futures.append(value)
+            references.blobs.append(blob := result_blob(value))
             return wire.fetch_blob, (blob.key, False)
         if isinstance(value, CodeType):  # cloudpickle drops the file's name, and with it the lines of tracebacks
             make, parts = self.dispatch_table[CodeType](value)
             return make, tuple(value.co_filename if part == "<dynamic-code>" else part for part in parts)
         if isinstance(value, FunctionType) and not _is_importable(value):
-            parcel.imports.update(_imports_in(value.__code__))
+            references.imports.update(_imports_in(value.__code__))
             if is_script(value.__module__ or SCRIPT):
                 self.globals_ref.setdefault(id(value.__globals__), _ScriptNamespace())
         return super().reducer_override(value)
@@ -83,10 +84,10 @@ def result_blob(future: Future[Any]) -> Blob:
     return blob
 
 
-def pack(value: object, parcel: Parcel, what: str) -> bytes:
+def pack(value: object, references: References, what: str) -> bytes:
     buffer = io.BytesIO()
     try:
-        _CallPickler(buffer, parcel).dump(value)
+        _CallPickler(buffer, references).dump(value)
     except Exception as error:
         error.add_note(f"{what} cannot be pickled, so it cannot be sent. Make such objects inside the task.")
         raise
@@ -95,65 +96,62 @@ def pack(value: object, parcel: Parcel, what: str) -> bytes:
 
 @dataclass(eq=False, slots=True)
 class Code:
-    """A function, pickled, with the modules that it is to run against."""
+    """A pickled function, and what its pickle refers to."""
 
     name: str
-    identity: Hashable
-    """Calls with the same one are expected to take alike."""
-    blob: Blob
-    parcel: Parcel
-    snapshot: Taken
-    reusable: bool
-    speaks_for_all: bool = False
-    """In a gang, its result is rank 0's rather than a list by rank."""
+    function: PickledFunction
+    references: References
 
 
 class Packer:
+    """Pickles functions and arguments in the user's threads. It owns a cache of the functions that cannot change."""
+
     def __init__(self, blobs: Blobs, snapshots: Snapshots) -> None:
         self._blobs, self._snapshots = blobs, snapshots
         self._cache: dict[FunctionType, tuple[Code, list[tuple[Callable[[], object], object]]]] = {}
 
     def share(self, value: object) -> Shared:
-        parcel = Parcel([], [], set())
-        return Shared(parcel, self._blobs.of(pack(value, parcel, "The value given to put()")))
+        references = References([], [], set())
+        return Shared(references, self._blobs.of(pack(value, references, "The value given to put()")))
 
     def code(self, function: Callable[..., Any], reusable: bool = True) -> Code:
-        name, parcel = name_of(function), Parcel([], [], set())
-        blob = self._blobs.of(pack(function, parcel, f"Something that {name} refers to"))
+        name, references = name_of(function), References([], [], set())
+        blob = self._blobs.of(pack(function, references, f"Something that {name} refers to"))
         inner = function
         while isinstance(inner, functools.partial):
             inner = inner.func
         compiled = getattr(inner, "__code__", None)
         identity = (name, compiled.co_filename, compiled.co_firstlineno) if compiled else name
-        return Code(name, identity, blob, parcel, self._snapshots.current(parcel.imports), reusable, inner is mpi)
+        snapshot = self._snapshots.current(references.imports)
+        return Code(name, PickledFunction(name, identity, blob, snapshot, reusable, inner is mpi), references)
 
     def code_for_one_call(self, function: Any) -> Code:
         """As `code`, but a function is pickled again only if something that it refers to may have changed."""
         if type(function) not in (FunctionType, BuiltinFunctionType, type):
             return self.code(function, reusable=False)
         if function in self._cache:
-            code, witnesses = self._cache[function]
-            if code.snapshot is self._snapshots.current() and all(look() is seen for look, seen in witnesses):
+            code, seen = self._cache[function]
+            if code.function.snapshot is self._snapshots.current() and all(get() is value for get, value in seen):
                 return code
-        looks: list[Callable[[], object]] = []
-        steady = _is_steady(function, looks, set())
-        code = self.code(function, reusable=steady)
-        if steady:
+        getters: list[Callable[[], object]] = []
+        is_constant = _is_constant(function, getters, set())
+        code = self.code(function, reusable=is_constant)
+        if is_constant:
             if len(self._cache) >= _CACHED_FUNCTIONS:
                 self._cache.clear()
-            self._cache[function] = code, [(look, look()) for look in looks]
+            self._cache[function] = code, [(get, get()) for get in getters]
         return code
 
-    def row(self, args: tuple[Any, ...], kwargs: dict[str, Any], name: str) -> tuple[Any, int, Parcel | None]:
+    def row(self, args: tuple[Any, ...], kwargs: dict[str, Any], name: str) -> tuple[Any, int, References | None]:
         """One call's arguments as `values.wire` has them, their size, and what they refer to, if anything."""
         if not kwargs and (size := size_of_atoms(args)) is not None and size <= LARGEST_ROW:
             return args, size, None
-        parcel = Parcel([], [], set())
-        data = pack((args, kwargs), parcel, f"An argument of {name}")
+        references = References([], [], set())
+        data = pack((args, kwargs), references, f"An argument of {name}")
         if len(data) > LARGEST_ROW:
-            parcel.blobs.append(blob := self._blobs.of(data))
-            return Ext(wire.IN_BLOB, blob.key.encode()), len(data), parcel
-        return Ext(wire.PICKLED, data), len(data), parcel if parcel.blobs or parcel.imports else None
+            references.blobs.append(blob := self._blobs.of(data))
+            return Ext(wire.IN_BLOB, blob.key.encode()), len(data), references
+        return Ext(wire.PICKLED, data), len(data), references if references.blobs or references.imports else None
 
 
 def size_of_atoms(rows: tuple[Any, ...] | list[Any], nested: bool = False) -> int | None:
@@ -171,13 +169,13 @@ def _is_importable(value: Any) -> bool:
     return getattr(sys.modules.get(module), value.__qualname__, None) is value and not is_script(module)
 
 
-def _is_steady(value: Any, looks: list[Callable[[], object]], seen: set[object]) -> bool:
-    """Whether the pickle of `value` stays the same for as long as each of `looks` returns the same object."""
+def _is_constant(value: Any, getters: list[Callable[[], object]], seen: set[object]) -> bool:
+    """Whether the pickle of `value` stays the same for as long as each of `getters` returns the same object."""
     kind = type(value)
     if kind in wire.ATOMS or kind is ModuleType:
         return True
     if kind is tuple:
-        return all(_is_steady(item, looks, seen) for item in value)
+        return all(_is_constant(item, getters, seen) for item in value)
     if kind not in (FunctionType, BuiltinFunctionType, type):
         return False
     if _is_importable(value) or value in seen:
@@ -189,9 +187,9 @@ def _is_steady(value: Any, looks: list[Callable[[], object]], seen: set[object])
     own: list[Callable[[], object]] = [functools.partial(value.__globals__.get, name) for name in names]
     own += [functools.partial(getattr, value, "__defaults__")]
     own += [functools.partial(getattr, cell, "cell_contents") for cell in value.__closure__ or ()]
-    looks += [*own, functools.partial(getattr, value, "__code__")]
+    getters += [*own, functools.partial(getattr, value, "__code__")]
     try:
-        return all(_is_steady(look(), looks, seen) for look in own)
+        return all(_is_constant(get(), getters, seen) for get in own)
     except ValueError:  # a cell that is still empty
         return False
 

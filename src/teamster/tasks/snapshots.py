@@ -8,11 +8,11 @@ import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from importlib.util import resolve_name
 
 from teamster.protocol.messages import Snapshot, encode
-from teamster.scheduler.blobs import Blob, Blobs
+from teamster.scheduler.blobs import Blobs
+from teamster.scheduler.chunks import PickledSnapshot
 from teamster.values import project
 
 # Finding too much is harmless, and this is fifty times as fast as parsing.
@@ -21,13 +21,9 @@ _REST = 20
 """With no sign of a change, files are looked at again after so many times as long as the last look took."""
 
 
-@dataclass(frozen=True, eq=False)
-class Taken:
-    blob: Blob
-    epoch: int
-
-
 class Snapshots:
+    """Owns the latest snapshot, and takes another when the code may have changed. Any thread may use it."""
+
     def __init__(self, blobs: Blobs) -> None:
         self.initializer: bytes | None = None
         self._blobs = blobs
@@ -36,12 +32,12 @@ class Snapshots:
         """Imported inside functions that travel by value."""
         self._in_epoch: dict[str, tuple[str, bytes]] = {}
         self._snapshot: Snapshot | None = None
-        self._taken: Taken
+        self._taken: PickledSnapshot
         self._epoch = int.from_bytes(os.urandom(6))  # so that no slot of an earlier driver passes for one of ours
         self._signs: tuple[object, ...] = ()
         self._good_until = 0.0
 
-    def current(self, imports: Iterable[str] = ()) -> Taken:
+    def current(self, imports: Iterable[str] = ()) -> PickledSnapshot:
         with self._lock:
             self._wanted.update(imports)
             signs = (project.ImportWatcher.changes, len(sys.modules), len(self._wanted), os.getcwd(), *sys.path)
@@ -66,7 +62,7 @@ class Snapshots:
             self._epoch += 1
             self._in_epoch = {}
         self._in_epoch |= modules
-        self._snapshot, self._taken = snapshot, Taken(self._blobs.of(encode(snapshot)), self._epoch)
+        self._snapshot, self._taken = snapshot, PickledSnapshot(self._blobs.of(encode(snapshot)), self._epoch)
 
     def _collect(self) -> dict[str, tuple[str, bytes]]:
         """The project's modules that are imported, and those that they could still import."""

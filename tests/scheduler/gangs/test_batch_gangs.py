@@ -149,7 +149,7 @@ def test_the_time_for_assembly_starts_with_the_job_and_is_bounded(slurm, tmp_pat
         opening = threads.submit(cluster.gang(2).open)
         wait_until(lambda: "still assembling" in cluster.why())
         # The clock is moved rather than waited for, since a loaded machine could miss any short timeout.
-        [job] = cluster._driver.session.staffing.crews
+        [job] = cluster._driver.session.scheduler.registry.jobs
         job.submission.made -= 7200
         assert "still assembling" in cluster.why()
         job.started -= 7200

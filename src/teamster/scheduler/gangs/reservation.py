@@ -1,11 +1,12 @@
-"""The places of one gang: starting a call on its ranks, stopping them, and finding which was at fault."""
+"""The room that one gang holds: starting a call on its ranks, stopping them, and finding which was at fault."""
 
 import asyncio
 import itertools
 import time
-from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -23,20 +24,24 @@ from teamster.protocol.messages import (
     Timeouts,
 )
 from teamster.protocol.task_folders import new_attempt_id
+from teamster.scheduler import unopened
+from teamster.scheduler.batches import BatchLauncher
 from teamster.scheduler.chunks import ResultHandler, TaskChunk
-from teamster.scheduler.dispatch import Dispatcher
-from teamster.scheduler.failures import FailureHandler
+from teamster.scheduler.failures import FailureHandler, diagnose
+from teamster.scheduler.interfaces import Engine
+from teamster.scheduler.placement import RankGroup
 from teamster.scheduler.retries import Diagnosis
+from teamster.scheduler.unopened import Failure, Unopened
 from teamster.scheduler.workers import RunningBatch, WorkerState
 
 GRACE = 0.5
-"""How long the others run on after a rank raises. It may have raised for want of one whose death is not yet known."""
+"""How long the other ranks run on after one raises. It may have raised because of a death that is not yet known."""
 NOTICE = 5.0
 """The same when the job is ending, and they may be saving their work."""
 SILENCE = 30.0
 """A worker that has not stopped its ranks after so long counts as lost: its node may have died without a word."""
 
-_PATIENCE = Timeouts(0.1, 0.1)  # its first report tells where its output is
+_TIMEOUTS = Timeouts(0.1, 0.1)  # short, since a rank's first report tells where its output is
 _ids = itertools.count(1)
 
 
@@ -44,42 +49,50 @@ _ids = itertools.count(1)
 class GangCall:
     """One attempt at a function on some ranks."""
 
-    work: TaskChunk
+    chunk: TaskChunk
     ranks: range
-    runs: list[RunningBatch] = field(default_factory=list)
+    batches: dict[int, RunningBatch] = field(default_factory=dict)
+    """By rank."""
     results: dict[int, Any] = field(default_factory=dict)
-    error: BaseException | None = None
+    error: Unopened | None = None
     """The first exception of any of its ranks."""
     attempt_id: str = field(default_factory=new_attempt_id)
     """Names the output folder that its ranks share."""
 
     @property
     def is_running(self) -> bool:
-        return any(run.id in run.worker.batches for run in self.runs)
+        return any(batch.is_running for batch in self.batches.values())
 
     @property
     def succeeded(self) -> bool:
         return len(self.results) == len(self.ranks) and not self.is_running
 
     def result(self, by_rank: bool) -> Any:
-        if by_rank and not self.work.code.speaks_for_all:
-            return [self.results[rank] for rank in self.ranks]
+        assert self.chunk.function is not None
+        if by_rank and not self.chunk.function.result_is_rank_zeros:
+            return unopened.as_one_list([self.results[rank] for rank in self.ranks])
         return self.results[self.ranks[0]]
 
 
 class RankLoss(NamedTuple):
     """A rank's process is gone. Without a `death`, so is its worker."""
 
-    run: RunningBatch
+    batch: RunningBatch
     death: Death | None
     report: Report | None
 
     @property
-    def innocence(self) -> int:
+    def rank(self) -> int:
+        return self.batch.rank or 0
+
+    @property
+    def order_of_blame(self) -> int:
         """Lowest for the likeliest first cause: a death of its own, then a lost worker, then its job's ending."""
         if self.death is None:
             return 2
-        return self.death.blameless if self.death.cause else 3
+        if not self.death.cause:
+            return 3
+        return 1 if self.death.blameless else 0
 
 
 class RankPlacement(NamedTuple):
@@ -89,35 +102,40 @@ class RankPlacement(NamedTuple):
 
 
 class GangReservation:
-    """One coroutine leads it, from `renew` to `release`. Workers' messages only leave notes, and wake that one."""
+    """Owns a gang's share of each of its workers, and its calls. It runs on the scheduler's thread.
+
+    One coroutine drives it, from `renew` to `release`. Workers' messages are only noted, and wake that coroutine.
+    """
 
     def __init__(
         self,
-        dispatcher: Dispatcher,
-        coroner: FailureHandler,
+        engine: Engine,
+        launcher: BatchLauncher,
+        failures: FailureHandler,
         task: Resources,
-        places: list[tuple[WorkerState, int, Share]],
+        groups: list[RankGroup],
     ) -> None:
-        self._dispatcher, self._coroner, self.task, self._places = dispatcher, coroner, task, places
-        self.crew = places[0][0].crew
-        self.seats = [RankPlacement(worker, local, count) for worker, count, _ in places for local in range(count)]
-        self.hosts = list(dict.fromkeys(worker.node for worker, _, _ in places))
+        self._engine, self._launcher, self._failures = engine, launcher, failures
+        self.task = task
+        self._groups = [RankGroup(worker, ranks, worker.capacity.reserve(share)) for worker, ranks, share in groups]
+        self.workers = [group.worker for group in groups]
+        self.connected = self.workers[0].connected
+        self.hosts = list(dict.fromkeys(worker.node for worker in self.workers))
+        self.ranks = [RankPlacement(worker, local, count) for worker, count, _ in groups for local in range(count)]
+        self._changed = asyncio.Event()
+        # The rest goes back to the last `renew`.
         self.calls: list[GangCall] = []
         self.raised: list[GangCall] = []
         self.losses: list[RankLoss] = []
         self.aborted = False
-        """These four go back to the last `renew`."""
         self._id = 0
-        self._present: dict[WorkerState, RanksReserved] = {}
-        self._started: set[int] = set()
-        self._stirred = asyncio.Event()
-        for worker, _, share in places:
-            worker.take(share)
+        self._answers: dict[WorkerState, RanksReserved] = {}
+        self._started_ranks: set[int] = set()
 
     @property
     def is_lost(self) -> bool:
         """Whether its job, or a part of it, has ended or is about to."""
-        return self.crew.leaving or any(worker not in self.crew.workers for worker, _, _ in self._places)
+        return self.connected.is_leaving or any(worker not in self.connected.workers for worker in self.workers)
 
     @property
     def is_running(self) -> bool:
@@ -127,145 +145,166 @@ class GangReservation:
     def has_failed(self) -> bool:
         return bool(self.raised or self.losses or self.aborted)
 
-    # Leading
+    @property
+    def first_loss(self) -> RankLoss | None:
+        """The one that likely caused the others."""
+        return min(self.losses, key=lambda loss: loss.order_of_blame, default=None)
 
-    async def change(self) -> None:
-        await self._stirred.wait()
-        self._stirred.clear()
+    # For the coroutine that drives it
+
+    async def next_change(self) -> None:
+        await self._changed.wait()
+        self._changed.clear()
+
+    async def wait_while(self, condition: Callable[[], object], timeout: float | None = None) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while condition():
+                    await self.next_change()
 
     async def renew(self) -> None:
-        """Call the roll, unless the job is lost meanwhile. From here on every rank is a new process."""
-        self._disband()
-        self._id, self._present, self._started = next(_ids), {}, set()
+        """Have every worker set its ranks up, unless the job is lost meanwhile. Every rank is then a new process."""
+        self._end_ranks()
+        self._id, self._answers, self._started_ranks = next(_ids), {}, set()
         self.calls, self.raised, self.losses, self.aborted = [], [], [], False
-        first = 0
-        for worker, count, _ in self._places:
-            self._dispatcher.engine.tell(worker.address, ReserveRanks(self._id, first, count, self.task.gpus.number))
-            first += count
-        while len(self._present) < len(self._places) and not self.is_lost:
-            await self.change()
+        first_rank = 0
+        for worker, count, _ in self._groups:
+            self._engine.tell(worker.address, ReserveRanks(self._id, first_rank, count, self.task.gpus.number))
+            first_rank += count
+        await self.wait_while(lambda: len(self._answers) < len(self.workers) and not self.is_lost)
 
-    def start(self, work: TaskChunk, ranks: range) -> GangCall:
-        self.calls.append(call := GangCall(work, ranks))
-        size, head = len(self.seats), self.seats[0]
-        master = (urlsplit(head.worker.address).hostname or "", self._present[head.worker].port)
+    def start(self, chunk: TaskChunk, ranks: range) -> GangCall:
+        call = GangCall(chunk, ranks)
+        self.calls.append(call)
+        on_new_job = self.connected.is_new(time.monotonic())
         for rank in ranks:
-            worker, local_rank, local_size = self.seats[rank]
-            place = Rank(self._id, rank, size, local_rank, local_size, self.hosts, master, rank in self._started)
-            if rank == 0:
-                place.launcher = self.crew.fleet.backend.mpi_launcher(size, local_size, self.task.cores)
-                place.devices = [ids for member, _, _ in self._places for ids in self._present[member].devices]
-            own = replace(work, sink=(sink := _RankSink(self, call, rank)))
+            worker = self.ranks[rank].worker
+            own = replace(chunk, handler=_RankHandler(self, call, rank))
             share = worker.share_for(self.task)
-            run = self._dispatcher.launch(worker, [own], self.task, share, _PATIENCE, place, call.attempt_id)
-            run.formation, run.rank, sink.run = self, rank, run
-            call.runs.append(run)
-            run.on_new_job = call.runs[0].on_new_job
-        self._started.update(ranks)
+            message = self._describe(rank)
+            batch = self._launcher.launch(worker, [own], self.task, share, _TIMEOUTS, message, call.attempt_id)
+            batch.on_new_job = on_new_job
+            call.batches[rank] = batch
+        self._started_ranks.update(ranks)
         return call
+
+    def _describe(self, rank: int) -> Rank:
+        size, head = len(self.ranks), self.workers[0]
+        master = (urlsplit(head.address).hostname or "", self._answers[head].port)
+        _, local_rank, local_size = self.ranks[rank]
+        message = Rank(self._id, rank, size, local_rank, local_size, self.hosts, master, rank in self._started_ranks)
+        if rank == 0:
+            message.launcher = self.connected.fleet.backend.mpi_launcher(size, local_size, self.task.cores)
+            message.devices = [ids for worker in self.workers for ids in self._answers[worker].devices]
+        return message
 
     async def stop(self) -> bool:
         """After a failure, see to it that no rank is running. True if any had to be killed."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(NOTICE if self.crew.leaving else GRACE):
-                while self.is_running and (self.crew.leaving or not self.losses) and not self.aborted:
-                    await self.change()
-        running = [run for call in self.calls for run in call.runs if run.id in run.worker.batches]
-        for run in running:
-            self._dispatcher.engine.tell(run.worker.address, Abort(run.id, 0))
-        with suppress(TimeoutError):
-            async with asyncio.timeout(SILENCE):
-                while self.is_running:
-                    await self.change()
-        for worker in {run.worker for run in running if run.id in run.worker.batches}:
-            await self._dispatcher.engine.drop(worker.address)
+
+        def may_end_by_itself() -> bool:
+            return self.is_running and (self.connected.is_leaving or not self.losses) and not self.aborted
+
+        await self.wait_while(may_end_by_itself, NOTICE if self.connected.is_leaving else GRACE)
+        running = [batch for call in self.calls for batch in call.batches.values() if batch.is_running]
+        for batch in running:
+            self._engine.tell(batch.worker.address, Abort(batch.id, 0))
+        await self.wait_while(lambda: self.is_running, SILENCE)
+        for worker in {batch.worker for batch in running if batch.is_running}:
+            await self._engine.drop(worker.address)
         for call in [call for call in self.calls if not call.succeeded]:
-            await self._coroner.remove_outputs([call.work], call.attempt_id)
+            await self._failures.remove_outputs([call.chunk], call.attempt_id)
         return bool(running)
 
-    async def examine(self, work: TaskChunk) -> tuple[int, Diagnosis]:
-        """The rank that was lost first, and how."""
-        gone = (rank for rank, seat in enumerate(self.seats) if seat.worker not in self.crew.workers)
-        rank = next(gone, 0)
-        idle = RunningBatch(0, self.seats[rank].worker, Share(0, None, 0), time.monotonic(), formation=self, rank=rank)
-        run, death, report = min(self.losses, key=lambda loss: loss.innocence, default=RankLoss(idle, None, None))
-        run.works = deque([work])
+    async def diagnose(self, chunk: TaskChunk) -> tuple[str, Diagnosis]:
+        """Which rank of a call was lost first, as a label, and how."""
+        loss = self.first_loss or self._loss_while_idle()
+        death = loss.death
         if death and death.cause == "crash" and death.blameless:
             # A signal from outside is the job's ending, or else meant for this rank, and fails the call.
-            death = Death(None if self.crew.leaving else "crash", death.evidence, death.log)
-        return run.rank, await self._coroner.examine(run, death, report)
+            death = Death(None if self.connected.is_leaving else "crash", death.evidence, death.log)
+        return f"rank {loss.rank} of {chunk.label}", await diagnose(loss.batch, chunk.resources, death, loss.report)
+
+    def _loss_while_idle(self) -> RankLoss:
+        gone = (rank for rank, place in enumerate(self.ranks) if place.worker not in self.connected.workers)
+        rank = next(gone, 0)
+        idle = RunningBatch(0, 0, self.ranks[rank].worker, Share(0, None, 0), time.monotonic(), rank=rank)
+        return RankLoss(idle, None, None)
 
     def release(self) -> None:
-        if not self.crew.job.shape.dedicated:  # otherwise the job ends, and gives its slots time to exit
-            self._disband()
-        for worker, _, share in self._places:
-            worker.give_back(share, time.monotonic())
-            self._dispatcher.has_room(worker)
-        self._dispatcher.on_demand()
+        if not self.connected.job.shape.dedicated:  # otherwise the job ends, and gives its slots time to exit
+            self._end_ranks()
+        for worker, _, share in self._groups:
+            worker.release(share, time.monotonic())
 
-    def _disband(self) -> None:
-        for worker, _, _ in self._places if self._id else ():
-            self._dispatcher.engine.tell(worker.address, ReleaseRanks(self._id))
+    def _end_ranks(self) -> None:
+        if self._id:
+            for worker in self.workers:
+                self._engine.tell(worker.address, ReleaseRanks(self._id))
 
-    # Notes
+    # Events
 
-    def review(self) -> None:
-        self._stirred.set()
+    def wake(self) -> None:
+        self._changed.set()
 
-    def answered(self, worker: WorkerState, present: RanksReserved) -> None:
-        if present.gang == self._id:
-            self._present[worker] = present
-            self.review()
+    def ranks_reserved(self, worker: WorkerState, answer: RanksReserved) -> None:
+        if answer.gang == self._id:
+            self._answers[worker] = answer
+            self.wake()
 
-    def rank_died(self, run: RunningBatch, death: Death | None, report: Report | None) -> None:
-        if not (death and death.cause == "cancelled"):  # that is `stop` at work
-            self.losses.append(RankLoss(run, death, report))
-        self.review()
+    def rank_died(self, batch: RunningBatch, death: Death | None, report: Report | None) -> None:
+        if not (death and death.cause == "cancelled"):  # `stop` did that
+            self.losses.append(RankLoss(batch, death, report))
+        self.wake()
 
-    def rank_raised(self, call: GangCall, rank: int, error: BaseException) -> None:
+    def rank_raised(self, call: GangCall, rank: int, error: Unopened) -> None:
         if call.error is None:
-            name, node = f"rank {rank} of {call.work.label}", self.seats[rank].worker.node
-            if isinstance(error, SystemExit):  # as itself, it would end the driver without a word
-                error, cause = TaskDied(f"{name} called sys.exit({error.code!r}), on {node}", "crash"), error
-                error.__cause__ = cause
-            else:
-                error.add_note(f"This was raised by {name}, on {node}.")
-            call.error = error
+            name, node = f"rank {rank} of {call.chunk.label}", self.ranks[rank].worker.node
+            call.error = unopened.amended(error, partial(_name_the_rank, name, node))
             self.raised.append(call)
 
-    def abort(self, sink: ResultHandler) -> bool:
-        """True if `sink` has a call running here."""
-        if found := any(call.work.sink is sink and call.is_running for call in self.calls):
-            self.aborted = True
-            self.review()
-        return found
+    def abort(self, handler: ResultHandler) -> bool:
+        """True if the handler has a call running here."""
+        if not any(call.chunk.handler is handler and call.is_running for call in self.calls):
+            return False
+        self.aborted = True
+        self.wake()
+        return True
 
 
-class _RankSink:
+def _name_the_rank(name: str, node: str, error: BaseException) -> BaseException:
+    if isinstance(error, SystemExit):  # as itself, it would end the driver without a word
+        died = TaskDied(f"{name} called sys.exit({error.code!r}), on {node}", "crash")
+        died.__cause__ = error
+        return died
+    error.add_note(f"This was raised by {name}, on {node}.")
+    return error
+
+
+class _RankHandler:
     """Takes one rank's outcome of a call."""
 
-    run: RunningBatch
-
-    def __init__(self, formation: GangReservation, call: GangCall, rank: int) -> None:
-        self._formation, self._call, self._rank = formation, call, rank
+    def __init__(self, reservation: GangReservation, call: GangCall, rank: int) -> None:
+        self._reservation, self._call, self._rank = reservation, call, rank
 
     def cancel(self) -> bool:
         return False
 
-    def _begin(self, work: TaskChunk) -> bool:
+    def begin(self, chunk: TaskChunk) -> bool:
         return True
 
-    def _postpone(self, work: TaskChunk) -> bool:
+    def postpone(self, chunk: TaskChunk) -> bool:
         """A rank's call is handed back by a job that is ending, or when it was stopped before it began."""
-        if not self._formation.has_failed:
-            self._formation.rank_died(self.run, Death(None, "its job ended before it began", blameless=True), None)
+        if not self._reservation.has_failed:
+            death = Death(None, "its job ended before it began", blameless=True)
+            self._reservation.rank_died(self._call.batches[self._rank], death, None)
         return False
 
-    def _deliver(self, work: TaskChunk, values: list[Any]) -> None:
+    def deliver(self, chunk: TaskChunk, values: list[Any]) -> None:
         self._call.results[self._rank] = values[0]
 
-    def _fail(self, work: TaskChunk, error: BaseException) -> None:
-        self._formation.rank_raised(self._call, self._rank, error)
+    def fail(self, chunk: TaskChunk, error: Failure) -> None:
+        assert isinstance(error, Unopened)  # a rank's call is never queued, so only its own code can fail it
+        self._reservation.rank_raised(self._call, self._rank, error)
 
-    def _abandon(self, error: BaseException | None) -> None:
+    def abandon(self, error: Failure | None) -> None:
         pass

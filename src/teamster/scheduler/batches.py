@@ -1,0 +1,130 @@
+"""Starts batches on workers, and records their start and end."""
+
+import itertools
+import time
+from collections import deque
+
+from msgspec import Raw
+
+from teamster.journal.events import BatchEnded, BatchStarted, Size
+from teamster.journal.log import Journal
+from teamster.model.resources import Resources
+from teamster.protocol.messages import Batch, CallInfo, Orphan, Rank, Report, Share, Span, Timeouts, encode
+from teamster.protocol.task_folders import new_attempt_id
+from teamster.scheduler.blobs import LARGEST_INLINE
+from teamster.scheduler.chunks import TaskChunk
+from teamster.scheduler.interfaces import Engine
+from teamster.scheduler.workers import RunningBatch, WorkerState
+
+
+class BatchLauncher:
+    """Owns the numbering of batches, and keeps each worker's table of them. It runs on the scheduler's thread."""
+
+    def __init__(self, engine: Engine, journal: Journal) -> None:
+        self._engine, self._journal = engine, journal
+        self._numbers = itertools.count()
+
+    def launch(
+        self,
+        worker: WorkerState,
+        chunks: list[TaskChunk],
+        task: Resources,
+        share: Share,
+        timeouts: Timeouts,
+        rank: Rank | None = None,
+        attempt_id: str | None = None,
+    ) -> RunningBatch:
+        """`share` is reserved already. The chunks have one snapshot."""
+        first, number, now = chunks[0], next(self._numbers), time.monotonic()
+        batch = RunningBatch(number, number, worker, share, now, first.label, chunks=deque(chunks))
+        batch.calls = sum(len(chunk.rows) for chunk in chunks)
+        batch.rank = rank.rank if rank else None
+        batch.attempt_id = attempt_id or new_attempt_id()
+        batch.on_new_job = worker.connected.is_new(now)
+        worker.connected.has_run_nothing = False
+        worker.batches[batch.id] = batch
+        payload = encode(_message_for(batch, task, timeouts, rank))
+        batch.engine_key = self._engine.run_batch(worker.address, first.info.group, batch.id, payload)
+        self._record_start(batch, task, [chunk.info for chunk in chunks], first.attempt)
+        return batch
+
+    def adopt(self, worker: WorkerState, orphan: Orphan) -> RunningBatch:
+        """Enter a call that an earlier driver left running."""
+        share = worker.capacity.reserve(orphan.share)
+        label = orphan.info.label or orphan.info.group
+        batch = RunningBatch(next(self._numbers), orphan.batch, worker, share, time.monotonic(), label)
+        batch.calls, batch.orphan = 1, orphan
+        worker.batches[batch.id] = batch
+        self._record_start(batch, Resources(cores=share.cores), [orphan.info], attempt=1)
+        return batch
+
+    def end(self, batch: RunningBatch, report: Report) -> None:
+        del batch.worker.batches[batch.id]
+        self._engine.release(batch.engine_key)
+        if batch.rank is None:
+            batch.worker.release(batch.share, time.monotonic())
+        self._journal.write(
+            BatchEnded(
+                batch=batch.number,
+                done=batch.done,
+                failed=batch.failed,
+                seconds=report.seconds,
+                cpu_seconds=report.cpu_seconds,
+                peak_memory=report.peak_memory,
+            )
+        )
+
+    def _record_start(self, batch: RunningBatch, task: Resources, infos: list[CallInfo], attempt: int) -> None:
+        is_single = batch.calls == 1
+        self._journal.write(
+            BatchStarted(
+                batch=batch.number,
+                group=infos[0].group,
+                calls=batch.calls,
+                pool=batch.worker.shape.pool,
+                job=batch.worker.connected.job.token,
+                size=Size(task.cores, task.memory, task.gpus.number, task.duration),
+                label=infos[0].label if is_single else None,
+                labels=[] if is_single else [info.label for info in infos if info.label],
+                attempt=attempt,
+                rank=batch.rank,
+            )
+        )
+
+
+def _message_for(batch: RunningBatch, task: Resources, timeouts: Timeouts, rank: Rank | None) -> Batch:
+    spans, blobs = [], set()
+    for chunk in batch.chunks:
+        function = chunk.function
+        assert function is not None
+        blobs.add(function.blob)
+        blobs.update(chunk.blobs)
+        spans.append(
+            Span(chunk.serial, chunk.first, function.blob.key, function.reusable, chunk.rows, chunk.info, chunk.attempt)
+        )
+        snapshot = function.snapshot
+    blobs.add(snapshot.blob)
+    return Batch(
+        batch.id,
+        batch.calls,
+        Raw(encode(spans)),
+        inline={blob.key: blob.data for blob in blobs if len(blob.data) <= LARGEST_INLINE},
+        blobs=[blob.key for blob in blobs if len(blob.data) > LARGEST_INLINE],
+        snapshot=snapshot.blob.key,
+        epoch=snapshot.epoch,
+        share=batch.share,
+        pool=_pool_name(batch.worker, task),
+        patience=timeouts,
+        timeout=task.timeout,
+        fresh=task.needs_new_process,
+        echo=bool(rank) if task.echo is None else task.echo,
+        rank=rank,
+        attempt_id=batch.attempt_id,
+    )
+
+
+def _pool_name(worker: WorkerState, task: Resources) -> str:
+    """Where one job stands for every pool, a task is told that it is in the pool that it asked for."""
+    if worker.connected.fleet.provider.sole_pool and task.pool and worker.shape.pool not in task.pool:
+        return task.pool[0]
+    return worker.shape.pool

@@ -1,0 +1,66 @@
+"""What the scheduler needs of the engine, which is Dask on a real cluster and a stand-in in simulations."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal, Protocol
+
+from teamster.model.resources import Resources
+from teamster.model.routing import Route
+from teamster.model.shape import Shape
+from teamster.protocol.messages import ToWorker
+
+FindRoute = Callable[[Resources, str], Route]
+PlainLoad = tuple[Route, int, int, float | None, Callable[[Exception], None]]
+"""Their route, how many wait, how many run, the seconds expected of each, and a way to fail those that wait."""
+
+
+class PlainTasks(Protocol):
+    """The tasks that users give to Dask directly. They need jobs too, and their results live in workers."""
+
+    @property
+    def is_in_use(self) -> bool:
+        """Until it is, jobs need no `review`."""
+
+    def loads(self, route: FindRoute, defaults: Resources) -> Sequence[PlainLoad]: ...
+
+    def review(
+        self,
+        addresses: Iterable[str],
+        shape: Shape,
+        leaving: bool,
+        kept: bool,
+        time_left: float = ...,
+        life: float = ...,
+        lead: float = ...,
+    ) -> tuple[bool, bool, bool]:
+        """Whether a job is busy with them, whether it is to be replaced, and whether it is to take no more tasks."""
+
+    async def retire(self, addresses: list[str], urgent: bool, abandon: bool) -> bool:
+        """Move these workers' results to others. False if that cannot be done, and they must stay."""
+
+    def take_notices(self) -> Sequence[tuple[str, Literal["info", "warning"]]]: ...
+
+    def usual_pool(self, route: FindRoute) -> str:
+        """Where tasks go that ask for nothing."""
+
+
+class Engine(Protocol):
+    """Carries batches and messages to workers, which are known by their address."""
+
+    @property
+    def plain(self) -> PlainTasks | None:
+        """None while the engine is starting. No worker connects before then."""
+
+    def run_batch(self, address: str, name: str, batch: int, payload: bytes) -> str:
+        """Returns a key, which is to be released when the batch is over."""
+
+    def release(self, key: str) -> None: ...
+
+    def tell(self, address: str, message: ToWorker) -> None: ...
+
+    def expect_to_leave(self, address: str) -> None:
+        """The loss of this worker is not to be held against the plain tasks on it."""
+
+    async def drop(self, address: str) -> None:
+        """Forget a worker whose job has ended, though its connection has not."""
+
+    def count_running_workers(self) -> int: ...

@@ -1,0 +1,523 @@
+"""The scheduler: the one entry for the commands of users and the events of workers and jobs."""
+
+import asyncio
+import sys
+import time
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
+
+from teamster.fleet.fleets import Fleets
+from teamster.fleet.jobs import Job
+from teamster.fleet.providers import Provider
+from teamster.fleet.waiting import until
+from teamster.journal.events import Notice, Wait, Waiting
+from teamster.journal.folder import RunFolder
+from teamster.journal.log import Journal
+from teamster.model.config import Config
+from teamster.model.errors import NoPoolFits
+from teamster.model.pool import Pool
+from teamster.model.resources import Resources
+from teamster.model.site import Site
+from teamster.model.units import Seconds
+from teamster.protocol.link import Reachability
+from teamster.protocol.messages import (
+    Abort,
+    Death,
+    Echo,
+    Forget,
+    Hello,
+    JobEnding,
+    RanksReserved,
+    Report,
+    ToDriver,
+)
+from teamster.scheduler import outcomes, placement, recovery
+from teamster.scheduler.autoscaler import Autoscaler
+from teamster.scheduler.background import BackgroundTasks
+from teamster.scheduler.batches import BatchLauncher
+from teamster.scheduler.chunks import ResultHandler, TaskChunk
+from teamster.scheduler.dispatch import Dispatcher
+from teamster.scheduler.explain import Explainer, JobInfo
+from teamster.scheduler.failures import FailureHandler
+from teamster.scheduler.gangs.calls import GangCallQueue, QueuedGangCall
+from teamster.scheduler.gangs.manager import GangManager, RankDied
+from teamster.scheduler.gangs.reservation import GangReservation
+from teamster.scheduler.interfaces import Engine
+from teamster.scheduler.queue import ReadyQueues, TaskQueue
+from teamster.scheduler.registry import WorkerRegistry
+from teamster.scheduler.routes import Routes
+from teamster.scheduler.waiting import JobWaiter
+from teamster.scheduler.workers import ConnectedJob, RunningBatch, WorkerState
+
+REVIEW_INTERVAL = 0.25
+GATHERING = 0.05
+"""New demand is left to grow for so long, so that one array meets it."""
+WAITS_INTERVAL = 1.0
+
+
+class Scheduler:
+    """Owns a cluster's queues, workers, batches, gangs and fleets, and carries out what its parts decide.
+
+    Every method runs on one event loop, and none runs a user's code. Calls are held back until `start`. An error in a
+    coroutine of its own goes to `on_error`, which is to end the run.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        pools: dict[str, Pool],
+        sites: Mapping[Provider, Site],
+        engine: Engine,
+        folder: RunFolder,
+        journal: Journal,
+        on_error: Callable[[BaseException], None],
+    ) -> None:
+        self._pools, self._engine, self._journal = pools, engine, journal
+        self.fleets = Fleets(sites, pools, config.max_jobs, config.base, folder, journal, self._jobs_changed)
+        self.registry = WorkerRegistry(self.fleets, engine)
+        self._routes = Routes(self.fleets.router, self.fleets.driver_router)
+        self._queues = ReadyQueues()
+        self._dispatcher = Dispatcher(self._queues)
+        self._launcher = BatchLauncher(engine, journal)
+        self._autoscaler = Autoscaler(self.fleets, self._routes, Resources(**config.defaults))
+        self._failures = FailureHandler(self._routes, folder, journal)
+        self._orphans = recovery.Orphans(journal)
+        self._gangs = GangManager(engine, self._launcher, self._failures, self.fleets, self.registry)
+        self._explainer = Explainer(self.fleets, self.registry, self._autoscaler)
+        self._waiter = JobWaiter(self.fleets, self.registry, self._autoscaler, engine)
+        self._background = BackgroundTasks(on_error)
+        self._held_back: list[TaskChunk] | None = []
+        """The calls that came before `start`."""
+        self._is_closing = False
+        self._pauses: set[Hashable] = set()
+        self._dispatch_is_due = False
+        self._dispatch_timer: asyncio.TimerHandle | None = None
+        self._demand_changed = asyncio.Event()
+        self._routable: set[Resources] = set()
+        self._warned: set[str] = set()
+        self._waits: list[Wait] = []
+
+    # Starting and closing
+
+    async def wait_for_adopted_jobs(self) -> None:
+        """Before `start`, so that no call is started that one of them is still running."""
+        await recovery.wait_for_adopted_jobs(self.fleets, self.registry)
+
+    def start(self) -> None:
+        chunks, self._held_back = self._held_back or [], None
+        for chunk in chunks:
+            if chunk.handler.postpone(chunk):
+                self.submit(chunk)
+        self._dispatch_soon()
+        self._background.spawn(self._review_regularly())
+        self._background.spawn(self._record_waits_regularly())
+        self._background.spawn(self.fleets.run())
+
+    async def stop(self) -> None:
+        """Start no more calls and submit no more jobs. The jobs that there are stay."""
+        self._is_closing = True
+        await self._background.cancel()
+        await self.fleets.settle()
+
+    async def end_jobs(self) -> bool:
+        """After `stop`: end every job. False if any may be left."""
+        for connected in list(self.registry.jobs.values()):
+            self.registry.dismiss(connected)
+        are_gone = await self.fleets.empty()
+        await self._background.cancel()
+        return are_gone
+
+    # Commands: tasks
+
+    def check(self, resources: Resources, what: str) -> None:
+        """Raises `NoPoolFits`, naming `what`, if no pool can run such a task."""
+        if resources not in self._routable:
+            self._routes.route(resources, what)
+            self._routable.add(resources)
+
+    def fail_if_unfit(self, chunk: TaskChunk) -> None:
+        """For a call that waits for others: if it fits no pool it fails now, rather than when those have run."""
+        try:
+            self.check(chunk.resources, chunk.label)
+        except NoPoolFits as error:
+            chunk.handler.fail(chunk, error)
+
+    def submit(self, chunk: TaskChunk, front: bool = False) -> None:
+        if self._held_back is not None:
+            self._held_back.append(chunk)
+            return
+        if chunk.info.key:
+            if self._orphans.claim(chunk):
+                return
+            for batch in self._orphans.superseded_by(chunk):
+                self._engine.tell(batch.worker.address, Abort(batch.id, 0))
+        if queue := self._queues.find(chunk) or self._new_queue(chunk):
+            if not queue.waiting:
+                self._demand_changed.set()
+            self._queues.push(queue, chunk, front)
+            self._dispatch_soon()
+
+    def cancel(self, handler: ResultHandler, chunk: TaskChunk | None, kill: bool) -> None:
+        """Drop a waiting call, or all of the handler's if none is named. With `kill`, also end those that run."""
+        if chunk:
+            self._queues.remove(chunk)
+        else:
+            for queue in self._queues:
+                self._queues.remove_all(queue, handler)
+        if kill:
+            for batch, position in self.registry.running_calls_of(handler):
+                self._engine.tell(batch.worker.address, Abort(batch.id, position))
+            self._gangs.abort(handler)
+        self._dispatcher.release_holders()
+        self._dispatch_soon()
+        self._demand_changed.set()
+
+    def wind_down(self, handler: ResultHandler, kill: bool) -> None:
+        """Cancel all of a handler's calls, and tell it when none is running any more."""
+
+        def have_ended() -> bool:
+            if kill:  # each time, since a batch may have gone on to its next call
+                self.cancel(handler, None, kill=True)
+            return not self.registry.running_calls_of(handler)
+
+        async def watch() -> None:
+            await until(have_ended)
+            handler.abandon(None)
+
+        self.cancel(handler, None, kill=False)
+        self._background.spawn(watch())
+
+    def pause(self, reason: Hashable, timeout: float) -> None:
+        """Start no call until `resume`, or for `timeout` at most: an outcome may be about to change what is wanted."""
+        self._pauses.add(reason)
+        asyncio.get_running_loop().call_later(timeout, self.resume, reason)
+
+    def resume(self, reason: Hashable) -> None:
+        if reason in self._pauses:
+            self._pauses.remove(reason)
+            self._dispatch_soon()
+
+    def forget_blob(self, key: str) -> None:
+        for address in self.registry.workers:
+            self._engine.tell(address, Forget([key]))
+
+    # Commands: gangs that users hold
+
+    def open_gang(self, gang: GangCallQueue) -> None:
+        self._gangs.open(gang)
+        self.submit(gang.request)
+
+    def add_gang_call(self, gang: GangCallQueue, call: QueuedGangCall) -> None:
+        """It has its place in the order at once, and runs after `admit_gang_call`."""
+        gang.add(call)
+
+    def admit_gang_call(self, gang: GangCallQueue, call: QueuedGangCall) -> None:
+        """The call has all its arguments."""
+        call.has_arguments = True
+        gang.wake()
+
+    def gang_call_ended(self, gang: GangCallQueue) -> None:
+        """A call may have been cancelled, which lets later ones start."""
+        gang.wake()
+
+    async def close_gang(self, gang: GangCallQueue) -> None:
+        """Free what a gang has or has asked for, and wait until that is done."""
+        await self._gangs.close(gang)
+        with suppress(NoPoolFits):
+            shapes = [shape for shape in self._routes.route(gang.request.resources, "").shapes if shape.dedicated]
+            self.review()
+            await self._gangs.free_jobs(gang, {shape: self._autoscaler.count_waiting(shape) for shape in shapes})
+
+    # Commands: jobs
+
+    def add_pool(self, name: str, pool: Pool) -> None:
+        self._pools[name] = pool
+
+    def limit_pool(self, name: str, min_jobs: int, max_jobs: int | None, idle_timeout: float | None) -> None:
+        pool = self._pools[name]
+        pool.min_jobs, pool.max_jobs = min_jobs, max_jobs
+        if idle_timeout is not None:
+            pool.idle_timeout = Seconds(idle_timeout)
+
+    def scale(self, pool: str, jobs: int) -> None:
+        if warning := self._autoscaler.hold(pool, jobs):
+            self._journal.write(Notice(text=warning, level="warning"))
+        self._demand_changed.set()
+
+    def adapt(self, pool: str | None) -> None:
+        self._autoscaler.stop_holding(pool)
+        self._demand_changed.set()
+
+    async def wait_for_jobs(self, count: int | None, pool: str | None, timeout: float | None) -> None:
+        await self._waiter.for_jobs(count, pool, timeout)
+
+    async def wait_for_workers(self, count: int, timeout: float | None) -> None:
+        """The engine must have started."""
+        assert self._engine.plain is not None
+        self._demand_changed.set()
+        await self._waiter.for_workers(count, self._engine.plain.usual_pool(self._routes.route), timeout)
+
+    def jobs(self, pool: str | None) -> list[JobInfo]:
+        return self._explainer.jobs(pool)
+
+    def waits(self) -> list[Wait]:
+        """What waits just now, and why."""
+        self.review()
+        return self._record_waits()
+
+    # Events
+
+    def engine_started(self) -> None:
+        self._demand_changed.set()
+
+    def worker_said(self, address: str, message: ToDriver, large: bytes | None) -> None:
+        worker = self.registry.workers.get(address)
+        match message:
+            case Hello():
+                self._worker_joined(address, message)
+            case Report() if worker and (batch := worker.batches.get(message.batch)):
+                self._batch_reported(batch, message, large)
+            case Echo() if worker and (batch := worker.batches.get(message.batch)):
+                outcomes.echo(batch, message)
+            case RanksReserved() if worker:
+                self._gangs.ranks_reserved(worker, message)
+            case JobEnding() if worker:
+                self.registry.mark_leaving(worker.connected, "signalled")
+                self._demand_changed.set()
+
+    def worker_reachability(self, address: str, reachability: Reachability) -> None:
+        if worker := self.registry.workers.get(address):
+            worker.connected.fleet.hurry()
+
+    def worker_lost(self, address: str) -> None:
+        worker = self.registry.workers.get(address)
+        if worker is None:
+            return
+        connected = worker.connected
+        was_assembling = not connected.is_complete and not connected.workers_lost
+        self.registry.remove(worker)
+        self._dispatcher.forget(worker)
+        for batch in list(worker.batches.values()):
+            self._batch_lost(batch, None)
+        self._gangs.wake(worker)
+        self._demand_changed.set()
+        # The fleet takes a job with one connected worker for a success, and would replace it for ever.
+        if was_assembling and connected.departure != "dismissed" and self._autoscaler.has_gangs(worker.shape):
+            self._background.spawn(connected.fleet.failed_to_assemble(connected.job, len(connected.workers) + 1))
+
+    def batch_erred(self, address: str, batch_id: int, error: str) -> None:
+        """The engine could not run a batch."""
+        if (worker := self.registry.workers.get(address)) and (batch := worker.batches.get(batch_id)):
+            self._batch_lost(batch, Death("unknown", f"its worker failed: {error}", blameless=True))
+
+    def _jobs_changed(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            has_ended = job.state == "ended" or (job.state == "ending" and job.cause)
+            if has_ended and job in self.registry.jobs:
+                for worker in self.registry.jobs[job].workers:
+                    self._background.spawn(self._engine.drop(worker.address))
+        self._demand_changed.set()
+
+    def _worker_joined(self, address: str, hello: Hello) -> None:
+        worker = self.registry.add(address, hello)
+        if worker is None:
+            return
+        if len(worker.connected.workers) == 1:
+            self._autoscaler.job_connected(worker.connected.job, time.monotonic())
+        if worker.shape.gpus and not hello.knows_gpus:
+            self._warn_once(
+                f"jobs of pool {worker.shape.pool!r} are not told which GPUs are theirs, so each runs one GPU task at "
+                "a time and leaves CUDA_VISIBLE_DEVICES as it is"
+            )
+        for orphan in hello.orphans:
+            self._orphans.add(self._launcher.adopt(worker, orphan))
+        self._visit(worker)
+
+    # Starting calls
+
+    def _new_queue(self, chunk: TaskChunk) -> TaskQueue | None:
+        """None if the calls cannot run, in which case they have been failed."""
+        try:
+            route = self._routes.route(chunk.resources, chunk.label)
+        except NoPoolFits as error:
+            chunk.handler.fail(chunk, error)
+            return None
+        if route.warning:
+            self._warn_once(route.warning, about=chunk.info.group)
+        if refusal := self._autoscaler.refusal(route.shapes, revive=True):
+            chunk.handler.fail(chunk, refusal)
+            return None
+        return self._queues.create(chunk, route)
+
+    def _queue_again(self, chunks: list[TaskChunk]) -> None:
+        """Put calls back at the front of the queue, in their order."""
+        for chunk in reversed(chunks):
+            if chunk.handler.postpone(chunk):
+                self.submit(chunk, front=True)
+
+    def _visit(self, worker: WorkerState) -> None:
+        if self.registry.workers.get(worker.address) is worker:
+            self._dispatcher.visit(worker)
+            self._dispatch_soon()
+
+    def _dispatch_soon(self) -> None:
+        if not self._dispatch_is_due:
+            self._dispatch_is_due = True
+            asyncio.get_running_loop().call_soon(self._dispatch)
+
+    def _dispatch(self) -> None:
+        self._dispatch_is_due = False
+        if self._pauses or self._is_closing or self._held_back is not None:
+            return
+        for worker, queue in self._dispatcher.assignments(time.monotonic()):
+            if queue.route.task.ranks:
+                self._start_gang(worker, queue)
+            else:
+                self._start_batch(worker, queue)
+            self._queues.forget_if_done(queue)
+        if (delay := self._dispatcher.next_due(time.monotonic())) is not None:
+            if self._dispatch_timer:
+                self._dispatch_timer.cancel()
+            self._dispatch_timer = asyncio.get_running_loop().call_later(delay, self._dispatch_soon)
+
+    def _start_batch(self, worker: WorkerState, queue: TaskQueue) -> None:
+        connected, task = worker.connected, queue.route.task
+        slots = self.registry.cores_for(queue.route.shapes) // task.cores
+        timeouts = placement.timeouts(queue, slots)
+        chunks = self._queues.take(queue, min(placement.batch_size(queue, slots), connected.tasks_left or sys.maxsize))
+        if not chunks:
+            return
+        share = worker.capacity.reserve(worker.share_for(task))
+        batch = self._launcher.launch(worker, chunks, task, share, timeouts)
+        batch.queue = queue
+        queue.running[batch.number] = batch.started
+        if connected.tasks_left is not None:
+            connected.tasks_left -= batch.calls
+            self._demand_changed.set()
+
+    def _start_gang(self, worker: WorkerState, queue: TaskQueue) -> None:
+        groups = placement.place_ranks(worker, queue)
+        for member in worker.connected.workers:  # they may have been making room for it
+            self._visit(member)
+        chunks = self._queues.take(queue, 1)
+        if chunks and groups:
+            reservation = self._gangs.reserve(chunks[0], queue.route.task, groups)
+            self._background.spawn(self._run_gang(reservation, chunks[0]))
+
+    async def _run_gang(self, reservation: GangReservation, chunk: TaskChunk) -> None:
+        end = await self._gangs.run(reservation, chunk)
+        if isinstance(end, RankDied):
+            self._queue_again(await self._failures.call_died(chunk, end.label, end.diagnosis))
+        elif end == "queue again":
+            self._queue_again([chunk])
+        self._gangs.release(reservation)
+        for worker in reservation.workers:
+            self._visit(worker)
+        self._demand_changed.set()
+
+    # Ending calls
+
+    def _batch_reported(self, batch: RunningBatch, report: Report, large: bytes | None) -> None:
+        if report.outputs:
+            self._journal.write(outcomes.outputs_of(batch, report))
+        values, any_failed = outcomes.values_in(report, large)
+        again = []
+        if batch.orphan and not batch.chunks:
+            if report.final:
+                self._orphans.keep_result(batch, report, [] if any_failed else values)
+        else:
+            again = outcomes.settle(batch, values, any_failed)
+            if report.kept < batch.calls:
+                again += outcomes.take_back(batch, batch.calls - report.kept)
+        if report.final:
+            self._end_batch(batch, report)
+        self._queue_again(again)
+        if report.death:
+            self._batch_died(batch, report.death, report)
+        if batch.rank is not None:
+            self._gangs.wake(batch.worker)
+
+    def _batch_lost(self, batch: RunningBatch, death: Death | None) -> None:
+        """The batch will send no last report."""
+        self._end_batch(batch, Report(batch.id, 0, b"", 0, final=True, seconds=time.monotonic() - batch.started))
+        self._batch_died(batch, death, None)
+
+    def _end_batch(self, batch: RunningBatch, report: Report) -> None:
+        self._launcher.end(batch, report)
+        if batch.orphan:
+            self._orphans.remove(batch)
+        if batch.queue:
+            del batch.queue.running[batch.number]
+            self._queues.forget_if_done(batch.queue)
+        if batch.rank is None:
+            self._visit(batch.worker)
+        if batch.done and report.time:
+            self._autoscaler.tasks_ended(batch.worker.shape, batch.done + batch.failed, report.seconds)
+        if outcomes.learn_timing(batch, report) or not batch.worker.connected.takes_tasks:
+            self._demand_changed.set()
+
+    def _batch_died(self, batch: RunningBatch, death: Death | None, report: Report | None) -> None:
+        async def retry_or_fail() -> None:
+            self._queue_again(await self._failures.batch_died(batch, death, report))
+
+        if self._is_closing:
+            return
+        if batch.rank is not None:
+            self._gangs.rank_died(batch, death, report)
+        elif batch.chunks:
+            self._background.spawn(retry_or_fail())
+
+    # Reviewing the jobs
+
+    def review(self) -> None:
+        """Bring the fleets' targets up to date with the demand, and let drained jobs go."""
+        now, plain = time.monotonic(), self._engine.plain
+        for queue in self._queues:
+            if queue.waiting and (refusal := self._autoscaler.refusal(queue.route.shapes)):
+                for chunk in self._queues.remove_all(queue):
+                    chunk.handler.fail(chunk, refusal)
+        self.registry.follow_walltimes(now)
+        review = self._autoscaler.review(list(self._queues), self.registry.jobs.values(), plain, now)
+        for worker in review.to_visit:
+            self._visit(worker)
+        for connected in review.to_retire:
+            connected.is_retiring = True
+            self._background.spawn(self._retire(connected))
+        for warning in review.warnings:
+            self._warn_once(warning)
+        if plain:
+            for text, level in plain.take_notices():
+                self._journal.write(Notice(text=text, level=level))
+
+    async def _review_regularly(self) -> None:
+        while True:
+            began = time.monotonic()
+            self.review()
+            self._demand_changed.clear()
+            await asyncio.sleep(10 * (time.monotonic() - began))  # however large the cluster, most time is for tasks
+            with suppress(TimeoutError):
+                async with asyncio.timeout(REVIEW_INTERVAL):
+                    await self._demand_changed.wait()
+            await asyncio.sleep(GATHERING)
+
+    async def _retire(self, connected: ConnectedJob) -> None:
+        if not await self.registry.retire(connected, self._autoscaler.held.get(connected.job.shape.pool)):
+            for worker in connected.workers:
+                self._visit(worker)
+
+    async def _record_waits_regularly(self) -> None:
+        while True:
+            await asyncio.sleep(WAITS_INTERVAL)
+            self._record_waits()
+
+    def _record_waits(self) -> list[Wait]:
+        waits = self._explainer.waits()
+        if waits != self._waits:
+            self._waits = waits
+            self._journal.write(Waiting(waits=waits))
+        return waits
+
+    def _warn_once(self, text: str, about: str | None = None) -> None:
+        if (about or text) not in self._warned:
+            self._warned.add(about or text)
+            self._journal.write(Notice(text=text, level="warning"))

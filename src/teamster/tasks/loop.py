@@ -1,0 +1,139 @@
+"""The thread in which the scheduler runs, and the way in from other threads."""
+
+import asyncio
+import concurrent.futures
+import logging
+import threading
+import traceback
+from collections import deque
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from teamster.model.errors import TeamsterError
+from teamster.scheduler.scheduler import Scheduler
+from teamster.tasks import user_code
+
+Result = TypeVar("Result")
+POSTS_PER_TURN = 20_000
+_OUR_LOOP_CODE = ("teamster.scheduler.", "teamster.tasks.", "teamster.fleet.", "teamster.engine.")
+
+
+class SchedulerLoop:
+    """Owns the event loop, its thread, and the commands on their way to it. Any thread may use it.
+
+    No error on the loop is silent: it stops the loop, and becomes the result of `stopped`.
+    """
+
+    def __init__(self) -> None:
+        self.stopped: Future[BaseException | None] = Future()
+        """Done once the loop is to stop, with the error that is the reason, if any."""
+        self._loop: asyncio.AbstractEventLoop
+        self._scheduler: Future[Scheduler] = Future()
+        self._posts: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        self._wake_up_is_due = False
+        self._has_ended = threading.Event()
+
+    def start(self, main: Callable[[], Awaitable[None]]) -> None:
+        """Run `main`, which is to close everything and return once `stopped` is done."""
+        self._loop = asyncio.new_event_loop()
+        self._loop.set_exception_handler(self._on_loop_error)
+        threading.Thread(target=self._run, args=(main,), name="teamster-driver", daemon=True).start()
+
+    def open(self, scheduler: Scheduler) -> None:
+        """On the loop: from now on, commands go to this scheduler. Those that came earlier have waited."""
+        self._scheduler.set_result(scheduler)
+        self._take_posts()
+
+    @property
+    def is_open(self) -> bool:
+        return self._scheduler.done()
+
+    def stop(self, error: BaseException | None) -> None:
+        with suppress(concurrent.futures.InvalidStateError):
+            self.stopped.set_result(error)
+
+    def fail(self, error: BaseException) -> None:
+        """Stop because of an error, which every waiting call then raises."""
+        if not isinstance(error, TeamsterError):
+            cause = error
+            error = TeamsterError(f"the cluster's driver failed: {traceback.format_exception_only(cause)[0].strip()}")
+            error.__cause__ = cause
+        self.stop(error)
+
+    def wait_until_ended(self) -> None:
+        self._has_ended.wait()
+
+    def call_soon(self, function: Callable[[], object]) -> None:
+        """Call `function` on the loop, even before there is a scheduler."""
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(function)
+
+    def post(self, command: Callable[..., object], *args: Any) -> None:
+        """Call `command(scheduler, *args)` on the loop. Posts keep their order, and many share one wake-up."""
+        self._posts.append((command, args))
+        if not self._wake_up_is_due:
+            try:
+                self._wake_up_is_due = True
+                self.call_soon(self._take_posts)
+            except BaseException:  # Ctrl-C here must not leave every later post waiting for this wake-up
+                self._wake_up_is_due = False
+                raise
+
+    def _take_posts(self) -> None:
+        self._wake_up_is_due = False
+        if not self.is_open:
+            return
+        scheduler = self._scheduler.result()
+        for _ in range(min(len(self._posts), POSTS_PER_TURN)):
+            command, args = self._posts.popleft()
+            if not self.stopped.done():
+                command(scheduler, *args)
+        if self._posts:
+            self._loop.call_soon(self._take_posts)
+
+    def wait_for(self, request: Callable[[Scheduler], Awaitable[Result]]) -> Result:
+        """Await `request(scheduler)` on the loop, and block until it has its result."""
+
+        async def run() -> Result:
+            return await request(self._scheduler.result())
+
+        self._wait_unless_stopped(self._scheduler)
+        if not self.stopped.done():
+            outcome = asyncio.run_coroutine_threadsafe(run(), self._loop)
+            try:
+                self._wait_unless_stopped(outcome)
+                if outcome.done() and not outcome.cancelled():
+                    return outcome.result()
+            finally:
+                with suppress(RuntimeError):
+                    outcome.cancel()
+        raise self.stopped.result() or RuntimeError("the cluster is closed")
+
+    def _wait_unless_stopped(self, future: Future[Any]) -> None:
+        concurrent.futures.wait([future, self.stopped], return_when=concurrent.futures.FIRST_COMPLETED)
+
+    def _run(self, main: Callable[[], Awaitable[None]]) -> None:
+        user_code.mark_scheduler_thread()
+        try:
+            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+                task = asyncio.ensure_future(main(), loop=runner.get_loop())
+                while not task.done():
+                    try:
+                        self._loop.run_until_complete(task)
+                    except BaseException as error:  # asyncio lets a SystemExit from any callback end the loop
+                        self.fail(error)
+                task.result()  # too late for the calls, so it is printed as any thread's error is
+        finally:
+            self._has_ended.set()
+
+    def _on_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        """A fault in our code ends the run, which would otherwise hang. Dask goes on after its own."""
+        error = context.get("exception")
+        frames = traceback.walk_tb(error.__traceback__) if error else ()
+        modules = [frame.f_globals.get("__name__", "") for frame, _ in frames]
+        if error and any(module.startswith(_OUR_LOOP_CODE) for module in modules):
+            self.fail(error)
+        else:  # this logger writes to the run's dask.log
+            logging.getLogger("distributed").error("%s", context.get("message"), exc_info=error)
