@@ -26,7 +26,7 @@ from teamster.engine.engine import Engine
 from teamster.engine.keys import make_keys
 from teamster.journal.folder import RunFolder
 from teamster.protocol.run_files import security
-from teamster.tasks.cluster import driver_of
+from teamster.tasks.cluster import client_of
 
 from support import PATIENCE, wait_until, write
 from support.drivers import start_driver
@@ -141,7 +141,7 @@ def test_closing_while_dask_starts_lets_it_start_and_then_closes_it(monkeypatch)
         await start(engine, *arguments)
 
     monkeypatch.setattr(Engine, "_start", late_start)
-    driver = driver_of(cluster := tm.Cluster("local"))
+    driver = client_of(cluster := tm.Cluster("local")).driver
     driver.start()
     assert reached.wait(PATIENCE)
     cluster.close()
@@ -164,7 +164,7 @@ def test_waiting_for_more_workers_than_there_can_be_is_an_error(client):
 
 def test_http_ports_are_on_loopback_and_serve_nothing(cluster, client):
     assert cluster.dashboard_link is None
-    ports = [driver_of(cluster).session.engine.scheduler.http_server.port]
+    ports = [client_of(cluster).driver.session.engine.scheduler.http_server.port]
     ports += client.run(lambda dask_worker: dask_worker.http_server.port).values()
     listening = {each.laddr.port: each.laddr.ip for each in psutil.net_connections() if each.status == "LISTEN"}
     assert [listening[port] for port in ports] == ["127.0.0.1"] * 2
@@ -224,7 +224,7 @@ def test_async_with_starts_and_closes_a_cluster_with_a_dashboard(caplog):
 def test_shutdown_by_a_client_that_knows_only_the_address_closes_the_cluster():
     with tm.Cluster("local") as cluster:
         assert cluster.submit(abs, -1).result() == 1
-        assert not driver_of(cluster).session.staffing.plain.is_in_use  # so its jobs are reviewed cheaply
+        assert not client_of(cluster).driver.session.plain.is_in_use  # so its jobs are reviewed cheaply
         Client(cluster.scheduler_address, security=cluster.security).shutdown()
         with pytest.raises(tm.TeamsterError, match="shut down through Dask"):
             cluster.submit(int)

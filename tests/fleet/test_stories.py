@@ -268,14 +268,15 @@ def test_a_run_keeps_its_record_while_a_lost_submission_may_still_arrive():
 
 def test_twenty_connected_jobs_cancelled_in_turn_do_not_stop_the_pool():
     async def story(world):
-        world.submit(1, 100)
-        for _ in range(20):
-            await world.until(lambda: world.workers)
-            world.site.end(*world.site.ours(), "cancelled")
-        await world.finish()
+        for _ in range(2):  # one task would be given up after ten losses
+            world.submit(1, 100)
+            for _ in range(10):
+                await world.until(lambda: any(worker.batches for worker in world.workers.values()))
+                world.site.end(*world.site.ours(), "cancelled")
+            await world.finish()
 
     world = simulate(story, one_pool())
-    assert world.done and world.interrupted["cancelled"] == 20
+    assert len(world.done) == 2 and world.interrupted["cancelled"] == 20
 
 
 def test_a_bad_node_that_fails_jobs_quickly_does_not_stop_the_pool():

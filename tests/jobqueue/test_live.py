@@ -172,8 +172,8 @@ def test_a_worker_is_replaced_after_its_lifetime_and_its_results_survive(slurm):
             ((address, threads),) = (await client.nthreads()).items()
             logs = await cluster.get_logs()
             assert threads == 3 and "is connected to" in logs[address] and address in logs["Scheduler"]
-            wait_until(lambda: address in cluster.task_client.driver.session.staffing.plain._due)
-            cluster.task_client.driver.session.staffing.plain._due[address] -= 3600
+            wait_until(lambda: address in cluster.task_client.driver.session.plain._due)
+            cluster.task_client.driver.session.plain._due[address] -= 3600
             await asyncio.to_thread(wait_until, lambda: first not in slurm.queue())
             assert await client.submit(job, pure=False) != first and await data == "only here"
 

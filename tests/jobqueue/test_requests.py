@@ -18,7 +18,6 @@ from teamster.fleet.requests import JobRequestFactory
 from teamster.model.errors import TeamsterWarning
 from teamster.model.resources import Resources
 from teamster.model.site import Site
-from teamster.tasks.session import router_for
 from teamster.worker.connection import WORKER_OPTIONS
 
 from support import ROOT, python, write
@@ -136,7 +135,7 @@ def request_in(header, system, lsf_unit):
 
 def our_workers(cluster, pool="default"):
     driver = cluster.task_client.driver
-    shape = router_for(driver.backend, driver.pools, Site()).plain_shape(pool, Resources())
+    shape = driver.provider.router(driver.pools, Site()).plain_shape(pool, Resources())
     spec = JobRequestFactory(driver.backend, driver.config.base).spec(driver.pools[pool], shape)
     own = json.loads(driver.pools[pool].env.get(WORKER_OPTIONS, "{}"))
     threads, memory = spec.cores // spec.processes, spec.memory // spec.processes
