@@ -73,6 +73,8 @@ def test_a_preempted_task_has_the_whole_grace_for_its_checkpoint(slurm):
         wait_until(Path("started").exists)
         slurm.run("sbatch", "-p", "urgent", "-c", "8", "-o", os.devnull, "--wrap", "true")
         assert future.result() == "resumed from 7"
+    (journal,) = Path(".teamster/runs").glob("*/journal.jsonl")
+    assert "train was preempted" in journal.read_text()
 
 
 def test_amd_gpus_are_shared_out(slurm, tmp_path):

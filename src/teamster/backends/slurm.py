@@ -278,7 +278,14 @@ class Slurm(BatchBackend):
     def explain(self, job_id: str) -> Verdict | None:
         job, _, cluster = job_id.partition(";")
         columns = "JobID,State,ExitCode,Elapsed,MaxRSS"
-        return read_accounting(self.commands.optional("sacct", *_on(cluster), "-nP", "-o", columns, "-j", job), job)
+        verdict = read_accounting(self.commands.optional("sacct", *_on(cluster), "-nP", "-o", columns, "-j", job), job)
+        may_have_grace = any(queue.warns_of_preemption for queue in self._described.queues.values())
+        if may_have_grace and not (verdict and verdict.cause):
+            # A job that ends within its grace is listed as completed. Only the controller knows what ended it.
+            shown = self.commands.optional("scontrol", *_on(cluster), "--oneliner", "show", "job", job)
+            if preempted := re.search(r" PreemptTime=(\d\S*)", shown):
+                return Verdict("preempted", f"preempted at {preempted[1]}, and ended within its grace")
+        return verdict
 
 
 def read_queue(reply: Reply, cluster: str = "") -> list[JobStatus]:
