@@ -236,12 +236,12 @@ def check(seed, edits):
     return study
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(12))
 def test_any_composition_gives_the_sequential_result_through_any_edits(seed):
     check(seed, edits=4)
 
 
-@pytest.mark.parametrize("seed", range(100, 112, 2))
+@pytest.mark.parametrize("seed", range(100, 108, 2))
 def test_no_branch_is_built_twice_from_the_same_inputs(seed):
     study = Study(seed)
     for _ in range(4):

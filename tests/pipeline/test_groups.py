@@ -131,7 +131,8 @@ def test_a_group_that_lacks_a_member_says_so_until_it_is_complete():
 def test_a_skip_is_cached_with_its_reason_and_passes_downstream():
     run(study())
     assert run(study(least=6)) == ["check[A]", "check[B]"]
-    assert (bench := Bench()).run(pipeline := study(least=6)) == pipeline.outdated() == []
+    bench, pipeline = Bench(), study(least=6)
+    assert bench.run(pipeline) == pipeline.outdated() == []
     assert "`check[A]` was skipped: only 5 reads" in bench.notices
     progress = {event.target: event for event in bench.events if isinstance(event, TargetProgress)}
     assert (progress["concat"].total, progress["concat"].skipped, progress["concat"].no_value) == (2, 1, 1)
@@ -140,7 +141,8 @@ def test_a_skip_is_cached_with_its_reason_and_passes_downstream():
         assert "only 5 reads" in pipeline.why(name)
         with pytest.raises(tm.TeamsterError, match=r"was skipped: .*only 5 reads"):
             pipeline.read(name)
-    assert run(pipeline := study()) == [] and list(pipeline.read("concat")) == ["A", "B"]
+    pipeline = study()
+    assert run(pipeline) == [] and list(pipeline.read("concat")) == ["A", "B"]
 
 
 def test_what_needs_a_skipped_target_is_skipped_and_loses_its_old_value():
@@ -154,7 +156,8 @@ def test_what_needs_a_skipped_target_is_skipped_and_loses_its_old_value():
         return pipeline
 
     run(define(0))
-    assert run(pipeline := define(2)) == ["count", "word"] and pipeline.outdated() == []
+    pipeline = define(2)
+    assert run(pipeline) == ["count", "word"] and pipeline.outdated() == []
     assert [pipeline.read(name) for name in ("shared", "count", "listed")] == [[], 0, {"kept": 1}]
     for name in ("word", "whole", "elements", "elements[0]", "after"):
         with pytest.raises(tm.TeamsterError, match=r"was skipped: .*only 1 reads"):
@@ -166,7 +169,7 @@ def test_keys_are_those_of_dicts_paths_of_files_or_positions():
     write("data/a_1.txt", "1"), write("data/a_2.txt", "2"), write("data/b_1.txt", "3")
     files = pipeline.files("files", "data/*")
     pipeline.add("plain", own_key)
-    pipeline.add("crossed", own_key, tm.each("a b".split()), tm.cross([7]))
+    pipeline.add("crossed", own_key, tm.each(["a", "b"]), tm.cross([7]))
     pipeline.add("paths", own_key, tm.each(files), tm.cross({"x": 1}))
     pipeline.add("grouped", len, tm.group(files, by=lambda path: Path(path).name[0]))
     pipeline.add("literal", same, tm.group(LANES, by=(1,)))
@@ -329,7 +332,12 @@ def test_first_takes_branches_in_the_order_of_the_value(names, first, least, cal
 def test_a_branch_that_is_needed_whole_is_built_whole():
     pipeline = study()
     pipeline.add("scaled", same, tm.each(pipeline["merge"]), pipeline.add("total", len, pipeline["align"]))
-    assert run(pipeline, "scaled[A]") == [*(f"align[{s},{lane}]" for s, lane in LANES), "merge[A]", "scaled[A]", "total"]
+    assert run(pipeline, "scaled[A]") == [
+        *(f"align[{s},{lane}]" for s, lane in LANES),
+        "merge[A]",
+        "scaled[A]",
+        "total",
+    ]
 
 
 def test_labels_with_stars_and_commas_stay_reachable():

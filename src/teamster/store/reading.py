@@ -212,7 +212,7 @@ def _read(store: Store, name: str, script: dict[str, Any], partial: bool, may_wa
     for other in roots_as_text:
         if not loader.project.is_at(other):
             problem = f"`{name}` holds paths in {os.fsdecode(other)} as text, and the project is now in {root}"
-            warnings.warn(f"{problem}. Run the pipeline to correct them", TeamsterWarning, stacklevel=5)
+            warnings.warn(f"{problem}. Run the pipeline to correct them", TeamsterWarning, stacklevel=6)
     return Reading(value, unfinished)
 
 
@@ -220,7 +220,7 @@ def _warn_of_gaps(sentences: list[str]) -> None:
     if len(sentences) > _MAX_GAP_WARNINGS:
         sentences[_MAX_GAP_WARNINGS:] = [f"{len(sentences) - _MAX_GAP_WARNINGS:,} more groups lack members"]
     for sentence in sentences:
-        warnings.warn(sentence, TeamsterWarning, stacklevel=5)  # the line that called `read`
+        warnings.warn(sentence, TeamsterWarning, stacklevel=6)  # the line that called `read`
 
 
 @contextmanager
