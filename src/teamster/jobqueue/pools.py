@@ -15,6 +15,7 @@ from teamster.jobqueue.settings import Settings, line, seconds, size_or_zero, wh
 from teamster.jobqueue.systems import Request, System
 from teamster.jobqueue.worker_args import WorkerArgs, read_worker_args
 from teamster.model import fields
+from teamster.model.config import expand_path
 from teamster.model.errors import ConfigError
 from teamster.model.pool import Pool, read_pool
 from teamster.worker.connection import WORKER_OPTIONS
@@ -108,7 +109,7 @@ def _take_lifetime_from_config(workers: WorkerArgs) -> None:
 
 def _folder(path: object) -> str:
     text = line(path)
-    return text and os.path.abspath(os.path.expanduser(os.path.expandvars(text)))
+    return text and os.path.abspath(expand_path(text, "its path"))
 
 
 def _check_worker_command(command: object) -> None:

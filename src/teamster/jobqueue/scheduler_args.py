@@ -54,7 +54,7 @@ def config_for(settings: Settings, system: System, worker_interface: str | None,
         "host": None if host in ("", "0.0.0.0", "::") else host,
         "interface": options.get("interface", None if "host" in options else interface) or None,
         "dashboard": dashboard,
-        "directory": os.path.join(os.path.expanduser(os.path.expandvars(shared)), ".teamster") if shared else None,
+        "directory": os.path.join(shared, ".teamster") if shared else None,
     }
     config = load_config(Path.cwd(), arguments, "scheduler_options")
     site = _site(settings, system, dict(config.site))
