@@ -199,7 +199,9 @@ def test_shorter_keys_are_matched_on_the_leading_parts():
     pipeline.add("dict", same, tm.each({"B": 2, "unused": 0, "A": 1}), tm.each(LANES))
     pairs = pipeline.add("pairs", same, tm.each(["x", "y"]), tm.cross([1, 2]))
     pipeline.add("list", same, tm.each(pairs), tm.each(["X", "Y"]))
+    pipeline.add("none", same, tm.each(pipeline.add("empty", same, tm.each({"A": 1}), tm.cross([]))), tm.each({"A": 1}))
     run(pipeline)
+    assert pipeline.read("none") == {}
     assert pipeline.read("dict[A,L2]") == (1, "a2") and pipeline.read("dict[B,L1]") == (2, "b1")
     assert [letter for _, letter in pipeline.read("list")] == ["X", "X", "Y", "Y"]
 

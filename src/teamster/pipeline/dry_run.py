@@ -1,5 +1,6 @@
 """The table that `teamster run --dry-run` prints."""
 
+from teamster.display.text import first_line
 from teamster.pipeline.explain import Explanation, overview
 
 _WIDEST_NAME = 32
@@ -18,7 +19,7 @@ def dry_run_table(explanations: list[Explanation]) -> str:
     amount_width = max(len(amount) for _, amount, _ in rows)
     lines = []
     for name, amount, sentences in rows:
-        first, *rest = "\n".join(sentences).split("\n")
+        first, *rest = map(first_line, sentences or [""])
         lines.append(f"{name:<{name_width}}  {amount:<{amount_width}}  {first}")
         lines += [" " * (name_width + amount_width + 4) + line for line in rest]
     return "\n".join([*lines, "", ending])

@@ -48,7 +48,7 @@ class BranchSet:
     product: bool = False
     """Whether the keys are tuples that Teamster made. A further axis extends those, and nests any others."""
     axes: "list[BranchSet] | None" = None
-    """What was crossed, if there are no `keys` to tell."""
+    """What was crossed to make it."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -76,8 +76,8 @@ class BranchSet:
     @cached_property
     def key_length(self) -> int:
         """How many parts the longest key has."""
-        if self.keys is not None:
-            return max((len(parts_of_key(key)) for key in self.keys), default=1)
+        if self.keys:
+            return max(len(parts_of_key(key)) for key in self.keys)
         return sum(axis.key_length for axis in self.axes) if self.axes else 1
 
     def in_order(self) -> Sequence[int]:

@@ -198,7 +198,7 @@ def branches_of(sources: Sequence[AxisSource]) -> BranchSet:
         labels = list(map(",".join, itertools.product(*(each.labels or map(str, range(len(each))) for each in sets))))
     if any(each.keys is not None for each in sets):
         keys = [sum(parts, ()) for parts in itertools.product(*map(_stored_key_parts, sets))]
-    return BranchSet(with_distinct_seeds(ids), labels, keys, product=True, axes=sets if keys is None else None)
+    return BranchSet(with_distinct_seeds(ids), labels, keys, product=True, axes=sets)
 
 
 def _with_ids(branches: BranchSet, ids: Sequence[bytes]) -> BranchSet:
