@@ -15,10 +15,11 @@ from teamster.model.errors import ConfigError, TeamsterError
 from teamster.model.site import Limit, Node, Queue, Site
 from teamster.model.units import GIB
 from teamster.sites.diagnosis import STEPS, ended_early
+from teamster.sites.doctor import examine
 from teamster.sites.first_config import config_text, find_backend, write_config
 from teamster.sites.probe import ProbeResult, shortfall
 
-from support import ROOT, shim, stand_ins, teamster, write
+from support import PATIENCE, ROOT, shim, stand_ins, teamster, write
 from support.sites import EVERY, LIVE, backend_name, job_user, queue
 
 
@@ -179,3 +180,17 @@ def test_script_prints_the_request_and_submits_nothing(slurm):
     assert {"#SBATCH --cpus-per-task=2", "#SBATCH --mem=512M"} <= set(teamster("script", "a").stdout.splitlines())
     assert "name one of a, b" in teamster("script", check=False).stderr
     assert slurm.calls("sbatch") == []
+
+
+@pytest.mark.slurm
+def test_doctor_warns_of_a_whole_node_and_of_a_cached_or_slow_listing(slurm, tmp_path, monkeypatch):
+    slurm.replace("sbatch", 'exec "$real" --partition=exclusive "$@"')
+    slurm.replace("squeue", f"sleep 0.1; cat {tmp_path}/cache")
+
+    write(tmp_path / "cache", "JOBID|STATE\n")
+    monkeypatch.setattr("teamster.sites.cautions.SLOW_LISTING", 0.05)
+    lines = []
+    found = examine(load_config(tmp_path, {"backend": "slurm"}), [], PATIENCE, lines.append)
+    size, cached, slow = found.warnings["default"]
+    assert "asked for 1 core and was given 8" in size and "cached" in cached and "slow" in slow
+    assert found.ok and f"WARNING {size}" in "\n".join(lines) and "All is well" not in lines[-1]

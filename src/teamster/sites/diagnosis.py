@@ -27,29 +27,29 @@ class Failure(NamedTuple):
     advice: str
 
 
-def setting_for(words: str) -> str:
+def setting_for(message: str) -> str:
     """Batch systems give no codes for what is wrong, so this goes by their words."""
-    named = (setting for pattern, setting in _SETTINGS_BY_WORD.items() if re.search(pattern, words, re.I))
+    named = (setting for pattern, setting in _SETTINGS_BY_WORD.items() if re.search(pattern, message, re.I))
     return next(named, "the pool's `queue`, sizes or `options`")
 
 
-def refused(words: str) -> Failure:
-    said = words.rpartition("are refused:\n")[2]
+def refused(message: str) -> Failure:
+    said = message.rpartition("are refused:\n")[2]
     return Failure("accepted", said, f"Change {setting_for(said)}. `teamster script POOL` shows the request.")
 
 
-def ended_early(reason: str, last_words: str | None, log: str | None, directory: str) -> Failure:
-    """For a job that ended unconnected. `reason` is the batch system's, and `last_words` are the worker's own."""
+def ended_early(reason: str, worker_reason: str | None, log: str | None, directory: str) -> Failure:
+    """For a job that ended unconnected. `reason` is the batch system's, and `worker_reason` are the worker's own."""
     tail = "\n".join((log or "").strip().splitlines()[-_LOG_LINES:])
-    if last_words and "as on the driver" in last_words:
+    if worker_reason and "as on the driver" in worker_reason:
         advice = "Install the driver's versions for the pool's `python`, or leave it unset."
-        return Failure("versions", last_words.partition(". Install")[0], advice)
-    if last_words:
+        return Failure("versions", worker_reason.partition(". Install")[0], advice)
+    if worker_reason:
         advice = (
             "Set `host` or `interface` to an address of this machine that compute nodes can reach, "
             "and check [site] worker_interface; or run the driver inside a job."
         )
-        return Failure("connected", last_words.partition(". If the driver")[0], advice)
+        return Failure("connected", worker_reason.partition(". If the driver")[0], advice)
     if "is not visible here" in tail or re.search(rf"{STOPS}.*: cd '?{re.escape(directory)}'?$", tail):
         return Failure("store visible", tail, SHARED)
     if STOPS in tail:

@@ -20,9 +20,9 @@ from teamster.model.pool import Pool, read_pool
 from teamster.model.routing import DEFAULT_POOL
 from teamster.model.units import format_time
 from teamster.protocol import run_files
-from teamster.sites import diagnosis
+from teamster.sites import cautions, diagnosis
 from teamster.sites.diagnosis import SHARED, STEPS, Failure
-from teamster.sites.probe import ProbeResult, probe, shortfall, summary
+from teamster.sites.probe import ProbeResult, driver_addresses, probe, shortfall, summary
 from teamster.tasks.cluster import Cluster, client_of, cluster_for
 
 _FILE_SYSTEM_LAG = 60.0
@@ -38,7 +38,7 @@ class Step:
 
 
 @dataclass
-class Examination:
+class DoctorReport:
     """`teamster doctor --json` prints this, so its fields and those of `Step` are public."""
 
     versions: dict[str, str]
@@ -48,10 +48,12 @@ class Examination:
     folder: str = ""
     ok: bool = True
     pools: dict[str, list[Step]] = field(default_factory=dict)
+    warnings: dict[str, list[str]] = field(default_factory=dict)
+    """For each pool that has any: what does not stop its jobs, but should be looked at."""
 
 
 @dataclass
-class Visit:
+class PoolTrial:
     """One pool's first job, as far as it has come."""
 
     pool: str
@@ -61,7 +63,7 @@ class Visit:
     states: dict[str, JobsChanged] = field(default_factory=dict)
     latest: JobsChanged | None = None
 
-    def hear(self, event: Event) -> None:
+    def on_event(self, event: Event) -> None:
         if isinstance(event, JobsSubmitted) and event.pool == self.pool and not self.submitted:
             self.submitted = event
         elif isinstance(event, JobsChanged) and self.submitted and f"{self.submitted.tag}.0" in event.jobs:
@@ -73,13 +75,15 @@ class Visit:
         return self.future.done() or ("running" not in self.states and bool({"ending", "ended"} & self.states.keys()))
 
 
-def examine(config: Config, names: Sequence[str], patience: float, say: Callable[[str], None]) -> Examination:
+def examine(config: Config, names: Sequence[str], timeout: float, say: Callable[[str], None]) -> DoctorReport:
     """Also reports through `say`, each pool as soon as it is known."""
     pools = dict(config.pools) or {DEFAULT_POOL: Pool()}
     for name in names:
         if name not in pools:
             raise ConfigError(f"there is no pool {name!r}; {suggest(name, pools)}")
-    pools = {name: read_pool(name, vars(pools[name]) | {"min_jobs": 0}, "doctor") for name in names or pools}
+    # Each job must stay until it has been looked at.
+    staying = {"min_jobs": 0, "idle_timeout": "1h", "max_tasks": None}
+    pools = {name: read_pool(name, vars(pools[name]) | staying, "doctor") for name in names or pools}
     secrets = {
         value: name for pool in pools.values() for name, value in pool.env.items() if len(value) >= _SHORTEST_SECRET
     }
@@ -95,7 +99,7 @@ def examine(config: Config, names: Sequence[str], patience: float, say: Callable
     cluster = cluster_for(own)
     client = client_of(cluster)
     file = str(config.file) if config.file else None
-    found = Examination(run_files.versions(), platform.platform(), config.backend, file)
+    found = DoctorReport(run_files.versions(), platform.platform(), config.backend, file)
     versions = ", ".join(f"{name} {version}" for name, version in found.versions.items())
     say(f"{versions}, on {found.platform}")
     via = " through submit_via" if config.submit_via else ""
@@ -103,48 +107,57 @@ def examine(config: Config, names: Sequence[str], patience: float, say: Callable
 
     try:
         client.expect_signals()
-        visits = [
-            _send(cluster, name, pool)
+        trials = [
+            _submit_probe(cluster, name, pool)
             for name, pool in ({config.backend: Pool()} if client.backend.one_job else pools).items()
         ]
-        deadline = time.monotonic() + patience
-        while visits:
-            for visit in [visit for visit in visits if visit.is_over or time.monotonic() > deadline]:
-                visits.remove(visit)
-                passed, failure = _judge(visit, cluster, patience)
-                visit.future.cancel()
-                found.pools[visit.pool] = steps = list(_steps(visit.pool, passed, failure, secrets))
+        deadline = time.monotonic() + timeout
+        while trials:
+            for trial in [trial for trial in trials if trial.is_over or time.monotonic() > deadline]:
+                trials.remove(trial)
+                passed, failure = _judge(trial, cluster, timeout)
+                trial.future.cancel()
+                found.pools[trial.pool] = steps = list(_steps(trial.pool, passed, failure, secrets))
                 found.ok &= failure is None
-                say("\n".join([f"\npool {visit.pool}", *map(_lines, steps)]))
+                lines = [f"\npool {trial.pool}", *map(_lines, steps)]
+                if failure is None and (warnings := _warnings(trial, cluster)):
+                    found.warnings[trial.pool] = warnings
+                    lines += [f"  WARNING {harmless(warning)}" for warning in warnings]
+                say("\n".join(lines))
             time.sleep(0.1)
     finally:
         cluster.close()
     found.folder = str(client.folder.path)
-    say("\nAll is well." if found.ok else f"\nSomething failed. The scripts and logs are in {found.folder}")
+    if not found.ok:
+        say(f"\nSomething failed. The scripts and logs are in {found.folder}")
+    elif found.warnings:
+        say("\nJobs run, but see the warnings above.")
+    else:
+        say("\nAll is well.")
     return found
 
 
-def _send(cluster: Cluster, name: str, pool: Pool) -> Visit:
+def _submit_probe(cluster: Cluster, name: str, pool: Pool) -> PoolTrial:
     client = client_of(cluster)
-    visit = Visit(name, client.folder.path / f"{name}.question")
-    visit.question.write_text(os.urandom(8).hex())
-    client.journal.listeners.append(visit.hear)
+    trial = PoolTrial(name, client.folder.path / f"{name}.question")
+    trial.question.write_text(os.urandom(8).hex())
+    client.journal.listeners.append(trial.on_event)
     gpus = 1 if pool.gpus or pool.max_gpus else 0
     # Two cores where the pool leaves it open, since one would not try the site's way of asking for several.
     several = not pool.cores and not gpus and not client.backend.one_job and (pool.max_cores or 1) > 1
     memory = None if pool.memory or pool.max_memory is None or pool.max_memory < 2**29 else "256MB"
     try:
         executor = cluster.using(pool=name, cores=1 + several, memory=memory, gpus=gpus, grow=False)
-        visit.future = executor.submit(probe, str(visit.question))
+        trial.future = executor.submit(probe, str(trial.question), str(client.folder.path))
     except TeamsterError as error:
-        visit.future.set_exception(error)
-    return visit
+        trial.future.set_exception(error)
+    return trial
 
 
-def _judge(visit: Visit, cluster: Cluster, patience: float) -> tuple[dict[str, str], Failure | None]:
+def _judge(trial: PoolTrial, cluster: Cluster, timeout: float) -> tuple[dict[str, str], Failure | None]:
     """The steps that passed, each with a remark, and the one that failed."""
-    client, job = client_of(cluster), visit.submitted
-    error = visit.future.exception() if visit.future.done() else None
+    client, job = client_of(cluster), trial.submitted
+    error = trial.future.exception() if trial.future.done() else None
     if job is None:
         if error:
             return {}, diagnosis.refused(str(error))
@@ -153,18 +166,18 @@ def _judge(visit: Visit, cluster: Cluster, patience: float) -> tuple[dict[str, s
     passed = {"accepted": f"job {job.jobs[0]}"}
     record = run_files.load_if_readable(run_files.exit_file(client.folder, f"{job.tag}.0"), run_files.ExitRecord)
     log = _log(client.folder, job.tag)
-    if start := visit.states.get("starting") or visit.states.get("running"):
+    if start := trial.states.get("starting") or trial.states.get("running"):
         passed["started"] = f"after {format_time(max(start.time - job.time, 0))}"
 
-    if "running" not in visit.states:
-        reason = visit.latest.reason if visit.latest else ""
-        if visit.is_over:
+    if "running" not in trial.states:
+        reason = trial.latest.reason if trial.latest else ""
+        if trial.is_over:
             failure = diagnosis.ended_early(reason, record.reason if record else None, log, str(client.config.base))
         elif start:
             advice = "Look for a slow `setup` line, check `host` and `interface`, or raise --wait."
-            failure = Failure("connected", f"not within {format_time(patience)}\n{log or ''}".strip(), advice)
+            failure = Failure("connected", f"not within {format_time(timeout)}\n{log or ''}".strip(), advice)
         else:
-            waiting = f"still pending after {format_time(patience)}: {reason or 'no reason given'}"
+            waiting = f"still pending after {format_time(timeout)}: {reason or 'no reason given'}"
             failure = Failure("started", waiting, "Change the pool's `queue` or sizes, or raise --wait.")
         # Only a worker that left a record is known to have come through the steps before its own.
         reached = (
@@ -173,23 +186,36 @@ def _judge(visit: Visit, cluster: Cluster, patience: float) -> tuple[dict[str, s
         return {step: passed.get(step, "") for step in reached}, failure
 
     passed |= {"environment": "", "versions": "the driver's", "store visible": "", "connected": ""}
-    if error or not visit.future.done():
+    if error or not trial.future.done():
         lacks_memory = isinstance(error, TaskDied) and error.cause == "memory"
         advice = "Raise the pool's `memory`." if lacks_memory else "Check the pool's `setup`, `env` and `walltime`."
         return passed, Failure(
-            "resources as asked", str(error or f"the task did not end within {format_time(patience)}"), advice
+            "resources as asked", str(error or f"the task did not end within {format_time(timeout)}"), advice
         )
-    found = visit.future.result()
+    found = trial.future.result()
     passed |= {
         "environment": found.python,
         "store visible": str(client.config.directory.parent),
         "connected": f"from {found.node}",
     }
-    if found.store_error or not _is_answered(visit.question):
+    if found.store_error or not _is_answered(trial.question):
         return passed, Failure("store visible", found.store_error or "the job's file never showed here", SHARED)
     if not client.backend.one_job and (lack := shortfall(job.size, found, client.backend.gives_gpu_ids)):
         return passed, Failure("resources as asked", lack[0], f"Check the pool's {lack[1]}.")
     return passed | {"resources as asked": summary(job.size, found, client.backend.gives_gpu_ids)}, None
+
+
+def _warnings(trial: PoolTrial, cluster: Cluster) -> list[str]:
+    """For a pool whose task has succeeded, and whose job still runs."""
+    client, job, found = client_of(cluster), trial.submitted, trial.future.result()
+    assert job is not None
+    warnings = cautions.about_addresses(driver_addresses(client.folder.path), found)
+    workers = [address for address, (tag, _) in client.jobs_of_workers().items() if tag == job.tag]
+    if workers:
+        warnings += cautions.about_route_to(workers[0], found)
+    if workers and client.backend.may_mislead:
+        warnings += cautions.about_size(job.size, found) + cautions.about_listing(client.backend, job.tag)
+    return warnings
 
 
 def _steps(pool: str, passed: dict[str, str], failure: Failure | None, secrets: Mapping[str, str]) -> Iterator[Step]:
