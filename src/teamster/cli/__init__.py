@@ -1,5 +1,6 @@
 """The `teamster` command. Each module adds its commands to `app`, and imports what they need when they run."""
 
+import errno
 import io
 import os
 import sys
@@ -10,11 +11,19 @@ from teamster.model.errors import ConfigError, TeamsterError
 
 __all__ = ["cancelling", "inspecting", "main", "pipelines", "sites"]
 
+_ABOUT_A_PATH: dict[int | None, str] = {
+    errno.ENAMETOOLONG: "Check that path",
+    errno.ELOOP: "Check the links in that path",
+    errno.EACCES: "It is closed to you; its owner can open it with chmod",
+}
+"""Failures that any command can meet at any path, each with its remedy."""
+
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale cannot spell is no reason to fail
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        _check_working_directory()
         if sys.argv[1:] in (["status"], ["status", "--json"]):
             # Scripts ask for this often, and Typer imports Pydantic to check options, which doubles its time.
             inspecting.status(as_json="--json" in sys.argv)
@@ -29,5 +38,20 @@ def main() -> None:
         text = harmless(str(error))
         print(text if text.startswith("teamster ") else f"teamster: {text}", file=sys.stderr)
         sys.exit(EXIT_USAGE if isinstance(error, ConfigError) else EXIT_FAILED)
+    except OSError as error:
+        if error.errno not in _ABOUT_A_PATH or not isinstance(error.filename, str | os.PathLike):
+            raise
+        from teamster.display.text import harmless, shortened
+
+        path = shortened(os.fspath(error.filename), 300)
+        print(harmless(f"teamster: {path}: {error.strerror}. {_ABOUT_A_PATH[error.errno]}"), file=sys.stderr)
+        sys.exit(EXIT_USAGE if error.errno == errno.ENAMETOOLONG else EXIT_FAILED)
     except KeyboardInterrupt:
         sys.exit(EXIT_INTERRUPTED)
+
+
+def _check_working_directory() -> None:
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        raise ConfigError("the working directory has been deleted; go to the project's folder with cd") from None

@@ -19,16 +19,6 @@ Directory = Annotated[
 ]
 DEFAULT_FILE = Path("pipeline.py")
 
-
-def complete_name(ctx: typer.Context, incomplete: str) -> list[str]:
-    """For `typer.Argument(autocompletion=...)`."""
-    from teamster.cli.completion import known_names
-
-    file, directory = ctx.params.get("file"), ctx.params.get("directory")
-    names = known_names(Path(file or DEFAULT_FILE), Path(directory) if directory else None)
-    return [name for name in names if name.startswith(incomplete)]
-
-
 # Rich's help and tracebacks would double the start-up time.
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 

@@ -5,9 +5,9 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from teamster.cli.runs import Runs
-from teamster.journal.events import BatchStarted, TargetsPlanned
-from teamster.journal.log import JournalReader
+import typer
+
+from teamster.cli.app import DEFAULT_FILE
 from teamster.model.errors import TeamsterError
 
 _DEFINITION = re.compile(r"""\.(?:add|files)\(\s*(["'])([^"'\n]+)\1\s*,""")
@@ -15,8 +15,19 @@ _RUNS = 3
 _EVENTS = 2000
 
 
+def complete_name(ctx: typer.Context, incomplete: str) -> list[str]:
+    """For `typer.Argument(autocompletion=...)`."""
+    file, directory = ctx.params.get("file"), ctx.params.get("directory")
+    names = known_names(Path(file or DEFAULT_FILE), Path(directory) if directory else None)
+    return [name for name in names if name.startswith(incomplete)]
+
+
 def known_names(file: Path, directory: Path | None) -> list[str]:
     """Those that the file spells out, and those of the latest runs."""
+    from teamster.cli.runs import Runs
+    from teamster.journal.events import BatchStarted, TargetsPlanned
+    from teamster.journal.log import JournalReader
+
     names = []
     with suppress(OSError):
         source = (file / "pipeline.py" if file.is_dir() else file).read_text(encoding="utf-8", errors="replace")

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from teamster.cli.app import DEFAULT_FILE, AsJson, Directory, PipelineFile, app, complete_name
+from teamster.cli.app import DEFAULT_FILE, AsJson, Directory, PipelineFile, app
+from teamster.cli.completion import complete_name
 
 RunName = Annotated[str | None, typer.Option("--run", metavar="ID", help="A run that `teamster history` lists.")]
 _NAME_HELP = "A target, a branch such as 'align[S017]', or a function."

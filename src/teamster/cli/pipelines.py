@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from teamster.cli.app import DEFAULT_FILE, EXIT_FAILED, AsJson, BackendName, PipelineFile, app, complete_name
+from teamster.cli.app import DEFAULT_FILE, EXIT_FAILED, AsJson, BackendName, PipelineFile, app
+from teamster.cli.completion import complete_name
 from teamster.cli.output import remark
 from teamster.display.text import a_few, harmless
 from teamster.model.errors import ConfigError, PipelineFailed, TeamsterError

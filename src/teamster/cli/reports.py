@@ -28,7 +28,7 @@ def show_graph(runs: Runs, run_name: str | None, language: str, as_json: bool) -
 
 
 def _vertices(runs: Runs, run_name: str | None) -> list[Vertex]:
-    """A live run knows best. Otherwise the file does, which may have changed since the last one."""
+    """From a live run, or else from the pipeline's file, which may have changed since the last run."""
     run = runs.current(run_name) if run_name else next((run for run in runs.live() if _is_building(run)), None)
     if run is None and (pipeline := runs.pipeline()) is not None:
         from teamster.pipeline.definition import graph_of

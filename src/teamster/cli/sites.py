@@ -35,9 +35,9 @@ def doctor(
     from teamster.model.fields import checked, positive_time
     from teamster.sites.doctor import examine
 
-    patience = checked({"--wait": wait}, {"--wait": positive_time}, "teamster doctor")["--wait"]
+    timeout = checked({"--wait": wait}, {"--wait": positive_time}, "teamster doctor")["--wait"]
     config = load_config(Path.cwd(), {"backend": backend}, "teamster doctor")
-    found = examine(config, pools or (), patience, lambda text: None if as_json else print(text, flush=True))
+    found = examine(config, pools or (), timeout, lambda text: None if as_json else print(text, flush=True))
     if as_json:
         print_json(found)
     if not found.ok:

@@ -16,6 +16,7 @@ from teamster.journal.summary import Summary, summarize
 from teamster.model.units import format_time
 
 WATCH_INTERVAL = 1.0
+_NUMERIC_COLUMNS = ("took", "done", "skipped", "failed", "jobs")
 
 
 class PastRun(Struct):
@@ -51,12 +52,15 @@ def show_status(runs: Runs, name: str | None, watch: bool, as_json: bool) -> Non
     while True:
         summary = summarize(run, time.time())
         counts = [(t.state, t.done, t.skipped, t.running, t.waiting, t.failed) for t in summary.targets]
-        if shown != (gist := (summary.state, counts, summary.pools, summary.waits)):
+        essentials = (summary.state, counts, summary.pools, summary.waits)
+        if essentials != shown:
             if as_json:
                 print_json(summary, one_line=watch)
             else:
-                print_lines(([[]] if shown else []) + status_lines(summary, bars=is_terminal(sys.stdout)))
-            shown = gist
+                if shown:
+                    print()
+                print_lines(status_lines(summary, bars=is_terminal(sys.stdout)))
+            shown = essentials
         if not (watch and run.is_live):
             return
         time.sleep(WATCH_INTERVAL)
@@ -77,7 +81,7 @@ def _watch_in_place(run: RunState) -> None:
 
 
 def show_history(runs: Runs, limit: int, as_json: bool) -> None:
-    summaries = [summarize(run, time.time()) for run in islice(runs.each(), limit)]
+    summaries = [summarize(run, time.time()) for run in islice(runs.each(), min(limit, len(runs.folders)))]
     if as_json:
         print_json([_past(summary) for summary in summaries])
     elif summaries:
@@ -89,7 +93,7 @@ def show_history(runs: Runs, limit: int, as_json: bool) -> None:
 
 
 def _past(summary: Summary) -> PastRun:
-    # The chores of a pipeline, such as hashing files, are not among its results.
+    # A pipeline's helper tasks, such as hashing files, are not among its results.
     targets = [target for target in summary.targets if target.kind == "target"] or summary.targets
     return PastRun(
         run=summary.run,
@@ -109,14 +113,20 @@ def _history_lines(summaries: list[Summary]) -> list[Line]:
     rows = [["run", "started", "state", "backend", "took", "done", "skipped", "failed", "jobs", "command"]]
     for summary in summaries:
         past = _past(summary)
-        words = [key_of(past.run), moment(past.started), past.state, past.backend]
+        texts = [key_of(past.run), moment(past.started), past.state, past.backend]
         counts = [f"{count:,}" for count in (past.done, past.skipped, past.failed, past.jobs)]
-        rows.append([*words, format_time(past.seconds), *counts, shortened(command_of(summary), 60)])
+        rows.append([*texts, format_time(past.seconds), *counts, shortened(command_of(summary), 60)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     colours: dict[str, Style] = {"finished": "green", "running": "cyan"}
     lines: list[Line] = []
     for row in rows:
-        cells = [f"{cell:{'>' if 4 <= at < 9 else '<'}{widths[at]}}  " for at, cell in enumerate(row)]
-        state: Line = [("".join(cells[:2]), ""), (cells[2], colours.get(row[2], "red")), ("".join(cells[3:]), "")]
-        lines.append(state if lines else [("".join(cells).rstrip(), "dim")])
+        cells = [
+            (cell.rjust(width) if heading in _NUMERIC_COLUMNS else cell.ljust(width)) + "  "
+            for cell, heading, width in zip(row, rows[0], widths, strict=True)
+        ]
+        if row is rows[0]:
+            lines.append([("".join(cells).rstrip(), "dim")])
+        else:
+            state = (cells[2], colours.get(row[2], "red"))
+            lines.append([("".join(cells[:2]), ""), state, ("".join(cells[3:]), "")])
     return lines

@@ -87,14 +87,14 @@ def _of_pipeline(answer: Answer, runs: Runs) -> None:
 
 def _of_name(answer: Answer, runs: Runs, live: list[RunState], name: str) -> None:
     group = name.partition("[")[0].strip()
-    holders = [run for run in live if group in run.groups]
+    runs_with_it = [run for run in live if group in run.groups]
     problem: TeamsterError | None = None
     pipeline = None
-    if not holders or any(run.groups[group].progress for run in holders):
+    if not runs_with_it or any(run.groups[group].progress for run in runs_with_it):
         try:
             pipeline = runs.pipeline()
         except ConfigError as error:  # the file may be in the middle of an edit
-            if not holders:
+            if not runs_with_it:
                 raise
             problem = error
     is_current = False
@@ -102,7 +102,7 @@ def _of_name(answer: Answer, runs: Runs, live: list[RunState], name: str) -> Non
         try:
             explanation = pipeline.why(name)
         except TeamsterError as error:
-            if not holders or (isinstance(error, ConfigError) and name != group):
+            if not runs_with_it or (isinstance(error, ConfigError) and name != group):
                 raise
             problem = error
         else:
@@ -112,7 +112,7 @@ def _of_name(answer: Answer, runs: Runs, live: list[RunState], name: str) -> Non
     if problem:
         remark(f"only the run is explained, since {problem}")
 
-    for run in holders:
+    for run in runs_with_it:
         chains = Chains(run, time.time())
         answer.of_run(run, [target for _, target in chains.reached_from(group)])
         if not is_current:
