@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from teamster.fleet.leases import FREE, Lease
+from teamster.fleet.leases import FREE, RunLease
 
 from support import write
 from support.journals import Script, command
@@ -40,7 +40,7 @@ def test_a_project_inside_another_leaves_the_outer_ones_jobs_alone(capfd, monkey
 @pytest.mark.parametrize("directory", [".teamster", ".teamster/doctor"])
 def test_a_live_run_is_named_as_history_lists_it_and_never_by_an_empty_word(capfd, directory):
     folder = Script(directory).folder
-    Lease(folder).take_new()
+    RunLease(folder).take_new()
     assert cancelled(capfd) == set()
     assert "there is no run" in command(capfd, "cancel", "", status=2).err
     assert cancelled(capfd, folder.key) == {folder.name}

@@ -24,6 +24,7 @@ UNREACHABLE = "echo 'error: Unable to contact slurm controller (connect failure)
 @pytest.fixture
 def impatient(monkeypatch):
     monkeypatch.setattr(timing, "DOUBT", 1.0)
+    monkeypatch.setattr(timing, "LISTING_LAG", 3.0)
     monkeypatch.setattr(timing, "LONGEST_BACKOFF", 1.0)
     monkeypatch.setattr(timing, "SLOWEST_POLL", 1.0)
 
@@ -52,6 +53,7 @@ def test_jobs_are_followed_whatever_the_submit_command_prints(on_slurm, slurm):
         'echo 4711; "$real" --parsable "$@"',
         '"$real" "$@" >/dev/null',
         f'"$real" "$@" >/dev/null; {TIMED_OUT}',
+        '"$real" --parsable "$@"; echo "cannot write the usage log" >&2; exit 1',
     ]
     with on_slurm(queue="closed", max_jobs=None) as cluster:
         for number, way in enumerate(ways, 1):
@@ -60,6 +62,17 @@ def test_jobs_are_followed_whatever_the_submit_command_prints(on_slurm, slurm):
             wait_until(lambda count=count: [job.state for job in cluster.jobs()] == ["pending"] * count)
             assert {job.id for job in cluster.jobs()} == slurm.queue().keys()
     assert len(slurm.calls("sbatch")) == len(ways)
+
+
+@pytest.mark.parametrize("job_name", [None, "mine"])
+def test_only_the_tag_decides_what_is_cancelled_though_the_listing_is_old(on_slurm, slurm, job_name):
+    other = slurm.run("sbatch", "--parsable", "-p", "closed", "-J", "mine", "--wrap", "true").strip()
+    slurm.replace("sbatch", f'"$real" "$@" >/dev/null; echo "Submitted batch job {other}"')
+    slurm.replace("squeue", "echo 'JOBID|STATE'")
+    with tm.Cluster("slurm", pools={"p": tm.Pool(cores=1, queue="closed", job_name=job_name)}) as cluster:
+        cluster.scale(2)
+        wait_until(lambda: len(slurm.queue()) == 3)
+    assert slurm.queue() == {other: "PENDING"}
 
 
 def test_ids_that_name_a_cluster_are_polled_and_cancelled_there(on_slurm, slurm):
@@ -90,7 +103,7 @@ def test_a_duplicate_that_arrives_late_is_cancelled(on_slurm, slurm, impatient):
         second = wait_until(slurm.queue)
         late = slurm.run("sbatch", "--parsable", *lines("first")).strip()
         wait_until(lambda: slurm.queue() == second)
-        assert slurm.calls("scancel") == [f"scancel {late}"]
+        assert [call for call in slurm.calls("scancel") if "--name" not in call] == [f"scancel {late}"]
 
 
 @pytest.mark.parametrize(

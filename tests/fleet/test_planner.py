@@ -1,9 +1,9 @@
-"""The planner's rules, each on a ledger made by hand."""
+"""The planner's rules, each on a state made by hand."""
 
 import pytest
 
 from teamster import Pool
-from teamster.backends.base import JobStatus
+from teamster.backends.base import JobStatus, NoAnswer
 from teamster.fleet.planner import plan
 from teamster.fleet.state import FleetState
 from teamster.model.shape import Shape
@@ -15,145 +15,145 @@ A, B = Shape("a"), Shape("b")
 NOW = 1000.0
 
 
-def ledger_with(limit=None, max_array=None, max_jobs=None, **pool):
+def state_with(limit=None, max_array=None, max_jobs=None, **pool):
     site = Site(max_array=max_array, limits=(limit,) if limit else ())
     return FleetState("0" * 8, {"a": Pool(**pool), "b": Pool(queue="other")}, site, max_jobs)
 
 
-def add(ledger, shape, count, state, since=NOW - 1):
-    submission = ledger.open(shape, count, 0)
-    ledger.accepted(submission, [job.token for job in submission.jobs], 0)
+def add(fleet, shape, count, state, since=NOW - 1):
+    submission = fleet.open(shape, count, 0)
+    fleet.accepted(submission, [job.token for job in submission.jobs], 0)
     for job in submission.jobs if state != "pending" else ():
-        ledger.connected(job, job.id, since)
+        fleet.connected(job, job.id, since)
         job.idle_since = since if state == "idle" else None
     return list(submission.jobs)
 
 
-def decide(ledger, wanted, held=(), now=NOW):
-    ledger.set_wants(wanted, held, now, [shape for shape in wanted if wanted[shape] and shape.pool not in held])
-    return plan(ledger, now)
+def decide(fleet, wanted, held=(), now=NOW):
+    fleet.set_targets(wanted, held, now, [shape for shape in wanted if wanted[shape] and shape.pool not in held])
+    return plan(fleet, now)
 
 
 def test_what_is_missing_goes_in_one_array_and_pending_jobs_are_supply():
-    ledger = ledger_with()
-    add(ledger, A, 3, "pending")
-    assert decide(ledger, {A: 50}).submit == [(A, 47)]
+    fleet = state_with()
+    add(fleet, A, 3, "pending")
+    assert decide(fleet, {A: 50}).submit == [(A, 47)]
 
 
 def test_no_array_is_larger_than_the_site_allows():
-    assert decide(ledger_with(max_array=5), {A: 12}).submit == [(A, 5)]
+    assert decide(state_with(max_array=5), {A: 12}).submit == [(A, 5)]
 
 
 def test_only_scale_passes_the_default_max_jobs_and_nothing_passes_a_stated_one():
-    assert decide(ledger_with(), {A: 500}).submit == [(A, 100)]
-    assert decide(ledger_with(), {A: 500}, held=["a"]).submit == [(A, 500)]
-    assert decide(ledger_with(max_jobs=7), {A: 500}, held=["a"]).submit == [(A, 7)]
+    assert decide(state_with(), {A: 500}).submit == [(A, 100)]
+    assert decide(state_with(), {A: 500}, held=["a"]).submit == [(A, 500)]
+    assert decide(state_with(max_jobs=7), {A: 500}, held=["a"]).submit == [(A, 7)]
 
 
 def test_pools_share_a_limit_evenly_unless_one_wants_less():
-    assert decide(ledger_with(Limit(10)), {A: 99, B: 99}).submit == [(A, 5), (B, 5)]
-    assert decide(ledger_with(Limit(10)), {A: 99, B: 2}).submit == [(A, 8), (B, 2)]
+    assert decide(state_with(Limit(10)), {A: 99, B: 99}).submit == [(A, 5), (B, 5)]
+    assert decide(state_with(Limit(10)), {A: 99, B: 2}).submit == [(A, 8), (B, 2)]
 
 
 def test_other_work_counts_against_a_limit_only_in_its_queues():
-    ledger = ledger_with(Limit(4, queues=frozenset(["other"])))
-    ledger.observe([JobStatus("1", "running", queue="other"), JobStatus("2", "running", queue="third")], NOW)
-    decided = decide(ledger, {A: 9, B: 9})
+    fleet = state_with(Limit(4, queues=frozenset(["other"])))
+    fleet.observe([JobStatus("1", "running", queue="other"), JobStatus("2", "running", queue="third")], NOW)
+    decided = decide(fleet, {A: 9, B: 9})
     assert dict(decided.submit) == {A: 9, B: 3}
     assert decided.held_back == {B: "the site's limit of 4 jobs per user is reached, 1 of them by your other work"}
 
 
 def test_a_limit_on_pending_jobs_leaves_running_ones_out():
-    ledger = ledger_with(Limit(4, "pending"))
-    add(ledger, A, 6, "busy")
-    add(ledger, A, 1, "pending")
-    assert decide(ledger, {A: 20}).submit == [(A, 3)]
+    fleet = state_with(Limit(4, "pending"))
+    add(fleet, A, 6, "busy")
+    add(fleet, A, 1, "pending")
+    assert decide(fleet, {A: 20}).submit == [(A, 3)]
 
 
 def test_a_limit_on_arrays_does_not_bound_their_size():
-    ledger = ledger_with(Limit(2, "arrays"))
-    add(ledger, A, 1, "pending")
-    assert decide(ledger, {A: 50, B: 50}).submit == [(B, 50)]
+    fleet = state_with(Limit(2, "arrays"))
+    add(fleet, A, 1, "pending")
+    assert decide(fleet, {A: 50, B: 50}).submit == [(B, 50)]
 
 
 def test_shrinking_takes_the_newest_pending_jobs_and_then_the_longest_idle():
-    ledger = ledger_with()
-    add(ledger, A, 2, "busy")
-    old, _ = add(ledger, A, 1, "idle", since=NOW - 9), add(ledger, A, 1, "idle")
-    first, second = add(ledger, A, 2, "pending")
-    decided = decide(ledger, {A: 5}, held=["a"])
+    fleet = state_with()
+    add(fleet, A, 2, "busy")
+    old, _ = add(fleet, A, 1, "idle", since=NOW - 9), add(fleet, A, 1, "idle")
+    first, second = add(fleet, A, 2, "pending")
+    decided = decide(fleet, {A: 5}, held=["a"])
     assert (decided.cancel, decided.drain) == ([second], [])
-    decided = decide(ledger, {A: 3}, held=["a"])
+    decided = decide(fleet, {A: 3}, held=["a"])
     assert (decided.cancel, decided.drain) == ([second, first], old)
 
 
 def test_an_idle_job_stays_for_its_idle_timeout_and_a_busy_one_for_ever():
-    ledger = ledger_with(idle_timeout="30s")
-    add(ledger, A, 1, "busy")
-    idle = add(ledger, A, 1, "idle", since=NOW)
-    assert decide(ledger, {}, now=NOW + 29).drain == []
-    assert decide(ledger, {}, now=NOW + 9999).drain == idle
+    fleet = state_with(idle_timeout="30s")
+    add(fleet, A, 1, "busy")
+    idle = add(fleet, A, 1, "idle", since=NOW)
+    assert decide(fleet, {}, now=NOW + 29).drain == []
+    assert decide(fleet, {}, now=NOW + 9999).drain == idle
 
 
 def test_pending_jobs_outlast_a_short_dip_in_demand():
-    ledger = ledger_with()
-    pending = add(ledger, A, 5, "pending")
-    decide(ledger, {A: 5})
-    assert decide(ledger, {}, now=NOW + 9).cancel == []
-    assert decide(ledger, {}, now=NOW + 10).cancel == pending[::-1]
+    fleet = state_with()
+    pending = add(fleet, A, 5, "pending")
+    decide(fleet, {A: 5})
+    assert decide(fleet, {}, now=NOW + 9).cancel == []
+    assert decide(fleet, {}, now=NOW + 10).cancel == pending[::-1]
 
 
 def test_one_idle_job_gives_way_to_a_pool_that_has_none():
-    ledger = ledger_with(Limit(4))
-    add(ledger, A, 2, "busy")
-    idle = add(ledger, A, 2, "idle")
-    (going,) = decide(ledger, {A: 2, B: 3}).drain
+    fleet = state_with(Limit(4))
+    add(fleet, A, 2, "busy")
+    idle = add(fleet, A, 2, "idle")
+    (going,) = decide(fleet, {A: 2, B: 3}).drain
     assert going in idle
-    ledger.drain(going, NOW)
-    assert decide(ledger, {A: 2, B: 3}).drain == []
+    fleet.drain(going, NOW)
+    assert decide(fleet, {A: 2, B: 3}).drain == []
 
 
 def test_jobs_that_have_idled_a_while_give_way_to_any_pool_that_is_short():
-    ledger = ledger_with(Limit(6), idle_timeout="1h")
-    add(ledger, A, 5, "idle", since=NOW - 20)
-    add(ledger, B, 1, "busy")
-    assert [job.shape for job in decide(ledger, {B: 4}).drain] == [A] * 3
+    fleet = state_with(Limit(6), idle_timeout="1h")
+    add(fleet, A, 5, "idle", since=NOW - 20)
+    add(fleet, B, 1, "busy")
+    assert [job.shape for job in decide(fleet, {B: 4}).drain] == [A] * 3
 
 
 def test_a_busy_pool_drains_a_job_for_one_that_has_none_but_keeps_its_last():
     for count, drained in ((2, 1), (1, 0)):
-        ledger = ledger_with(Limit(count))
-        add(ledger, A, count, "busy")
-        decided = decide(ledger, {A: 9, B: 1})
+        fleet = state_with(Limit(count))
+        add(fleet, A, count, "busy")
+        decided = decide(fleet, {A: 9, B: 1})
         assert (len(decided.drain), decided.cancel) == (drained, [])
 
 
 def test_nothing_gives_way_to_a_pool_without_tasks():
-    ledger = ledger_with(Limit(2))
-    add(ledger, A, 2, "idle")
-    assert decide(ledger, {B: 1}, held=["b"]).drain == []
+    fleet = state_with(Limit(2))
+    add(fleet, A, 2, "idle")
+    assert decide(fleet, {B: 1}, held=["b"]).drain == []
 
 
 def test_under_a_limit_on_arrays_the_smallest_gives_way_whole():
-    ledger = ledger_with(Limit(2, "arrays"))
-    add(ledger, A, 30, "busy")
-    small = add(ledger, A, 2, "busy")
-    assert decide(ledger, {A: 99, B: 1}).drain == small
+    fleet = state_with(Limit(2, "arrays"))
+    add(fleet, A, 30, "busy")
+    small = add(fleet, A, 2, "busy")
+    assert decide(fleet, {A: 99, B: 1}).drain == small
 
 
 def test_a_job_that_hangs_on_its_way_out_is_not_waited_for():
-    ledger = ledger_with(Limit(2))
-    ledger.dismiss(add(ledger, A, 1, "idle")[0], NOW)
-    idle = add(ledger, A, 1, "idle", since=NOW)
-    assert decide(ledger, {A: 1, B: 1}, held=["a"]).drain == []
-    assert decide(ledger, {A: 1, B: 1}, held=["a"], now=NOW + 600).drain == idle
+    fleet = state_with(Limit(2))
+    fleet.dismiss(add(fleet, A, 1, "idle")[0], NOW)
+    idle = add(fleet, A, 1, "idle", since=NOW)
+    assert decide(fleet, {A: 1, B: 1}, held=["a"]).drain == []
+    assert decide(fleet, {A: 1, B: 1}, held=["a"], now=NOW + 600).drain == idle
 
 
 def test_a_worker_that_spells_its_id_otherwise_is_no_stray():
-    ledger = ledger_with()
-    submission = ledger.open(A, 1, NOW)
-    ledger.unanswered(submission, "timed out", NOW)
+    fleet = state_with()
+    submission = fleet.open(A, 1, NOW)
+    fleet.unanswered(submission, NoAnswer("timed out"), NOW)
     (job,) = submission.jobs
-    ledger.connected(job, "17", NOW)
-    ledger.observe([JobStatus("17;c2", "running", tag=submission.tag)], NOW)
-    assert (job.id, job.state, ledger.strays) == ("17;c2", "running", [])
+    fleet.connected(job, "17", NOW)
+    fleet.observe([JobStatus("17;c2", "running", tag=submission.tag)], NOW)
+    assert (job.id, job.state, fleet.strays) == ("17;c2", "running", [])

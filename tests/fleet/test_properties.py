@@ -87,7 +87,7 @@ def check(world, tells, faulty):
     assert not world.errors and len(world.done) == world.submitted
     assert not site.ours()
     assert not world.interrupted["walltime"]
-    assert not world.ledger.submissions or faulty
+    assert not world.fleet.state.submissions or faulty
     if not faulty:
         assert world.is_empty and not world.notices
         assert not (tells and site.refusals)

@@ -29,22 +29,22 @@ def steps_in_the_life_of(jobs, array_size, monkeypatch):
         return count if frame.f_code.co_filename.startswith(source) else None
 
     async def story(world):
-        ledger, now, before = world.ledger, time.monotonic(), sys.gettrace()
+        state, now, before = world.fleet.state, time.monotonic(), sys.gettrace()
         sys.settrace(count)
         try:
             for number in range(jobs // array_size):
-                submission = ledger.open(Shape("p", job_name=str(number)), array_size, now)
-                ledger.accepted(submission, [job.token for job in submission.jobs], now)
-            ledger.set_wants({submission.shape: 2 * array_size for submission in ledger.submissions.values()}, (), now)
-            running = [JobStatus(token, "running") for token in ledger.jobs]
-            ended = [JobStatus(token, "ended") for token in reversed(ledger.jobs)][: jobs // 2]
+                submission = state.open(Shape("p", job_name=str(number)), array_size, now)
+                state.accepted(submission, [job.token for job in submission.jobs], now)
+            state.set_targets({submission.shape: 2 * array_size for submission in state.submissions.values()}, (), now)
+            running = [JobStatus(token, "running") for token in state.jobs]
+            ended = [JobStatus(token, "ended") for token in reversed(state.jobs)][: jobs // 2]
             for listing in (running, ended, [], []):
-                ledger.observe(listing, now)
-                plan(ledger, now + 99)
-                world.fleet.publish()
+                state.observe(listing, now)
+                plan(state, now + 99)
+                world.fleet._publish()
         finally:
             sys.settrace(before)
-        assert not ledger.jobs and not ledger.submissions
+        assert not state.jobs and not state.submissions
 
     monkeypatch.setattr(Job, "__eq__", lambda one, other: one is other)
     simulate(story, {"p": Pool()})

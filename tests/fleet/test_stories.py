@@ -241,11 +241,11 @@ def test_an_outage_of_an_hour_loses_nothing():
     assert len(world.done) == 5 and not world.site.queue and len(world.notices) == 1
 
 
-def test_submits_that_time_out_for_an_hour_do_not_stop_the_pool():
+def test_a_batch_system_that_says_it_is_busy_for_an_hour_does_not_stop_the_pool():
     def prepare(world):
         def submit(request, script, real=world.site.submit):
             if world.now < 3600:
-                raise NoAnswer("sbatch did not end within 1m: sbatch printed nothing")
+                raise NoAnswer("Socket timed out", kind="unavailable")
             return real(request, script)
 
         world.site.submit = submit

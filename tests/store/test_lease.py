@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import teamster as tm
+from teamster.journal.lease import EXPIRY
 from teamster.store import lease
 from teamster.store.index import Store
 from teamster.store.layout import Layout
@@ -39,7 +40,7 @@ def test_a_second_run_is_refused_by_host_and_pid_until_the_holder_is_dead(layout
         with pytest.raises(tm.TeamsterError, match=f"pid {holder.pid} on host {socket.gethostname()}"):
             lease.Lease(layout).__enter__()
         assert Store(layout).names("manifest") == []
-        with lease.Lease(Layout(shutil.copytree(layout.path, Path("copy").absolute()))):
+        with lease.Lease(Layout(shutil.copytree(layout.path, Path("copy").absolute()), Path())):
             assert len(list(Path("copy").glob("lease.*"))) == 1
         holder.kill()
     with lease.Lease(layout):
@@ -51,7 +52,7 @@ def test_a_holder_on_another_host_is_dead_once_its_heartbeat_stops(layout):
     (theirs := layout.path / "lease.00.4711.5.00.login2.example").touch()
     with pytest.raises(tm.TeamsterError, match=r"pid 4711 on host login2\.example.*runs out in"):
         lease.Lease(layout).__enter__()
-    os.utime(theirs, (0, time.time() - lease.EXPIRY_SECONDS - 5))
+    os.utime(theirs, (0, time.time() - EXPIRY - 5))
     with lease.Lease(layout):
         assert not theirs.exists()
 

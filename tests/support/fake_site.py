@@ -62,7 +62,7 @@ class FakeSite(Backend):
         self.calls = defaultdict(list)
         """When each command was run."""
         self.arrays, self.refusals, self.cancelled = [], [], []
-        self.is_down = False
+        self.is_down, self.pending_reason = False, ""
         self.on_enter = self.on_start = self.on_end = self.on_cancel = lambda job: None
         self._ended, self._numbers, self._has_lied = [], itertools.count(1), False
 
@@ -123,6 +123,7 @@ class FakeSite(Backend):
                 index=job.index,
                 array=job.array,
                 queue=job.queue,
+                reason=self.pending_reason if job.state == "pending" else "",
                 time_left=job.time_left,
                 cause=job.cause,
             )

@@ -32,8 +32,8 @@ def time_steps(jobs=30_000):
     async def story(world):
         listing = world.site.poll()
         steps = {
-            "plan": lambda: plan(world.ledger, time.monotonic()),
-            "take in a poll": lambda: world.ledger.observe(listing, time.monotonic()),
+            "plan": lambda: plan(world.fleet.state, time.monotonic()),
+            "take in a poll": lambda: world.fleet.state.observe(listing, time.monotonic()),
             "review": world.scheduler.review,
         }
         for name, step in steps.items():

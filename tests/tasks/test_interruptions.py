@@ -13,12 +13,12 @@ import pytest
 
 import teamster as tm
 from teamster.backends.local import Local
-from teamster.fleet import leases
+from teamster.fleet import leases, records
+from teamster.fleet.ownership import OwnedRuns
 from teamster.journal.folder import RunFolder
 from teamster.model.config import Config
 from teamster.model.shape import Shape
 from teamster.protocol import run_files
-from teamster.scheduler import recovery
 from teamster.tasks import shutdown
 from teamster.tasks.cluster import driver_of
 
@@ -167,12 +167,12 @@ def test_a_run_that_ends_while_it_takes_over_leaves_the_jobs_to_the_next(tmp_pat
     folder = RunFolder.create(tmp_path)
     folder.jobs.mkdir()
     (folder.path / leases.FREE).touch()
-    run_files.save(leases.record_file(folder, "tag"), leases.SubmissionRecord("tag", "local", Shape("local"), 1, ""))
+    run_files.save(records.record_file(folder, "tag"), records.SubmissionRecord("tag", "local", Shape("local"), 1, ""))
 
     async def list_jobs():
         raise asyncio.CancelledError
 
     fleet = SimpleNamespace(backend=Local({}), list_jobs=list_jobs)
     with pytest.raises(asyncio.CancelledError):
-        asyncio.run(recovery.take_over(Config(tmp_path, tmp_path), [fleet], []))
+        asyncio.run(OwnedRuns(Config(tmp_path, tmp_path), folder).adopt([fleet]))
     assert (folder.path / leases.FREE).exists()

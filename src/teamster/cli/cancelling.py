@@ -22,7 +22,7 @@ def cancel(
     """Cancel the jobs that ended or killed runs have left. A live run's are cancelled only if it is named."""
     from teamster.backends.base import NoAnswer
     from teamster.cli.runs import Runs
-    from teamster.fleet import adoption, leases
+    from teamster.fleet import cancelling, leases
     from teamster.journal.folder import CONFORMANCE, DOCTOR, RunFolder
     from teamster.model.units import counted
 
@@ -38,12 +38,12 @@ def cancel(
         driver = leases.driver_of(folder) if live else folder
         if named and named.isdisjoint({folder, driver}):
             continue
-        lease = leases.Lease(folder)
+        lease = leases.RunLease(folder)
         if not (named if live else lease.take_over(held)):
             spared.add(driver.name)
             continue
         try:
-            cancelled[folder.name] = adoption.cancel_run(folder)
+            cancelled[folder.name] = cancelling.cancel_run(folder)
         except (NoAnswer, ConfigError) as error:
             failures.append(f"the jobs of run {folder.name} may still be there: {error}. Try again later")
             lease.hand_on()

@@ -1,7 +1,6 @@
 """Finding a project's runs, and telling whether the driver of one is still there."""
 
 import os
-import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -105,13 +104,15 @@ def _driver_lives(run: RunState) -> bool:
     import psutil
 
     from teamster.fleet import leases
+    from teamster.journal.lease import EXPIRY, clock_of
 
     start, held = run.start, list(run.journal.parent.glob("lease.*"))
     for lease in held:
-        if lease.name.startswith(f"lease.{start.pid}.") and lease.name.endswith(f".{start.host}"):
+        holder = leases.holder_of(lease)
+        if holder and (holder.pid, holder.host) == (start.pid, start.host):
             return leases.is_live(lease)
     if start.host != os.uname().nodename:
-        return time.time() - run.journal.stat().st_mtime < leases.SILENCE
+        return clock_of(run.journal.parent) - run.journal.stat().st_mtime < EXPIRY
     try:
         process = psutil.Process(start.pid)
         return process.status() != psutil.STATUS_ZOMBIE and process.create_time() < start.time + _CLOCK_SLACK

@@ -1,7 +1,6 @@
 """What a job leaves behind."""
 
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,9 +27,10 @@ class Ending:
         )
 
 
-def stopped_themselves(logs: Mapping[str, Path]) -> list[str]:
-    """The ids of the jobs whose scripts have said that they stop."""
-    return [job_id for job_id, log in logs.items() if STOPS in tail_of(log)]
+def shows_end(log_tail: str, python: str) -> bool:
+    """Whether a log says that the job's script has stopped, or that its interpreter could not run the worker."""
+    last_lines = log_tail.splitlines()[-2:]
+    return STOPS in log_tail or any(f"{python}: " in line for line in last_lines)
 
 
 def tail_of(log: Path) -> str:

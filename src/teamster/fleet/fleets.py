@@ -7,10 +7,10 @@ from pathlib import Path
 
 from teamster.backends.base import Backend, NoAnswer
 from teamster.fleet import timing
+from teamster.fleet.client import QueueClient
 from teamster.fleet.fleet import Fleet
 from teamster.fleet.jobs import Job
 from teamster.fleet.providers import Provider, providers_of
-from teamster.fleet.requests import JobRequestFactory
 from teamster.fleet.state import FleetState
 from teamster.fleet.threads import in_thread
 from teamster.journal.events import Notice
@@ -56,9 +56,8 @@ class Fleets:
         def build(provider: Provider, router: Router, most: int | None) -> Fleet:
             backend = provider.backend
             start_timeout = backend.site.get("start_timeout", timing.START_TIMEOUT)
-            state = FleetState(folder.key, router.pools, router.site, most, start_timeout, serials)
-            requests = JobRequestFactory(backend, directory)
-            return Fleet(backend, state, requests, folder, journal, on_change, provider)
+            state = FleetState(folder.key, router.pools, router.site, most, start_timeout, serials, backend.may_mislead)
+            return Fleet(provider, state, QueueClient(backend, router.pools, directory, folder), journal, on_change)
 
         self.driver_router: MachineRouter | None = None
         """Routes to the driver's pool. None where the declared pools are on the driver's machine already."""
@@ -101,6 +100,9 @@ class Fleets:
         finally:
             for loop in loops:
                 loop.cancel()
+
+    async def have_lost_lease(self) -> bool:
+        return any([await fleet.has_lost_lease() for fleet in self])
 
     async def settle(self) -> None:
         """Wait for the submissions in flight. `run` must have been cancelled."""

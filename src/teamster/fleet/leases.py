@@ -1,48 +1,24 @@
 """Who owns a run's jobs. A run that may have jobs has one `lease.*` file, and it changes hands by rename."""
 
 import os
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
-
 from teamster.journal.folder import RunFolder
-from teamster.journal.processes import birth_of, still_runs
-from teamster.model.shape import Shape
+from teamster.journal.lease import Holder, time_left
 from teamster.protocol import run_files
 
 FREE = "lease.free"
-SILENCE = 8 * run_files.HEARTBEAT
-"""A holder on another machine counts as dead once it has not touched its lease for so long."""
 
 
-class SubmissionRecord(msgspec.Struct):
-    """Written before a submission is made, so that a later command can find its jobs whatever happens."""
+class RunLease:
+    """This process's claim on the jobs of one run. It has no state but its file, so any thread may use it."""
 
-    tag: str
-    backend: str
-    shape: Shape
-    count: int
-    recipe: str
-    """A digest of all else that decides what the jobs are. Only a driver with the same one may adopt them."""
-    ids: list[str] = []
-
-
-def record_file(folder: RunFolder, tag: str) -> Path:
-    return folder.jobs / f"{tag}.record.json"
-
-
-def submissions_of(folder: RunFolder) -> list[SubmissionRecord]:
-    records = (run_files.load(path, SubmissionRecord) for path in sorted(folder.jobs.glob("*.record.json")))
-    return [record for record in records if record]
-
-
-class Lease:
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
-        self._path = folder.path / f"lease.{os.getpid()}.{birth_of(os.getpid()) or 0}.{os.uname().nodename}"
+        me = Holder.this_process()
+        self._path = folder.path / f"lease.{me.pid}.{me.birth}.{me.place}"
 
     def take_new(self) -> None:
         self._path.touch()
@@ -57,9 +33,19 @@ class Lease:
         return True
 
     def renew(self) -> None:
-        for path in (self._path, self.folder.contact):
-            with suppress(OSError):
-                os.utime(path)
+        with suppress(OSError):
+            os.utime(self._path)
+            os.utime(self.folder.contact)
+
+    def is_lost(self) -> bool:
+        """Whether another process has taken it over. A lease whose folder was merely deleted is not lost."""
+        try:
+            names = [name for name in os.listdir(self.folder.path) if name.startswith("lease.")]
+        except OSError:
+            return False
+        if names:
+            return self._path.name not in names
+        return self.folder.contact.exists()  # the other has come and gone
 
     def hand_on(self) -> None:
         with suppress(OSError):
@@ -74,20 +60,23 @@ def leases_in(directory: Path) -> Iterator[tuple[RunFolder, Path]]:
         yield RunFolder(path.parent), path
 
 
+def holder_of(lease: Path) -> Holder | None:
+    with suppress(ValueError):
+        _, pid, birth, place = lease.name.split(".", 3)
+        return Holder(int(pid), int(birth), place)
+    return None
+
+
 def is_live(lease: Path) -> bool:
     """Whether a driver that is still running holds it."""
-    if lease.name == FREE:
-        return False
-    _, pid, birth, host = lease.name.split(".", 3)
-    if host == os.uname().nodename:
-        return still_runs(int(pid), int(birth))
+    holder = holder_of(lease)
     try:
-        return time.time() - lease.stat().st_mtime < SILENCE
+        return holder is not None and time_left(lease, holder) != 0
     except OSError:  # it has just changed hands
         return True
 
 
 def driver_of(folder: RunFolder) -> RunFolder:
     """The run whose driver has this one's jobs now: itself, or one that adopted them."""
-    contact = run_files.load(folder.contact, run_files.Contact)
+    contact = run_files.load_if_readable(folder.contact, run_files.Contact)
     return RunFolder(folder.path.with_name(Path(contact.driver).name)) if contact else folder

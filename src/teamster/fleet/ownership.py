@@ -2,13 +2,18 @@
 
 import asyncio
 import shutil
+from collections.abc import Collection
 from typing import Any
 
-from teamster.fleet import adoption, leases
+from teamster.fleet import leases
+from teamster.fleet.cancelling import note_access
 from teamster.fleet.fleets import Fleets
+from teamster.fleet.leases import RunLease
+from teamster.fleet.records import SubmissionRecord, submissions_of
 from teamster.fleet.threads import in_thread
 from teamster.journal.folder import RunFolder
 from teamster.model.config import Config
+from teamster.model.errors import TeamsterError
 from teamster.protocol import run_files
 
 
@@ -17,40 +22,37 @@ class OwnedRuns:
 
     def __init__(self, config: Config, folder: RunFolder) -> None:
         self._config, self._folder = config, folder
-        self._leases: list[leases.Lease] = []
+        self._leases: list[RunLease] = []
 
     def begin(self) -> None:
         """Prepare the run's folder for jobs, and take its lease."""
         self._folder.jobs.mkdir()
         self._folder.logs.mkdir()
-        adoption.note_access(self._folder, self._config)
-        lease = leases.Lease(self._folder)
+        note_access(self._folder, self._config)
+        lease = RunLease(self._folder)
         self._leases.append(lease)
         lease.take_new()
         self.write_contact(starting=True)
 
     async def adopt(self, fleets: Fleets) -> int:
         """Take over the runs that have no driver, and enter their jobs in the fleets. Counts those that are of use."""
-        by_backend = {fleet.backend.name: fleet for fleet in fleets}
-        claimed = await in_thread(adoption.claim_abandoned, self._config.directory, by_backend)
+        claimed = await in_thread(self._claim_abandoned, {fleet.backend.name for fleet in fleets})
         adopted = 0
         try:
-            records = {lease: leases.submissions_of(lease.folder) for lease in claimed}
-            everything = [record for each in records.values() for record in each]
             listings = {}
-            for name in {record.backend for record in everything}:
-                ids = [job_id for record in everything if record.backend == name for job_id in record.ids]
-                by_backend[name].backend.watch(ids)
-                if (listing := await by_backend[name].list_jobs()) is not None:
-                    listings[name] = listing
-            for lease, its_records in records.items():
-                if all(record.backend in listings for record in its_records):
-                    self._leases.append(lease)
-                    for name, listing in listings.items():
-                        there = [record for record in its_records if record.backend == name]
-                        adopted += adoption.adopt(by_backend[name], lease.folder, there, listing, self._config.keep)
-            for name, listing in listings.items():
-                by_backend[name].observe(listing)
+            for fleet in fleets:
+                its_records = [it for each in claimed.values() for it in each if it.backend == fleet.backend.name]
+                if its_records:
+                    fleet.backend.watch([job_id for record in its_records for job_id in record.ids])
+                    if (listing := await fleet.list_jobs()) is not None:
+                        listings[fleet] = listing
+            listed = {fleet.backend.name for fleet in listings}
+            taken = [lease for lease, records in claimed.items() if all(it.backend in listed for it in records)]
+            self._leases += taken
+            for fleet, listing in listings.items():
+                name = fleet.backend.name
+                records = {lease.folder: [it for it in claimed[lease] if it.backend == name] for lease in taken}
+                adopted += fleet.adopt(records, listing, self._config.keep)
         finally:
             for lease in claimed:
                 if lease not in self._leases:  # the queue could not be listed, or this run has ended already
@@ -58,22 +60,44 @@ class OwnedRuns:
         self.write_contact(starting=True)
         return adopted
 
+    def _claim_abandoned(self, backends: Collection[str]) -> dict[RunLease, list[SubmissionRecord]]:
+        """Take the leases of the runs that have no driver, and whose jobs are all on these backends."""
+        claimed = {}
+        for folder, held in leases.leases_in(self._config.directory):
+            if not leases.is_live(held):
+                lease, records = RunLease(folder), submissions_of(folder)
+                if all(record.backend in backends for record in records) and lease.take_over(held):
+                    claimed[lease] = records
+        return claimed
+
+    def are_lost(self) -> bool:
+        """Whether another driver has taken over. The jobs and their workers are then no longer this one's to end."""
+        return any(lease.is_lost() for lease in self._leases)
+
     def write_contact(self, **state: Any) -> None:
         """Tell the jobs of every owned run how to reach this driver. `state` has fields of `Contact`."""
         contact = run_files.Contact(str(self._folder.path), keep=self._config.keep, **state)
         for lease in self._leases:
-            run_files.save(lease.folder.contact, contact)
+            if not lease.is_lost():
+                run_files.save(lease.folder.contact, contact)
 
     async def keep(self) -> None:
-        """Renew the leases, until this is cancelled."""
+        """Renew the leases, until this is cancelled. Raises `TeamsterError` if one is lost."""
         while True:
             await asyncio.sleep(run_files.HEARTBEAT)
             for lease in self._leases:
                 await in_thread(lease.renew)
+            if await in_thread(self.are_lost):
+                raise TeamsterError(
+                    "another run or `teamster cancel` took this run for dead, and has taken over its jobs: it was "
+                    "probably suspended. It stops, and cancels nothing. `teamster status` shows what is running"
+                )
 
     def release(self, jobs_are_gone: bool) -> None:
         """Delete the keys, and end the leases. Where jobs may be left, they are freed for the next driver."""
         for lease in self._leases:
+            if lease.is_lost():
+                continue
             shutil.rmtree(lease.folder.keys, ignore_errors=True)
             if jobs_are_gone:
                 lease.end()

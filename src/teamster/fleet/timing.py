@@ -17,7 +17,10 @@ SILENT_POLLS = 3
 """So many failed polls in a row are worth telling the user."""
 
 ABSENCES = 3
-"""A job has gone once so many good polls in a row have not listed it."""
+"""A job is not given up before so many good polls in a row have not listed it."""
+LISTING_LAG = 180.0
+"""How old a listing may be, where a site answers from a cache. It doubles when a job is given up without being seen."""
+LONGEST_LISTING_LAG = 3600.0
 DOUBT = 10.0
 """The least time for which a submission with no answer is looked for, before it is made again."""
 LATE_ARRIVAL = 120.0
@@ -32,12 +35,18 @@ TOP_UP_INTERVAL = 1.0
 """Between two arrays of one shape, so that growing demand gathers into large ones."""
 SHRINK_DELAY = 10.0
 """Pending jobs are kept for so long after the demand for them has gone, and idle ones from a pool that is short."""
+GIVE_WAY = 2.0
+"""Idle jobs leave after so long for a job that is pending, if its tasks have no other."""
 
 FIRST_BACKOFF = 1.0
 FIRST_LIMIT_BACKOFF = 10.0
 LONGEST_BACKOFF = 120.0
 START_FAILURES = 3
 """So many jobs in a row that end before they connect stop their pool."""
+LOST_SUBMISSIONS = 30
+"""So many in a row that make no job, for no known cause, stop a pool whose submissions have worked before."""
+GUESSED_LIMITS = 5
+"""So many refusals in a row that only look like a limit stop a pool, if the user has no job at all."""
 RECOVERY = 60.0
 """After so long, new tasks give a stopped pool another chance."""
 
@@ -45,9 +54,5 @@ EXIT_GRACE = 5.0
 """A job that is leaving by itself has so long before it is cancelled."""
 CANCEL_AGAIN = 20.0
 """For a job that is still listed. The pause doubles each time."""
-CLOSE_PATIENCE = 60.0
+CLOSE_TIMEOUT = 60.0
 """How long closing waits to see the queue empty."""
-
-
-def backoff(failures: float, first: float = FIRST_BACKOFF) -> float:
-    return float(min(first * 2 ** min(failures - 1, 20), LONGEST_BACKOFF))

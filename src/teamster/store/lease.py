@@ -6,46 +6,39 @@ step back. No name is used twice, so removing a dead holder's file can never rem
 
 import os
 import random
-import socket
 import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 from urllib.parse import quote, unquote
 
 from xxhash import xxh32_hexdigest
 
-from teamster.journal.processes import birth_of, still_runs
+from teamster.journal.lease import Holder, time_left
 from teamster.model.units import format_time
 from teamster.store.layout import Layout, names_in
 from teamster.store.records import StoreError
 
 HEARTBEAT_SECONDS = 10.0
-EXPIRY_SECONDS = 120.0
 _TRIES = 4
 
 
-class _Holder(NamedTuple):
-    pid: int
-    birth: int
-    store: str
-    """A hash of the store's path, since copying a project copies its lease."""
-    host: str
-
-
 class Lease:
+    """Owns this process's lease file, and a thread that touches it."""
+
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        where = xxh32_hexdigest(os.fsencode(layout.path.resolve()))
-        self._me = _Holder(os.getpid(), birth_of(os.getpid()) or 0, where, socket.gethostname())
+        self._store = xxh32_hexdigest(os.fsencode(layout.path.resolve()))
+        """A hash of the store's path, since copying a project copies its lease."""
         self._file = layout.path
         self._released = threading.Event()
 
     def __enter__(self) -> Self:
         for _ in range(_TRIES):
-            pid, birth, where, host = self._me
-            self._file = self._layout.path / f"lease.{os.urandom(4).hex()}.{pid}.{birth}.{where}.{quote(host, '')}"
+            pid, birth, place = Holder.this_process()
+            name = f"lease.{os.urandom(4).hex()}.{pid}.{birth}.{self._store}.{quote(place, '+')}"
+            self._file = self._layout.path / name
             with self._layout.writing():
                 self._file.touch(exist_ok=False)
                 refusal = self._look_for_others()
@@ -69,31 +62,28 @@ class Lease:
             )
 
     def _look_for_others(self) -> str | None:
-        now = self._file.stat().st_mtime  # the file system's clock, which all machines share
         for name in names_in(self._layout.path):
             if name.startswith("lease.") and name != self._file.name:
                 file = self._layout.path / name
                 with suppress(FileNotFoundError, ValueError):
-                    if refusal := self._refusal(file, now):
+                    if refusal := self._refusal(file):
                         return refusal
                     file.unlink()
         return None
 
-    def _refusal(self, file: Path, now: float) -> str | None:
-        _, _, pid, birth, where, host = file.name.split(".", 5)
-        holder = _Holder(int(pid), int(birth), where, unquote(host))
+    def _refusal(self, file: Path) -> str | None:
+        _, _, pid, birth, store, place = file.name.split(".", 5)
+        holder = Holder(int(pid), int(birth), unquote(place))
+        if holder.is_here and store != self._store:
+            return None
         message = (
             f"another run holds the store in {self._layout.path}: pid {holder.pid} on host {holder.host}. "
             "Wait for it to end, or stop it"
         )
-        if holder.host == self._me.host and holder.store != self._me.store:
-            return None
-        with file.open("rb") as opened:  # opening makes NFS ask the server
-            status = os.fstat(opened.fileno())
-        if holder.host == self._me.host and status.st_uid == os.geteuid():
-            return message if still_runs(holder.pid, holder.birth) else None
-        left = EXPIRY_SECONDS - (now - status.st_mtime)
-        return f"{message}. If it is dead, its lease runs out in {format_time(left)}" if left > 0 else None
+        left = time_left(file, holder)
+        if left is None:
+            return message
+        return f"{message}. If it is dead, its lease runs out in {format_time(left)}" if left else None
 
     def _beat(self) -> None:
         while not self._released.wait(HEARTBEAT_SECONDS):
