@@ -27,16 +27,21 @@ def cancel(
     from teamster.model.units import counted
 
     runs = Runs(file, directory)
-    aside = [runs.directory / DOCTOR, runs.directory / CONFORMANCE]
-    checks = [folder for place in aside for folder in RunFolder.all_in(place)]
+    check_directories = [runs.directory / DOCTOR, runs.directory / CONFORMANCE]
+    checks = [folder for place in check_directories for folder in RunFolder.all_in(place)]
     named = {runs.named(name, checks) for name in names or ()}
 
     cancelled: dict[str, list[str]] = {}
-    spared, failures = set(), []
-    for folder, held in [lease for place in (runs.directory, *aside) for lease in leases.leases_in(place)]:
+    spared, of_others, failures = set(), [], []
+    for folder, held in [lease for place in (runs.directory, *check_directories) for lease in leases.leases_in(place)]:
+        if not named and runs.is_of_another_project(folder):
+            continue
         live = leases.is_live(held)
         driver = leases.driver_of(folder) if live else folder
         if named and named.isdisjoint({folder, driver}):
+            continue
+        if not folder.is_mine:
+            of_others.append(folder.name)
             continue
         lease = leases.RunLease(folder)
         if not (named if live else lease.take_over(held)):
@@ -52,11 +57,16 @@ def cancel(
                 shutil.rmtree(folder.keys, ignore_errors=True)
                 lease.end()
 
+    about_others = [f"Run {name} belongs to another user, and only they can cancel its jobs." for name in of_others]
+    if named:
+        failures += about_others
     if as_json:
         print(json.dumps({"cancelled": cancelled, "live": sorted(spared)}))
     else:
         lines = [f"Cancelled {counted(len(ids), 'job')} of run {name}." for name, ids in cancelled.items() if ids]
         lines += [f"Run {name} is live, so its jobs stay; `teamster cancel {name}` ends it." for name in sorted(spared)]
+        if not named:
+            lines += about_others
         if lines or not failures:
             print("\n".join(lines) or "No jobs were left.")
     if failures:

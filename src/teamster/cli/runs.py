@@ -6,15 +6,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from teamster.cli.app import DEFAULT_FILE
-from teamster.journal.folder import RunFolder
+from teamster.cli.output import remark
+from teamster.journal.folder import RunFolder, cannot_read
 from teamster.journal.state import RunState
-from teamster.model.config import CONFIG_NAME, load_config
+from teamster.model.config import CONFIG_NAME, DEFAULT_DIRECTORY, load_config
 from teamster.model.errors import ConfigError, TeamsterError
 
 if TYPE_CHECKING:
     from teamster.pipeline.definition import Pipeline
 
-_SIGNS = (DEFAULT_FILE, CONFIG_NAME, ".teamster")
+_SIGNS = (DEFAULT_FILE, CONFIG_NAME, DEFAULT_DIRECTORY)
 """Of a project's folder."""
 _CLOCK_SLACK = 5.0
 _LAST_LINE = 200  # bytes: more than a `RunEnded` takes
@@ -29,12 +30,15 @@ class Runs:
         if directory and not directory.is_dir():
             raise ConfigError(f"--directory: there is no folder {directory.absolute()}")
         here = Path(os.path.abspath(file if file.is_dir() else file.parent))
-        upwards = () if directory or file.exists() else (here, *here.parents)
-        self.project = next((it for it in upwards if any(os.path.exists(it / sign) for sign in _SIGNS)), here)
+        self.project = here if directory or file.exists() else _project_above(here)
         self.directory = directory.absolute() if directory else load_config(self.project).directory
         self.file = self.project / (file.name if file.is_file() else DEFAULT_FILE)
-        self.folders = RunFolder.all_in(self.directory)[::-1]
+        self._may_be_shared = directory is None and self.directory != self.project / DEFAULT_DIRECTORY
+        self.folders = [run for run in RunFolder.all_in(self.directory)[::-1] if not self.is_of_another_project(run)]
         """The latest first."""
+
+    def is_of_another_project(self, folder: RunFolder) -> bool:
+        return self._may_be_shared and folder.is_of_another_project(self.project)
 
     @property
     def none_yet(self) -> str:
@@ -58,10 +62,22 @@ class Runs:
         """The named one, or else the latest that is live, or else the latest."""
         if name is not None:
             return read_run(self.named(name))
-        return next(iter(self.live()), None) or next(self.each(), None)
+        if live := self.live():
+            return live[0]
+        return read_run(self.folders[0]) if self.folders else None
 
     def each(self, keep_batches: bool = False) -> Iterator[RunState]:
-        return (read_run(folder, keep_batches) for folder in self.folders)
+        """The latest first. It passes over those that are closed to this user, and says so."""
+        has_told = False
+        for folder in self.folders:
+            try:
+                yield read_run(folder, keep_batches)
+            except TeamsterError as error:
+                if all(other.is_closed for other in self.folders) or not folder.is_closed:
+                    raise
+                if not has_told:
+                    remark(f"some runs are left out: {error}")
+                has_told = True
 
     def pipeline(self) -> "Pipeline | None":
         """Loading it changes the working directory."""
@@ -70,6 +86,13 @@ class Runs:
         from teamster.pipeline.loading import load_pipeline
 
         return load_pipeline(self.file)
+
+
+def _project_above(start: Path) -> Path:
+    for folder in (start, *start.parents):
+        if any(os.path.exists(folder / sign) for sign in _SIGNS):
+            return folder
+    return start
 
 
 def read_run(folder: RunFolder, keep_batches: bool = False) -> RunState:
@@ -86,11 +109,11 @@ def refresh(run: RunState) -> None:
             if run.is_live:
                 run.end("died")
     except OSError as error:
-        raise TeamsterError(f"{run.journal} cannot be read: {error.strerror}") from None
+        raise TeamsterError(cannot_read(run.journal, error)) from None
 
 
 def _has_ended(folder: RunFolder) -> bool:
-    """A glance at the last line, which saves reading a long journal twice."""
+    """Looks at the last line only, which saves reading a long journal twice."""
     try:
         with folder.journal.open("rb") as file:
             size = file.seek(0, os.SEEK_END)

@@ -68,7 +68,11 @@ def _title(run: RunState, live_runs: int) -> str:
 
 
 def _of_pipeline(answer: Answer, runs: Runs) -> None:
-    last = runs.current(None)
+    try:
+        last = runs.current(None)
+    except TeamsterError as error:  # the pipeline can be explained without its last run
+        remark(str(error))
+        last = None
     if last and last.outcome == "died":
         answer.paragraphs.append(f"The last run is over: {headline(summarize(last, 0))}.")
     idle = "The cluster that is open has no task." if last and last.is_live else "No run is going on."

@@ -26,7 +26,7 @@ class OwnedRuns:
 
     def begin(self) -> None:
         """Prepare the run's folder for jobs, and take its lease."""
-        self._folder.jobs.mkdir()
+        self._folder.jobs.mkdir(mode=0o700)  # a job's script may hold the values of secret variables
         self._folder.logs.mkdir()
         note_access(self._folder, self._config)
         lease = RunLease(self._folder)
@@ -61,10 +61,10 @@ class OwnedRuns:
         return adopted
 
     def _claim_abandoned(self, backends: Collection[str]) -> dict[RunLease, list[SubmissionRecord]]:
-        """Take the leases of the runs that have no driver, and whose jobs are all on these backends."""
+        """Take the leases of the user's runs in this project that have no driver, and jobs on these backends only."""
         claimed = {}
         for folder, held in leases.leases_in(self._config.directory):
-            if not leases.is_live(held):
+            if folder.is_mine and not folder.is_of_another_project(self._config.base) and not leases.is_live(held):
                 lease, records = RunLease(folder), submissions_of(folder)
                 if all(record.backend in backends for record in records) and lease.take_over(held):
                     claimed[lease] = records

@@ -26,7 +26,7 @@ class RunRecord:
     def open(self) -> tuple[RunFolder, Journal]:
         with self._lock:
             if self._opened is None:
-                folder = RunFolder.create(self._config.directory)
+                folder = RunFolder.create(self._config.directory, self._config.base)
                 journal = Journal(folder.journal)
                 host, backend = os.uname().nodename, self._config.backend
                 journal.write(RunStarted(backend=backend, host=host, pid=os.getpid(), command=list(sys.argv)))
