@@ -109,7 +109,7 @@ class World:
         self.scheduler = Scheduler(config, pools, sites, self, folder, self._journal, _raise)
         self.workers = self.scheduler.registry.workers
         (self.fleet,) = self.scheduler.fleets
-        self.ledger = self.fleet.ledger
+        self.ledger = self.fleet.state
         self.scheduler.start()
 
     # For stories
@@ -132,7 +132,7 @@ class World:
     async def until(self, condition, patience=20_000):
         deadline = time.monotonic() + patience
         while not condition():
-            assert time.monotonic() < deadline, f"stuck with {self.site.queue}, held back by {self.fleet.held_back}"
+            assert time.monotonic() < deadline, f"stuck with {self.site.queue}"
             await asyncio.sleep(TICK)
 
     async def finish(self, patience=20_000):
@@ -213,8 +213,8 @@ class World:
     def expect_to_leave(self, address):
         pass
 
-    async def drop(self, address):
-        assert address not in self.site.queue, "the worker of a live job was dropped"
+    def job_ended(self, address, node_has_failed):
+        assert address not in self.site.queue, "a live job was taken for ended"
 
     # The result handler
 

@@ -67,7 +67,11 @@ class Chains:
     def of(self, name: str) -> str:
         chain = self.reached_from(name)
         lines = ["  " * min(depth, _DEEPEST_INDENT) + line for depth, target in chain for line in self._lines(target)]
-        return harmless("\n".join(lines))
+        return self._with_warnings(lines)
+
+    def _with_warnings(self, lines: list[str]) -> str:
+        warnings = [f"{text[0].upper()}{text[1:]}." for text in self._run.standing_warnings]
+        return harmless("\n".join([*lines, *warnings]))
 
     def of_branch(self, target: str, branch: str) -> str:
         for batch in self._run.groups[target].running.values():
@@ -75,7 +79,8 @@ class Chains:
             if branch == start.label or branch in start.labels:
                 job = self._run.jobs[start.job].id if start.job in self._run.jobs else start.job
                 verb = "is running" if start.label else f"is one of {start.calls:,} that take turns"
-                return harmless(f"`{branch}` {verb} in pool {start.pool} (job {job}), for {self._age(batch)}")
+                line = f"`{branch}` {verb} in pool {start.pool} (job {job}), for {self._age(batch)}"
+                return self._with_warnings([line])
         if failure := self._run.failures.get(branch):
             return harmless(f"`{branch}` failed in this run: {first_line(failure.error)}")
         return f"`{harmless(branch)}` is not running now. Of its target:\n{self.of(target)}"
@@ -88,7 +93,7 @@ class Chains:
         targets = self.unfinished()
         lines = [line for target in reversed(targets) for line in self._lines(target)]
         is_waiting = any(target.waiting or target.state != "running" for target in targets)
-        return harmless("\n".join(lines if is_waiting else [NOTHING, *lines]))
+        return self._with_warnings(lines if is_waiting or self._run.standing_warnings else [NOTHING, *lines])
 
     def _lines(self, target: TargetSummary) -> list[str]:
         name, lines = f"`{target.name}`", []
@@ -105,6 +110,8 @@ class Chains:
             lines.append(f"{name} waits for {a_few([f'`{other}`' for other in target.waits_for], 10)}")
         if not lines and target.state == "queued":
             lines.append(f"{name} is being checked or handed to the cluster")
+        elif not lines and target.state == "running":
+            lines.append(f"{name} has run, and its files have yet to show on the driver's machine")
         return lines or outcome_lines(self._run, target)
 
 

@@ -136,10 +136,6 @@ class Engine:
     def tell(self, address: str, message: ToWorker) -> None:
         self.links.tell(address, message)
 
-    async def drop(self, address: str) -> None:
-        """The worker's job has ended. It counts as lost once its tasks are known to have ended too."""
-        self.links.job_ended(address, node_has_failed=False)
-
     async def close(self) -> None:
         try:
             await asyncio.gather(self._starting, return_exceptions=True)

@@ -138,7 +138,7 @@ class WorkerLinks:
         self._review(link)
 
     def tell(self, address: str, message: ToWorker) -> None:
-        """A worker that is not connected gets the message when it is again."""
+        """A worker that is not connected gets the message when it is again. `Leave` revokes a silent one's lease."""
         if link := self._links.get(address):
             link.dismissed = link.dismissed or isinstance(message, Leave)
             data = encode(FrameToWorker(link.numbering.sent + 1, message))
@@ -193,11 +193,11 @@ class WorkerLinks:
             return
         if link.job_has_ended and not link.open_batches and not link.dismissed:
             self.tell(link.address, Leave())
-        reachability = Reachability(link.connected, link.is_silent)
-        if reachability != link.told:
-            link.told = reachability
-            self._listener.worker_reachability(link.address, reachability)
-        if not reachability.is_normal and link.watching is None:
+        silent = link.is_silent and (link.connected or not link.closed_by_its_node)
+        if (link.connected, silent) != (link.told.connected, link.told.silent):
+            link.told = Reachability(link.connected, silent, link.quiet, link.lease.times.reconnect_timeout)
+            self._listener.worker_reachability(link.address, link.told)
+        if not link.told.is_normal and link.watching is None:
             link.watching = asyncio.create_task(self._watch_lease(link))
             link.watching.add_done_callback(self._report_error)
 

@@ -13,10 +13,12 @@ from teamster.protocol.worker_lease import LeaseTimes, WorkerRecord, process_tab
 class LeaseWatch:
     """Owns what a driver knows of one worker's lease. Runs on the driver's event loop, and reads in other threads."""
 
-    def __init__(self, record_file: Path, times: LeaseTimes, now: float) -> None:
+    def __init__(
+        self, record_file: Path, times: LeaseTimes, renewed: float, record: WorkerRecord | None = None
+    ) -> None:
         self.record_file, self.times = record_file, times
-        self.record: WorkerRecord | None = None
-        self._renewed_by = now
+        self.record = record
+        self._renewed_by = renewed
         """No renewal that is known began later than this."""
         self._revoked_at: float | None = None
 
@@ -34,7 +36,7 @@ class LeaseWatch:
             record = await in_thread(run_files.load, self.record_file, WorkerRecord)
         except OSError:
             return False
-        return self.observe(record, began, time.monotonic()) or (record is not None and _processes_are_gone(record))
+        return self.observe(record, began, time.monotonic()) or (record is not None and processes_are_gone(record))
 
     def _revoke(self) -> None:
         with suppress(FileNotFoundError):  # without the folder, the worker cannot renew either
@@ -55,7 +57,7 @@ class LeaseWatch:
         return began > max(self._renewed_by + self.times.term + margin, self._revoked_at + margin)
 
 
-def _processes_are_gone(record: WorkerRecord) -> bool:
+def processes_are_gone(record: WorkerRecord) -> bool:
     """Whether the whole job was killed, with no time to say so. That can be seen only on the same machine."""
     is_here = record.process_table == process_table()
     return is_here and not any(still_runs(pid, birth) for pid, birth in record.processes)

@@ -82,6 +82,12 @@ class Waiting(Event, kw_only=True):
     waits: list[Wait]
 
 
+class StandingWarnings(Event, kw_only=True):
+    """What is wrong just now and may yet pass, such as a silent worker. It replaces the one before."""
+
+    texts: list[str]
+
+
 class BatchStarted(Event, kw_only=True):
     """Calls of one group went to a slot, to run one after another."""
 

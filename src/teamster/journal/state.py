@@ -101,6 +101,7 @@ class RunState:
         self.running: dict[int, BatchRecord] = {}
         self.batches: list[BatchRecord] = []
         self.waits: list[Wait] = []
+        self.standing_warnings: list[str] = []
         self.failures: dict[str, LossRecord] = {}
         self.notes: dict[tuple[str, str], BranchNote] = {}
         self.retries: deque[LossRecord] = deque(maxlen=_MAX_LOSSES)
@@ -125,7 +126,7 @@ class RunState:
         if outcome != "finished":  # else the waits are only a second out of date
             for wait in self.waits:
                 self.groups[wait.group].abandoned += wait.tasks
-        self.outcome, self.waits = outcome, []
+        self.outcome, self.waits, self.standing_warnings = outcome, [], []
         for job in self.open_jobs.values():
             job.ended = self.last_heard
         self.open_jobs.clear()
@@ -148,6 +149,8 @@ class RunState:
                 batch.outputs = (batch.outputs or {}) | {output.start: output for output in event.outputs}
             case events.TargetProgress():
                 self._group(event.target).progress = event
+            case events.StandingWarnings():
+                self.standing_warnings = event.texts
             case events.Waiting():
                 self.waits = event.waits
                 for wait in event.waits:

@@ -82,7 +82,7 @@ def summarize(run: RunState, now: float) -> Summary:
         pools=summarize_pools(run),
         waits=run.waits,
         failures=list(run.failures.values()),
-        warnings=_warnings(run.notices),
+        warnings=[*_warnings(run.notices), *run.standing_warnings],
         notes=list(run.notes.values()),
     )
 
@@ -123,6 +123,8 @@ def _target(group: Group, queued: int, live: bool, now: float) -> TargetSummary:
         state = "running"
     else:
         state = "waiting" if upstream and not queued else "queued"
+        if state == "queued" and not queued and group.done >= done + failed + no_value + waiting:
+            state = "running"  # every call has returned, and the driver waits to see their files
     time_left = seconds_left(group, waiting + running, now) if progress else None
     kind: Literal["target", "function"] = "target" if progress else "function"
     counts = done, skipped, running, waiting, failed, blocked

@@ -62,6 +62,9 @@ class Reachability(NamedTuple):
     connected: bool = True
     silent: bool = False
     """Several pings are overdue. A frozen worker is silent but connected, while a cut soon ends the connection too."""
+    quiet: float = 0.0
+    """Seconds since it was last heard."""
+    reconnect_timeout: float = 0.0
 
     @property
     def is_normal(self) -> bool:

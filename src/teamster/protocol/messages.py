@@ -163,6 +163,7 @@ class Hello(Struct, tag=True):
     """The worker's limit, also where the site's default set it."""
     knows_gpus: bool
     orphans: list[Orphan]
+    name: str = ""
 
 
 class JobEnding(Struct, tag=True):

@@ -73,7 +73,7 @@ class Dispatcher:
 
     def _fill(self, worker: WorkerState, now: float) -> Iterator[tuple[WorkerState, TaskQueue]]:
         held_for = None
-        while worker.capacity.free_cores > 0 and worker.connected.takes_tasks:
+        while worker.capacity.free_cores > 0 and worker.connected.takes_tasks and worker.reachability.is_normal:
             queue, held_for = self._choose(worker, now)
             if queue is None:
                 self._hold(worker, held_for)

@@ -12,6 +12,7 @@ from teamster.journal.folder import RunFolder
 from teamster.journal.log import Journal
 from teamster.model.errors import Cause, TaskDied
 from teamster.model.resources import Resources
+from teamster.model.units import format_time
 from teamster.protocol.messages import Death, Report
 from teamster.protocol.task_folders import remove_outputs, task_directory
 from teamster.scheduler.chunks import TaskChunk
@@ -125,13 +126,18 @@ async def diagnose(batch: RunningBatch, task: Resources, death: Death | None, re
     was_signalled = death is not None or connected.departure == "signalled"
     shared_its_job = connected.batches_lost > 1
     timeout = VERDICT_TIMEOUT if batch.rank is None else GANG_VERDICT_TIMEOUT
+    is_silent = death is None and worker.reachability.silent
+    if is_silent:  # the batch system may take minutes to give up on the node
+        timeout = 0.0
     await connected.fleet.poll_until(lambda: job.state == "ended" or job.cause, timeout)
     ending = await connected.fleet.ending_of(job)
     cause: Cause | None = (ending.record and ending.record.cause) or ending.verdict.cause
     evidence = diagnosis.evidence
     if cause == "cancelled" and job.was_cancelled and not was_signalled:  # the fleet cancelled it after the loss
         cause = None
-    if cause is None and connected.time_left(now) <= 0:
+    if is_silent and cause in (None, "node"):
+        cause, evidence = "node", f"{worker.node} was silent for {format_time(round(now - worker.quiet_since))}"
+    elif cause is None and connected.time_left(now) <= 0:
         cause, evidence = "walltime", f"{evidence} when its job's time was up, so the cause is a guess"
     elif cause is None and ending.record and not death and job.shape.workers == 1:  # else it may be another worker's
         evidence = ending.record.reason

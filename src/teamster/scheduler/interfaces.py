@@ -60,7 +60,10 @@ class Engine(Protocol):
     def expect_to_leave(self, address: str) -> None:
         """The loss of this worker is not to be held against the plain tasks on it."""
 
-    async def drop(self, address: str) -> None:
-        """Forget a worker whose job has ended, though its connection has not."""
+    def job_ended(self, address: str, node_has_failed: bool) -> None:
+        """The batch system has ended this worker's job. The worker is lost once its tasks have surely ended too."""
+
+    def set_suspended(self, address: str, suspended: bool) -> None:
+        """The worker of a suspended job is waited for, however long it is silent."""
 
     def count_running_workers(self) -> int: ...

@@ -69,7 +69,7 @@ class WorkerRegistry:
         return connected
 
     def remove(self, worker: WorkerState) -> None:
-        """The connection to a worker has ended."""
+        """The worker is lost, and none of its tasks runs any more."""
         connected = worker.connected
         del self.workers[worker.address]
         self._cores[worker.shape.pool] -= worker.shape.worker_cores
@@ -78,7 +78,9 @@ class WorkerRegistry:
         connected.batches_lost += len(worker.batches)
         if not connected.workers:
             del self.jobs[connected.job]
-        connected.fleet.worker_lost(connected.job, worker.node, was_last=not connected.workers)
+        connected.fleet.worker_lost(
+            connected.job, worker.node, was_last=not connected.workers, silent=worker.reachability.silent
+        )
 
     def mark_leaving(self, connected: ConnectedJob, why: Departure) -> None:
         """From now on the job takes no tasks, and its loss is expected. The first reason stands."""

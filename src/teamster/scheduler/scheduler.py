@@ -10,7 +10,7 @@ from teamster.fleet.fleets import Fleets
 from teamster.fleet.jobs import Job
 from teamster.fleet.providers import Provider
 from teamster.fleet.waiting import until
-from teamster.journal.events import Notice, Wait, Waiting
+from teamster.journal.events import Notice, StandingWarnings, Wait, Waiting
 from teamster.journal.folder import RunFolder
 from teamster.journal.log import Journal
 from teamster.model.config import Config
@@ -37,6 +37,7 @@ from teamster.scheduler.background import BackgroundTasks
 from teamster.scheduler.batches import BatchLauncher
 from teamster.scheduler.chunks import ResultHandler, TaskChunk
 from teamster.scheduler.dispatch import Dispatcher
+from teamster.scheduler.earlier_attempts import EarlierAttempts
 from teamster.scheduler.explain import Explainer, JobInfo
 from teamster.scheduler.failures import FailureHandler
 from teamster.scheduler.gangs.calls import GangCallQueue, QueuedGangCall
@@ -46,6 +47,7 @@ from teamster.scheduler.interfaces import Engine
 from teamster.scheduler.queue import ReadyQueues, TaskQueue
 from teamster.scheduler.registry import WorkerRegistry
 from teamster.scheduler.routes import Routes
+from teamster.scheduler.silence import SilentWorkers
 from teamster.scheduler.waiting import JobWaiter
 from teamster.scheduler.workers import ConnectedJob, RunningBatch, WorkerState
 
@@ -82,6 +84,8 @@ class Scheduler:
         self._autoscaler = Autoscaler(self.fleets, self._routes, Resources(**config.defaults))
         self._failures = FailureHandler(self._routes, folder, journal)
         self._orphans = recovery.Orphans(journal)
+        self.earlier_attempts = EarlierAttempts(self.fleets)
+        self._silent = SilentWorkers(engine)
         self._gangs = GangManager(engine, self._launcher, self._failures, self.fleets, self.registry)
         self._explainer = Explainer(self.fleets, self.registry, self._autoscaler)
         self._waiter = JobWaiter(self.fleets, self.registry, self._autoscaler, engine)
@@ -96,6 +100,7 @@ class Scheduler:
         self._routable: set[Resources] = set()
         self._warned: set[str] = set()
         self._waits: list[Wait] = []
+        self._standing_warnings: list[str] = []
 
     # Starting and closing
 
@@ -111,6 +116,7 @@ class Scheduler:
         self._dispatch_soon()
         self._background.spawn(self._review_regularly())
         self._background.spawn(self._record_waits_regularly())
+        self._background.spawn(self._follow_earlier_attempts())
         self._background.spawn(self.fleets.run())
 
     async def stop(self) -> None:
@@ -121,6 +127,8 @@ class Scheduler:
 
     async def end_jobs(self) -> bool:
         """After `stop`: end every job. False if any may be left."""
+        if await self.fleets.have_lost_lease():  # the jobs are another driver's now
+            return False
         for connected in list(self.registry.jobs.values()):
             self.registry.dismiss(connected)
         are_gone = await self.fleets.empty()
@@ -147,7 +155,7 @@ class Scheduler:
             self._held_back.append(chunk)
             return
         if chunk.info.key:
-            if self._orphans.claim(chunk):
+            if self._orphans.claim(chunk) or self.earlier_attempts.hold_back(chunk):
                 return
             for batch in self._orphans.superseded_by(chunk):
                 self._engine.tell(batch.worker.address, Abort(batch.id, 0))
@@ -178,7 +186,11 @@ class Scheduler:
         def have_ended() -> bool:
             if kill:  # each time, since a batch may have gone on to its next call
                 self.cancel(handler, None, kill=True)
-            return not self.registry.running_calls_of(handler)
+            batches = [batch for batch, _ in self.registry.running_calls_of(handler)]
+            if kill and all(batch.worker.reachability.silent for batch in batches):
+                self.earlier_attempts.add_batches(batches)
+                return True
+            return not batches
 
         async def watch() -> None:
             await until(have_ended)
@@ -287,7 +299,9 @@ class Scheduler:
 
     def worker_reachability(self, address: str, reachability: Reachability) -> None:
         if worker := self.registry.workers.get(address):
-            worker.connected.fleet.hurry()
+            self._silent.changed(worker, reachability, time.monotonic())
+            self._visit(worker)
+            self._demand_changed.set()
 
     def worker_lost(self, address: str) -> None:
         worker = self.registry.workers.get(address)
@@ -295,6 +309,7 @@ class Scheduler:
             return
         connected = worker.connected
         was_assembling = not connected.is_complete and not connected.workers_lost
+        self._silent.forget(worker)
         self.registry.remove(worker)
         self._dispatcher.forget(worker)
         for batch in list(worker.batches.values()):
@@ -315,7 +330,7 @@ class Scheduler:
             has_ended = job.state == "ended" or (job.state == "ending" and job.cause)
             if has_ended and job in self.registry.jobs:
                 for worker in self.registry.jobs[job].workers:
-                    self._background.spawn(self._engine.drop(worker.address))
+                    self._engine.job_ended(worker.address, node_has_failed=job.cause == "node")
         self._demand_changed.set()
 
     def _worker_joined(self, address: str, hello: Hello) -> None:
@@ -331,6 +346,7 @@ class Scheduler:
             )
         for orphan in hello.orphans:
             self._orphans.add(self._launcher.adopt(worker, orphan))
+        self.earlier_attempts.worker_connected(hello.name)
         self._visit(worker)
 
     # Starting calls
@@ -477,6 +493,7 @@ class Scheduler:
                 for chunk in self._queues.remove_all(queue):
                     chunk.handler.fail(chunk, refusal)
         self.registry.follow_walltimes(now)
+        self._silent.review(now)
         review = self._autoscaler.review(list(self._queues), self.registry.jobs.values(), plain, now)
         for worker in review.to_visit:
             self._visit(worker)
@@ -509,6 +526,21 @@ class Scheduler:
         while True:
             await asyncio.sleep(WAITS_INTERVAL)
             self._record_waits()
+            self._record_standing_warnings()
+
+    def _record_standing_warnings(self) -> None:
+        texts = self._silent.warnings(time.monotonic()) + self.earlier_attempts.warnings()
+        if texts != self._standing_warnings:
+            for text in texts:
+                if text not in self._standing_warnings:
+                    self._journal.write(Notice(text=text))
+            self._standing_warnings = texts
+            self._journal.write(StandingWarnings(texts=texts))
+
+    async def _follow_earlier_attempts(self) -> None:
+        while True:
+            await asyncio.sleep(WAITS_INTERVAL)
+            self._queue_again(await self.earlier_attempts.review())
 
     def _record_waits(self) -> list[Wait]:
         waits = self._explainer.waits()

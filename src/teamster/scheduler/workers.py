@@ -9,6 +9,7 @@ from teamster.fleet.fleet import Fleet
 from teamster.fleet.jobs import Job
 from teamster.model.resources import Resources
 from teamster.model.shape import Shape
+from teamster.protocol.link import Reachability
 from teamster.protocol.messages import Orphan, Share, warning_time
 from teamster.scheduler.capacity import Capacity
 from teamster.scheduler.chunks import TaskChunk
@@ -51,7 +52,7 @@ class ConnectedJob:
 
     @property
     def is_complete(self) -> bool:
-        return len(self.workers) == self.job.shape.workers
+        return len(self.workers) >= self.job.workers
 
     def is_new(self, now: float) -> bool:
         age = now - self.joined
@@ -122,6 +123,9 @@ class WorkerState:
         self.capacity = Capacity(self.shape)
         self.batches: dict[int, RunningBatch] = {}
         self.last_active = connected.joined
+        self.reachability = Reachability()
+        self.quiet_since = 0.0
+        """When it was last heard, while its reachability is not normal."""
         self.held_for: TaskQueue | None = None
         """A queue of large tasks for which it lets its room accumulate."""
 

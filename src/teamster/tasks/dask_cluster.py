@@ -40,9 +40,13 @@ class DaskClusterInterface:
 
     @property
     def scheduler_address(self) -> str:
-        """Where Dask's scheduler listens. Asking starts it."""
+        """Where Dask's scheduler listens. Asking starts it.
+
+        Of several addresses, it is the one that workers on other hosts have reached, once there is such a worker.
+        """
         check.require_for_plain_dask()
-        return self._engine().addresses[0]
+        engine = self._engine()
+        return engine.links.reached_at or engine.addresses[0]
 
     @property
     def security(self) -> "Security":

@@ -21,6 +21,7 @@ from teamster.protocol.link import Reachability
 from teamster.protocol.messages import ToDriver, ToWorker
 from teamster.scheduler.background import BackgroundTasks
 from teamster.scheduler.blobs import Blobs
+from teamster.scheduler.earlier_attempts import find_earlier_workers
 from teamster.scheduler.interfaces import PlainTasks
 from teamster.scheduler.scheduler import Scheduler
 
@@ -71,6 +72,7 @@ class ClusterSession:
         self.scheduler = Scheduler(self.config, self.pools, sites, self, self._folder, self._journal, self._on_error)
         self._background.spawn(self._runs.keep())
         self._background.spawn(self._watch_for_cancel())
+        self.scheduler.earlier_attempts.add_workers(await in_thread(find_earlier_workers, self.config.directory))
         adopted = await self._runs.adopt(self.scheduler.fleets)
         on_ready(self.scheduler)
         if adopted:
@@ -105,7 +107,11 @@ class ClusterSession:
     async def close(self) -> None:
         await self._background.cancel()
         jobs_are_gone = await self._end_or_keep_jobs()
+        # The next driver looks for attempts that may still be running only in runs that have a lease.
+        if hasattr(self, "scheduler") and self.scheduler.earlier_attempts.may_be_running:
+            jobs_are_gone = False
         if hasattr(self, "engine"):
+            jobs_are_gone = jobs_are_gone and not self.engine.links.has_missing_workers
             await self.engine.close()
         self._runs.release(jobs_are_gone)
 
@@ -156,8 +162,11 @@ class ClusterSession:
     def expect_to_leave(self, address: str) -> None:
         self.engine.scheduler.expected_to_leave.add(address)
 
-    async def drop(self, address: str) -> None:
-        await self.engine.drop(address)
+    def job_ended(self, address: str, node_has_failed: bool) -> None:
+        self.engine.links.job_ended(address, node_has_failed)
+
+    def set_suspended(self, address: str, suspended: bool) -> None:
+        self.engine.links.set_suspended(address, suspended)
 
     def count_running_workers(self) -> int:
         return len(self.engine.scheduler.running)

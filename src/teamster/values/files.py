@@ -13,6 +13,7 @@ from typing import IO, Any, NamedTuple
 import xxhash
 
 from teamster.model.errors import TeamsterError
+from teamster.values.mounts import fresh_stat
 
 # Tools leave these in directories without anyone changing the data.
 _IGNORED_NAMES = frozenset({".teamster", "__pycache__", ".ipynb_checkpoints", ".DS_Store"})
@@ -208,7 +209,7 @@ def _rest_of_tick(status: os.stat_result) -> int:
 
 def _entries(top: str) -> Iterator[tuple[str, str, os.stat_result]]:
     """Each relative name with its path and status, in a fixed order, through symbolic links."""
-    waiting: list[tuple[str, str, os.stat_result, tuple[tuple[int, int], ...]]] = [("", top, os.stat(top), ())]
+    waiting: list[tuple[str, str, os.stat_result, tuple[tuple[int, int], ...]]] = [("", top, fresh_stat(top), ())]
     while waiting:
         name, place, status, above = waiting.pop()
         yield name, place, status
@@ -220,7 +221,7 @@ def _entries(top: str) -> Iterator[tuple[str, str, os.stat_result]]:
                 continue
             below = os.path.join(place, child)
             try:
-                found = os.stat(below)
+                found = fresh_stat(below)
             except OSError:
                 if not os.path.lexists(below):  # deleted since the listing
                     continue

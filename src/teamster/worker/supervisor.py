@@ -213,7 +213,11 @@ class Supervisor:
         link.send(Introduction(record_file, self.spec.reconnect_timeout, route.driver_address, route.is_local))
         time_left = None if self._end_of_job is None else self._end_of_job - self._loop.time()
         knows_gpus = config.gpus is not None
-        link.send(Hello(self.job, config.job_id, config.node, time_left, config.memory, knows_gpus, self._orphans))
+        link.send(
+            Hello(
+                self.job, config.job_id, config.node, time_left, config.memory, knows_gpus, self._orphans, config.name
+            )
+        )
         for report, large in self._orphan_reports.values():
             link.send(report, large)
         self._orphans, self._orphan_reports = [], {}

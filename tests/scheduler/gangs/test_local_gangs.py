@@ -273,7 +273,7 @@ def test_a_lost_worker_ends_the_gang_but_not_the_cluster_and_closing_the_cluster
 
 def test_a_worker_that_falls_silent_cannot_hold_up_a_gangs_end(tmp_path, monkeypatch):
     monkeypatch.setattr("teamster.scheduler.gangs.reservation.SILENCE", 0.5)
-    with tm.Cluster("local", site={"cores": 2}) as cluster, cluster.gang(2) as gang:
+    with tm.Cluster("local", site={"cores": 2, "reconnect_timeout": "4s"}) as cluster, cluster.gang(2) as gang:
         worker = gang[0].submit(os.getppid).result()
         call = gang[0].submit(hold, tmp_path / "started", tmp_path / "never")
         wait_until(lambda: lines(tmp_path / "started"))

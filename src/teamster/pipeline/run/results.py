@@ -1,6 +1,7 @@
 """Taking what jobs have built into the store, and dealing with what does not show or is damaged."""
 
 import os
+import time
 from collections.abc import Collection
 
 from msgspec import msgpack
@@ -14,8 +15,10 @@ from teamster.store.lag import lag_left, longest_lag, wait_for
 from teamster.store.records import Result, TrackedFile, encode
 from teamster.store.tracking import Sight, shown_as, stamp_at
 from teamster.store.value_files import DamagedValue, Writer
+from teamster.values.mounts import is_on_local_disk
 
 REPAIRABLE = (DamagedValue, MissingInput)
+_USUAL_LAG = 3.0
 _decode_result = msgpack.Decoder(Result).decode
 
 
@@ -23,6 +26,8 @@ class ResultRecorder:
     def __init__(self, context: PlanContext, reporter: Reporter) -> None:
         self._context = context
         self._store = context.store
+        self._unseen_since: dict[tuple[str, int], float] = {}
+        self._looked_for_local: set[str] = set()
         self._reporter = reporter
         self._lost: set[bytes] = set()
         """The checksums and paths of what is being built again."""
@@ -65,11 +70,25 @@ class ResultRecorder:
         for file in result.value.files:
             sight = context.files.see_output(file)
             if sight is Sight.BEHIND and not file.temporary:
-                return context.project.absolute(file.path)
+                path = context.project.absolute(file.path)
+                self._warn_if_local(target, position, path)
+                return path
             if sight is Sight.CHANGED:
                 problem = f"{shown_as(file.path)} changed after it was returned; does another task write it too?"
                 self._reporter.warned(target.name, target.name_at(position), problem)
         return None
+
+    def _warn_if_local(self, target: TargetState, position: int, path: str) -> None:
+        """Say early what the wait for a file will probably end in. One that merely lags shows in a moment."""
+        waited = time.monotonic() - self._unseen_since.setdefault((target.name, position), time.monotonic())
+        if waited > _USUAL_LAG and target.name not in self._looked_for_local:
+            self._looked_for_local.add(target.name)
+            if is_on_local_disk(path):
+                problem = (
+                    f"it has run, but its output {path} does not show on {os.uname().nodename}. That folder is on "
+                    "this machine's own disk, so jobs probably cannot see it. Write to tm.context().output instead"
+                )
+                self._reporter.warned(target.name, target.name_at(position), problem)
 
     def repair(self, key: bytes, upstream: list[TargetState], error: BaseException) -> bool:
         """Have whatever made a damaged value or a deleted file built again, once. True if the task `key` may retry."""

@@ -15,6 +15,7 @@ from teamster.model.resources import Resources
 from teamster.protocol.messages import (
     Abort,
     Death,
+    Leave,
     Rank,
     RanksReserved,
     ReleaseRanks,
@@ -39,7 +40,7 @@ GRACE = 0.5
 NOTICE = 5.0
 """The same when the job is ending, and they may be saving their work."""
 SILENCE = 30.0
-"""A worker that has not stopped its ranks after so long counts as lost: its node may have died without a word."""
+"""A worker that has not stopped its ranks after so long is dismissed, and lost once they must have ended."""
 
 _TIMEOUTS = Timeouts(0.1, 0.1)  # short, since a rank's first report tells where its output is
 _ids = itertools.count(1)
@@ -210,7 +211,8 @@ class GangReservation:
             self._engine.tell(batch.worker.address, Abort(batch.id, 0))
         await self.wait_while(lambda: self.is_running, SILENCE)
         for worker in {batch.worker for batch in running if batch.is_running}:
-            await self._engine.drop(worker.address)
+            self._engine.tell(worker.address, Leave())
+        await self.wait_while(lambda: self.is_running)
         for call in [call for call in self.calls if not call.succeeded]:
             await self._failures.remove_outputs([call.chunk], call.attempt_id)
         return bool(running)
