@@ -20,7 +20,7 @@ from teamster.model.config import Config
 from teamster.model.shape import Shape
 from teamster.protocol import run_files
 from teamster.tasks import shutdown
-from teamster.tasks.cluster import driver_of
+from teamster.tasks.cluster import client_of
 
 from support import PATIENCE, wait_until
 from support.tasks import hold, is_running, lines
@@ -34,8 +34,8 @@ def interrupt(*args, **kwargs):
 
 @pytest.mark.parametrize("step", ["opened", "post", "call_soon_threadsafe"])
 def test_ctrl_c_inside_submit_leaves_nothing_to_wait_for(cluster, step):
-    driver = driver_of(cluster)
-    owner = driver.loop if step == "call_soon_threadsafe" else driver
+    driver = client_of(cluster).driver
+    owner = {"opened": driver, "post": driver.loop, "call_soon_threadsafe": driver.loop._loop}[step]
     usual = getattr(owner, step)
 
     def interrupted(*args, **kwargs):
@@ -46,7 +46,7 @@ def test_ctrl_c_inside_submit_leaves_nothing_to_wait_for(cluster, step):
             usual(*args)
         raise KeyboardInterrupt
 
-    wait_until(lambda: not driver._post_is_due)
+    wait_until(lambda: not driver.loop._wake_up_is_due)
     setattr(owner, step, interrupted)
     with pytest.raises(KeyboardInterrupt):
         cluster.submit(int)
@@ -70,7 +70,7 @@ def test_ctrl_c_in_a_map_kills_its_calls(cluster, tmp_path):
     results.gi_frame.f_locals["self"]._changed.wait_for = interrupt
     with pytest.raises(KeyboardInterrupt):
         next(results)
-    wait_until(lambda: not is_running(pid) and not driver_of(cluster)._unsettled)
+    wait_until(lambda: not is_running(pid) and not client_of(cluster).driver._unsettled)
 
 
 def test_an_exception_in_a_view_kills_the_calls_of_its_maps(cluster):
@@ -87,7 +87,7 @@ def test_shutting_down_waits_for_the_calls_of_a_map_that_have_begun(cluster):
     wait_until(lambda: lines("started"))
     view.shutdown(wait=False, cancel_futures=True)
     cluster.jobs()  # the driver has heard of it
-    assert driver_of(cluster)._unsettled
+    assert client_of(cluster).driver._unsettled
     Path("go").touch()
     assert next(results) == "a"
     with pytest.raises(CancelledError):
@@ -157,7 +157,7 @@ def test_signals_to_end_wait_until_the_cluster_has_closed(monkeypatch):
             shutdown._exit(signal.SIGHUP, None)
         closed.append(error)
 
-    monkeypatch.setattr(driver_of(unused).record, "close", hang_up)
+    monkeypatch.setattr(client_of(unused).driver.record, "close", hang_up)
     with pytest.raises(SystemExit, match="129"), unused:
         pass
     assert closed == [None]

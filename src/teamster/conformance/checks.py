@@ -41,7 +41,8 @@ class Harness:
         """Declare a pool on the queue of `cpu`."""
         kept = ("queue", "account", "setup", "env", "python", "options", "skip_options", "template")
         settings = {key: value for key, value in vars(self.pools["cpu"]).items() if key in kept}
-        self.cluster.add_pool(name, **settings | {"cores": 1, "max_jobs": 1} | changes)
+        settings |= {"cores": 1, "max_jobs": 1, **changes}
+        self.cluster.add_pool(name, **settings)
 
 
 def expect(holds: object, complaint: str) -> None:

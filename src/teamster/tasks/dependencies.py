@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from functools import partial
 from typing import Any
 
@@ -35,17 +35,14 @@ def after_futures(
         nonlocal missing
         if missing < 0:
             return
-        try:
-            blob = result_blob(future)
-            blob.data = blob.data or cloudpickle.dumps(future.result())
-            blobs.offer(blob)
-        except BaseException as error:
+        error = CancelledError() if future.cancelled() else future.exception()
+        if error is None:
+            error = _offer_result(future, blobs)
+        if error is not None:
             with lock:
                 is_first, missing = missing > 0, -1
             if is_first:  # not from here, or a long chain of tasks would fail by recursion
                 threads.run(partial(end, error, future.cancelled()))
-            if isinstance(error, KeyboardInterrupt) and not future.cancelled() and future.exception() is not error:
-                raise
             return
         with lock:
             missing -= 1
@@ -64,3 +61,16 @@ def after_futures(
             future.follow(arrived)
         else:
             future.add_done_callback(arrived)
+
+
+def _offer_result(future: Future[Any], blobs: Blobs) -> BaseException | None:
+    """Pickle a result for workers to fetch. Returns the error, if that fails."""
+    try:
+        blob = result_blob(future)
+        blob.data = blob.data or cloudpickle.dumps(future.result())
+        blobs.offer(blob)
+    except BaseException as error:
+        if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
+            raise
+        return error
+    return None

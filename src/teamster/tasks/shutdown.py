@@ -92,4 +92,4 @@ def _close_all() -> None:
 
 
 # Unlike `atexit`, this runs while threads can still be started, which Dask and the batch commands need.
-threading._register_atexit(_close_all)  # type: ignore[attr-defined]
+threading._register_atexit(_close_all)  # type: ignore[attr-defined]  # noqa: SLF001, RUF100
