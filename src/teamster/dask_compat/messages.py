@@ -79,3 +79,10 @@ def name_in_process_addresses_locally() -> None:
         from distributed.comm.inproc import global_manager
 
         global_manager._ip = global_manager._ip or "127.0.0.1"
+
+
+def plain_task_has_a_gpu(worker: Worker) -> bool:
+    """Also true for one that was cancelled, since Dask cannot stop its thread."""
+    state = getattr(worker, "state", None)
+    free, total = getattr(state, "available_resources", {}), getattr(state, "total_resources", {})
+    return bool(free.get("GPU", 0) < total.get("GPU", 0) - 1e-9)

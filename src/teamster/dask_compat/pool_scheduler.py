@@ -7,10 +7,10 @@ are placed by Dask's own rules, among the workers that are open to them.
 
 import asyncio
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
 from operator import attrgetter
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
 from dask.typing import Key
@@ -35,6 +35,16 @@ WALLTIME_ENDS = 3
 _READY = ("no-worker", "queued", "processing")
 _OURS = "teamster"
 Member = TypeVar("Member")
+
+
+class Room(Protocol):
+    """The account of the workers' capacity that plain tasks share with Teamster's own."""
+
+    def has_room(self, address: str, need: Need) -> bool: ...
+    def reserve(self, task: object, address: str, need: Need) -> None: ...
+    def release_cores(self, task: object) -> None: ...
+    def release(self, task: object) -> None: ...
+    def set_waiting(self, needs: Mapping[str, Need]) -> None: ...
 
 
 class ReadyTasks:
@@ -64,10 +74,14 @@ class PoolScheduler(SchedulerWithoutNannies):
         """One for each `scatter` that waits for a worker."""
         self.settle_resources: Callable[[dict[str, float]], dict[str, float]] = dict
         self.on_restart: Callable[[float], Awaitable[None]]
+        self.room: Room
         self._open_pools: set[str] = set()
         self._counted: dict[TaskState, ReadyTasks] = {}
         self._pinned: set[TaskState] = set()
         """In the state `no-worker`, and not for want of a job."""
+        self._pinned_queues: dict[tuple[object, ...], HeapSet[TaskState]] = {}
+        """Those of them that ask for resources, by what they ask for and where."""
+        self._waits_for_room = False
         self._admitted: dict[WorkerState, set[TaskState]] = {}
         self._chosen: tuple[TaskState, WorkerState] | None = None
         self._admission_is_due = False
@@ -108,7 +122,7 @@ class PoolScheduler(SchedulerWithoutNannies):
     def add_resources(self, worker: str, resources: dict[str, float] | None = None) -> Literal["OK"]:
         answer = super().add_resources(worker, resources)
         self._classify(self.workers[worker])
-        self._admit_soon()
+        self.admit_soon()
         return answer
 
     def _classify(self, worker: WorkerState) -> None:
@@ -174,7 +188,7 @@ class PoolScheduler(SchedulerWithoutNannies):
     def decide_worker_non_rootish(self, ts: TaskState) -> WorkerState | None:
         if self._chosen and self._chosen[0] is ts:
             return self._chosen[1]
-        if not _is_pinned(ts) and (ts.resource_restrictions or (ts.loose_restrictions and not self.workers_for(()))):
+        if ts.resource_restrictions or (ts.loose_restrictions and not self.workers_for(())):
             return None
         return super().decide_worker_non_rootish(ts)
 
@@ -197,13 +211,17 @@ class PoolScheduler(SchedulerWithoutNannies):
             group = self._counted[task] = self.groups[need]
             group.total += 1
             group.by_name[task.prefix] += 1
-        if group is None:
+        if group is None and task.resource_restrictions:
+            self._record_pinned(task)
+        elif group is None:
             set_membership(self._pinned, task, state == "no-worker")
         elif state == "no-worker":
             group.queue.add(task)
-            self._admit_soon()
+            self.admit_soon()
         else:
             group.queue.discard(task)
+            if self._waits_for_room:
+                self.admit_soon()
         if group is not None and state not in _READY:
             del self._counted[task]
             group.total -= 1
@@ -211,48 +229,80 @@ class PoolScheduler(SchedulerWithoutNannies):
             if not group.by_name[task.prefix]:
                 del group.by_name[task.prefix]
 
+    def _record_pinned(self, task: TaskState) -> None:
+        key = _need_of(task), frozenset(task.worker_restrictions or ()), frozenset(task.host_restrictions or ())
+        if task.state == "no-worker":
+            self._pinned_queues.setdefault(key, HeapSet(key=attrgetter("priority"))).add(task)
+        else:
+            for queue in self._pinned_queues.values():
+                queue.discard(task)
+        self.admit_soon()
+
     def stimulus_queue_slots_maybe_opened(self, *, stimulus_id: str) -> None:
         super().stimulus_queue_slots_maybe_opened(stimulus_id=stimulus_id)
-        self._admit_soon()
+        self.admit_soon()
 
     def _exit_processing_common(self, ts: TaskState) -> WorkerState | None:
         if ts.processing_on in self._admitted:
             self._admitted[ts.processing_on].discard(ts)
-            self._admit_soon()
+            self.room.release(ts)
+            self.admit_soon()
         return super()._exit_processing_common(ts)
 
-    def _admit_soon(self) -> None:
-        if not self._admission_is_due and any(need and group.queue for need, group in self.groups.items()):
+    def admit_soon(self) -> None:
+        """Look for room for the tasks that ask for resources."""
+        if not self._admission_is_due and (self._waits_for_room or self._queues_with_needs()):
             self._admission_is_due = True
             asyncio.get_running_loop().call_soon(self._admit)
 
+    def _queues_with_needs(self) -> list[HeapSet[TaskState]]:
+        self._pinned_queues = {key: queue for key, queue in self._pinned_queues.items() if queue}
+        unpinned = [group.queue for need, group in self.groups.items() if need and group.queue]
+        return [*unpinned, *self._pinned_queues.values()]
+
     def _admit(self) -> None:
         self._admission_is_due = False
-        groups = [group for need, group in self.groups.items() if need and group.queue]
+        for worker, tasks in self._admitted.items():
+            for task in tasks & worker.long_running:
+                self.room.release_cores(task)
         held_back: dict[WorkerState, set[str]] = {}  # so that small tasks cannot starve an earlier, larger one
-        for group in sorted(groups, key=lambda group: group.queue.peek().priority or ()):
-            need, names = group.need, {name for name, _ in group.need}
-            able = {worker for worker in self.workers_for(need) if names.isdisjoint(held_back.get(worker, ()))}
-            with_room = {worker for worker in able if self._has_room(worker, need)}
-            while group.queue and with_room:
-                task = group.queue.peek()
-                worker = decide_worker(task, self.running, with_room, partial(self.worker_objective, task))
-                assert worker is not None
-                self._admitted.setdefault(worker, set()).add(task)
-                self._chosen = task, worker
-                self.transitions({task.key: "processing"}, _OURS)
-                self._chosen = None
-                if not self._has_room(worker, need):
-                    with_room.remove(worker)
-            if group.queue and able:
+        awaited: dict[str, Need] = {}
+        for queue in sorted(self._queues_with_needs(), key=lambda queue: queue.peek().priority or ()):
+            first = queue.peek()
+            need = _need_of(first)
+            names = {name for name, _ in need}
+            able = (self.valid_workers(first) or set()) if _is_pinned(first) else self.workers_for(need)
+            able = {worker for worker in able if names.isdisjoint(held_back.get(worker, ()))}
+            self._admit_from(queue, need, able)
+            if queue and able:
                 nearest = min(able, key=lambda worker: (sum(worker.used_resources[n] for n in names), worker.address))
                 held_back.setdefault(nearest, set()).update(names)
+                awaited.setdefault(nearest.address, need)
+        self._waits_for_room = bool(awaited)
+        self.room.set_waiting(awaited)
+
+    def _admit_from(self, queue: HeapSet[TaskState], need: Need, able: set[WorkerState]) -> None:
+        with_room = {worker for worker in able if self._has_room(worker, need)}
+        while queue and with_room:
+            task = queue.peek()
+            worker = decide_worker(task, self.running, with_room, partial(self.worker_objective, task))
+            assert worker is not None
+            self._admitted.setdefault(worker, set()).add(task)
+            self.room.reserve(task, worker.address, need)
+            self._chosen = task, worker
+            self.transitions({task.key: "processing"}, _OURS)
+            self._chosen = None
+            if not self._has_room(worker, need):
+                with_room.remove(worker)
 
     def _has_room(self, worker: WorkerState, need: Need) -> bool:
+        """Dask's own count matters too: it has the worker's threads, and the resources that no pool declares."""
         admitted = self._admitted.get(worker, set())
-        return len(admitted) - len(admitted & worker.long_running) < worker.nthreads and all(
-            worker.used_resources[name] + amount <= worker.resources[name] + 1e-9 for name, amount in need
-        )
+        if len(admitted - worker.long_running) >= worker.nthreads:
+            return False
+        if any(worker.used_resources[name] + amount > worker.resources[name] + 1e-9 for name, amount in need):
+            return False
+        return self.room.has_room(worker.address, need)
 
     def waiting(self, group: ReadyTasks) -> int:
         """How many have no thread yet."""
@@ -357,7 +407,8 @@ class PoolScheduler(SchedulerWithoutNannies):
             return await super().remove_worker(address, stimulus_id=stimulus_id, expected=expected, close=close)
         finally:
             if worker is not None:
-                self._admitted.pop(worker, None)
+                for task in self._admitted.pop(worker, ()):
+                    self.room.release(task)
                 for workers in (self.reserved, self.stopped, self.out_of_time):
                     workers.discard(worker)
 

@@ -3,11 +3,13 @@
 from teamster.dask_compat import check
 from teamster.engine.engine import Engine
 from teamster.engine.plain_base import PlainDask
+from teamster.engine.plain_room import PlainRoom
+from teamster.scheduler.scheduler import Scheduler
 
 
-def open_plain_dask(engine: Engine) -> PlainDask:
+def open_plain_dask(engine: Engine, scheduler: Scheduler) -> PlainDask:
     if check.plain_dask_refusal():
         return PlainDask(engine)
     from teamster.engine.plain_jobs import PooledPlainDask
 
-    return PooledPlainDask(engine)
+    return PooledPlainDask(engine, PlainRoom(scheduler))

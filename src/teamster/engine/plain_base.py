@@ -50,6 +50,9 @@ class PlainDask:
         """Until it is, jobs need no `review`."""
         return False
 
+    def capacity_changed(self) -> None:
+        """Tasks that wait for room may now have it."""
+
     def loads(self, route: Router, defaults: Resources) -> list[DaskLoad]:
         return []
 

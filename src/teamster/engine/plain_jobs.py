@@ -11,7 +11,7 @@ from itertools import islice
 
 from teamster.dask_compat import results
 from teamster.dask_compat.needs import GPU, POOL, Need, on_one_machine, pool_of
-from teamster.dask_compat.pool_scheduler import PoolScheduler, ReadyTasks, WorkerState, set_membership
+from teamster.dask_compat.pool_scheduler import PoolScheduler, ReadyTasks, Room, WorkerState, set_membership
 from teamster.engine.engine import Engine
 from teamster.engine.plain_base import DaskLoad, JobReview, PlainDask, Router
 from teamster.model.errors import NoPoolFits
@@ -39,7 +39,7 @@ class PooledPlainDask(PlainDask):
     Each pass of the autoscaler calls `loads`, and then `review` for each job.
     """
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, room: Room) -> None:
         super().__init__(engine)
         assert isinstance(engine.scheduler, PoolScheduler)
         self._scheduler = engine.scheduler
@@ -59,6 +59,7 @@ class PooledPlainDask(PlainDask):
         self._room: defaultdict[tuple[bool, bool], float] = defaultdict(float)
         self._handovers: dict[WorkerState, asyncio.Task[None]] = {}
         self._one_at_a_time = asyncio.Lock()
+        self._scheduler.room = room
         self._scheduler.on_restart = self._restart
         self._scheduler.on_warning = lambda text: engine.notices.append((text, "warning"))
         self._refresh()
@@ -69,6 +70,9 @@ class PooledPlainDask(PlainDask):
     def is_in_use(self) -> bool:
         """Until it is, jobs need no `review`."""
         return self._scheduler.is_in_use or bool(self._engine.options.lifetimes or self._engine.options.to_retire)
+
+    def capacity_changed(self) -> None:
+        self._scheduler.admit_soon()
 
     # Demand
 

@@ -1,6 +1,7 @@
 """Starts batches on workers, and records their start and end."""
 
 import itertools
+import sys
 import time
 from collections import deque
 
@@ -11,9 +12,11 @@ from teamster.journal.log import Journal
 from teamster.model.resources import Resources
 from teamster.protocol.messages import Batch, CallInfo, Orphan, Rank, Report, Share, Span, Timeouts, encode
 from teamster.protocol.task_folders import new_attempt_id
+from teamster.scheduler import placement
 from teamster.scheduler.blobs import LARGEST_INLINE
 from teamster.scheduler.chunks import TaskChunk
 from teamster.scheduler.interfaces import Engine
+from teamster.scheduler.queue import ReadyQueues, TaskQueue
 from teamster.scheduler.workers import RunningBatch, WorkerState
 
 
@@ -23,6 +26,20 @@ class BatchLauncher:
     def __init__(self, engine: Engine, journal: Journal) -> None:
         self._engine, self._journal = engine, journal
         self._numbers = itertools.count()
+
+    def start_next(self, worker: WorkerState, queues: ReadyQueues, queue: TaskQueue, cores: int) -> None:
+        """Start a batch of a queue's calls on a worker that has room. `cores` is how many could serve the queue."""
+        connected, task = worker.connected, queue.route.task
+        slots = cores // task.cores
+        timeouts = placement.timeouts(queue, slots)
+        chunks = queues.take(queue, min(placement.batch_size(queue, slots), connected.tasks_left or sys.maxsize))
+        if not chunks:
+            return
+        batch = self.launch(worker, chunks, task, worker.capacity.reserve(worker.share_for(task)), timeouts)
+        batch.queue = queue
+        queue.running[batch.number] = batch.started
+        if connected.tasks_left is not None:
+            connected.tasks_left -= batch.calls
 
     def launch(
         self,
@@ -61,6 +78,8 @@ class BatchLauncher:
     def end(self, batch: RunningBatch, report: Report) -> None:
         del batch.worker.batches[batch.id]
         self._engine.release(batch.engine_key)
+        if batch.queue:
+            del batch.queue.running[batch.number]
         if batch.rank is None:
             batch.worker.release(batch.share, time.monotonic())
         self._journal.write(

@@ -73,7 +73,7 @@ class Dispatcher:
 
     def _fill(self, worker: WorkerState, now: float) -> Iterator[tuple[WorkerState, TaskQueue]]:
         held_for = None
-        while worker.capacity.free_cores > 0 and worker.connected.takes_tasks and worker.reachability.is_normal:
+        while _may_take_tasks(worker):
             queue, held_for = self._choose(worker, now)
             if queue is None:
                 self._hold(worker, held_for)
@@ -112,3 +112,10 @@ class Dispatcher:
         if queue:
             self._holders.setdefault(queue, set()).add(worker)
         worker.held_for = queue
+        worker.capacity.set_waiting(worker.share_for(queue.route.task) if queue else None, "ours")
+
+
+def _may_take_tasks(worker: WorkerState) -> bool:
+    """One whose cores plain tasks hold is considered too, so that ours can wait for their turn."""
+    has_cores = worker.capacity.free_cores > 0 or worker.capacity.plain_reservations > 0
+    return has_cores and worker.connected.takes_tasks and worker.reachability.is_normal

@@ -20,6 +20,9 @@ class PlainTasks(Protocol):
     def is_in_use(self) -> bool:
         """Until it is, jobs need no `review`."""
 
+    def capacity_changed(self) -> None:
+        """Those that wait for a worker's capacity may now have room."""
+
     def loads(self, route: FindRoute, defaults: Resources) -> Sequence[PlainLoad]: ...
 
     def review(

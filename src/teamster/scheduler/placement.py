@@ -64,15 +64,19 @@ def choose(
 
 
 def _should_make_room(worker: WorkerState, queue: TaskQueue, holders: Holders) -> bool:
-    """Whether calls that do not fit now would fit once the worker's batches have ended, and need this worker."""
+    """Whether calls that do not fit now would fit once the worker's tasks have ended, and need this worker."""
     if queue.route.task.ranks:  # a gang needs room on several workers at one time
-        return worker.connected.is_complete and any(member.batches for member in worker.connected.workers)
+        return worker.connected.is_complete and any(map(_is_working, worker.connected.workers))
     other_holders = len(holders.get(queue, ()))
     if worker.held_for is queue:
         other_holders -= 1
-    if other_holders >= queue.waiting or not worker.batches:
+    if other_holders >= queue.waiting or not _is_working(worker):
         return False
     return worker.capacity.could_hold(worker.share_for(queue.route.task))
+
+
+def _is_working(worker: WorkerState) -> bool:
+    return bool(worker.batches or worker.capacity.plain_reservations)
 
 
 def _is_harmless(worker: WorkerState, queue: TaskQueue, held_for: TaskQueue, now: float) -> bool:

@@ -1,7 +1,6 @@
 """The scheduler: the one entry for the commands of users and the events of workers and jobs."""
 
 import asyncio
-import sys
 import time
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
@@ -10,7 +9,7 @@ from teamster.fleet.fleets import Fleets
 from teamster.fleet.jobs import Job
 from teamster.fleet.providers import Provider
 from teamster.fleet.waiting import until
-from teamster.journal.events import Notice, StandingWarnings, Wait, Waiting
+from teamster.journal.events import Notice, Wait
 from teamster.journal.folder import RunFolder
 from teamster.journal.log import Journal
 from teamster.model.config import Config
@@ -48,6 +47,7 @@ from teamster.scheduler.queue import ReadyQueues, TaskQueue
 from teamster.scheduler.registry import WorkerRegistry
 from teamster.scheduler.routes import Routes
 from teamster.scheduler.silence import SilentWorkers
+from teamster.scheduler.status import StatusRecorder
 from teamster.scheduler.waiting import JobWaiter
 from teamster.scheduler.workers import ConnectedJob, RunningBatch, WorkerState
 
@@ -89,6 +89,7 @@ class Scheduler:
         self._gangs = GangManager(engine, self._launcher, self._failures, self.fleets, self.registry)
         self._explainer = Explainer(self.fleets, self.registry, self._autoscaler)
         self._waiter = JobWaiter(self.fleets, self.registry, self._autoscaler, engine)
+        self._status = StatusRecorder(journal)
         self._background = BackgroundTasks(on_error)
         self._held_back: list[TaskChunk] | None = []
         """The calls that came before `start`."""
@@ -98,9 +99,6 @@ class Scheduler:
         self._dispatch_timer: asyncio.TimerHandle | None = None
         self._demand_changed = asyncio.Event()
         self._routable: set[Resources] = set()
-        self._warned: set[str] = set()
-        self._waits: list[Wait] = []
-        self._standing_warnings: list[str] = []
 
     # Starting and closing
 
@@ -275,7 +273,9 @@ class Scheduler:
     def waits(self) -> list[Wait]:
         """What waits just now, and why."""
         self.review()
-        return self._record_waits()
+        waits = self._explainer.waits()
+        self._status.record_waits(waits)
+        return waits
 
     # Events
 
@@ -325,6 +325,10 @@ class Scheduler:
         if (worker := self.registry.workers.get(address)) and (batch := worker.batches.get(batch_id)):
             self._batch_lost(batch, Death("unknown", f"its worker failed: {error}", blameless=True))
 
+    def capacity_changed(self, worker: WorkerState) -> None:
+        """Plain Dask tasks have reserved or freed some of a worker, or have begun or ceased to wait for it."""
+        self._visit(worker)
+
     def _jobs_changed(self, jobs: list[Job]) -> None:
         for job in jobs:
             has_ended = job.state == "ended" or (job.state == "ending" and job.cause)
@@ -340,7 +344,7 @@ class Scheduler:
         if len(worker.connected.workers) == 1:
             self._autoscaler.job_connected(worker.connected.job, time.monotonic())
         if worker.shape.gpus and not hello.knows_gpus:
-            self._warn_once(
+            self._status.warn_once(
                 f"jobs of pool {worker.shape.pool!r} are not told which GPUs are theirs, so each runs one GPU task at "
                 "a time and leaves CUDA_VISIBLE_DEVICES as it is"
             )
@@ -359,7 +363,7 @@ class Scheduler:
             chunk.handler.fail(chunk, error)
             return None
         if route.warning:
-            self._warn_once(route.warning, about=chunk.info.group)
+            self._status.warn_once(route.warning, about=chunk.info.group)
         if refusal := self._autoscaler.refusal(route.shapes, revive=True):
             chunk.handler.fail(chunk, refusal)
             return None
@@ -383,33 +387,22 @@ class Scheduler:
 
     def _dispatch(self) -> None:
         self._dispatch_is_due = False
+        if self._engine.plain:
+            self._engine.plain.capacity_changed()
         if self._pauses or self._is_closing or self._held_back is not None:
             return
         for worker, queue in self._dispatcher.assignments(time.monotonic()):
             if queue.route.task.ranks:
                 self._start_gang(worker, queue)
             else:
-                self._start_batch(worker, queue)
+                self._launcher.start_next(worker, self._queues, queue, self.registry.cores_for(queue.route.shapes))
+                if worker.connected.tasks_left is not None:
+                    self._demand_changed.set()
             self._queues.forget_if_done(queue)
         if (delay := self._dispatcher.next_due(time.monotonic())) is not None:
             if self._dispatch_timer:
                 self._dispatch_timer.cancel()
             self._dispatch_timer = asyncio.get_running_loop().call_later(delay, self._dispatch_soon)
-
-    def _start_batch(self, worker: WorkerState, queue: TaskQueue) -> None:
-        connected, task = worker.connected, queue.route.task
-        slots = self.registry.cores_for(queue.route.shapes) // task.cores
-        timeouts = placement.timeouts(queue, slots)
-        chunks = self._queues.take(queue, min(placement.batch_size(queue, slots), connected.tasks_left or sys.maxsize))
-        if not chunks:
-            return
-        share = worker.capacity.reserve(worker.share_for(task))
-        batch = self._launcher.launch(worker, chunks, task, share, timeouts)
-        batch.queue = queue
-        queue.running[batch.number] = batch.started
-        if connected.tasks_left is not None:
-            connected.tasks_left -= batch.calls
-            self._demand_changed.set()
 
     def _start_gang(self, worker: WorkerState, queue: TaskQueue) -> None:
         groups = placement.place_ranks(worker, queue)
@@ -463,7 +456,6 @@ class Scheduler:
         if batch.orphan:
             self._orphans.remove(batch)
         if batch.queue:
-            del batch.queue.running[batch.number]
             self._queues.forget_if_done(batch.queue)
         if batch.rank is None:
             self._visit(batch.worker)
@@ -492,6 +484,8 @@ class Scheduler:
             if queue.waiting and (refusal := self._autoscaler.refusal(queue.route.shapes)):
                 for chunk in self._queues.remove_all(queue):
                     chunk.handler.fail(chunk, refusal)
+                self._dispatcher.release_holders()
+                self._dispatch_soon()
         self.registry.follow_walltimes(now)
         self._silent.review(now)
         review = self._autoscaler.review(list(self._queues), self.registry.jobs.values(), plain, now)
@@ -501,7 +495,7 @@ class Scheduler:
             connected.is_retiring = True
             self._background.spawn(self._retire(connected))
         for warning in review.warnings:
-            self._warn_once(warning)
+            self._status.warn_once(warning)
         if plain:
             for text, level in plain.take_notices():
                 self._journal.write(Notice(text=text, level=level))
@@ -525,31 +519,11 @@ class Scheduler:
     async def _record_waits_regularly(self) -> None:
         while True:
             await asyncio.sleep(WAITS_INTERVAL)
-            self._record_waits()
-            self._record_standing_warnings()
-
-    def _record_standing_warnings(self) -> None:
-        texts = self._silent.warnings(time.monotonic()) + self.earlier_attempts.warnings()
-        if texts != self._standing_warnings:
-            for text in texts:
-                if text not in self._standing_warnings:
-                    self._journal.write(Notice(text=text))
-            self._standing_warnings = texts
-            self._journal.write(StandingWarnings(texts=texts))
+            self._status.record_waits(self._explainer.waits())
+            warnings = self._silent.warnings(time.monotonic()) + self.earlier_attempts.warnings()
+            self._status.record_standing_warnings(warnings)
 
     async def _follow_earlier_attempts(self) -> None:
         while True:
             await asyncio.sleep(WAITS_INTERVAL)
             self._queue_again(await self.earlier_attempts.review())
-
-    def _record_waits(self) -> list[Wait]:
-        waits = self._explainer.waits()
-        if waits != self._waits:
-            self._waits = waits
-            self._journal.write(Waiting(waits=waits))
-        return waits
-
-    def _warn_once(self, text: str, about: str | None = None) -> None:
-        if (about or text) not in self._warned:
-            self._warned.add(about or text)
-            self._journal.write(Notice(text=text, level="warning"))

@@ -91,7 +91,7 @@ class ClusterSession:
 
         self.engine = Engine(self._folder, self, self._on_error)
         await self.engine.start(hosts, self.config.dashboard)
-        self.plain = open_plain_dask(self.engine)
+        self.plain = open_plain_dask(self.engine, self.scheduler)
         self._runs.write_contact(addresses=self.engine.addresses)
         self.is_listening.set()
         self.scheduler.engine_started()

@@ -27,6 +27,7 @@ WORKER_OPTIONS = "TEAMSTER_DASK_WORKER"
 CONNECT_TIMEOUT = 5.0
 HANDSHAKE_TIMEOUT = 120.0
 """A driver that is busy in the user's code accepts a connection at once, but answers late."""
+GPU_INTERVAL = 0.05
 HEAD_START = 0.25
 """How long an address is tried before the next one joins in, so that an earlier one wins if both work."""
 
@@ -151,8 +152,14 @@ class DriverConnection:
         self._worker: Worker | None = None
 
     async def open(self, run: BatchRunner, on_message: Callable[[bytes], None]) -> None:
+        async def run_when_gpus_are_free(batch: Batch, group: str) -> None:
+            # The driver frees a plain task's GPUs when it is cancelled, but the task runs on to its end.
+            while batch.share.gpus and messages.plain_task_has_a_gpu(worker):
+                await asyncio.sleep(GPU_INTERVAL)
+            await run(batch, group)
+
         global _run
-        _run = run
+        _run = run_when_gpus_are_free
         options = nanny.with_nanny_preloads(self._options)
         if self._worker:
             options["port"] = urlsplit(self._worker.address).port

@@ -1,0 +1,33 @@
+"""What the journal is told of a running cluster: what waits, and what is wrong."""
+
+from teamster.journal.events import Notice, StandingWarnings, Wait, Waiting
+from teamster.journal.log import Journal
+
+
+class StatusRecorder:
+    """Owns the record of what was last said, so that only news is written. It runs on the scheduler's thread."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._warned: set[str] = set()
+        self._waits: list[Wait] = []
+        self._standing_warnings: list[str] = []
+
+    def warn_once(self, text: str, about: str | None = None) -> None:
+        """With `about`, only the first warning on that subject is written."""
+        if (about or text) not in self._warned:
+            self._warned.add(about or text)
+            self._journal.write(Notice(text=text, level="warning"))
+
+    def record_waits(self, waits: list[Wait]) -> None:
+        if waits != self._waits:
+            self._waits = waits
+            self._journal.write(Waiting(waits=waits))
+
+    def record_standing_warnings(self, texts: list[str]) -> None:
+        if texts != self._standing_warnings:
+            for text in texts:
+                if text not in self._standing_warnings:
+                    self._journal.write(Notice(text=text))
+            self._standing_warnings = texts
+            self._journal.write(StandingWarnings(texts=texts))
