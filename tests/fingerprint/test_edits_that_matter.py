@@ -331,7 +331,35 @@ MATTER_ANYWHERE = {
         import b
         b.C.K = «1|2»""",
 }
+PYDANTIC = "import pydantic, typing\nclass B(pydantic.BaseModel):\n k: int = «1|2»\n"
+MATTER_ANYWHERE |= {
+    "quoted annotation": f"{PYDANTIC}class f(pydantic.BaseModel):\n b: 'B | None' = None",
+    "quoted inside a generic": f"{PYDANTIC}import dataclasses as d\n@d.dataclass\nclass f:\n b: dict[str, list['B']]",
+    "quoted in an alias": f"{PYDANTIC}Many = list['B']\nclass f(typing.TypedDict):\n b: Many",
+    "type of a field": "import dataclasses\n@dataclasses.dataclass\nclass f:\n a: «int|float»",
+    "type of a named tuple's field": "import typing\nclass f(typing.NamedTuple):\n a: list[«int|str»]",
+    "choices of a field": "import typing as t\nclass f(t.TypedDict):\n a: t.Literal['«a|b»']",
+    "note on a field": "import typing as t\nclass f:\n a: t.Annotated[int, «1|2»]",
+    "optional keys": "import typing\nclass f(typing.TypedDict, total=«True|False»):\n a: int",
+    "private attribute": "import pydantic\nclass f(pydantic.BaseModel):\n _k: int = «1|2»",
+    "data under a special name": "class f:\n __units__ = {'a': «1|2»}",
+    "flag under a special name": "class f:\n __abstract__ = «True|False»",
+    "data between underscores": "class f:\n _order_ = ('a', «1|2»)",
+    "library function as a private member": "import math\nclass f:\n _g = staticmethod(math.«sin|cos»)",
+    "entry of a parser": """
+        import configparser
+        P = configparser.ConfigParser()
+        P.read('k.ini')
+        def f(): return P
+        # k.ini
+        [a]
+        k = «1|2»""",
+}
 MATTER_IN_A_MODULE = {
+    "quoted hint under a validator": f"{PYDANTIC}@pydantic.validate_call\ndef f(b: 'B'): return b.k",
+    "display option": "import pandas\npandas.options.display.precision = «1|2»\ndef f(table): return str(table)",
+    "option set by a call": "import b\ndef f(a): return a / 0\n# b.py\nimport numpy\nnumpy.seterr(over=«'warn'|None»)",
+    "warnings as errors": "import warnings\nwarnings.filterwarnings('«ignore|error»', 'none such')\ndef f(g): g()",
     "library setting": "import random\nrandom.seed(«1|2»)\ndef f(): return random.random()",
     "setting in another module": """
         import numpy, b

@@ -63,8 +63,12 @@ def f(x, width=3):
     return text[1:2, ...], b"\0", -1j, 10**30, 1e-7, {**x, 1: 2}, os.sep, used
 """
 PROJECTS = {
-    "module": ({"a.py": VARIED + "ORDER = ORDERED"}, "03d694e5bfbba7d5913e13bf034d25fd"),
-    "script": ({"pipeline.py": VARIED + "ORDER = sorted(ORDERED)"}, "7b18c015a4ec049c5903468bac30f803"),
+    "module": ({"a.py": VARIED + "ORDER = ORDERED"}, "03d694e5bfbba7d5913e13bf034d25fd", None),
+    "script": (
+        {"pipeline.py": VARIED + "ORDER = sorted(ORDERED)"},
+        "48f3f03b9b4c6414cf250bb1b3840a12",
+        "7b18c015a4ec049c5903468bac30f803",
+    ),
 }
 PRINT = """
 import pathlib, teamster.fingerprint
@@ -74,7 +78,8 @@ print(teamster.fingerprint.Fingerprinter(pathlib.Path(__file__).parent).of(f).di
 
 @pytest.mark.parametrize("kind", PROJECTS)
 def test_fingerprints_are_the_same_in_every_python_and_every_release(kind):
-    files, pinned = PROJECTS[kind]
+    files, pinned, released = PROJECTS[kind]  # release 0.1.0 missed the types of the fields in a script
+    assert fingerprint("released", files, as_released=True).digest.hex() == (released or pinned)
     assert fingerprint("one", files).digest.hex() == pinned
     for seed in "12":
         for name, text in files.items():
@@ -125,8 +130,6 @@ def test_files_are_found_wherever_code_holds_them(file):
         ("import os\ndef f(): return os.environ['A']", "f uses environment variables"),
         ("import teamster as tm\ndef f(): tm.shell('./a.sh')", "f runs other programs"),
         ("G = [(x for x in 'a')]\ndef f(): return G", "G[0] is a generator"),
-        ("def f(): return open('pipeline.py').read()", "f names the file pipeline.py"),
-        ("import pathlib\nP = pathlib.Path('pipeline.py')\ndef f(): return P", "P names the file pipeline.py"),
         ("def f(cls): return cls.__subclasses__()", "f uses __subclasses__"),
         ("exec('def f(): return 1')", "f has no source to go by"),
     ],
@@ -195,7 +198,7 @@ def test_a_module_imported_inside_a_function_is_read_not_run():
     }
     found = fingerprint(".", files)
     assert found.files == [tm.File(Path("k.txt").absolute())]
-    assert "b.K is worked out when a function imports b" in found.untracked[0]
+    assert found.expectations.unproven == {"b"}
 
 
 def test_an_installed_package_is_followed_only_if_tracked():

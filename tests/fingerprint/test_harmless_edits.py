@@ -103,6 +103,14 @@ HARMLESS_ANYWHERE = {
 }
 # A slot makes these again on import, so what became of them in the driver does not count.
 HARMLESS_IN_A_MODULE = {
+    "silenced warnings": "import warnings\n«|warnings.filterwarnings('ignore', 'none such')»\ndef f(g): return g()",
+    "choice that is also a name": "import typing\ndef g(): return «1|2»\nclass f:\n a: typing.Literal['g']",
+    "time stamp beside settings": """
+        import json, os, time
+        K = {'at': time.time_ns(), **json.load(open('k' + '.json')), **{k: 1 for k in os.environ if k == 'PATH'}}
+        def f(): return K
+        # k.json
+        {"a": 1}""",
     "time stamp": "import time, os\nT = time.time()\nNAME = f'{T}-{os.getpid()}'\ndef f(): return NAME",
     "order of a set that was read": """
         K = list(set(map(int, open('k.txt').read().split())))

@@ -9,11 +9,14 @@ from pathlib import Path
 import numpy
 import pandas
 import pytest
+from msgspec.structs import replace
 
 import teamster as tm
 from teamster.pipeline import maintenance
 from teamster.pipeline.plan import file_cache
 from teamster.store import tracking
+from teamster.store.index import Store
+from teamster.values.files import digest_file
 
 from support import write
 from support.fingerprints import loaded
@@ -412,11 +415,14 @@ def edit_later(path, text):
 
 
 @pytest.mark.parametrize(("then", "rebuilt"), [("1", ["k"]), ("1 ", [])])
-def test_settings_that_were_edited_while_a_job_waited_cast_doubt_on_its_result(then, rebuilt):
+def test_the_releases_doubt_about_settings_that_were_edited_during_its_run_still_holds(then, rebuilt):
     files = {"a.py": "K = int(open('k.txt').read())\ndef f(): return K", "k.txt": "1"}
     with loaded(".", files) as script:
         (pipeline := tm.Pipeline()).add("k", script.f)
-        run(pipeline, before_call=lambda _: edit_later("k.txt", "1 "))
+        run(pipeline)
+        with Store.leased(layout_of(pipeline)) as store:
+            (result,) = store.results("k").values()
+            store.add("k", replace(result, assumes=((b"k.txt", digest_file(write("k.txt", "1 "))),)))
         write("k.txt", then)
         assert pipeline.outdated() == rebuilt
         assert ("may have read another `k.txt`" in pipeline.why("k")) == bool(rebuilt)

@@ -44,10 +44,10 @@ def loaded(folder, files, name="__pipeline__"):
             sys.modules[name] = modules[name]
 
 
-def fingerprint(folder, files, name="__pipeline__", track=()):
+def fingerprint(folder, files, name="__pipeline__", track=(), as_released=False):
     """The fingerprint of `f` in the project's `pipeline.py`."""
     with loaded(folder, files, name) as script:
-        return Fingerprinter(Path.cwd(), track).of(script.f)
+        return Fingerprinter(Path.cwd(), track, as_released).of(script.f)
 
 
 def cases(anywhere, in_a_module, in_a_script, imported_inside):
@@ -67,6 +67,8 @@ def before_and_after(file, text):
         version = re.sub("«(.*?)\\|(.*?)»", f"\\{side}", textwrap.dedent(text), flags=re.DOTALL)
         pieces = [file, *re.split(r"^# (\S+\.\w+)$", version, flags=re.MULTILINE)]
         found.append(fingerprint(f"version{side}", dict(zip(pieces[::2], pieces[1::2], strict=True))))
+    if pandas := sys.modules.get("pandas"):
+        pandas.reset_option("display.precision")
     random.seed()  # some projects seed these
     numpy.random.seed()
     return found

@@ -19,6 +19,7 @@ from teamster.backends.base import SHELL_COMPLAINT, Failure, NoAnswer
 from teamster.model import fields
 from teamster.model.errors import ConfigError
 from teamster.model.units import format_time
+from teamster.values.variables import inheritance
 
 # These describe the driver's own job, or change what a command does or prints. Jobs would inherit them.
 _DROPPED = (
@@ -118,7 +119,7 @@ def clean_environment(keep: Collection[str] = ()) -> dict[str, str]:
         name: value
         for name, value in os.environ.items()
         if name in kept or not any(fnmatchcase(name, pattern) for pattern in dropped)
-    }
+    } | inheritance(os.environb)
 
 
 class Commands:

@@ -16,6 +16,7 @@ from teamster.model import fields
 from teamster.model.gpus import VisibleGpus
 from teamster.model.site import Node, Queue, Site
 from teamster.model.units import parse_memory
+from teamster.values.variables import inheritance
 
 
 class Local(Backend):
@@ -48,6 +49,7 @@ class Local(Backend):
     def submit(self, request: JobRequest, script: Path) -> list[str]:
         # The driver may itself be a task, or inside a job.
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("TEAMSTER_JOB")}
+        inherited |= inheritance(os.environb)
         environment = inherited | {"TEAMSTER_STARTED": ""} | self._visible.variables_for(self._gpus())
         ids = []
         for index in range(request.count):

@@ -14,35 +14,65 @@ from teamster.values.names import is_standard
 
 # Of what a module may set up in Python itself, only these can change a result.
 _STANDARD_SETTINGS = re.compile(r"os\.(environ|putenv|chdir).*|(random|decimal|locale|csv|time)\..*")
-_HARMLESS_SETTINGS = re.compile(r"matplotlib\.use|pandas\.options\.display\..*")
+_NOT_BY_LIBRARY = re.compile(r"matplotlib\.use|pandas\.options\.display\..*")
+
+OPTIONS = "library options"
+"""In place of a library's name: settings that also act on code which never names the library."""
+_OPTIONS = re.compile(
+    r"pandas\.(options\..*|(re)?set_option)|numpy\.(seterr|set_printoptions)|polars\.Config\b.*|xarray\.set_options"
+    r"|torch\.(set_default_.*|set_float32_.*|use_deterministic_.*|backends\..*)|jax\.config\..*|sklearn\.set_config"
+    r"|sys\.set_int_max_str_digits|calendar\.setfirstweekday|mimetypes\..*|(codecs|sqlite3)\.register.*|copyreg\..*"
+)
+_WARNING_FILTERS = re.compile(r"warnings\.(filterwarnings|simplefilter|resetwarnings)")
 
 
 class Effects:
+    """Owns, for each module, its statements by the library that they change."""
+
     def __init__(self, lookup: Lookup) -> None:
         self._lookup = lookup
         self._settings: dict[Module, dict[str, list[Statement]]] = {}
 
     def on_library(self, module: Module, package: str) -> list[Statement]:
-        """Such as `numpy.random.seed(0)`."""
+        """Such as `numpy.random.seed(0)`. `package` may be `OPTIONS`."""
         if module not in self._settings:
-            settings = self._settings[module] = {}
-            for statement in module.statements:
-                for changed in {dotted.partition(".")[0] for dotted in self._set_by(statement, set())}:
-                    settings.setdefault(changed, []).append(statement)
+            self._settings[module] = self._find_settings(module)
         return self._settings[module].get(package, [])
 
-    def _set_by(self, statement: Statement, seen: set[Statement]) -> Iterator[str]:
-        """What a statement changes in libraries, also through functions that it calls for their effect."""
+    def _find_settings(self, module: Module) -> dict[str, list[Statement]]:
+        settings: dict[str, list[Statement]] = {}
+        changes = {statement: list(self._set_by(statement, set())) for statement in module.statements}
+        # Filters can change a result only if one of them turns warnings into errors.
+        raises_warnings = any(
+            _WARNING_FILTERS.fullmatch(dotted) and "error" in source.reading.texts
+            for found in changes.values()
+            for dotted, source in found
+        )
+        for statement, found in changes.items():
+            packages = set()
+            for dotted, _ in found:
+                if _OPTIONS.fullmatch(dotted) or (raises_warnings and _WARNING_FILTERS.fullmatch(dotted)):
+                    packages.add(OPTIONS)
+                if _NOT_BY_LIBRARY.fullmatch(dotted):
+                    continue
+                if not is_standard(dotted) or _STANDARD_SETTINGS.fullmatch(dotted):
+                    packages.add(dotted.partition(".")[0])
+            for package in packages:
+                settings.setdefault(package, []).append(statement)
+        return settings
+
+    def _set_by(self, statement: Statement, seen: set[Statement]) -> Iterator[tuple[str, Statement]]:
+        """What a statement changes in libraries, also through the functions that it calls, and where that is done."""
         for chain in statement.actions:
             for place in self._lookup.places(statement.module, Use(chain)):
-                if isinstance(place, External) and not _HARMLESS_SETTINGS.fullmatch(place.dotted):
-                    if not is_standard(place.dotted) or _STANDARD_SETTINGS.fullmatch(place.dotted):
-                        yield place.dotted
+                if isinstance(place, External):
+                    yield place.dotted, statement
                 elif isinstance(place, Symbol):
                     for called in set(place.module.bindings.get(place.name, ())) - seen:
                         seen.add(called)
-                        for node in called.node.body if isinstance(called.node, Function) else ():
-                            yield from self._set_by(Statement(place.module, node), seen)
+                        if isinstance(called.node, Function):
+                            for node in called.node.body:
+                                yield from self._set_by(Statement(place.module, node), seen)
 
     def on_others(self, module: Module) -> list[Statement]:
         """Such as `config.LEVEL = 2`, or a definition that registers itself in another module."""

@@ -1,4 +1,4 @@
-"""Follows live objects: to their module's source if a slot imports them, and through their globals if they travel."""
+"""Follows live objects: to their module's source if a slot imports them, or else through their globals."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from teamster.fingerprint.graph import CodeNode, Graph, combine
-from teamster.fingerprint.import_values import add_remade
-from teamster.fingerprint.imported import Imported, note_external, note_files_named
+from teamster.fingerprint.import_values import ImportValueHasher
+from teamster.fingerprint.imported import Imported, note_external
 from teamster.fingerprint.live import LiveHasher
-from teamster.fingerprint.lookup import Lookup
+from teamster.fingerprint.lookup import Lookup, Symbol
 from teamster.fingerprint.modules import Module
 from teamster.fingerprint.objects import narrow, unmarked
 from teamster.fingerprint.scopes import Chain, spelled, without_get
@@ -23,7 +23,8 @@ from teamster.fingerprint.sources import Sources
 from teamster.fingerprint.syntax import Reading, Use, read
 from teamster.model.resources import task
 from teamster.values.hashing import hash_value
-from teamster.values.names import bytecode, code_name, codes_in, is_script, is_standard, names_in
+from teamster.values.imports import imports_in_code
+from teamster.values.names import bytecode, code_name, is_script, is_standard, names_in
 from teamster.values.project import file_of
 
 Namespace = dict[str, Any]
@@ -31,11 +32,13 @@ _ABOUT_THE_MODULE = frozenset({"__name__", "__file__", "__doc__", "__package__",
 
 
 class Follower:
-    def __init__(self, root: Path, track: Sequence[str]) -> None:
+    """Owns the graph of one `Fingerprinter`."""
+
+    def __init__(self, root: Path, track: Sequence[str], as_released: bool) -> None:
         self.root = root
-        self.lookup = Lookup(track)
+        self.lookup = Lookup(track, as_released)
         self._graph = Graph()
-        self.imported = Imported(self._graph, self.lookup, partial(add_remade, self))
+        self.imported = Imported(self._graph, self.lookup, self._add_import_value)
         self._sources = Sources()
         self._bodies: dict[tuple[int, int], tuple[bytes, CodeNode, FunctionType]] = {}
         self._is_script: dict[str, bool] = {}
@@ -70,7 +73,7 @@ class Follower:
         return name if self.is_script(module) else f"{module}.{name}"
 
     def by_name(self, code: Any, node: CodeNode) -> str | None:
-        """The name by which a slot would import something; None if it has to travel."""
+        """The name by which a slot would import something; None if it is pickled by value."""
         module, name = getattr(code, "__module__", None), getattr(code, "__qualname__", None)
         if not isinstance(name, str) or self.is_script(module):
             return None
@@ -93,7 +96,19 @@ class Follower:
         places = self.lookup.places(None, Use(chain, module.__name__))
         return sorted(filter(None, (self.imported.visit(node, label, place, live=True) for place in places)))
 
-    # Code that travels
+    def _add_import_value(self, node: CodeNode, symbol: Symbol, value: object) -> None:
+        ImportValueHasher(self, node, symbol).add(value)
+
+    def import_value(self, module: str, name: str, steps: Chain) -> bytes | None:
+        """The digest of an `ImportValue` in this process; None if it has no such value."""
+        home, variables = self.lookup.module(module), vars(sys.modules[module])
+        if not isinstance(home, Module) or name not in variables:
+            return None
+        taken, value = narrow(variables[name], steps)
+        self._add_import_value(node := CodeNode(), Symbol(home, name, taken), value)
+        return next((each.digest for each in node.import_values if (each.name, each.steps) == (name, steps)), None)
+
+    # Code that is pickled by value
 
     def by_value(self, function: FunctionType, node: CodeNode) -> bytes:
         """Lead a node to a function's body and what that uses; returns the digest of the body alone."""
@@ -117,7 +132,7 @@ class Follower:
             f"{label} has no source to go by, so its bytecode counts, which differs between versions of Python."
         )
         uses = {Use((name,)) for name in names_in(code) if name in variables}
-        return Reading(hash_value(bytecode(code)), uses | _imports_in(code))
+        return Reading(hash_value(bytecode(code)), uses | {Use((), module) for module in imports_in_code(code)})
 
     def _is_task(self, variables: Namespace, use: Use) -> bool:
         if use.module is not None:
@@ -146,7 +161,6 @@ class Follower:
             found = (self._link_global(node, label, variables, use) for use in reading.uses if not use.module)
             meanings += sorted({meaning for each in found for meaning in each})
         self.imported.follow_imports(node, reading)
-        note_files_named(node, label, reading.texts if reading.reads_files else ())
         node.parts.append((label, combine([reading.digest, *meanings])))
 
     def _link_global(self, node: CodeNode, label: str, variables: Namespace, use: Use) -> list[str]:
@@ -171,9 +185,8 @@ class Follower:
     def variable(self, name: str, value: object, opened: bool = False) -> CodeNode:
         def build(node: CodeNode) -> None:
             node.parts.append((name, LiveHasher(self, node, name, opened=value if opened else None).digest(value)))
-            note_files_named(node, name, [value])
 
-        self._variables[id(value)] = value  # so that the id stays its own
+        self._variables[id(value)] = value  # so that no other object gets its id
         return self._graph.node(("variable", name, id(value), opened), build)
 
 
@@ -187,10 +200,3 @@ def _found_as(module: str, qualified_name: str) -> object:
         found = unmarked(getattr(found, "__dict__", {}).get(name))
         found = found.__func__ if isinstance(found, staticmethod | classmethod) else found
     return found
-
-
-def _imports_in(code: CodeType) -> set[Use]:
-    import dis
-
-    steps = (step for each in codes_in(code) for step in dis.get_instructions(each))
-    return {Use((), step.argval) for step in steps if step.opname == "IMPORT_NAME" and step.argval}

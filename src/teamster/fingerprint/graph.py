@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 from xxhash import xxh3_128_digest
 
+from teamster.fingerprint.modules import Module
+from teamster.values.expected import ImportValue
 from teamster.values.files import File
 
 
@@ -17,23 +19,29 @@ class CodeNode:
     parts: list[tuple[str, bytes]] = field(default_factory=list)
     edges: set[CodeNode] = field(default_factory=set)
     files: set[File] = field(default_factory=set)
-    read_on_import: set[File] = field(default_factory=set)  # they count through the values made from them
+    import_values: set[ImportValue] = field(default_factory=set)
+    unproven: set[Module] = field(default_factory=set)  # see `Expectations.unproven`
+    picks_code_at_run_time: bool = False
     untracked: set[str] = field(default_factory=set)
     packages: set[str] = field(default_factory=set)
     guessed: bool = False  # made from the source alone, where a live value could tell more
     build: Callable[[CodeNode], None] | None = None  # fills in the rest when it is first reached
 
     def absorb(self, other: CodeNode) -> None:
-        """Take on all that another leads to, but not its digests."""
+        """Add everything of another node except its digests."""
         self.edges |= other.edges
         self.files |= other.files
-        self.read_on_import |= other.read_on_import
+        self.import_values |= other.import_values
+        self.unproven |= other.unproven
+        self.picks_code_at_run_time |= other.picks_code_at_run_time
         self.untracked |= other.untracked
         self.packages |= other.packages
         self.guessed |= other.guessed
 
 
 class Graph:
+    """Owns one node for each key. A node is built when a fingerprint first reaches it."""
+
     def __init__(self) -> None:
         self._nodes: dict[Hashable, CodeNode] = {}
 

@@ -14,9 +14,8 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from pathlib import PurePath
 
-from teamster.fingerprint.effects import Effects
+from teamster.fingerprint.effects import OPTIONS, Effects
 from teamster.fingerprint.graph import CodeNode, Graph, combine
 from teamster.fingerprint.lookup import External, Lookup, Opaque, Place, Symbol
 from teamster.fingerprint.modules import Module, Statement
@@ -24,17 +23,21 @@ from teamster.fingerprint.objects import narrow
 from teamster.fingerprint.origins import Origins, is_environment, origins_of
 from teamster.fingerprint.scopes import Chain, Function, without_get
 from teamster.fingerprint.syntax import Reading, Use
+from teamster.values import opens
+from teamster.values.expected import VARIABLE, ImportValue, variable_digest
 from teamster.values.files import File, digest_file
 from teamster.values.names import is_standard
+from teamster.values.variables import belongs_to_the_job
 
 _DYNAMIC = re.compile(
     r"builtins\.(eval|exec|__import__|__subclasses__)|importlib\.(import_module|util\..*)|runpy\..*|sys\.modules.*|ctypes\..*DLL"
 )
 _RUNS_PROGRAMS = re.compile(r"subprocess\.(run|call|check_.*|Popen)|os\.(system|popen)|teamster\.(shell|mpi)")
-_FILE_NAME = re.compile(r"[^\0\n]{1,500}\.\w{1,8}")
 
 
 class Imported:
+    """Builds the nodes for the names and modules of the project."""
+
     def __init__(self, graph: Graph, lookup: Lookup, add_value: Callable[[CodeNode, Symbol, object], None]) -> None:
         self._graph = graph
         self._lookup = lookup
@@ -100,15 +103,16 @@ class Imported:
     def _build_symbol(self, symbol: Symbol, live: bool, node: CodeNode) -> None:
         module, name, label = symbol.module, symbol.name, symbol.label
         digests: dict[str, list[bytes | str]] = {label: []}
-        suspects = [] if live else module.suspects(name)
-        for statement in symbol.statements + suspects:
+        changers = [] if live else module.possible_changers(name)
+        for statement in symbol.statements + changers:
             for part, reading in _pieces(statement, name, label):
                 meanings = self.link(node, part, module, reading.uses, live)
                 self.follow_imports(node, reading)
-                if reading.reads_files and module.is_definition(name):
-                    note_files_named(node, part, reading.texts)
+                self._follow_quoted_types(node, module, reading, live)
                 digests.setdefault(part, []).extend([reading.digest, *meanings])
         node.parts += [(part, combine(pieces)) for part, pieces in digests.items() if pieces]
+        if not self._lookup.as_released:
+            node.edges.add(self._on_import(module, OPTIONS, live))
         for writer in module.writers(name):
             node.edges.update(self.symbol(module, bound, live) for bound in writer.binds)
         if name.startswith("__") and name not in module.bindings:
@@ -118,12 +122,28 @@ class Imported:
         elif not live:
             origins = origins_of(_computing(symbol), self._lookup)
             node.guessed = not origins.self_contained or module.is_container(name) or bool(module.writers(name))
-            if origins.reads_outside:
-                add_named_inputs(node, module, origins)
+            if origins.may_read_settings or origins_of(changers, self._lookup).may_read_settings:
+                node.unproven.add(module)
+            add_named_files(node, module, origins)
+            add_named_variables(node, module, origins, self._lookup)
+            if origins.variables:
                 node.untracked.add(
-                    f"{label} is worked out when a function imports {module.name}, so only the files and variables "
-                    "that it names outright are tracked. Import the module at the top to track its value."
+                    f"{label} is worked out when a function imports {module.name}, so only the variables that it "
+                    "names outright are tracked. Import the module at the top to track its value."
                 )
+
+    def _follow_quoted_types(self, node: CodeNode, module: Module, reading: Reading, live: bool) -> None:
+        """Libraries resolve an annotation such as `"Options"` in the module's globals."""
+        if self._lookup.as_released:
+            return
+        for chain in reading.quoted_types:
+            for place in self._lookup.places(module, Use(chain)):
+                if isinstance(place, Symbol) and place.name in place.module.bindings:
+                    self.visit(node, place.label, place, live)
+
+    def changes_other_modules(self, name: str) -> bool:
+        module = self._lookup.module(name)
+        return isinstance(module, Module) and bool(self._effects.on_others(module))
 
     def reached_live(self, module: str, name: str) -> CodeNode | None:
         """A name's node with its live values, if some target has led there through imports at the top."""
@@ -153,11 +173,16 @@ class Imported:
 
         def build(node: CodeNode) -> None:
             label = f"{module.name} (its settings for {package or 'other modules'})"
+            statements = self._effects.on_library(module, package) if package else self._effects.on_others(module)
             pieces: list[bytes | str] = []
-            for statement in self._effects.on_library(module, package) if package else self._effects.on_others(module):
+            for statement in statements:
                 pieces += [statement.reading.digest, *self.link(node, label, module, statement.reading.uses, live)]
             if pieces:
                 node.parts.append((label, combine(pieces)))
+            if (origins := origins_of(statements, self._lookup)).reads_outside:
+                node.unproven.add(module)
+                if not self._lookup.as_released:
+                    add_named_variables(node, module, origins, self._lookup)
             node.edges.update(self._on_import(other, package, live) for other in self._lookup.imported_by(module))
 
         return self._graph.node(("import", module, package, live), build)
@@ -167,6 +192,7 @@ def note_external(node: CodeNode, label: str, dotted: str) -> None:
     if not is_standard(dotted):
         node.packages.add(dotted.partition(".")[0])
     elif _DYNAMIC.fullmatch(dotted):
+        node.picks_code_at_run_time = True
         node.untracked.add(
             f"{label} uses {dotted.removeprefix('builtins.')}: code that it picks as it runs is not followed."
         )
@@ -174,16 +200,6 @@ def note_external(node: CodeNode, label: str, dotted: str) -> None:
         node.untracked.add(f"{label} runs other programs, which are not followed. Pass a script as a tm.File.")
     elif is_environment(dotted):
         node.untracked.add(f"{label} uses environment variables: those read while a task runs are not tracked.")
-
-
-def note_files_named(node: CodeNode, label: str, texts: Iterable[object]) -> None:
-    """A plain path that should have been a `tm.File` is the likeliest way to a stale result."""
-    for text in texts:
-        if isinstance(text, str | PurePath) and _FILE_NAME.fullmatch(str(text)) and os.path.isfile(text):
-            node.untracked.add(
-                f"{label} names the file {text}. Its content counts only as a tm.File in an argument, a variable "
-                "outside the function or a result."
-            )
 
 
 def _pieces(statement: Statement, name: str, label: str) -> Iterator[tuple[str, Reading]]:
@@ -213,17 +229,33 @@ def _computing(symbol: Symbol) -> Iterator[Statement]:
             yield statement
 
 
-def files_named(module: Module, origins: Origins) -> list[File]:
-    texts = [text for text in origins.texts if text and "\0" not in text] if origins.reads_files else []
-    paths = (os.path.join(folder, text) for text in texts for folder in ("", os.path.dirname(module.file)))
-    return [File(os.path.abspath(path)) for path in paths if os.path.isfile(path)]
+def add_named_files(node: CodeNode, module: Module, origins: Origins) -> bool:
+    """With no value to go by, count the files that the statements spell out. Returns whether there are any.
+
+    Slots observe these files too, unless a C library reads them. They are part of the keys of stored results.
+    """
+    if not origins.reads_files:
+        return False
+    texts = [text for text in origins.texts if text and "\0" not in text]
+    paths = [os.path.join(folder, text) for text in texts for folder in ("", os.path.dirname(module.file))]
+    files = [File(os.path.abspath(path)) for path in paths if os.path.isfile(path)]
+    node.files.update(files)
+    return bool(files)
 
 
-def add_named_inputs(node: CodeNode, module: Module, origins: Origins) -> list[File]:
-    """With no live value to go by, track the files and environment variables that the statements spell out."""
-    node.files.update(files := files_named(module, origins))
-    node.parts += [(f"${name}", combine([os.environ[name]])) for name in origins.variables if name in os.environ]
-    return files
+def add_named_variables(node: CodeNode, module: Module, origins: Origins, lookup: Lookup) -> None:
+    """With no value to go by, count the environment variables that the statements spell out."""
+    record = opens.imports.get(module.name) if module.name in sys.modules else None
+    for name in origins.variables:
+        value = os.environ.get(name)
+        if value is not None:
+            node.parts.append((VARIABLE + name, combine([value])))
+        if lookup.as_released or not name.isidentifier() or belongs_to_the_job(name):
+            continue
+        node.import_values.add(ImportValue(module.name, VARIABLE + name, (), variable_digest(value)))
+        # A slot repeats the driver's import with the variables that this had.
+        if record and (on_import := record.variable(name)) != value:
+            node.parts.append((f"{VARIABLE}{name} on import", variable_digest(on_import)))
 
 
 def _build_opaque(opaque: Opaque, node: CodeNode) -> None:

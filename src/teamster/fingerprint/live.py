@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 from teamster.fingerprint.graph import CodeNode
 from teamster.fingerprint.lookup import Lookup
-from teamster.fingerprint.objects import members_of, wrapped_by
+from teamster.fingerprint.objects import declarations_of, members_of, wrapped_by
 from teamster.values.files import File
 from teamster.values.hashing import Hasher, Parts, captured_by, named_parts
 from teamster.values.names import code_name, is_standard
@@ -23,7 +23,7 @@ from teamster.values.names import code_name, is_standard
 _COPIED = frozenset({"__module__", "__doc__", "__annotations__", "__type_params__", "__signature__"})
 _SETTINGS = (bool, int, float, str, type(None))
 # No result depends on the state of these.
-_PLUMBING = frozenset({"_thread", "threading", "logging", "loguru", "structlog", "tqdm", "rich"})
+_STATELESS = frozenset({"_thread", "threading", "logging", "loguru", "structlog", "tqdm", "rich"})
 _CACHE = re.compile(r"_.*(cache|memo)")
 _GENERATORS = frozenset({"Random", "RandomState", "Generator", "SeedSequence"})
 
@@ -44,19 +44,22 @@ class CodeFollower(Protocol):
 class LiveHasher(Hasher):
     """Hashes one value on behalf of `node`, which it leads to all that is inside.
 
-    A `remade` value is one that a slot makes again by importing its module: what calls in this process have done to
+    A `reimported` value is one that a slot makes again by importing its module: what calls in this process have done to
     it does not count. `opened` is looked into even if it has a name to go by.
     """
 
     def __init__(
-        self, follower: CodeFollower, node: CodeNode, label: str, remade: bool = False, opened: object = None
+        self, follower: CodeFollower, node: CodeNode, label: str, reimported: bool = False, opened: object = None
     ) -> None:
         super().__init__(follower.root, self._note_file)
         self._follower = follower
         self._node = node
         self._label = label
-        self._remade = remade
+        self._reimported = reimported
         self._opened = opened
+        self.as_released = follower.lookup.as_released
+        self.left_something_out = False
+        self.met_the_environment = False
 
     def _note_file(self, file: File) -> bytes:
         self._node.files.add(file)
@@ -78,19 +81,39 @@ class LiveHasher(Hasher):
             return named_parts("partial", bound) if value.args or value.keywords else self.parts_of(value.func)
         if callable(value) and (parts := self._code(value)):
             return parts
-        if package in _PLUMBING or (isinstance(value, io.IOBase) and value in (sys.stdout, sys.stderr)):
+        if package in _STATELESS or (isinstance(value, io.IOBase) and value in (sys.stdout, sys.stderr)):
             return Parts("plumbing", ())
         if _is_environment(value):
+            self.met_the_environment = True
             self._node.untracked.add(f"{self._label} holds the whole environment, which is not tracked.")
             return Parts("environment", [{name: text for name, text in value.items() if os.getenv(name) != text}])
-        if self._remade and package in ("random", "numpy") and kind.__name__ in _GENERATORS:
-            return Parts("generator", ())  # the statement that seeds it counts
+        if self._reimported and package in ("random", "numpy") and kind.__name__ in _GENERATORS:
+            return self._leave_out("generator")  # the statement that seeds it counts
+        if not self.as_released and (parts := self._same_in_every_python(value, package)):
+            return parts
         if package == "teamster" and kind.__name__ in ("Pipeline", "Target", "Cluster"):
             self._node.untracked.add(
                 f"{self._label} is or holds a {kind.__name__}, which is not followed. Pass targets as arguments."
             )
             return Parts(kind.__name__, ())
         return super().parts_of(value)
+
+    def _leave_out(self, kind: str) -> Parts:
+        self.left_something_out = True
+        return Parts(kind, ())
+
+    def _same_in_every_python(self, value: Any, package: str) -> Parts | None:
+        """For common settings objects whose insides differ between versions of Python."""
+        if self._reimported and package == "jinja2" and type(value).__name__ in ("Template", "LRUCache"):
+            return self._leave_out("template")  # it keeps only the bytecode that it was compiled to
+        configparser = sys.modules.get("configparser")
+        if configparser is None or not isinstance(value, configparser.RawConfigParser):
+            return None
+        sections = {name: value.items(name, raw=True) for name in value.sections()}
+        state = vars(value)
+        options = [state.get("_interpolation"), state.get("optionxform"), list(value.converters)]
+        own = {name: state[name] for name in sorted(state) if not name.startswith(("_", "get"))}
+        return Parts("ConfigParser", [type(value), dict(value.defaults()), sections, options, own])
 
     def _code(self, code: Any) -> Parts | None:
         is_class, is_function = issubclass(type(code), type), type(code) is FunctionType
@@ -104,6 +127,8 @@ class LiveHasher(Hasher):
             return Parts("name", [code.__qualname__])
         if is_class:
             members = members_of(code, self._is_written)
+            if not self.as_released:
+                members = declarations_of(code) | members
             return named_parts("class", {"__qualname__": code.__qualname__, **members})
         if is_function and self._follower.is_followed(code):
             return named_parts("function", {"": self._follower.by_value(code, self._node), **bound_to(code)})
@@ -112,10 +137,12 @@ class LiveHasher(Hasher):
         return self._made_by_library(code, wrapped)
 
     def _is_written(self, function: FunctionType) -> bool:
-        generated = "__create_fn__" in function.__code__.co_qualname or function.__code__.co_filename.startswith(
-            "<attrs"
+        """Whether the user wrote a method, as opposed to dataclasses, attrs or namedtuple."""
+        generated = (
+            "__create_fn__" in function.__code__.co_qualname
+            or function.__code__.co_filename.startswith("<attrs")
+            or str(function.__globals__.get("__name__")).startswith("namedtuple_")
         )
-        generated |= str(function.__globals__.get("__name__")).startswith("namedtuple_")
         return not generated and self._follower.is_followed(function)
 
     def _made_by_library(self, code: Any, wrapped: object) -> Parts:
@@ -139,13 +166,18 @@ class LiveHasher(Hasher):
     def counts(self, owner: object, name: str, value: object) -> bool:
         if name in _COPIED or not super().counts(owner, name, value):
             return False
-        if not self._remade:
+        if not self._reimported:
             return True
         if isinstance(inspect.getattr_static(type(owner), name, None), functools.cached_property):
+            self.left_something_out = True
             return False
-        return not (_CACHE.fullmatch(name) and isinstance(value, dict | type(None)))
+        if _CACHE.fullmatch(name) and isinstance(value, dict | None):
+            self.left_something_out |= bool(value)
+            return False
+        return True
 
     def unhashable(self, value: object, error: Exception) -> Parts:
+        self.left_something_out = True
         kind = type(value).__qualname__
         self._node.untracked.add(f"{self._label}{self.where()} is a {kind}, whose content cannot be hashed.")
         return Parts("unhashable", [type(value)])

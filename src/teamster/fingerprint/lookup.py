@@ -16,8 +16,9 @@ from teamster.fingerprint.scopes import Chain, chain_of, modules_run_by, spelled
 from teamster.fingerprint.syntax import Use
 from teamster.model.errors import ConfigError
 from teamster.values.names import is_standard
-from teamster.values.project import is_project_file, locate, source_of
+from teamster.values.project import is_project_file, locate, note_followed, source_of
 
+# A stored spelling: `tm.task` is left out of fingerprints under these names, so it must stay importable by both.
 _TASK = ("teamster.task", "teamster.model.resources.task")
 
 
@@ -58,7 +59,11 @@ Place = Module | Symbol | External | Opaque
 
 
 class Lookup:
-    def __init__(self, track: Sequence[str]) -> None:
+    """Owns the parsed modules of one `Fingerprinter`."""
+
+    def __init__(self, track: Sequence[str], as_released: bool = False) -> None:
+        self.as_released = as_released
+        self._imported_by: dict[Module, list[Module]] = {}
         self._track = [track] if isinstance(track, str) else list(track)
         for name in self._track:
             if not isinstance(name, str) or not all(map(str.isidentifier, name.split("."))) or not locate(name):
@@ -92,6 +97,7 @@ class Lookup:
             return None
         if not spec.origin.endswith(".py"):
             return Opaque(name, "is compiled", spec.origin)
+        note_followed(name)
         try:
             return Module(name, spec.origin, folders, parse(_source(spec), spec.origin), self.is_task)
         except (OSError, SyntaxError, ValueError) as error:
@@ -103,12 +109,14 @@ class Lookup:
         # Python cannot look for a namespace package inside one that is not imported.
         parent, _, last = name.rpartition(".")
         above = self.module(parent) if parent else None
-        folders = [os.path.join(folder, last) for folder in above.folders] if isinstance(above, Module) else []
+        if not isinstance(above, Module):
+            return None
+        folders = [os.path.join(folder, last) for folder in above.folders]
         if folders := list(filter(os.path.isdir, folders)):
             spec = ModuleSpec(name, None)
             spec.submodule_search_locations = folders
             return spec
-        finders = map(pkgutil.get_importer, above.folders if isinstance(above, Module) else ())
+        finders = map(pkgutil.get_importer, above.folders)
         return next(filter(None, (finder.find_spec(name) for finder in finders if finder)), None)
 
     @staticmethod
@@ -190,11 +198,15 @@ class Lookup:
 
     def imported_by(self, module: Module) -> list[Module]:
         """The followed modules that importing one imports in turn."""
+        if module in self._imported_by:
+            return self._imported_by[module]
         names = [module.name.rpartition(".")[0]] if "." in module.name else []
         for node in walk_scope(statement.node for statement in module.statements):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 names += modules_run_by(node, module.package)
-        return [found for name in dict.fromkeys(names) if isinstance(found := self.module(name), Module)]
+        found = [self.module(name) for name in dict.fromkeys(names)]
+        self._imported_by[module] = [each for each in found if isinstance(each, Module)]
+        return self._imported_by[module]
 
 
 def _source(spec: ModuleSpec) -> bytes:

@@ -76,9 +76,10 @@ class Statement:
         for chain in self.actions:
             if len(chain) > 1 or not isinstance(self.node, ast.Expr):
                 yield chain[0]
-        for node in walk_scope([self.node]) if self.actions else ():
-            if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) and not _reports(node.value):
-                yield from (argument.id for argument in node.value.args if isinstance(argument, ast.Name))
+        if self.actions:
+            for node in walk_scope([self.node]):
+                if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) and not _reports(node.value):
+                    yield from (argument.id for argument in node.value.args if isinstance(argument, ast.Name))
         for decorator in getattr(self.node, "decorator_list", ()):  # as `@area.register`
             if len(chain := base_of(decorator) or ()) > 1 and not self.module.imports.get(chain[0]):
                 yield chain[0]
@@ -90,6 +91,8 @@ class Statement:
 
 
 class Module:
+    """Owns the top-level statements of one module, indexed by the names that they bind or change."""
+
     def __init__(
         self, name: str, file: str, folders: Sequence[str], tree: ast.Module, is_task: Callable[[Module, Use], bool]
     ) -> None:
@@ -172,7 +175,7 @@ class Module:
             return None
         return ".".join((imports[0].module, *imports[0].chain, *chain[1:]))
 
-    def suspects(self, name: str) -> list[Statement]:
+    def possible_changers(self, name: str) -> list[Statement]:
         """Further statements that may change a value on import, for when there is no live value to show if they did."""
         bindings = self.bindings.get(name, [])
         if not bindings:
@@ -190,10 +193,12 @@ class Module:
                 called = [use for use in statement.eager.uses if use.arguments is not None and not use.module]
                 called = [use for use in called if _LOOKING_UP.isdisjoint(use.chain[1:])]
                 ours = any(use.chain[0] in self.bindings and not self.imports[use.chain[0]] for use in called)
-                found += [statement, *changed] if changed or ours else []
+                if changed or ours:
+                    found += [statement, *changed]
             elif isinstance(node, Definition):
                 heads = [*node.decorator_list, *getattr(node, "bases", ())]
-                found += [statement] if _mentions(self.read(heads), {name}) else []
+                if _mentions(self.read(heads), {name}):
+                    found.append(statement)
             elif statement.actions or statement.binds or isinstance(getattr(node, "value", 0), Comprehension):
                 found.append(statement)
         return [each for each in dict.fromkeys(found) if each not in self.definers(name)]

@@ -8,7 +8,11 @@ import dataclasses
 import enum
 import functools
 import inspect
+import re
+import sys
+import typing
 from collections.abc import Callable, Mapping
+from pathlib import PurePath
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, SimpleNamespace
 from typing import Any
 
@@ -21,6 +25,10 @@ _GENERATED = frozenset(
 )
 # Where libraries keep the fields that a class declares.
 _DECLARED = ("__slots__", "__pydantic_fields__", "__attrs_attrs__", "__struct_fields__", "__struct_defaults__")
+_BOOKKEEPING = re.compile(
+    r"__(annotat|dataclass_|pydantic_|attrs_|struct_|orig_|protocol_|non_callable_).*"
+    r"|__(parameters|type_params|abstractmethods|class_vars|hash|readonly_keys|mutable_keys|closed)__"
+)
 
 
 def members_of(cls: type, is_written: Callable[[FunctionType], bool]) -> dict[str, object]:
@@ -48,6 +56,51 @@ def members_of(cls: type, is_written: Callable[[FunctionType], bool]) -> dict[st
         elif not functions and type(value).__name__ != "_tuplegetter":
             members[name] = value
     return members
+
+
+def declarations_of(cls: type) -> dict[str, object]:
+    """What a class declares besides its `members_of`: the types of its fields, and data under special names."""
+    found: dict[str, object] = {}
+    if hints := inspect.get_annotations(cls):
+        variables = getattr(sys.modules.get(cls.__module__), "__dict__", {})
+        found["__annotations__"] = {name: _type_of(hint, variables, ()) for name, hint in hints.items()}
+    if issubclass(cls, enum.Enum):
+        return found
+    for name, value in sorted(vars(cls).items()):
+        if name in _GENERATED or name in _DECLARED or _BOOKKEEPING.fullmatch(name) or not name.startswith("_"):
+            continue
+        if name.endswith("_") and (_is_data(value) or name == "__private_attributes__"):
+            found[name] = value
+        elif not name.endswith("_") and isinstance(value, staticmethod):
+            found[name] = value.__func__
+    return found
+
+
+def _type_of(hint: Any, variables: Mapping[str, object], resolving: tuple[str, ...]) -> object:
+    """A type hint as plain data and classes, since the objects of `typing` differ between versions of Python."""
+    if isinstance(hint, typing.ForwardRef):
+        hint = hint.__forward_arg__
+    if isinstance(hint, str):
+        names = [name for name in re.findall(r"(?<![\w.])\w+", hint) if name in variables and name not in resolving]
+        types = [name for name in names if isinstance(variables[name], type) or typing.get_origin(variables[name])]
+        return hint, [_type_of(variables[name], variables, (*resolving, name)) for name in types]
+    if isinstance(hint, list):
+        return [_type_of(each, variables, resolving) for each in hint]
+    if isinstance(hint, dataclasses.InitVar):
+        return "InitVar", _type_of(hint.type, variables, resolving)
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is typing.Literal:
+        return "Literal", arguments
+    if origin is not None:
+        return _type_of(origin, variables, resolving), _type_of(list(arguments), variables, resolving)
+    return repr(hint) if type(hint).__module__ == "typing" and not isinstance(hint, type) else hint
+
+
+def _is_data(value: Any, depth: int = 0) -> bool:
+    if depth < 10 and type(value) in (list, tuple, set, frozenset, dict):
+        members = [*value, *value.values()] if type(value) is dict else value
+        return all(_is_data(member, depth + 1) for member in members)
+    return value is None or isinstance(value, int | float | str | bytes | type | PurePath | enum.Enum)
 
 
 def functions_in(member: Any) -> list[Any]:
@@ -86,16 +139,21 @@ def narrow(value: Any, steps: Chain) -> tuple[Chain, object]:
     """Of plain settings, take only the entry that code spells out, as in `CONFIG["alpha"]` or `args.alpha`."""
     for taken, step in enumerate(steps):
         kind = type(value)
-        entries: Mapping[str, Any]
+        key = step
+        entries: Mapping[str, Any] = {}
         if step.startswith("["):
-            key, entries = ast.literal_eval(step[1:-1]), value if kind is dict else {}
+            key = ast.literal_eval(step[1:-1])
+            if kind is dict:
+                entries = value
         elif kind is type:
-            key, entries = step, {} if step[:2] == "__" or hasattr(vars(value).get(step), "__get__") else vars(value)
+            if not step.startswith("__") and not hasattr(vars(value).get(step), "__get__"):
+                entries = vars(value)
         else:
             plain = kind in (SimpleNamespace, argparse.Namespace) or hasattr(kind, "__dataclass_fields__")
             declared = getattr(kind, "__dataclass_fields__", (step,))
             computed = hasattr(inspect.getattr_static(kind, step, None), "__set__")
-            key, entries = step, getattr(value, "__dict__", {}) if plain and step in declared and not computed else {}
+            if plain and step in declared and not computed:
+                entries = getattr(value, "__dict__", {})
         if key not in entries:
             return steps[:taken], value
         value = entries[key]

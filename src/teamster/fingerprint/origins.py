@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from teamster.fingerprint.lookup import External, Lookup, Symbol
-from teamster.fingerprint.modules import Statement
-from teamster.fingerprint.scopes import Definition, Function
+from teamster.fingerprint.modules import Module, Statement
+from teamster.fingerprint.scopes import Definition, Function, chain_of
 from teamster.fingerprint.syntax import Reading, Use
+from teamster.values.names import is_standard
+from teamster.values.variables import belongs_to_the_job
 
 # These give the same result wherever and whenever they run.
 _PURE = re.compile(
@@ -32,16 +34,31 @@ _VOLATILE = re.compile(
 )
 _VOLATILE_WITHOUT_ARGUMENTS = re.compile(r"time\.(localtime|gmtime)|(numpy\.)?random\.[A-Zd].*")
 _VOLATILE_VARIABLE = re.compile(r"(SLURM|PBS|SGE|LSB|_CONDOR)_[A-Z_]+|JOB_ID|NSLOTS|HOSTNAME|TMPDIR|PYTHONHASHSEED")
+# These are steady on one machine, so the driver's value counts. A node may rightly come to another.
+_BY_NODE = re.compile(
+    r".*\.\w*(cpu_count|num_threads|devices?|device_\w+|is_available|isatty)|(mpi4py|socket|resource|ctypes)\..*"
+    r"|shutil\.(which|disk_usage|get_terminal_size)|os\.(sysconf|get_terminal_size|getloadavg)|sys\.(path|platform)"
+    # Processors round these differently.
+    r"|(numpy|math|torch|jax\.numpy)\.(exp\w*|log\w*|geomspace|(arc|a)?(sin|cos|tan)[h2]?|power|dot|matmul|polyfit)"
+    r"|(numpy|torch)\.(linalg|fft)\..*|scipy\..*"
+)
+_READS_NOTHING = re.compile(rf"{_PURE.pattern}|{_BY_NODE.pattern}|(numpy\.)?random\..*")
+_FILES_OF_THE_NODE = ("/proc/", "/sys/", "/etc/")
+_FROM_THE_MACHINE = re.compile(r".*(cpu_count|sched_getaffinity|is_available|device_count)|TMPDIR")
 _ENVIRONMENT = re.compile(r"os\.(environ|getenv)\b.*")
 
 
 @dataclass
 class Origins:
+    """What some statements draw on."""
+
     calls: set[str] = field(default_factory=set)  # dotted names outside the project
     texts: set[str] = field(default_factory=set)  # in the code that is seen to run
     volatile: set[str] = field(default_factory=set)
     reads_files: bool = False
     makes_sets: bool = False
+    scans_environment: bool = False  # it reads variables whose names it does not spell out
+    statements: list[Statement] = field(default_factory=list)
 
     @property
     def self_contained(self) -> bool:
@@ -51,6 +68,32 @@ class Origins:
     @property
     def reads_outside(self) -> bool:
         return self.reads_files or bool(self.variables)
+
+    @property
+    def may_read_settings(self) -> bool:
+        """Whether it may draw on more than the source, the time, the process and the machine."""
+        unknown = [call for call in self.calls - self.volatile if not _READS_NOTHING.fullmatch(call)]
+        return self.reads_outside or not all(map(is_environment, unknown))
+
+    @property
+    def varies_by_node(self) -> bool:
+        return (
+            any(map(_BY_NODE.fullmatch, self.calls))
+            or any(map(belongs_to_the_job, self.variables))
+            or any(text.startswith(_FILES_OF_THE_NODE) for text in self.texts)
+        )
+
+    @property
+    def has_unnamed_inputs(self) -> bool:
+        """Whether a volatile value may hold settings that come from neither a file nor a variable which it names."""
+        if self.scans_environment or any(call.startswith("sys.argv") for call in self.calls):
+            return True
+        # A library may read variables too. Counting its value costs no reruns as long as the machine is the same.
+        libraries = [call for call in self.calls - self.volatile if not is_standard(call) or "parse" in call]
+        return bool(libraries) and all(map(_FROM_THE_MACHINE.fullmatch, self.volatile)) and self._has_entries()
+
+    def _has_entries(self) -> bool:
+        return any(True for statement in self.statements for _ in _entries_in(statement.node))
 
     @property
     def variables(self) -> list[str]:
@@ -73,6 +116,8 @@ def origins_of(statements: Iterable[Statement], lookup: Lookup) -> Origins:
     seen = set()
     while waiting:
         statement, reading, flows = waiting.pop()
+        origins.statements.append(statement)
+        origins.scans_environment |= reading.builds_variable_names
         origins.texts |= reading.texts
         origins.makes_sets |= reading.makes_sets
         origins.reads_files |= reading.reads_files
@@ -85,6 +130,42 @@ def origins_of(statements: Iterable[Statement], lookup: Lookup) -> Origins:
                     seen.add(key)
                     waiting += [(each, each.reading, counts) for each in _run_by(place, use, origins)]
     return origins
+
+
+def origins_of_expressions(module: Module, expressions: Sequence[ast.expr], lookup: Lookup) -> Origins:
+    if not expressions:
+        return Origins()
+    return origins_of([Statement(module, ast.Expr(ast.Tuple(list(expressions), ast.Load())))], lookup)
+
+
+def volatile_keys(origins: Origins, lookup: Lookup) -> set[str]:
+    """The keys and attributes that are given the time, the process or the machine, as in `{"n": os.cpu_count()}`."""
+    keys = set()
+    for statement in set(origins.statements):
+        for key, value in _entries_in(statement.node):
+            causes = origins_of_expressions(statement.module, [value], lookup).volatile
+            holds_entries = isinstance(value, ast.Dict)
+            if not holds_entries and any(not cause.startswith("sys.argv") for cause in causes):
+                keys.add(key)
+    return keys
+
+
+def _entries_in(statement: ast.stmt) -> Iterator[tuple[str, ast.expr]]:
+    """Each key, keyword or attribute that a statement gives a value, with that value."""
+    for node in ast.walk(statement):
+        match node:
+            case ast.Dict(keys, values):
+                for key, value in zip(keys, values, strict=True):
+                    if isinstance(key, ast.Constant) and isinstance(key.value, str):
+                        yield key.value, value
+            case ast.keyword(str(name), value) | ast.Call(
+                ast.Attribute(attr="setdefault"), [ast.Constant(str(name)), value]
+            ):
+                yield name, value
+            case ast.Assign([ast.Subscript() | ast.Attribute() as target], value) if chain := chain_of(target):
+                yield chain[-1].strip("[]'\""), value
+            case ast.AnnAssign(ast.Name(name), value=ast.expr() as value):
+                yield name, value
 
 
 def _run_by(symbol: Symbol, use: Use, origins: Origins) -> Iterator[Statement]:
@@ -106,6 +187,8 @@ def _run_by(symbol: Symbol, use: Use, origins: Origins) -> Iterator[Statement]:
 
 def _note(origins: Origins, dotted: str, use: Use, reading: Reading, counts: bool) -> None:
     origins.calls.add(dotted)
+    if dotted.startswith("os.environ") and not use.write_only and not use.searched:
+        origins.scans_environment |= not use.chain[-1].startswith("[") and not dotted.endswith(".setdefault")
     if counts and is_environment(dotted):
         origins.volatile.update(filter(_VOLATILE_VARIABLE.fullmatch, reading.texts))
     if counts and use.arguments == 0 and _VOLATILE_WITHOUT_ARGUMENTS.fullmatch(dotted):

@@ -114,6 +114,21 @@ def names_in_text(call: ast.Call) -> Iterator[str]:
                 yield from re.findall(r"(?<![\w.])(\w+)\(", text)
 
 
+def quoted_types(hint: ast.expr | None) -> Iterator[Chain]:
+    """The dotted names inside the quoted parts of a type hint."""
+    match hint:
+        case ast.Constant(str(text)):
+            yield from (tuple(name.split(".")) for name in re.findall(r"[^\W\d][\w.]*", text))
+        case ast.Subscript(generic, inner) if (chain_of(generic) or ("",))[-1] != "Literal":
+            yield from quoted_types(inner)
+        case ast.Tuple(parts) | ast.List(parts):
+            for part in parts:
+                yield from quoted_types(part)
+        case ast.BinOp(left, _, right):
+            yield from quoted_types(left)
+            yield from quoted_types(right)
+
+
 def walk_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
     """Every node, in order, short of what has a scope of its own."""
     waiting = list(nodes)[::-1]

@@ -29,6 +29,7 @@ from teamster.fingerprint.scopes import (
     modules_run_by,
     names_in_text,
     parameters_of,
+    quoted_types,
     scope_of,
 )
 from teamster.model.resources import RESOURCE_CHECKS
@@ -42,6 +43,10 @@ _CHANGING_METHODS = frozenset(
 _BLIND_TO_HINTS = frozenset(
     {"abstractmethod", "cache", "cached_property", "classmethod", "contextmanager", "jit", "lru_cache", "njit"}
     | {"property", "setter", "staticmethod", "wraps"}
+)
+_GENERIC_TYPES = frozenset(
+    {"Annotated", "Dict", "List", "Mapping", "Optional", "RootModel", "Sequence", "Set", "Tuple", "Type", "Union"}
+    | {"dict", "frozenset", "list", "set", "tuple", "type"}
 )
 _READS_FILES = re.compile(
     r"open.*|load.*|(im)?read.*|r?glob|iterdir|exists|is_file|is_dir|stat|fromfile|genfromtxt|File"
@@ -63,6 +68,8 @@ class Use(NamedTuple):
 
 @dataclass
 class Reading:
+    """What was found in one piece of syntax."""
+
     digest: bytes = b""
     uses: set[Use] = field(default_factory=set)
     changes: set[str] = field(default_factory=set)  # globals that it rebinds or changes in place
@@ -71,6 +78,8 @@ class Reading:
     stored_attributes: set[str] = field(default_factory=set)  # of anything but `self`
     makes_sets: bool = False
     reads_files: bool = False
+    builds_variable_names: bool = False  # as `os.getenv(prefix + name)`
+    quoted_types: set[Chain] = field(default_factory=set)  # as `Options` in `list["Options"]`
 
 
 def read(
@@ -89,11 +98,13 @@ def read(
 
 
 class _Reader:
+    """Turns syntax into tokens, which are stored spellings: their digest is part of the key of every result."""
+
     def __init__(self, package: str, is_task: Callable[[Use], bool]) -> None:
         self._package = package
         self._is_task = is_task
         self._reading = Reading()
-        self._words: list[str] = []
+        self._tokens: list[str] = []
         self._scopes: list[tuple[Scope, set[str], bool]] = []  # names, those declared global, whether of a class
         self._live: ast.AST | None = None
         self._depth = 0  # of functions
@@ -104,17 +115,18 @@ class _Reader:
             self._live = nodes[0]
             self._scopes.append(({name: [] for name in captured}, set(), False))
         self._emit(list(nodes))
-        self._reading.digest = xxh3_128_digest("\0".join(self._words).encode())
+        self._reading.digest = xxh3_128_digest("\0".join(self._tokens).encode())
         return self._reading
 
     def _emit(self, node: Any) -> None:
         if isinstance(node, list):
-            self._words.append("[")
+            self._tokens.append("[")
             self._sequence(node)
-            self._words.append("]")
+            self._tokens.append("]")
         elif not isinstance(node, ast.AST):
-            self._words.append(hex(node) if type(node) is int else ascii(node))
+            self._tokens.append(hex(node) if type(node) is int else ascii(node))
         elif isinstance(node, ast.Name | ast.Attribute | ast.Subscript | ast.Call) and (chain := chain_of(node)):
+            self._note_type_alias(node)
             self._name(node, chain)
         elif isinstance(node, Comprehension):
             targets = [generator.target for generator in node.generators]
@@ -128,13 +140,13 @@ class _Reader:
 
     def _fields(self, node: ast.AST) -> None:
         self._reading.makes_sets |= isinstance(node, ast.SetComp)
-        self._words.append(type(node).__name__)
+        self._tokens.append(type(node).__name__)
         for name in sorted(node._fields):
             value = getattr(node, name, None)
             if value is not None and value != [] and name not in _UNSEEN_FIELDS:
-                self._words.append(name)
+                self._tokens.append(name)
                 self._emit(value)
-        self._words.append(")")
+        self._tokens.append(")")
 
     def _sequence(self, nodes: list[Any]) -> None:
         kept = [node for node in nodes if not does_nothing(node) and not self._only_marks_a_task(node)]
@@ -147,9 +159,10 @@ class _Reader:
 
     def _imports(self, statements: list[ast.Import | ast.ImportFrom]) -> None:
         bound = {pair for statement in statements for pair in imports_of(statement, self._package)}
-        self._words += sorted(f"{name}={tuple(to)}" for name, to in bound)  # formatters sort, merge and split these
-        for statement in statements if self._depth else ():
-            self._reading.imports.update(modules_run_by(statement, self._package))
+        self._tokens += sorted(f"{name}={tuple(to)}" for name, to in bound)  # formatters sort, merge and split these
+        if self._depth:
+            for statement in statements:
+                self._reading.imports.update(modules_run_by(statement, self._package))
         for _, declared, of_class in self._scopes[-1:]:  # there is no telling how other code uses these
             escaping = (to for name, to in bound if of_class or name in declared)
             self._reading.uses.update(Use(to.chain, to.module, deferred=self._depth > 0) for to in escaping)
@@ -178,18 +191,24 @@ class _Reader:
                 self._reading.changes.add(chain[0])
 
     def _name(self, node: ast.AST, chain: Chain, *, write_only: bool = False, arguments: int | None = None) -> None:
-        self._words.append(f"name {chain!a}")
+        self._tokens.append(f"name {chain!a}")
         self._reading.texts.update(step[2:-2] for step in chain if step.startswith("["))
         if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del):
             if len(chain) > 1:
-                self._reading.stored_attributes.update(chain[-1:] if chain[:-1] != ("self",) else ())
+                if chain[:-1] != ("self",):
+                    self._reading.stored_attributes.add(chain[-1])
                 self._use(chain[:-1], changes=True, write_only=True)
             elif self._depth and any(use.module is None for use in self._uses(chain)):
                 self._reading.changes.add(chain[0])
         else:
             self._use(chain, write_only=write_only, arguments=arguments)
 
+    def _note_type_alias(self, node: ast.expr) -> None:
+        if isinstance(node, ast.Subscript) and (chain_of(node.value) or ("",))[-1] in _GENERIC_TYPES:
+            self._reading.quoted_types.update(quoted_types(node))
+
     def _part(self, node: ast.Attribute | ast.Subscript) -> None:
+        self._note_type_alias(node)
         if isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load):
             self._reading.stored_attributes.add(node.attr)  # as in `type(self).count += 1`
         if isinstance(node.ctx, ast.Load) or not (base := base_of(node)):
@@ -197,7 +216,7 @@ class _Reader:
             return
         self._use(base, changes=True, write_only=True)
         if isinstance(node, ast.Subscript) and chain_of(node.value):
-            self._words.append(f"store {base!a}")
+            self._tokens.append(f"store {base!a}")
             self._emit(node.slice)
         else:
             self._fields(node)
@@ -240,6 +259,7 @@ class _Reader:
 
     def _annotated(self, node: ast.AnnAssign) -> None:
         if self._scopes and self._scopes[-1][2]:  # in a class it may declare a field
+            self._reading.quoted_types.update(quoted_types(node.annotation))
             self._fields(node)
         elif node.value:
             self._fields(ast.Assign([node.target], node.value))
@@ -262,7 +282,7 @@ class _Reader:
             marked = node.args[:1]
             self._emit(marked[0] if marked else "task")
             return
-        self._words.append("call")
+        self._tokens.append("call")
         for name in names_in_text(node):
             self._use((name,))
         if getattr(node.func, "attr", "") == "__subclasses__":
@@ -271,6 +291,8 @@ class _Reader:
             _READS_FILES.fullmatch(getattr(node.func, "attr", getattr(node.func, "id", "")))
         )
         if chain := chain_of(node.func):
+            if chain[-1] == "getenv" and node.args and not isinstance(node.args[0], ast.Constant):
+                self._reading.builds_variable_names = True
             if chain[1:][-1:] == ("get",) and node.args and isinstance(key := getattr(node.args[0], "value", 0), str):
                 chain = (*chain, f"[{key!r}]")
             changes = len(chain) > 1 and chain[-1] in _CHANGING_METHODS
@@ -324,7 +346,7 @@ class _Reader:
 
     def _function(self, node: Function | ast.Lambda) -> None:
         arguments, parameters = node.args, parameters_of(node.args)
-        self._words += [type(node).__name__, getattr(node, "name", ""), *(parameter.arg for parameter in parameters)]
+        self._tokens += [type(node).__name__, getattr(node, "name", ""), *(parameter.arg for parameter in parameters)]
         self._emit([len(arguments.posonlyargs), len(arguments.args), bool(arguments.vararg), bool(arguments.kwarg)])
         if node is not self._live:  # a live function has the values of its defaults
             self._emit([arguments.defaults, arguments.kw_defaults])
@@ -332,7 +354,9 @@ class _Reader:
             decorators = self._decorators(node)
             self._decorate(decorators)
             if any((base_of(decorator) or ("",))[-1] not in _BLIND_TO_HINTS for decorator in decorators):
-                self._emit([*(parameter.annotation for parameter in parameters), node.returns])
+                hints = [*(parameter.annotation for parameter in parameters), node.returns]
+                self._reading.quoted_types.update(chain for hint in hints for chain in quoted_types(hint))
+                self._emit(hints)
         body: list[Any] = [ast.Return(node.body)] if isinstance(node, ast.Lambda) else node.body
         scope, declared = scope_of(body, self._package)
         self._scopes.append(({parameter.arg: [] for parameter in parameters} | scope, declared, False))
@@ -344,7 +368,7 @@ class _Reader:
         self._scopes.pop()
 
     def _class(self, node: ast.ClassDef) -> None:
-        self._words += ["class", node.name]
+        self._tokens += ["class", node.name]
         self._decorate(self._decorators(node))
         self._emit([node.bases, node.keywords])
         scope: Scope = {}
@@ -353,7 +377,7 @@ class _Reader:
             self._sequence([statement])
             scope |= scope_of([statement], self._package)[0]
         self._scopes.pop()
-        self._words.append(")")
+        self._tokens.append(")")
 
 
 _SPECIAL: dict[type, Callable[[_Reader, Any], None]] = {

@@ -18,6 +18,7 @@ from teamster.model.units import MIB
 from teamster.protocol.run_files import JobSpec, versions
 from teamster.protocol.worker_lease import RECONNECT_TIMEOUT
 from teamster.values import project
+from teamster.values.variables import belongs_to_the_job
 
 
 class JobRequestFactory:
@@ -52,7 +53,8 @@ class JobRequestFactory:
 
     def spec(self, pool: Pool, shape: Shape) -> JobSpec:
         backend = self._backend
-        assigned = re.findall(r"\b(\w+_THREADS)=", "\n".join(pool.setup))
+        assigned = re.findall(r"(?<![\w-])([A-Za-z_]\w*)=", "\n".join(pool.setup))
+        assigned = [name for name in assigned if name.endswith("_THREADS") or not belongs_to_the_job(name)]
         return JobSpec(
             pool=shape.pool,
             cores=shape.cores,

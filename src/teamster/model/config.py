@@ -27,6 +27,7 @@ def _initializer(value: object) -> object:
     return value
 
 
+TARGET_DEFAULT_CHECKS: dict[str, fields.Check] = {"untracked": fields.several(fields.text)}
 CLUSTER_CHECKS: dict[str, fields.Check] = {
     "backend": lambda value: fields.line(value).lower(),
     "pools": fields.table,
@@ -57,6 +58,8 @@ class Config:
     backend: str = "local"
     pools: Mapping[str, Pool] = field(default_factory=dict)
     defaults: Request = field(default_factory=dict)
+    target_defaults: Mapping[str, Any] = field(default_factory=dict)
+    """The keys of `[defaults]` that only targets take."""
     max_jobs: int | None = None
     host: tuple[str, ...] = ()
     interface: str | None = None
@@ -88,6 +91,7 @@ def load_config(base: Path, arguments: Mapping[str, Any] | None = None, where: s
         layer = _check_layer(values, origin, folder)
         if "defaults" in layer:
             layer["defaults"] = settings.get("defaults", {}) | layer["defaults"]
+            layer["target_defaults"] = settings.get("target_defaults", {}) | layer["target_defaults"]
         settings |= layer
         origins |= dict.fromkeys(layer, origin)
         meant_for |= dict.fromkeys(layer.keys() & {"site", "submit_via"}, settings.get("backend"))
@@ -107,7 +111,10 @@ def _check_layer(values: Mapping[str, Any], origin: str, folder: Path) -> dict[s
             raise ConfigError(f"{origin}: unknown key {key!r} at the top level; set it for {', or for '.join(fitting)}")
     layer = fields.checked(values, CLUSTER_CHECKS, origin)
     if "defaults" in layer:
-        layer["defaults"] = check_request(layer["defaults"], f"{origin}: [defaults]")
+        given, where = layer["defaults"], f"{origin}: [defaults]"
+        for_targets = {key: given.pop(key) for key in TARGET_DEFAULT_CHECKS if key in given}
+        layer["target_defaults"] = fields.checked(for_targets, TARGET_DEFAULT_CHECKS, where)
+        layer["defaults"] = check_request(given, where)
     if "directory" in layer:
         layer["directory"] = folder / expand_path(layer["directory"], f"{origin}: directory")
     if "pools" in layer:

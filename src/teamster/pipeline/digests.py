@@ -31,6 +31,7 @@ def digest_of(
     on_code: Callable[[object], bytes] | None = None,
     on_name: Callable[[str], object] | None = None,
     placeholders: list[Placeholder] | None = None,
+    as_released: bool = False,
 ) -> bytes:
     """Like `hash_value`, but it does not count which branch's folder an output is in.
 
@@ -40,6 +41,7 @@ def digest_of(
         return hash_value(value, project.root)
     hasher = _Hasher(project.root, on_file, on_code, on_name)
     hasher.home, hasher.placeholders = project.home, placeholders
+    hasher.as_released = as_released
     return hasher.digest(value)
 
 

@@ -263,7 +263,7 @@ class _Explainer:
         """What the branches at these positions wait for. They are named, unless they are all that there are."""
         target = self._target
         sentences = [source.postponed for source in target.streams if source.postponed]
-        unfinished = [up for up in target.upstream if not (up.finished and up.usable)]
+        unfinished = [up for up in target.upstream + target.read_before if not (up.finished and up.usable)]
         if unfinished:
             sentence = _depends_on([f"`{name}`" for name in shown_names(unfinished)])
             if len(positions) < of:

@@ -1,10 +1,12 @@
 """The settings of a target that are not resources: their types, checks and defaults."""
 
 import inspect
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from teamster.model import fields
+from teamster.model.config import TARGET_DEFAULT_CHECKS
 from teamster.model.errors import ConfigError
 from teamster.model.keywords import ComputedResourceKeys
 from teamster.model.resources import RESOURCE_CHECKS, Request, check_request
@@ -23,15 +25,17 @@ class TargetKeys(ComputedResourceKeys, total=False):
     format: Literal["pickle", "json", "npy", "parquet"] | Format | None
     storage: Literal["worker", "driver"] | None
     errors: ErrorPolicy | None
+    untracked: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 
 
-DEFAULT_OPTIONS: dict[str, str | Format | None] = {
+DEFAULT_OPTIONS: dict[str, object] = {
     "rerun": "changed",
     "watch": None,
     "version": None,
     "format": PICKLE,
     "storage": "worker",
     "errors": "stop",
+    "untracked": (),
 }
 
 
@@ -58,6 +62,7 @@ OPTION_CHECKS: dict[str, fields.Check] = {
     "format": check_format,
     "storage": fields.one_of("worker", "driver"),
     "errors": check_errors,
+    **TARGET_DEFAULT_CHECKS,
 }
 
 

@@ -26,6 +26,7 @@ OUTPUT_TAG = "output"
 RANKS_TAG = "ranks"
 GROUP_TAG = "group"
 SKIPPED_TAG = "skipped"
+SUCCESSOR_TAG = "successor"
 SEED_TAG = b"seed"
 MISSING_FILE_TAG = b"?"
 

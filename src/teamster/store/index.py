@@ -207,6 +207,9 @@ class Store:
     def recipe(self, identity: bytes) -> Recipe | None:
         return self._single("recipe", identity.hex(), Recipe)
 
+    def set_recipe(self, identity: bytes, recipe: Recipe) -> None:
+        self._set_single("recipe", identity.hex(), recipe)
+
     def note_recipe(self, identity: bytes, recipe: Recipe) -> None:
         if ("recipe", identity.hex()) not in self._singles:
             self._set_single("recipe", identity.hex(), recipe)

@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from xxhash import xxh3_128_digest
+
 from teamster.model.errors import ConfigError, TeamsterWarning
 from teamster.model.fields import suggest
 from teamster.model.units import counted
@@ -17,9 +19,12 @@ from teamster.store.lag import lag_left, longest_lag
 from teamster.store.layout import Layout
 from teamster.store.patterns import BranchPattern, tidy_label
 from teamster.store.pickling import Project
-from teamster.store.records import Manifest, Result, State, StoreError
+from teamster.store.records import Manifest, Result, State, StoreError, encode
 from teamster.store.value_files import DamagedValue, Loader
+from teamster.values import opens
 
+VALUE_READ = "teamster.read"
+"""The event by which a task's recording learns the store, the name and the digest of what `tm.read` gave."""
 _MAX_GAP_WARNINGS = 10
 _UNBUILT = {
     State.WAITING: "was not reached by the last run",
@@ -156,9 +161,29 @@ def _manifest_to_read(store: Store, target: str, label: str | None, script: dict
     return last
 
 
+def digest_of_stored(store: Store, name: str, manifest: Manifest | None = None) -> bytes:
+    """Stands for what reading a name would give, without loading it. Empty if there is no such target or branch."""
+    target, label = split_name(name)
+    try:
+        manifest = manifest or _manifest_to_read(store, target, label, {}, partial=False)
+        positions = _select(manifest, target, label).positions
+    except (ConfigError, StoreError):
+        return b""
+    results = store.results(target)
+    parts = []
+    for position in positions:
+        result = results.get(manifest.keys[position]) if manifest.states[position] == State.DONE else None
+        parts.append((manifest.labels and manifest.labels[position], result and result.value.digest))
+    return xxh3_128_digest(encode(parts))
+
+
 def _read(store: Store, name: str, script: dict[str, Any], partial: bool, may_wait: bool) -> Reading:
     target, label = split_name(name)
-    manifest = _manifest_to_read(store, target, label, script, partial)
+    manifest = None
+    try:
+        manifest = _manifest_to_read(store, target, label, script, partial)
+    finally:  # a task may go on without the value
+        opens.announce(VALUE_READ, lambda: (str(store.layout.path), name, digest_of_stored(store, name, manifest)))
     root = _root_of(store, manifest)
     loader = Loader(store.layout, Project.of_script(root, script), timeout=0)
     results, lag = store.results(target), longest_lag()

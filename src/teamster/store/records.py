@@ -59,6 +59,8 @@ class Value(Record, frozen=True):
     """Empty for pickle; else a format's name, or the pickled function that reads it."""
     ranks: "tuple[Value, ...]" = ()
     """If there are any, the value is the list of them, and has no bytes of its own."""
+    revision: int = 0
+    """Which fingerprints its `names` count by: 0 for those of release 0.1.0, and 1 for later ones."""
 
 
 class Elements(Record, frozen=True):
@@ -71,6 +73,16 @@ class Elements(Record, frozen=True):
     """Those of a dict, as a pickled list."""
     refusal: str = ""
     """Why it has no elements."""
+
+
+class TargetRead(Record, frozen=True):
+    """A call of `tm.read` in a task."""
+
+    store: bytes
+    """Relative to the project, if it is inside."""
+    name: str
+    digest: bytes
+    """Empty if there was nothing to read."""
 
 
 class Result(Record, frozen=True):
@@ -89,7 +101,8 @@ class Result(Record, frozen=True):
     origin: bytes = b""
     """The key that it was built under, if that was another."""
     assumes: tuple[tuple[bytes, bytes], ...] = ()
-    """The path and new digest of each file that a module reads on import, if it was edited during the run.
+    """Only release 0.1.0 wrote this: the path and new digest of each file that a module reads on import, if it
+    was edited during the run.
 
     The job may have seen either content, so the result holds only where the new one, too, leads to its key.
     """
@@ -101,10 +114,14 @@ class Result(Record, frozen=True):
     """The name of the attempt's `tm.context().output` in its target's work folder, if it had one."""
     root_as_text: bytes = b""
     """The project's absolute path, if the value holds it as text. The result is then right in that folder only."""
+    reads: tuple[Value, ...] = ()
+    """The files that its task was seen to read. Each value is an encoded `store.reads.Reads`."""
+    targets_read: tuple[TargetRead, ...] = ()
 
     def values(self) -> tuple[Value, ...]:
         """Those that have bytes."""
-        return self.value.ranks or ((self.value, *self.elements.values) if self.elements else (self.value,))
+        own = self.value.ranks or ((self.value, *self.elements.values) if self.elements else (self.value,))
+        return own + self.reads
 
 
 def recipe_of(key: bytes) -> bytes:
@@ -125,6 +142,8 @@ class Recipe(Record, frozen=True):
     parts: dict[str, bytes]
     code: bytes = b""
     """The id of another recipe, which has the parts of the code. Many targets may share it."""
+    stands_for: bytes | None = None
+    """For a target's recipe, see `pipeline.plan.released`. None if release 0.1.0 wrote it, and no run has met it."""
 
 
 class State(enum.IntEnum):

@@ -115,7 +115,7 @@ class Writer:
             return replace(value, data=data, place=place)
 
         elements = result.elements and replace(result.elements, values=tuple(map(moved, result.elements.values)))
-        return replace(result, value=moved(result.value), elements=elements)
+        return replace(result, value=moved(result.value), elements=elements, reads=tuple(map(moved, result.reads)))
 
     def record(self, target: str, encoded_result: bytes) -> None:
         append_frame(self._opened(), entry("results", target, [Raw(encoded_result)]))

@@ -1,6 +1,5 @@
 """Pickles functions and arguments when they are submitted, so that later changes to them do not reach the call."""
 
-import dis
 import functools
 import io
 import os
@@ -19,9 +18,10 @@ from teamster.model.resources import name_of
 from teamster.protocol.messages import encode
 from teamster.scheduler.blobs import Blob, Blobs
 from teamster.scheduler.chunks import PickledFunction
-from teamster.tasks.snapshots import Snapshots, with_parents
+from teamster.tasks.snapshots import Snapshots
 from teamster.values import wire
-from teamster.values.names import SCRIPT, codes_in, is_script, names_in
+from teamster.values.imports import modules_imported_by
+from teamster.values.names import SCRIPT, is_script, names_in
 from teamster.worker.shell import mpi
 
 LARGEST_ROW = 256 * 1024
@@ -72,7 +72,7 @@ class _CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
             make, parts = self.dispatch_table[CodeType](value)
             return make, tuple(value.co_filename if part == "<dynamic-code>" else part for part in parts)
         if isinstance(value, FunctionType) and not _is_importable(value):
-            references.imports.update(_imports_in(value.__code__))
+            references.imports.update(modules_imported_by(value.__code__))
             if is_script(value.__module__ or SCRIPT):
                 self.globals_ref.setdefault(id(value.__globals__), _ScriptNamespace())
         return super().reducer_override(value)
@@ -192,14 +192,3 @@ def _is_constant(value: Any, getters: list[Callable[[], object]], seen: set[obje
         return all(_is_constant(get(), getters, seen) for get in own)
     except ValueError:  # a cell that is still empty
         return False
-
-
-@functools.lru_cache(maxsize=1024)
-def _imports_in(outermost: CodeType) -> list[str]:
-    names, module = [], ""
-    for instruction in chain.from_iterable(map(dis.get_instructions, codes_in(outermost))):
-        if instruction.opname == "IMPORT_NAME":
-            names.append(module := instruction.argval)
-        elif instruction.opname == "IMPORT_FROM" and module:
-            names.append(f"{module}.{instruction.argval}")
-    return with_parents(names)

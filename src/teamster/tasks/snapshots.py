@@ -1,22 +1,21 @@
 """Takes the snapshots of the project's modules that slots import from."""
 
-import functools
 import os
-import re
 import sys
 import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from importlib.util import resolve_name
 
-from teamster.protocol.messages import Snapshot, encode
+from teamster.protocol.messages import encode
+from teamster.protocol.snapshot import DriverImport, Snapshot
 from teamster.scheduler.blobs import Blobs
 from teamster.scheduler.chunks import PickledSnapshot
-from teamster.values import project
+from teamster.values import opens, project
+from teamster.values.imports import imports_in_source, with_parents
+from teamster.values.opens import ImportRecord
+from teamster.values.variables import transferable
 
-# Finding too much is harmless, and this is fifty times as fast as parsing.
-_IMPORT = re.compile(rb"(?:^|[:;])[ \t]*(?:from[ \t]+([.\w]+)[ \t]+)?import[ \t]+(\([^)]*\)|(?:\\\n|[^\n#;])*)", re.M)
 _REST = 20
 """With no sign of a change, files are looked at again after so many times as long as the last look took."""
 
@@ -30,7 +29,11 @@ class Snapshots:
         self._lock = threading.Lock()
         self._wanted: set[str] = set()
         """Imported inside functions that travel by value."""
-        self._in_epoch: dict[str, tuple[str, bytes]] = {}
+        self._in_epoch: dict[str, object] = {}
+        """What slots of this epoch may have imported each module from."""
+        self._environment: dict[bytes, bytes] = {}
+        self._variables: dict[bytes, bytes] = {}
+        self._imports: dict[str, tuple[ImportRecord, int, DriverImport]] = {}
         self._snapshot: Snapshot | None = None
         self._taken: PickledSnapshot
         self._epoch = int.from_bytes(os.urandom(6))  # so that no slot of an earlier driver passes for one of ours
@@ -42,11 +45,35 @@ class Snapshots:
             self._wanted.update(imports)
             signs = (project.ImportWatcher.changes, len(sys.modules), len(self._wanted), os.getcwd(), *sys.path)
             began = time.monotonic()
-            if signs != self._signs or began > self._good_until:
+            if self._variables_changed() or signs != self._signs or began > self._good_until:
                 self._take()
                 self._signs = signs
                 self._good_until = began + (time.monotonic() - began) * _REST
             return self._taken
+
+    def _variables_changed(self) -> bool:
+        # This runs for each `submit`, and comparing through the public mapping would take longer than the rest of it.
+        if vars(os.environ).get("_data", os.environb) == self._environment:
+            return False
+        self._environment = dict(os.environb)
+        self._variables = transferable(self._environment)
+        self._imports.clear()
+        return True
+
+    def _driver_import(self, name: str, record: ImportRecord) -> DriverImport:
+        known = self._imports.get(name)
+        if known is None or known[:2] != (record, len(record.files)):
+            then, now = record.variables, self._environment
+            differing = {key: b"" for key in {*then, *now} if then.get(key) != now.get(key)}
+            variables = {key: then.get(key) for key in sorted(transferable(differing))}
+            files = {
+                os.fsencode(path): file.content
+                for path, file in list(record.files.items())
+                if file.content is not None or file.version is None
+            }
+            made = DriverImport(variables, list(map(os.fsencode, record.argv)), os.fsencode(record.directory), files)
+            known = self._imports[name] = record, len(record.files), made
+        return known[2]
 
     def _take(self) -> None:
         modules = self._collect()
@@ -55,13 +82,20 @@ class Snapshots:
             for name in sorted({*with_parents(modules)} - modules.keys())
             if name in sys.modules and not getattr(sys.modules[name], "__file__", None)
         }
-        snapshot = Snapshot(os.getcwd(), project.search_path(), modules, namespaces, self.initializer)
-        if snapshot == self._snapshot:
-            return
-        if any(self._in_epoch.get(name, module) != module for name, module in modules.items()):
+        records = {
+            name: record for name, record in opens.imports.copy().items() if name in modules and name in sys.modules
+        }
+        imports = {name: self._driver_import(name, record) for name, record in records.items()}
+        path = project.search_path()
+        snapshot = Snapshot(os.getcwd(), path, modules, namespaces, self.initializer, imports, self._variables)
+        # A reload may give other values from the same source, and so may the driver's first import.
+        versions = {name: (module, _import_version(records.get(name))) for name, module in modules.items()}
+        if any(self._in_epoch.get(name, version) != version for name, version in versions.items()):
             self._epoch += 1
             self._in_epoch = {}
-        self._in_epoch |= modules
+        elif snapshot == self._snapshot:
+            return
+        self._in_epoch |= versions
         self._snapshot, self._taken = snapshot, PickledSnapshot(self._blobs.of(encode(snapshot)), self._epoch)
 
     def _collect(self) -> dict[str, tuple[str, bytes]]:
@@ -71,7 +105,7 @@ class Snapshots:
             if (path := project.file_of(module)) and not name.startswith("__"):  # scripts travel by value
                 files[name] = path
         modules: dict[str, tuple[str, bytes]] = {}
-        names, seen = [*files, *self._wanted], set()
+        names, seen = [*files, *self._wanted, *project.followed], set()
         while names:
             name = names.pop()
             path = None if name in seen else files.get(name) or _unimported_file(name)
@@ -81,8 +115,12 @@ class Snapshots:
             with suppress(OSError):
                 modules[name] = path, project.source_of(path)
                 package = name if path.endswith("__init__.py") else name.rpartition(".")[0]
-                names += _imports_in(modules[name][1], package)
+                names += imports_in_source(modules[name][1], package)
         return modules
+
+
+def _import_version(record: ImportRecord | None) -> tuple[int, bool]:
+    return (record.reloads, bool(record.files)) if record else (0, False)
 
 
 def _unimported_file(name: str) -> str | None:
@@ -94,22 +132,3 @@ def _unimported_file(name: str) -> str | None:
         if spec is None or (spec.has_location and not project.is_project_file(spec.origin)):
             return None
     return spec.origin if spec and spec.has_location else None
-
-
-@functools.lru_cache(maxsize=4096)
-def _imports_in(source: bytes, package: str) -> list[str]:
-    names = []
-    for origin, listed in _IMPORT.findall(source):
-        imported = [name.decode() for name in re.findall(rb"(?:^|[,(])[\s\\]*([\w.]+)", re.sub(rb"#.*", b"", listed))]
-        if origin:
-            try:
-                base = resolve_name(origin.decode(), package)
-            except ImportError:
-                continue
-            imported = [base, *(f"{base}.{name}" for name in imported)]
-        names += imported
-    return with_parents(names)
-
-
-def with_parents(names: Iterable[str]) -> list[str]:
-    return list({name.rsplit(".", cut)[0] for name in names for cut in range(name.count(".") + 1)} - {""})

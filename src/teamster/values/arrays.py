@@ -8,6 +8,7 @@ from typing import Any
 import xxhash
 
 _BLOCK = 4 * 2**20
+UNUSUAL_LEVELS = "all_levels"
 
 
 def numpy_content(value: Any) -> dict[str, object] | None:
@@ -68,7 +69,7 @@ def pandas_content(value: Any) -> dict[str, object] | None:
             return parts | {"name": value.name, "values": _values(value)}
         return parts | {"columns": value.columns, "values": [_values(column) for _, column in value.items()]}
     if isinstance(value, pandas.MultiIndex):
-        return {"levels": [value.get_level_values(level) for level in range(value.nlevels)]}
+        return _multi_index_content(value)
     if isinstance(value, pandas.Index) and value.dtype == "int64":  # a RangeIndex is spelled out a block at a time
         digest, rows = xxhash.xxh3_128(), _BLOCK // 8
         for start in range(0, len(value), rows):
@@ -88,6 +89,16 @@ def pandas_content(value: Any) -> dict[str, object] | None:
     if isinstance(value.dtype, pandas.StringDtype):
         return {"dtype": dtype, "values": value.to_numpy(object, na_value=None)}
     return {"dtype": dtype, "values": list(value)}
+
+
+def _multi_index_content(index: Any) -> dict[str, object]:
+    content: dict[str, object] = {"levels": [index.get_level_values(level) for level in range(index.nlevels)]}
+    # Code can see unused labels and their order. Usually each level holds just the labels in use, sorted.
+    unique = sys.modules["pandas"].unique
+    for level, codes in zip(index.levels, index.codes, strict=True):
+        if len(unique(codes[codes >= 0])) != len(level) or not level.is_monotonic_increasing:
+            content[UNUSUAL_LEVELS] = list(index.levels)
+    return content
 
 
 def _values(column: Any) -> object:

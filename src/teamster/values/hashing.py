@@ -23,7 +23,7 @@ import msgspec
 from xxhash import xxh3_128, xxh3_128_digest
 
 from teamster.model.errors import TeamsterError
-from teamster.values.arrays import CONTENT
+from teamster.values.arrays import CONTENT, UNUSUAL_LEVELS
 from teamster.values.files import File
 from teamster.values.names import bytecode, code_name, is_script, is_standard, names_in
 from teamster.values.project import file_of
@@ -130,6 +130,9 @@ class _Frame:
 
 class Hasher:
     """Hashes one value. It keeps a stack of its own, so depth is no obstacle."""
+
+    as_released = False
+    """Whether to give the digests of release 0.1.0, in order to recognise what that stored."""
 
     def __init__(
         self,
@@ -288,6 +291,8 @@ class Hasher:
         if (package := _array_package(cast(Hashable, type(value)))) is None:
             return None
         content = CONTENT[package](value)
+        if content and self.as_released:
+            content.pop(UNUSUAL_LEVELS, None)
         return None if content is None else named_parts(package, content)
 
     def _reduced(self, value: Any) -> Parts:

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from collections.abc import Iterator, Sequence
     from types import ModuleType
 
+    from teamster.values.opens import ImportRecord
+
 _NOT_PROJECT = tuple(
     os.path.join(folder, "")
     for folder in (
@@ -29,6 +31,8 @@ _NOT_PROJECT = tuple(
 _imported_source: dict[str, bytes] = {}
 _first_read: dict[str, bytes] = {}
 _pins: list[None] = []
+followed: set[str] = set()
+"""The modules that a fingerprint has read, which every snapshot must therefore hold."""
 
 
 def is_project_file(path: object) -> bool:
@@ -62,15 +66,16 @@ def source_of(path: str) -> bytes:
 
 @contextmanager
 def unchanging() -> Iterator[None]:
-    """Meanwhile, a file that was never imported stays as it was first read: what is fingerprinted is what runs."""
+    """During a run, a module that was never imported stays as it was first read, so jobs run what was fingerprinted."""
     _pins.append(None)
-    ImportWatcher.changes += 1  # no snapshot from before passes for current
+    ImportWatcher.changes += 1  # an earlier snapshot may hold other sources
     try:
         yield
     finally:
         _pins.pop()
         if not _pins:
             _first_read.clear()
+            followed.clear()
             ImportWatcher.changes += 1
 
 
@@ -90,6 +95,20 @@ def remember(path: str, source: bytes | None = None) -> None:
     except OSError:  # the import will say so, or it comes from an archive
         _imported_source.pop(path, None)
     ImportWatcher.changes += 1
+
+
+def note_followed(name: str) -> None:
+    if _pins and name not in followed:
+        followed.add(name)
+        ImportWatcher.changes += 1
+
+
+def begin_import(name: str) -> ImportRecord:
+    """Note what a module is about to be imported with, and observe which files it reads."""
+    from teamster.values import opens
+
+    opens.start(is_installed)
+    return opens.begin_import(name)
 
 
 def locate(name: str) -> ModuleSpec | None:
@@ -125,7 +144,7 @@ def _drop_stale_bytecode(source: str, cached: str | None) -> None:
 
 
 class ImportWatcher:
-    """Sees each import and reload go by, and leaves the work to the finders behind it."""
+    """Notes each import and reload of a project module. It finds nothing itself: the next finders do."""
 
     changes = 0
 
@@ -136,6 +155,8 @@ class ImportWatcher:
         spec = PathFinder.find_spec(name, path, target)
         if spec and spec.origin and is_project_file(spec.origin):
             remember(spec.origin)
+            if target is not None or name not in sys.modules:
+                begin_import(name)
             _drop_stale_bytecode(spec.origin, spec.cached)
         return None
 
@@ -143,9 +164,11 @@ class ImportWatcher:
 def watch_imports() -> None:
     if ImportWatcher not in sys.meta_path:
         sys.meta_path.insert(0, ImportWatcher)
-        for module in list(sys.modules.values()):
+        for name, module in list(sys.modules.items()):
             if path := file_of(module):
                 remember(path)
+                if not name.startswith(("__", "_distutils")) and name not in ("sitecustomize", "usercustomize"):
+                    begin_import(name)
 
 
 def search_path() -> list[str]:

@@ -5,6 +5,7 @@ argument), a list of atoms, or an `Ext` with a pickle of `(args, kwargs)`. An ou
 pickle stands alone: no two calls share an object, and one that cannot be read spoils only its own call.
 """
 
+import dataclasses
 import io
 import pickle
 import sys
@@ -27,6 +28,10 @@ FAILED = 2
 IN_BLOB = 3
 """The data is the key of a blob that has the pickle."""
 LONGEST_TRACEBACK = 50_000
+
+
+# A dataclass that is pickled by value would get a copy of this marker, which libraries then take for a default.
+cloudpickle.Pickler.dispatch_table[type(dataclasses.MISSING)] = lambda _: (getattr, (dataclasses, "MISSING"))
 
 
 class RemoteTraceback(Exception):

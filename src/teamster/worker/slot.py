@@ -21,10 +21,12 @@ import msgspec
 from msgspec.msgpack import Ext
 
 from teamster.model.errors import TeamsterError
-from teamster.protocol.messages import Batch, Began, Finished, Snapshot, Span, Wrote, encode
+from teamster.protocol.messages import Batch, Began, Finished, Span, Wrote, encode
+from teamster.protocol.snapshot import Snapshot
 from teamster.protocol.task_folders import output_folder, remove_folder, task_directory
-from teamster.values import wire
+from teamster.values import opens, wire
 from teamster.worker.context import Context, RankContext, acting_as
+from teamster.worker.history import history
 from teamster.worker.isolation import Isolation, end_forked_child
 from teamster.worker.process_state import flush_streams
 from teamster.worker.result_buffer import INTERRUPTED, OUTPUT_START, PROGRESS, SIZE, STOP, USED_SCRATCH, ResultBuffer
@@ -95,6 +97,7 @@ class Slot:
 
     def serve(self) -> None:
         wire.blob_reader = self._value
+        history.can_be_replaced = self._can_be_replaced
         decode = msgspec.msgpack.Decoder(Batch).decode
         os.register_at_fork(after_in_child=self._clean_up_after_this_call)
         if self.isolation:
@@ -219,6 +222,10 @@ class Slot:
         if reason:
             os.write(self.log, f"teamster: {reason}, so this slot is replaced\n".encode(errors="replace"))
 
+    def _can_be_replaced(self) -> bool:
+        is_first_call = self.is_new and self.buffer.progress()[0] == 0
+        return not self.batch.rank and not is_first_call
+
     def _keeping_changes(self) -> AbstractContextManager[None]:
         return self.isolation.keeping_changes() if self.isolation else nullcontext()
 
@@ -231,10 +238,9 @@ class Slot:
             os._exit(1)
         if not self.batch.rank:  # other ranks may still be writing there, so the driver removes a gang's
             remove_folder(output_folder(self._task_directory(), self.batch.attempt_id))
-            is_first_call = self.is_new and self.buffer.progress()[0] == 0
-            if isinstance(error, wire.NeedsNewSlot) and not is_first_call:
-                self._retire(None)
-                raise _BatchCutShort
+        if isinstance(error, wire.NeedsNewSlot) and self._can_be_replaced():
+            self._retire(None)
+            raise _BatchCutShort
         if isinstance(error, MemoryError) and _address_space_is_limited():
             raise _BatchCutShort(refused_memory="".join(traceback.format_exception(error, limit=-3)))
         if isinstance(error, ModuleNotFoundError):
@@ -311,7 +317,7 @@ class Slot:
     def _blob(self, key: str) -> bytes:
         if key in self.batch.inline:
             return self.batch.inline[key]
-        with open(os.path.join(self.config.blob_folder, key), "rb") as file:
+        with opens.unobserved(), open(os.path.join(self.config.blob_folder, key), "rb") as file:
             return file.read()
 
     def _index(self) -> int:

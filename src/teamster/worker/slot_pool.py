@@ -13,6 +13,7 @@ from typing import Any
 from teamster.journal.folder import RunFolder
 from teamster.model.gpus import VisibleGpus
 from teamster.protocol.messages import Batch, Death, Echo, Orphan
+from teamster.values.variables import KEPT
 from teamster.worker import environment
 from teamster.worker.execution import Execution, Reporter, SlotFate
 from teamster.worker.memory_watch import MemoryWatch
@@ -239,7 +240,7 @@ class SlotPool:
             }
         own = {name: of_job[name] for name in self.config.own_variables if name in of_job}
         inherited = {name: value for name, value in of_job.items() if name not in THREAD_VARIABLES}
-        return inherited | ours | own
+        return inherited | ours | own | {KEPT: " ".join(self.config.own_variables)}
 
     async def _close_idle(self, slots: list[SlotProcess], grace: float) -> None:
         slots = [slot for slot in slots if slot in self._idle]

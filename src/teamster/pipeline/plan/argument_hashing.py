@@ -7,6 +7,7 @@ from teamster.pipeline.plan.file_cache import Unhashed
 from teamster.pipeline.remote.calls import Placeholder
 from teamster.store.records import TrackedFile
 from teamster.store.tracking import path_of
+from teamster.values.expected import Expectations
 from teamster.values.files import File
 from teamster.values.names import is_script
 
@@ -14,7 +15,9 @@ from teamster.values.names import is_script
 class ArgumentHasher:
     """Collects what it meets in all that it hashes."""
 
-    def __init__(self, context: PlanContext) -> None:
+    def __init__(self, context: PlanContext, as_released: bool = False) -> None:
+        """With `as_released` its digests are those of release 0.1.0. What it collects is the same."""
+        self._as_released = as_released
         self._context = context
         self.files: list[TrackedFile] = []
         self.placeholders: list[Placeholder] = []
@@ -22,12 +25,13 @@ class ArgumentHasher:
         """The parts of each fingerprint."""
         self.from_script: list[object] = []
         self.code_files: list[TrackedFile] = []
-        self.read_on_import: set[File] = set()
+        self.expectations = Expectations()
         self.untracked: dict[str, None] = {}
         self.unhashed: list[bytes] = []
 
     def digest(self, value: object) -> bytes:
-        return digest_of(value, self._context.project, self._on_file, self.on_code, placeholders=self.placeholders)
+        project = self._context.project
+        return digest_of(value, project, self._on_file, self.on_code, None, self.placeholders, self._as_released)
 
     def on_code(self, code: object) -> bytes:
         fingerprint = self._context.fingerprinter.of(code)
@@ -35,8 +39,10 @@ class ArgumentHasher:
             self.code[fingerprint.digest] = fingerprint.parts
             if is_script(str(getattr(code, "__module__", "builtins"))):
                 self.from_script.append(code)
-            self.read_on_import |= fingerprint.read_on_import
+            self.expectations |= fingerprint.expectations
             self.untracked |= dict.fromkeys(fingerprint.untracked)
+        if self._as_released:
+            fingerprint = self._context.released_fingerprinter.of(code)
         files = [self._tracked(file) for file in fingerprint.files]
         self.code_files += files
         return fingerprint.digest + b"".join(file.digest or spellings.MISSING_FILE_TAG for file in files)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-import time
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, chdir, nullcontext
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from teamster.fingerprint import Fingerprinter
@@ -18,9 +19,11 @@ from teamster.pipeline.plan.file_cache import FileCache, Unhashed
 from teamster.store.index import Store
 from teamster.store.lag import longest_lag
 from teamster.store.pickling import Project
+from teamster.store.reads import Reads, decode_reads
 from teamster.store.records import Result, Value
 from teamster.store.tracking import path_of
 from teamster.store.value_files import Loader
+from teamster.values.expected import Expectations
 
 
 class SplitRequest(NamedTuple):
@@ -44,7 +47,6 @@ class PlanContext:
 
     def __init__(self, graph: Graph, config: Config, store: Store, errors: str | None = None) -> None:
         self.graph = graph
-        self.began_ns = time.time_ns()
         self.config = config
         self.store = store
         self.project = Project.of_script(graph.root, graph.namespace)
@@ -55,11 +57,15 @@ class PlanContext:
         root = os.path.relpath(graph.root, store.layout.path)
         self.origin = os.fsencode(root), os.fsencode(graph.file.name if graph.file else "")
         """What a manifest says of where its pipeline is."""
-        self._options = DEFAULT_OPTIONS | graph.options | ({"errors": errors} if errors else {})
-        self._code_of_names: dict[tuple[str, ...], bytes] = {}
+        self._options = (
+            DEFAULT_OPTIONS | dict(config.target_defaults) | graph.options | ({"errors": errors} if errors else {})
+        )
+        self._code_of_names: dict[tuple[tuple[str, ...], int], bytes] = {}
         self.watched: dict[str, object] = {}
         self.built: set[bytes] = set()
         self.failed: dict[bytes, BaseException] = {}
+        self.misread: dict[bytes, str] = {}
+        """For each result that read something which has changed since, what that is."""
         self.needed: set[bytes] = set()
         """Results whose temporary files are gone, and wanted."""
         self.splits: dict[bytes, SplitRequest | BaseException] = {}
@@ -85,11 +91,27 @@ class PlanContext:
         """What a value is to those who use it: its content, and the code of the classes in it."""
         if not value.names:
             return value.digest
-        if value.names not in self._code_of_names:
-            fingerprints = [self.fingerprinter.named(name) for name in value.names]
+        key = (value.names, value.revision)
+        if key not in self._code_of_names:
+            fingerprinter = self.fingerprinter if value.revision else self.released_fingerprinter
+            fingerprints = [fingerprinter.named(name) for name in value.names]
             files = [self.digest_at(path_of(file, self.project)) for each in fingerprints for file in each.files]
-            self._code_of_names[value.names] = combine([fingerprint.digest for fingerprint in fingerprints], files)
-        return combine(value.digest, self._code_of_names[value.names])
+            self._code_of_names[key] = combine([fingerprint.digest for fingerprint in fingerprints], files)
+        return combine(value.digest, self._code_of_names[key])
+
+    @cached_property
+    def released_fingerprinter(self) -> Fingerprinter:
+        return Fingerprinter(self.graph.root, self.graph.track, as_released=True, beside=self.fingerprinter)
+
+    def expectations_of(self, names: Iterable[str]) -> Expectations:
+        """Those of the classes and functions that stored values hold."""
+        expectations = Expectations()
+        for name in names:
+            expectations |= self.fingerprinter.named(name).expectations
+        return expectations
+
+    def reads_in(self, value: Value) -> Reads:
+        return decode_reads(self.loader.bytes_of(value) if value.place else value.data)
 
     def digest_at(self, path: bytes) -> bytes:
         if (found := self.files.current(path)) is None:

@@ -13,11 +13,12 @@ from teamster.pipeline.plan.branching import AxisSource, branches_of
 from teamster.pipeline.plan.flattening import FlattenSource
 from teamster.pipeline.plan.grouping import GroupSource
 from teamster.pipeline.plan.joining import GrowingJoin
+from teamster.pipeline.plan.released import note_recipe
 from teamster.pipeline.plan.sources import BranchSource, ElementSource, LiteralSource, elements_of
 from teamster.pipeline.plan.state import TargetState, first_skip
 from teamster.pipeline.remote.calls import Placeholder
 from teamster.store.records import Recipe, Result, TrackedFile, Value
-from teamster.store.tracking import path_of, shown_as
+from teamster.store.tracking import shown_as
 from teamster.values.files import File
 from teamster.values.hashing import UnhashableValue
 
@@ -40,9 +41,11 @@ def own_parts(target: TargetState, hasher: ArgumentHasher) -> Recipe:
     return Recipe(parts, code)
 
 
-def expand_call(target: TargetState, targets: dict[str, TargetState]) -> None:
+def _recipe_of(
+    target: TargetState, targets: dict[str, TargetState], hasher: ArgumentHasher
+) -> tuple[Recipe, list[tuple[str, Placeholder]], list[TargetState]]:
+    """Also returns the arguments that it branches over, and the targets that it takes whole."""
     context, definition = target.context, target.definition
-    hasher = ArgumentHasher(context)
     recipe = own_parts(target, hasher)
     if (watch := target.options["watch"]) is not None:
         if target.name not in context.watched:
@@ -67,7 +70,21 @@ def expand_call(target: TargetState, targets: dict[str, TargetState]) -> None:
             else:
                 axes.append((name, placeholder))
         hasher.placeholders = []
-    target.recipe_id = combine(target.name, recipe.parts, [upstream.identity for upstream in whole])
+    return recipe, axes, whole
+
+
+def _released_id(target: TargetState, targets: dict[str, TargetState]) -> bytes:
+    hasher = ArgumentHasher(target.context, as_released=True)
+    recipe, _, whole = _recipe_of(target, targets, hasher)
+    hasher.check_complete()
+    return combine(target.name, recipe.parts, [upstream.identity_by(hasher) for upstream in whole])
+
+
+def expand_call(target: TargetState, targets: dict[str, TargetState]) -> None:
+    context, definition = target.context, target.definition
+    hasher = ArgumentHasher(context)
+    recipe, axes, whole = _recipe_of(target, targets, hasher)
+    recipe_id = combine(target.name, recipe.parts, [upstream.identity for upstream in whole])
 
     # The rest only explains.
     recipe.parts.update(_file_parts(hasher.files + hasher.code_files))
@@ -78,9 +95,10 @@ def expand_call(target: TargetState, targets: dict[str, TargetState]) -> None:
     target.own_files = files = [*hasher.files, *(file for file in hasher.code_files if file.digest)]
     target.files = list(dict.fromkeys(files + [file for upstream in whole for file in upstream.outputs]))
 
-    sources = [_source(target, name, placeholder, targets, hasher) for name, placeholder in axes]
+    as_released = not hasher.unhashed and note_recipe(target, recipe_id, recipe, lambda: _released_id(target, targets))
+    sources = [_source(target, name, placeholder, targets, hasher, as_released) for name, placeholder in axes]
     hasher.check_complete()
-    target.read_on_import = sorted({path_of(file, context.project) for file in hasher.read_on_import})
+    target.expectations = hasher.expectations
     target.functions = [code for code in hasher.from_script if code is not definition.function]
     target.skipped_input = first_skip(whole)
     if any(source.branches.grows for source in sources):
@@ -90,7 +108,6 @@ def expand_call(target: TargetState, targets: dict[str, TargetState]) -> None:
         target.branches = branches_of(sources)
     target.sources = sources
     target.streams = [source for source in sources if not source.always_ready]
-    context.store.note_recipe(target.recipe_id, recipe)
 
 
 def expand_listing(target: TargetState) -> Result:
@@ -123,6 +140,7 @@ def _source(
     placeholder: Placeholder,
     targets: dict[str, TargetState],
     hasher: ArgumentHasher,
+    as_released: bool,
 ) -> AxisSource:
     context, axis = target.context, placeholder.source
     over = axis.over
@@ -132,13 +150,13 @@ def _source(
         check_flattenable(upstream.definition)  # a notebook may have redefined it
         source = FlattenSource(upstream, context)
     elif upstream is None or upstream.listing is not None:
-        own = ArgumentHasher(context)
+        own = ArgumentHasher(context, as_released)
         source = LiteralSource(
             over if upstream is None else upstream.listing or [], context, own, targets, axis.crossed
         )
         hasher.unhashed += own.unhashed
         hasher.from_script += own.from_script
-        hasher.read_on_import |= own.read_on_import
+        hasher.expectations |= own.expectations
         target.untracked += [sentence for sentence in own.untracked if sentence not in target.untracked]
     elif upstream.branched:
         source = BranchSource(upstream, context)

@@ -31,13 +31,15 @@ class FileCache:
         self._allowance = MAX_TOTAL_ON_DRIVER
         self._looked_at: dict[bytes, TrackedFile] = {}
         self._from_workers: dict[bytes, TrackedFile | BaseException] = {}
+        self.generation = 0
+        """Grows whenever earlier answers may no longer hold."""
         self.wanted: dict[bytes, TrackedFile] = {}
         """Files that a worker should hash, each with the stamp that it had beforehand."""
 
-    def current(self, path: bytes, recorded: TrackedFile | None = None) -> TrackedFile | None:
-        """What the file holds now; None if a worker has to find out."""
+    def current(self, path: bytes, recorded: TrackedFile | None = None, note: bool = True) -> TrackedFile | None:
+        """What the file holds now; None if a worker has to find out. With `note`, a new stamp goes into the index."""
         if path not in self._looked_at:
-            if (found := self._find(path, recorded)) is None:
+            if (found := self._find(path, recorded, note)) is None:
                 return None
             self._looked_at[path] = found
         return self._looked_at[path]
@@ -45,6 +47,7 @@ class FileCache:
     def look_again(self) -> None:
         """A task has ended, and may have written anything."""
         self._looked_at.clear()
+        self.generation += 1
 
     def hashed(self, path: bytes, digest: bytes | BaseException) -> None:
         stamped = self.wanted.pop(path)
@@ -74,7 +77,7 @@ class FileCache:
                 self._store.note_file(seen)
         return Sight.SAME
 
-    def _find(self, path: bytes, recorded: TrackedFile | None) -> TrackedFile | None:
+    def _find(self, path: bytes, recorded: TrackedFile | None, note: bool) -> TrackedFile | None:
         if path in self.wanted:
             return None
         found = stamp_at(path, self._project)
@@ -91,7 +94,9 @@ class FileCache:
             changed = os.stat(self._project.absolute(path)).st_ctime_ns
             self.wanted[path] = TrackedFile(path, b"", found.size, found.marks, changed)
             return None
-        self._store.note_file(file := track(path, self._project, found))
+        file = track(path, self._project, found)
+        if note or found.size > QUICK_TO_HASH:
+            self._store.note_file(file)
         return file
 
     def _may_read(self, found: Stamp) -> bool:

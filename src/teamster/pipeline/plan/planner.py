@@ -13,6 +13,7 @@ from teamster.pipeline.plan.branching import SkipCause, joint_state
 from teamster.pipeline.plan.context import PlanContext
 from teamster.pipeline.plan.expansion import expand_call, expand_listing
 from teamster.pipeline.plan.file_cache import Postponed
+from teamster.pipeline.plan.observed import depends_on, names_read_by
 from teamster.pipeline.plan.picking import pick_on_driver
 from teamster.pipeline.plan.reuse import Accept, ResultChecker
 from teamster.pipeline.plan.selection import Demand, Selection
@@ -38,8 +39,8 @@ class Planner:
     ) -> None:
         """Branches that `accept` chooses keep their last result."""
         self.context = context
-        self.checker = ResultChecker(context, accept)
         self.targets: dict[str, TargetState] = {}
+        self.checker = ResultChecker(context, self.targets, accept)
         self.outdated: dict[str, TargetState] = {}
         """Targets that have something in their `todo`."""
         self.touched: dict[str, TargetState] = {}
@@ -52,6 +53,8 @@ class Planner:
         context.plan_again = False
         for definition in selection.definitions:
             self._add(definition)
+        if not selection.is_partial:
+            self._wait_for_targets_read()
         self.demand = Demand(selection, self.targets) if selection.is_partial else None
 
     def advance(self) -> None:
@@ -107,6 +110,15 @@ class Planner:
         target.unmet = len(target.upstream)
         if not target.unmet or (target.options["rerun"] == "never" and not target.branched):
             self._to_expand.append(target)
+
+    def _wait_for_targets_read(self) -> None:
+        """A target that called `tm.read` last time waits for what it read, unless that would make a cycle."""
+        for target in self.targets.values():
+            for name in sorted(names_read_by(target) & self.targets.keys()):
+                if not depends_on(other := self.targets[name], target, or_waits=True):
+                    target.read_before.append(other)
+                    other.await_finish.append(target)
+                    target.unmet += 1
 
     def _expand(self, target: TargetState) -> None:
         if target.expanded or target.outcome is not None or self._keeps_its_result(target) or target.unmet:

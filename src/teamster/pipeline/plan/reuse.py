@@ -1,12 +1,13 @@
 """Whether a stored result is current, and so can stand for a branch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
 from teamster.pipeline.digests import digest_of
 from teamster.pipeline.plan.context import PlanContext
 from teamster.pipeline.plan.file_cache import Postponed, Unhashed
+from teamster.pipeline.plan.observed import ReadChecker
 from teamster.pipeline.plan.state import TargetState
 from teamster.store.records import Result, branch_of, inputs_of, recipe_of
 from teamster.store.tracking import shown_as
@@ -18,7 +19,8 @@ Accept = Callable[[TargetState, int], bool]
 class ResultChecker:
     """Serves one `Planner`, in its thread. It owns the list of temporary files that were found deleted."""
 
-    def __init__(self, context: PlanContext, accept: Accept | None) -> None:
+    def __init__(self, context: PlanContext, targets: Mapping[str, TargetState], accept: Accept | None) -> None:
+        self._reads = ReadChecker(context, targets)
         self.context = context
         self.accepted: list[tuple[TargetState, int]] = []
         self._accept = accept
@@ -41,9 +43,19 @@ class ResultChecker:
             result = target.earlier.get(branch_of(key)) if accepting else self._orphan_for(target, key)
         if result is None:
             return None
+        change = None
+        if (result.reads or result.targets_read) and rerun != "never":
+            change = self._reads.change_in(result, target.options["untracked"])
+            if change and result.key == key:
+                self.context.misread[key] = change
         if fault := self.fault_of(result):
-            target.notes[position] = fault
+            target.notes[position] = change or fault
             return None
+        if change:
+            if not (accepting := self._accept is not None and self._accept(target, position)):
+                target.notes[position] = change
+                return None
+            result = self._reads.accepted(result, target.options["untracked"])
         if result.key_read and rerun != "never":
             key_now = digest_of(target.key_at(position), self.context.project)
             if key_now != result.key_read:

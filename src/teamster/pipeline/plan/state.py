@@ -22,6 +22,7 @@ from teamster.pipeline.plan.joining import GrowingJoin
 from teamster.pipeline.remote.calls import ArgumentRef
 from teamster.store.reading import FoundBranches, branch_name, find_branches
 from teamster.store.records import Manifest, Recipe, Result, State, TrackedFile, branch_of, storable
+from teamster.values.expected import Expectations
 from teamster.values.files import File
 
 _MAX_TEXTS_KEPT = 1000
@@ -50,6 +51,8 @@ class TargetState:
         self.context = context
         self.options = context.options(definition)
         self.upstream = upstream
+        self.read_before: list[TargetState] = []
+        """Other targets that it waits for, because its stored results have read them with `tm.read`."""
         self.depth: int = max((target.depth + 1 for target in upstream), default=0)
         self.branched = bool(definition.axes())
         self.unmet = 0
@@ -69,7 +72,7 @@ class TargetState:
         """Those among the arguments that all branches share."""
         self.own_files: list[TrackedFile] = []
         """Of those, the ones that no target has passed on."""
-        self.read_on_import: list[bytes] = []
+        self.expectations = Expectations()
         self.functions: list[object] = []
         """The script's functions and classes among the arguments."""
         self.listing: list[File] | None = None
@@ -206,12 +209,15 @@ class TargetState:
     @cached_property
     def identity(self) -> bytes:
         """Of a finished target's whole value."""
+        return self.identity_by(ArgumentHasher(self.context))
+
+    def identity_by(self, hasher: ArgumentHasher) -> bytes:
+        """`hasher` is for the keys, which may be files or instances of the project's classes."""
         if self.skip_of_whole:
             return combine(spellings.SKIPPED_TAG)
         parts = [self.context.identity(self.result_at(position).value) for position in self._done()]
         if not self.branched:
             return parts[0]
-        hasher = ArgumentHasher(self.context)  # keys, too, may be files or instances of the project's classes
         keys = hasher.digest(self._done_keys())
         hasher.check_complete()
         return combine(b"".join(parts), keys)

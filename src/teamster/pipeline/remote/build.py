@@ -6,8 +6,8 @@ import re
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import chdir, suppress
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import chdir
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import IO, Any, NamedTuple
@@ -21,6 +21,7 @@ from teamster.pipeline import spellings
 from teamster.pipeline.digests import combine, digest_of, id_of, labels_of_elements, labels_of_keys
 from teamster.pipeline.graph import refusal_to_branch
 from teamster.pipeline.remote.calls import BranchSpec, TargetSpec, decode_call, decode_target_spec
+from teamster.pipeline.remote.observation import Observation
 from teamster.pipeline.remote.seeds import Seeded
 from teamster.store.lag import LAG_VARIABLE, wait_for
 from teamster.store.layout import Layout
@@ -28,6 +29,7 @@ from teamster.store.pickling import Project
 from teamster.store.records import BRANCH_SIZE, Elements, Place, Result, TrackedFile, Value, encode, storable
 from teamster.store.tracking import Sight, look_at, path_of, shown_as, stamp_at, track
 from teamster.store.value_files import Loader, Spill, Writer
+from teamster.values import opens
 from teamster.values.files import File
 from teamster.values.formats import NAMED_FORMATS, PICKLE, Format
 from teamster.worker.context import context, slot_name, take_output_name, with_key
@@ -77,9 +79,11 @@ class Builder:
         call = decode_call(encoded_call)
         spec = call.target_spec or self._shared_spec
         with chdir(self.project.root):
-            outcome = self.call_function(spec, call)
+            with Observation(self.project, self.layout, self.token, spec, call) as observation:
+                outcome = self.call_function(spec, call, observation)
             os.chdir(self.project.root)
-            return self.store_value(spec, call, outcome)
+            with opens.unobserved():
+                return self.store_value(spec, call, outcome, observation)
 
     @cached_property
     def _shared_spec(self) -> TargetSpec:
@@ -89,11 +93,13 @@ class Builder:
     def loader(self) -> Loader:
         return Loader(self.layout, self.project, self.lag)
 
-    def call_function(self, spec: TargetSpec, call: BranchSpec) -> Outcome:
+    def call_function(self, spec: TargetSpec, call: BranchSpec, observation: Observation | None = None) -> Outcome:
         files = [*spec.files, *call.files]
         changed = [file for file in files if self._await_input(file) is Sight.CHANGED]
         # Each call loads its own copy, so that one that changes an argument does not change it for the next.
         args, kwargs = spec.arguments.load(self.loader, call.elements)
+        if observation:
+            observation.before_call(self.function, (args, kwargs))
         seed = (call.seed + context().rank) % 2**32 if call.in_gang else call.seed
         key, skipped = _KeyReader(call.branch_key, self.project), ""
         take_output_name()  # forget that of an earlier call which failed
@@ -109,10 +115,11 @@ class Builder:
                 raise
             seconds = time.perf_counter() - start
         changed += [file for file in files if look_at(file, self.project) is Sight.CHANGED]
-        spoiled = f"{shown_as(changed[0].path)} changed while it was being built" if changed else ""
+        paths = [file.path for file in changed] + (observation.after_call() if observation else [])
+        spoiled = f"{shown_as(paths[0])} changed while it was being built" if paths else ""
         return Outcome(value, seconds, seeded.used, _texts_of(caught), spoiled, skipped, key.digest, take_output_name())
 
-    def store_value(self, spec: TargetSpec, call: BranchSpec, outcome: Outcome) -> bytes:
+    def store_value(self, spec: TargetSpec, call: BranchSpec, outcome: Outcome, observation: Observation) -> bytes:
         with self._writer() as writer:
             encoder = ValueEncoder(self.project, None if spec.by_driver else writer)
             value, as_read = encoder.keep(outcome.value, PICKLE if outcome.skipped else self.format)
@@ -129,7 +136,8 @@ class Builder:
                 skipped=outcome.skipped,
                 key_read=outcome.key_read,
                 output=outcome.output,
-                assumes=tuple(self._edited_since_import(spec)),
+                reads=observation.keep(value.files, None if spec.by_driver else writer),
+                targets_read=observation.targets_read(),
             )
             encoded = encode(result)
             if not (spec.by_driver or call.in_gang):
@@ -139,18 +147,12 @@ class Builder:
     def split(self, encoded_result: bytes, by_driver: bool) -> bytes:
         """Add the elements to a result that was built before anything branched over it."""
         result = msgpack.decode(encoded_result, type=Result)
-        with chdir(self.project.root):
+        with chdir(self.project.root), opens.unobserved():
             value = self.loader.load(result.value)
             with self._writer() as writer:
                 encoder = ValueEncoder(self.project, None if by_driver else writer)
                 encoder.files = {file.path: file for file in result.value.files}
                 return encode(replace(result, elements=encoder.take_apart(value)))
-
-    def _edited_since_import(self, spec: TargetSpec) -> Iterator[tuple[bytes, bytes]]:
-        for path in spec.read_on_import:
-            with suppress(OSError):
-                if os.stat(self.project.absolute(path)).st_ctime_ns > spec.began_ns:
-                    yield path, hash_file(self.project, path)
 
     def _writer(self) -> Writer:
         return Writer(self.layout, f"{self.token}-{re.sub(r'[^A-Za-z0-9.-]', '_', slot_name())}")
@@ -205,11 +207,11 @@ class ValueEncoder:
         if format == PICKLE:
             digest, files, names = self._describe(value)
             data, place = self._pickle(value)
-            return Value(digest, data, place, files, names), value
+            return Value(digest, data, place, files, names, revision=_revision_of(names)), value
         data, place, value = self._write(value, format)
         digest, files, names = self._describe(value)
         reader = format.encode() if isinstance(format, str) else self._project.dumps(format.read)
-        return Value(digest, data, place, files, names, reader), value
+        return Value(digest, data, place, files, names, reader, revision=_revision_of(names)), value
 
     def take_apart(self, value: Any) -> Elements:
         if refusal := refusal_to_branch(value):
@@ -276,6 +278,10 @@ class _Unclosable(io.BytesIO):
         pass
 
 
+def _revision_of(names: Collection[str]) -> int:
+    return 1 if names else 0  # a record leaves out its last fields if they have their defaults
+
+
 def _optional_tuple(labels: Iterable[str] | None) -> tuple[str, ...] | None:
     return None if labels is None else tuple(labels)
 
@@ -295,11 +301,14 @@ def join_ranks(results: list[Result]) -> Result:
     digest = combine(spellings.RANKS_TAG, [part.digest for part in parts])
     return replace(
         results[0],
-        value=Value(digest, files=tuple(files.values()), names=tuple(sorted(names)), ranks=parts),
+        value=Value(
+            digest, files=tuple(files.values()), names=tuple(sorted(names)), ranks=parts, revision=_revision_of(names)
+        ),
         seconds=max(result.seconds for result in results),
         used_seed=any(result.used_seed for result in results),
         warnings=tuple(dict.fromkeys(text for result in results for text in result.warnings))[:_MAX_WARNINGS],
-        assumes=tuple(dict.fromkeys(file for result in results for file in result.assumes)),
+        reads=tuple({value.digest: value for result in results for value in result.reads}.values()),
+        targets_read=tuple(dict.fromkeys(read for result in results for read in result.targets_read)),
         spoiled=max(result.spoiled for result in results),
         skipped=next((result.skipped for result in results if result.skipped), ""),
         key_read=max(result.key_read for result in results),
@@ -308,5 +317,6 @@ def join_ranks(results: list[Result]) -> Result:
 
 
 def hash_file(project: Project, path: bytes) -> bytes:
-    """For a file that is too large to read on the login target."""
-    return track(path, project, stamp_at(path, project)).digest
+    """For a file that is too large to read on the login node."""
+    with opens.unobserved():
+        return track(path, project, stamp_at(path, project)).digest

@@ -8,6 +8,7 @@ from msgspec import Struct, msgpack
 from teamster.store import pickling
 from teamster.store.records import TrackedFile, Value
 from teamster.store.value_files import Loader
+from teamster.values.expected import Expectations
 
 
 class Placeholder:
@@ -31,6 +32,13 @@ class ArgumentRef(Struct, array_like=True, omit_defaults=True, gc=False):
     keys: bytes = b""
     placeholders: "dict[int, ArgumentRef] | None" = None
 
+    def names(self) -> set[str]:
+        """The project's classes and functions that the stored values hold."""
+        names = {name for value in self.values for name in value.names}
+        for inner in (self.placeholders or {}).values():
+            names |= inner.names()
+        return names
+
     def load(self, loader: Loader, more: "dict[int, ArgumentRef] | None" = None) -> Any:
         if self.form == "one":
             placeholders = {**(self.placeholders or {}), **(more or {})}
@@ -49,9 +57,9 @@ class TargetSpec(Struct, array_like=True):
     """Whether another target branches over the value."""
     by_driver: bool
     """Whether values travel with the call, and the store is left alone."""
-    read_on_import: list[bytes]
-    began_ns: int
-    """When the run began, by which time the driver had read those files."""
+    expectations: Expectations
+    track: tuple[str, ...]
+    untracked: tuple[str, ...]
 
 
 class BranchSpec(Struct, array_like=True, gc=False):
@@ -64,6 +72,8 @@ class BranchSpec(Struct, array_like=True, gc=False):
     target_spec: TargetSpec | None = None
     branch_key: bytes = b""
     """What `tm.context().key` gives, pickled. Empty for a target without branches."""
+    expectations: Expectations | None = None
+    """Those of the classes in its elements."""
 
 
 decode_call = msgpack.Decoder(BranchSpec).decode

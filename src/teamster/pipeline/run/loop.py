@@ -20,6 +20,7 @@ from teamster.pipeline.graph import Graph
 from teamster.pipeline.plan.argument_hashing import ArgumentHasher
 from teamster.pipeline.plan.context import PlanContext, SplitRequest
 from teamster.pipeline.plan.expansion import own_parts
+from teamster.pipeline.plan.observed import undeclared_reads
 from teamster.pipeline.plan.planner import Planner
 from teamster.pipeline.plan.selection import Selection
 from teamster.pipeline.plan.state import InFlightBranch, TargetState
@@ -35,6 +36,7 @@ from teamster.store.records import Result, State, StoreError, recipe_of
 from teamster.tasks import garbage_collection
 from teamster.tasks.client import TaskClient, TaskHandle
 from teamster.tasks.cluster import Cluster, client_of, cluster_for
+from teamster.values.project import unchanging
 
 _TICK_SECONDS = 0.25
 _MAX_IN_FLIGHT = 30_000
@@ -74,7 +76,8 @@ def run_on(
     # Each full collection reads every table of branches, so at the usual rate a run's time would be quadratic.
     garbage_collection.relax(run)
     try:
-        run.run()
+        with unchanging():
+            run.run()
     except (Exception, KeyboardInterrupt, SystemExit):
         # A cluster of the run's own is about to be closed, which ends its calls or keeps them as it should.
         run.abandon(abort=borrowed and not client.config.keep)
@@ -125,6 +128,8 @@ class PipelineRun:
                 break
         self._record_the_rest()
         self._recorder.warn_of_hidden_dependencies(self.planner.targets.values())
+        for name, warning in undeclared_reads(context, self.planner.targets):
+            self._reporter.warned(name, name, warning)
         close_run(self._store, self._recorder.segments)
         if self.planner.demand and not self.failures:
             self.planner.demand.check_matches()
@@ -184,6 +189,9 @@ class PipelineRun:
             if self._stopping:
                 return
             for target in list(planner.outdated.values()):
+                if target.read_before:  # its tasks will look for those values in the store
+                    self._record_progress()
+                    self._store.flush()
                 while target.todo and (len(running) < _MAX_IN_FLIGHT or target.in_flight < _ALWAYS_IN_FLIGHT):
                     if self._stopping or planner.failures:
                         break

@@ -13,6 +13,7 @@ from teamster.pipeline.remote.seeds import seed_of
 from teamster.store.layout import work_folder_name
 from teamster.store.records import TrackedFile, Value
 from teamster.store.tracking import shown_as
+from teamster.values.expected import Expectations
 
 
 class SpecFactory:
@@ -43,8 +44,9 @@ class SpecFactory:
             files=self._present(target.files),
             split=self._split,
             by_driver=self.by_driver,
-            read_on_import=target.read_on_import,
-            began_ns=self._context.began_ns,
+            expectations=target.expectations | self._context.expectations_of(arguments.names()),
+            track=tuple(self._context.graph.track),
+            untracked=target.options["untracked"],
         )
 
     def branch_spec(self, position: int) -> BranchSpec:
@@ -55,7 +57,11 @@ class SpecFactory:
         seed = seed_of(target.name, target.branch_at(position))
         files = self._present(target.element_files(position))
         branch_key = self._context.project.dumps(target.key_at(position)) if target.branched else b""
-        return BranchSpec(target.result_keys[position], seed, elements, files, branch_key=branch_key)
+        spec = BranchSpec(target.result_keys[position], seed, elements, files, branch_key=branch_key)
+        for element in elements.values():
+            if names := element.names():
+                spec.expectations = self._context.expectations_of(names) | (spec.expectations or Expectations())
+        return spec
 
     def directory(self, key: bytes) -> str:
         return f"{self._work}/{work_folder_name(key)}"

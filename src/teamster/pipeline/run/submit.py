@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -72,6 +73,10 @@ class BranchSubmitter:
         call.in_gang = resources.ranks is not None
         # A call that replaces a result must not be mistaken for the one that made it.
         replaced = target.results.get(key)
+        if replaced and (change := self._context.misread.pop(key, None)):
+            # Its checkpoints come from the old content. Those of the new build must outlast an interruption.
+            shutil.rmtree(prepared.specs.directory(key), ignore_errors=True)
+            self._context.store.add(target.name, structs.replace(replaced, spoiled=change, reads=(), targets_read=()))
         durable = combine(key, replaced and replaced.built).hex()
         info = CallInfo(target.name, name, durable, call.seed, prepared.specs.directory(key), target.depth)
         return self._client.submit(prepared.code, (encode(call),), resources, info, on_done=on_done)

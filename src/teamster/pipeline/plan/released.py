@@ -1,0 +1,46 @@
+"""Keeps the results of release 0.1.0 current, though today's fingerprints cover more than its did.
+
+The first time that a recipe of that release is met, it is taken to stand for the target as it is then. From then on it
+stands for nothing else, so an edit which only today's fingerprints see does rebuild the target.
+"""
+
+from collections.abc import Callable, Iterable
+
+from msgspec.structs import replace
+
+from teamster.pipeline import spellings
+from teamster.pipeline.digests import combine
+from teamster.pipeline.plan.state import TargetState
+from teamster.store.records import Recipe, recipe_of
+
+_ITSELF = b""
+
+
+def note_recipe(target: TargetState, recipe_id: bytes, recipe: Recipe, released_id: Callable[[], bytes]) -> bool:
+    """Set the id that the target's results are stored under. Returns whether that is one of the release's."""
+    store = target.context.store
+    stored = {key: found for key in set(map(recipe_of, target.results)) if (found := store.recipe(key))}
+    released = {key: found for key, found in stored.items() if found.stands_for != _ITSELF}
+
+    claimed = next((key for key, found in released.items() if found.stands_for == recipe_id), None)
+    if claimed is None and any(found.stands_for is None for found in released.values()):
+        candidate = released_id()
+        is_unclaimed = candidate in released and released[candidate].stands_for is None
+        if is_unclaimed and (candidate == recipe_id or not _code_may_have_changed(recipe, stored.values())):
+            claimed = candidate
+            store.set_recipe(claimed, replace(recipe, stands_for=recipe_id))
+    if claimed is not None:
+        target.recipe_id = claimed
+        return True
+
+    # The release may have given this id to code which has since lost something that it did not see.
+    successor = combine(spellings.SUCCESSOR_TAG, recipe_id)
+    target.recipe_id = successor if recipe_id in released or successor in stored else recipe_id
+    if target.recipe_id not in stored:
+        store.set_recipe(target.recipe_id, replace(recipe, stands_for=_ITSELF))
+    return False
+
+
+def _code_may_have_changed(recipe: Recipe, stored: Iterable[Recipe]) -> bool:
+    """Whether the target has had other code since the upgrade."""
+    return any(found.stands_for is not None and found.code != recipe.code for found in stored)

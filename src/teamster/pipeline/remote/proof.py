@@ -1,0 +1,103 @@
+"""Proves that a slot's modules have the values that the driver's fingerprint counted."""
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from importlib import import_module
+from pathlib import Path
+
+from teamster.model.errors import TeamsterError
+from teamster.values import opens, project
+from teamster.values.expected import VARIABLE, ImportValue, variable_digest
+from teamster.values.wire import NeedsNewSlot
+from teamster.worker.history import history
+from teamster.worker.snapshot_import import driver_imports
+
+_proven: set[ImportValue] = set()
+_initialized: set[ImportValue] = set()
+
+
+class DifferentValue(TeamsterError):
+    """Even a new slot does not come to the value that the driver has."""
+
+
+def prove(values: frozenset[ImportValue], root: Path, track: Sequence[str]) -> set[str]:
+    """Raise unless each value is the driver's. Returns the modules in which an initializer has changed one."""
+    unproven = sorted(values - _proven - _initialized)
+    for variable in [value for value in unproven if value.name.startswith(VARIABLE)]:
+        unproven.remove(variable)
+        if not _variable_agrees(variable):
+            _refuse(f"the variable {variable.name}, which {variable.module} reads on import,", _ABOUT_A_VARIABLE)
+    for module in dict.fromkeys(value.module for value in unproven):
+        import_module(module)
+
+    different = _different_among(unproven, root, track)
+    if history.has_initializer:
+        _initialized.update(value for value in different if value.may_be_initialized)
+        different = [value for value in different if not value.may_be_initialized]
+    if different:
+        _import_the_drivers_other_modules(root, track)
+        different = _different_among(different, root, track)
+    if different:
+        first = different[0]
+        name = ".".join((first.module, first.name, *first.steps)).replace(".[", "[")
+        _refuse(f"`{name}`", _ABOUT_A_VALUE.format(module=first.module))
+    _proven.update(set(unproven) - _initialized)
+    return {value.module for value in values & _initialized}
+
+
+_ABOUT_A_VALUE = (
+    "Jobs import {module} afresh. If the driver changed the value after that import, pass it as an argument instead. "
+    "If a file that it reads was edited, reload the module or run again. If it is meant to differ, because of a "
+    "pool's `env` or `setup`, the node or chance, work it out inside the function, or give the target a `version`"
+)
+_ABOUT_A_VARIABLE = (
+    "If a pool's `env` or `setup` sets it, read it inside the function, or give the driver the same value"
+)
+
+
+def _refuse(what: str, advice: str) -> None:
+    message = f"{what} differs between the driver and a job on {os.uname().nodename}, so nothing was built. {advice}"
+    raise NeedsNewSlot(message) if history.can_be_replaced() else DifferentValue(message)
+
+
+def _different_among(values: list[ImportValue], root: Path, track: Sequence[str]) -> list[ImportValue]:
+    if not values:
+        return []
+    with opens.unobserved():
+        from teamster.fingerprint import Fingerprinter  # many slots never need it
+
+        fingerprinter = Fingerprinter(root, track)
+        return [value for value in values if not fingerprinter.agrees_with(value)]
+
+
+def _variable_agrees(expected: ImportValue) -> bool:
+    name = expected.name.removeprefix(VARIABLE)
+    record, now = opens.imports.get(expected.module), os.environ.get(name)
+    if record and not record.repeats_the_driver and history.can_be_replaced():
+        on_import = record.variable(name)
+        if on_import != now and variable_digest(on_import) != expected.digest:
+            return False
+    # A variable that the driver lacks is no part of the fingerprint, and so the job may set it.
+    return expected.digest in (variable_digest(now), variable_digest(None))
+
+
+def _import_the_drivers_other_modules(root: Path, track: Sequence[str]) -> None:
+    """In the driver, a module that the task never imports may have filled a registry or changed a setting."""
+    from teamster.fingerprint import Fingerprinter
+
+    with opens.unobserved():
+        fingerprinter = Fingerprinter(root, track)
+        names = [name for name in _not_imported(driver_imports) if fingerprinter.changes_other_modules(name)]
+    for name in names:
+        import_module(name)
+
+
+def _not_imported(names: Iterable[str]) -> list[str]:
+    """Without the modules that define a pipeline, which count as scripts."""
+    found = []
+    for name in names:
+        loader = None if name in sys.modules else getattr(project.locate(name), "loader", None)
+        if loader is not None and "Pipeline(" not in loader.get_source(name):
+            found.append(name)
+    return found

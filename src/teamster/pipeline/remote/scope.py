@@ -1,0 +1,128 @@
+"""Which of the files that a task reads are its dependencies."""
+
+import functools
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property, partial
+
+from teamster.model.config import CONFIG_NAME
+from teamster.store.layout import Layout
+from teamster.store.pickling import Project
+from teamster.store.reads import matching_pattern
+from teamster.values import opens
+from teamster.values.project import is_installed
+
+_TOOL_FOLDERS = ("/.teamster/", "/.git/", "/__pycache__/", ".egg-info/", ".dist-info/")
+_MAX_OBJECTS_SEARCHED = 100_000
+_LONGEST_PATH = 4096
+
+
+class Scope:
+    """For one call: the project's folder and the paths among the arguments, without the store and environments."""
+
+    def __init__(self, project: Project, layout: Layout, untracked: Sequence[str]) -> None:
+        self.project = project
+        self.layout = layout
+        self._untracked = untracked
+        self.arguments: object = ()
+        self.used_patterns: set[str] = set()
+
+    def name_of(self, path: str) -> bytes | None:
+        """What the store calls a file, given its absolute path. None if it is no dependency."""
+        name = self.project.relative(path)
+        if name == path:
+            if is_installed(path):
+                return None
+            name = self._name_outside(path)
+        if not name or self.is_in_store(path) or any(folder in f"/{name}" for folder in _TOOL_FOLDERS):
+            return None
+        if os.path.basename(path) == CONFIG_NAME:  # `tm.read` looks there for the store
+            return None
+        if _is_in_environment(os.path.dirname(path), str(self.project.root)):
+            return None
+        if pattern := matching_pattern(stored := os.fsencode(name), self._untracked):
+            self.used_patterns.add(pattern)
+            return None
+        return stored
+
+    def is_in_store(self, path: str) -> bool:
+        return path.startswith(_store_folders(self.layout))
+
+    def _name_outside(self, path: str) -> str:
+        if path == str(self.project.root):
+            return "."
+        if not self._argument_paths.isdisjoint(folders_of(path)):
+            return path
+        real = os.path.realpath(path)  # a link from outside may lead into the project
+        if (name := self.project.relative(real)) != real:
+            return "" if self.is_in_store(real) else name
+        if self._real_argument_paths.isdisjoint(folders_of(real)):
+            return ""
+        return path
+
+    @cached_property
+    def _argument_paths(self) -> set[str]:
+        root = self.project.root
+        paths = {opens.absolute(os.path.join(root, os.path.expanduser(text))) for text in _texts_in(self.arguments)}
+        return {_without_pattern(path) for path in paths if path} - {"/"}
+
+    @cached_property
+    def _real_argument_paths(self) -> set[str]:
+        return {os.path.realpath(path) for path in list(self._argument_paths)[:100]}
+
+
+def folders_of(path: str) -> Iterator[str]:
+    """An absolute path, and then each folder above it."""
+    while path:
+        yield path
+        path = path.rpartition("/")[0]
+
+
+def _without_pattern(path: str) -> str:
+    """`/data/{year}.csv` and `/data/*.csv` both stand for files under `/data`."""
+    start = min((path.index(mark) for mark in "*{" if mark in path), default=None)
+    return path if start is None else os.path.dirname(path[:start])
+
+
+def _texts_in(arguments: object) -> Iterator[str]:
+    """The paths in a value, and the texts that could be paths."""
+    waiting = [arguments]
+    seen: set[int] = set()
+    while waiting and len(seen) < _MAX_OBJECTS_SEARCHED:
+        value = waiting.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, str | os.PathLike):
+            text = os.fsdecode(value)
+            if text.startswith(("/", "~", "..")) and len(text) < _LONGEST_PATH and "\0" not in text:
+                yield text
+        elif isinstance(value, dict):
+            waiting += [*value, *value.values()]
+        elif isinstance(value, list | tuple | set | frozenset):
+            waiting += value
+        elif isinstance(value, partial):
+            waiting += [value.args, value.keywords]
+        elif not callable(value) and not isinstance(value, type(sys)):
+            waiting.append(getattr(value, "__dict__", None))
+
+
+@functools.lru_cache(maxsize=16)
+def _store_folders(layout: Layout) -> tuple[str, ...]:
+    folders = [str(layout.path), str(layout.directory / "runs"), str(layout.directory / "projects")]
+    return tuple({f"{spelling(folder)}/" for folder in folders for spelling in (str, os.path.realpath)})
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_in_environment(folder: str, root: str) -> bool:
+    """Whether a folder is in a virtual or conda environment, unless that holds the whole project."""
+    if f"{root}/".startswith(f"{folder.rstrip('/')}/"):
+        return False
+    if _any_exists(f"{folder}/{sign}" for sign in ("pyvenv.cfg", "conda-meta")):
+        return True
+    return _is_in_environment(os.path.dirname(folder), root)
+
+
+def _any_exists(paths: Iterable[str]) -> bool:
+    return any(map(os.path.exists, paths))
