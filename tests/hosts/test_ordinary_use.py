@@ -53,7 +53,9 @@ def test_a_project_on_the_login_hosts_own_disk_is_said_to_be_out_of_the_jobs_sig
     folder = f"/tmp/{site.project.name}"
     site.write("pipeline.py", 'import teamster as tm\npipeline = tm.Pipeline()\npipeline.add("answer", abs, -42)\n')
     output = site.run(f"cp -r . {folder} && cd {folder} && teamster run", check=False)
-    assert f"cannot see {folder}" in output and "pool's settings" not in output
+    assert f"Jobs probably cannot see {folder}" in output and "pool's settings" not in output
+    shared = f"echo 'directory = \"{site.project}/state\"' >>teamster.toml"
+    assert f"Jobs cannot see {folder}." in site.run(f"{shared} && teamster run", folder=folder, check=False)
 
 
 def test_an_edit_on_another_host_is_seen_at_once_and_an_output_on_a_nodes_disk_is_named(site):

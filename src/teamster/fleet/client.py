@@ -80,11 +80,12 @@ class QueueClient:
         return None
 
     def ending_of(self, job: Job, verdict: Verdict) -> Ending:
-        log = self._backend.log_file(self._request(job.submission), job.index)
+        request = self._request(job.submission)
+        log = self._backend.log_file(request, job.index)
         record = run_files.load_if_readable(
             run_files.exit_file(self._folder_of(job.submission), job.token), run_files.ExitRecord
         )
-        return Ending(verdict, record, log, tail_of(log))
+        return Ending(verdict, record, log, tail_of(log), request.directory)
 
     def _folder_of(self, submission: Submission) -> RunFolder:
         return self._adopted.get(submission.tag, self._folder)

@@ -1,14 +1,20 @@
 """What a job leaves behind."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from teamster.backends.base import Verdict
-from teamster.backends.script import STOPS
+from teamster.backends.script import STOPS, quote
+from teamster.protocol import run_files
 from teamster.protocol.run_files import ExitRecord
+from teamster.values.mounts import is_on_local_disk
 
 LOG_TAIL_BYTES = 2000
+LAUNCH_FAILURE = re.compile(r"^FAILED|^EXIT|^[CFX]$|chdir|open|directory")
+"""How batch systems speak of a job that could not open its log or enter its folder."""
+_MOVE_PROJECT = "Move the project to a file system that the nodes share, such as your home folder."
 
 
 @dataclass(frozen=True)
@@ -19,6 +25,23 @@ class Ending:
     record: ExitRecord | None
     log: Path
     log_tail: str
+    project: Path
+    """Where the job was to run."""
+
+    def advice_on_folders(self) -> str | None:
+        """For a job that never connected: what to do, if that was because its node lacks one of our folders."""
+        directory = self.log.parents[3]
+        if STOPS in self.log_tail and self.log_tail.endswith(f"cd {quote(self.project)}"):
+            return f"Jobs cannot see {self.project}. {_MOVE_PROJECT}"
+        if run_files.NOT_VISIBLE in self.log_tail:
+            doubt = ""
+        elif LAUNCH_FAILURE.search(self.verdict.words) and is_on_local_disk(directory) and not self.log.exists():
+            doubt = "probably "
+        else:
+            return None
+        if directory.is_relative_to(self.project):
+            return f"Jobs {doubt}cannot see {self.project}, where their logs go. {_MOVE_PROJECT}"
+        return f"Jobs {doubt}cannot see {directory}, where their logs go. Set `directory` to a shared folder."
 
     def __str__(self) -> str:
         tail = "".join(f"\n    {line}" for line in self.log_tail.splitlines())

@@ -53,6 +53,7 @@ class Fleet:
         self._client, self._journal, self._on_change = client, journal, on_change
         self._poller = Poller(lambda: in_thread(self.backend.poll))
         self._woken = asyncio.Event()
+        self._advice: dict[Shape, str | None] = {}
         self._held_back: dict[Shape, str] = {}
         self._counted_at: float | None = None
         """When the user's other jobs were last counted."""
@@ -96,6 +97,10 @@ class Fleet:
             self.restart(shape)
         return health.stopped if health else None
 
+    def advice_for(self, shape: Shape) -> str | None:
+        """What to do about a shape that has stopped, where that is not to change its pool."""
+        return self._advice.get(shape)
+
     async def has_lost_lease(self) -> bool:
         """A driver that was suspended may wake to find that another has taken over its jobs. It then cancels none."""
         self._has_lost_lease = self._has_lost_lease or await in_thread(self._client.has_lost_lease)
@@ -123,6 +128,7 @@ class Fleet:
 
     def connected(self, job: Job, job_id: str) -> bool:
         """A worker of the job has connected. False if the job is on its way out, and must get no tasks."""
+        self._advice.pop(job.shape, None)
         if not self.state.connected(job, job_id, time.monotonic()):
             return False
         self._publish()
@@ -340,6 +346,7 @@ class Fleet:
         # A job that was cancelled while pending may simply vanish.
         has_evidence = job.reason or ending.log_tail or ending.verdict.words
         if suspects and has_evidence and ending.verdict.cause not in MISHAPS:
+            self._advice[shape] = await in_thread(ending.advice_on_folders)
             self.state.failed_to_start(shape, evidence, now, len(suspects), ran=bool(ending.log_tail))
         else:
             self.state.failed_to_start(shape, evidence, now, MISHAP_WEIGHT)

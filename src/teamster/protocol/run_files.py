@@ -22,6 +22,9 @@ HEARTBEAT = 15.0
 GRACE = 60.0
 """How long a job waits for a new driver after losing one, unless `keep` is longer."""
 
+NOT_VISIBLE = "is not visible here"
+"""What a job says in its log of a run folder that its node lacks."""
+
 # NFS answers ESTALE when another host has just replaced the file, and finds the new one at the next try.
 _RETRY_PAUSES = (0.0, 0.1, 0.4)
 

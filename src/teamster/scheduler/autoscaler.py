@@ -76,15 +76,16 @@ class Autoscaler:
 
     def refusal(self, shapes: Iterable[Shape], revive: bool = False) -> PoolFailed | None:
         """The error for tasks whose pools have all stopped. With `revive`, one that stopped long ago is tried again."""
-        reasons, pool = [], ""
+        reasons, pool, advice = [], "", None
         for shape in shapes:
             why = self._fleets.of(shape.pool).why_stopped(shape, revive)
             if not why:
                 return None
             pool = pool or shape.pool
+            advice = advice or self._fleets.of(shape.pool).advice_for(shape)
             reasons.append(f"pool {shape.pool!r} has stopped: {why}")
-        advice = f"Fix the pool's settings; `teamster script {pool}` shows its script, and `teamster doctor` tries it."
-        return PoolFailed("\n".join([*reasons, advice]))
+        usual = f"Fix the pool's settings; `teamster script {pool}` shows its script, and `teamster doctor` tries it."
+        return PoolFailed("\n".join([*reasons, advice or usual]))
 
     def tasks_ended(self, shape: Shape, calls: int, seconds: float) -> None:
         self._stalled_since.pop(shape, None)

@@ -4,6 +4,8 @@ import re
 from typing import NamedTuple
 
 from teamster.backends.script import STOPS
+from teamster.fleet.endings import LAUNCH_FAILURE
+from teamster.protocol.run_files import NOT_VISIBLE
 
 STEPS = ("accepted", "started", "environment", "versions", "store visible", "connected", "resources as asked")
 SHARED = "Set `directory` to a folder that compute nodes can write, and keep the project on such a file system too."
@@ -50,7 +52,7 @@ def ended_early(reason: str, worker_reason: str | None, log: str | None, directo
             "and check [site] worker_interface; or run the driver inside a job."
         )
         return Failure("connected", worker_reason.partition(". If the driver")[0], advice)
-    if "is not visible here" in tail or re.search(rf"{STOPS}.*: cd '?{re.escape(directory)}'?$", tail):
+    if NOT_VISIBLE in tail or re.search(rf"{STOPS}.*: cd '?{re.escape(directory)}'?$", tail):
         return Failure("store visible", tail, SHARED)
     if STOPS in tail:
         return Failure("environment", tail, "Correct the pool's `setup`.")
@@ -70,7 +72,7 @@ def ended_early(reason: str, worker_reason: str | None, log: str | None, directo
             tail,
             "Set the pool's `python` to an interpreter that the nodes have, with Teamster installed.",
         )
-    if log is None and (not reason or re.search(r"^FAILED|^EXIT|^[CFX]$|chdir|open|directory", reason)):
+    if log is None and (not reason or LAUNCH_FAILURE.search(reason)):
         return Failure(
             "store visible", f"the job ended without writing its log ({reason or 'no reason given'})", SHARED
         )

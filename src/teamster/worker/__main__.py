@@ -37,7 +37,7 @@ def main(run_folder: str, tag: str, part: str | None = None) -> int:
         spec = _wait_for_spec(folder, tag)
     except OSError as error:
         advice = "set `directory` to a shared folder"
-        print(f"teamster: {folder.path} is not visible here ({error.strerror}); {advice}", file=sys.stderr)
+        print(f"teamster: {folder.path} {run_files.NOT_VISIBLE} ({error.strerror}); {advice}", file=sys.stderr)
         return 1
     if spec.processes > 1 and part is None:
         return _run_parts(spec)
