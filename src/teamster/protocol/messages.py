@@ -102,7 +102,7 @@ class Batch(Struct, tag=True):
     """Snapshots of one epoch only add modules to each other, so a slot can go from one to the next."""
     share: Share
     pool: str
-    patience: Timeouts
+    check_in: Timeouts
     timeout: float | None = None
     fresh: bool = False
     echo: bool = False

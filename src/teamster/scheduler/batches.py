@@ -133,7 +133,7 @@ def _message_for(batch: RunningBatch, task: Resources, timeouts: Timeouts, rank:
         epoch=snapshot.epoch,
         share=batch.share,
         pool=_pool_name(batch.worker, task),
-        patience=timeouts,
+        check_in=timeouts,
         timeout=task.timeout,
         fresh=task.needs_new_process,
         echo=bool(rank) if task.echo is None else task.echo,

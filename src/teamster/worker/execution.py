@@ -63,7 +63,7 @@ class Execution:
         slot.buffer.reset(slot.log_end())
         started = time.monotonic()
         slot.send(encode(self.batch))
-        self._schedule_check_in(slot, loop.time() + self.batch.patience.in_all, finished=None)
+        self._schedule_check_in(slot, loop.time() + self.batch.check_in.in_all, finished=None)
         while not isinstance(message := await slot.receive(), Finished | None):
             if isinstance(message, Wrote):
                 self._outputs.append((message.position, message.start, message.end))
@@ -121,7 +121,7 @@ class Execution:
         """Check in at the deadline, or sooner if no more calls have finished than at the last look."""
         loop, done = asyncio.get_running_loop(), slot.buffer.progress()[0]
         if done != finished and (left := deadline - loop.time()) > 0:
-            pause = min(left, self.batch.patience.stalled)
+            pause = min(left, self.batch.check_in.stalled)
             self._timers.append(loop.call_later(pause, self._schedule_check_in, slot, deadline, done))
             return
         task = asyncio.create_task(self.check_in())
