@@ -2,6 +2,7 @@
 
 from importlib import import_module
 
+from teamster.model.version import VERSION as _VERSION
 from teamster.values import project as _project
 
 TYPE_CHECKING = False  # importing `typing` would double the time this file takes
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
     from teamster.worker.shell import mpi as mpi
     from teamster.worker.shell import shell as shell
 
-__version__ = "0.1.0"
+__version__ = _VERSION
 
 # Each public name is imported on first use, so that a slot or a status command pays only for what it needs.
 _HOMES = {

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from teamster import __version__
+from teamster.model.version import VERSION
 
 EXIT_FAILED = 1
 EXIT_USAGE = 2
@@ -25,7 +25,7 @@ app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(f"teamster {__version__}")
+        print(f"teamster {VERSION}")
         raise typer.Exit
 
 

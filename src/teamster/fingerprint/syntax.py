@@ -132,13 +132,13 @@ class _Reader:
             targets = [generator.target for generator in node.generators]
             self._emit(node.generators[0].iter)  # the first iterable belongs to the scope outside
             self._scopes.append((scope_of(targets, self._package)[0], set(), False))
-            self._fields(node)
+            self.read_fields(node)
             self._scopes.pop()
         else:
-            special = _SPECIAL.get(type(node), _Reader._fields)
+            special = _SPECIAL.get(type(node), _Reader.read_fields)
             special(self, node)
 
-    def _fields(self, node: ast.AST) -> None:
+    def read_fields(self, node: ast.AST) -> None:
         self._reading.makes_sets |= isinstance(node, ast.SetComp)
         self._tokens.append(type(node).__name__)
         for name in sorted(node._fields):
@@ -207,45 +207,45 @@ class _Reader:
         if isinstance(node, ast.Subscript) and (chain_of(node.value) or ("",))[-1] in _GENERIC_TYPES:
             self._reading.quoted_types.update(quoted_types(node))
 
-    def _part(self, node: ast.Attribute | ast.Subscript) -> None:
+    def read_part(self, node: ast.Attribute | ast.Subscript) -> None:
         self._note_type_alias(node)
         if isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load):
             self._reading.stored_attributes.add(node.attr)  # as in `type(self).count += 1`
         if isinstance(node.ctx, ast.Load) or not (base := base_of(node)):
-            self._fields(node)
+            self.read_fields(node)
             return
         self._use(base, changes=True, write_only=True)
         if isinstance(node, ast.Subscript) and chain_of(node.value):
             self._tokens.append(f"store {base!a}")
             self._emit(node.slice)
         else:
-            self._fields(node)
+            self.read_fields(node)
 
-    def _augmented(self, node: ast.AugAssign) -> None:
+    def read_augmented(self, node: ast.AugAssign) -> None:
         if base := base_of(node.target):
             self._use(base)
-        self._fields(node)
+        self.read_fields(node)
 
-    def _compare(self, node: ast.Compare) -> None:
+    def read_compare(self, node: ast.Compare) -> None:
         match node:
             case ast.Compare(left, [ast.In() | ast.NotIn() as operator], [ast.Name(name)]):
                 self._emit([left, operator, name])
                 for use in self._uses((name,)):
                     self._reading.uses.add(use._replace(deferred=self._depth > 0, searched=True))
             case _:
-                self._fields(node)
+                self.read_fields(node)
 
-    def _constant(self, node: ast.Constant) -> None:
+    def read_constant(self, node: ast.Constant) -> None:
         if isinstance(node.value, str):
             self._reading.texts.add(node.value)
         self._emit(node.value)
 
-    def _set(self, node: ast.Set) -> None:
+    def read_set(self, node: ast.Set) -> None:
         self._reading.makes_sets = True
         fixed = all(isinstance(member, ast.Constant) for member in node.elts)
-        self._fields(ast.Set(sorted(node.elts, key=lambda member: ascii(vars(member)["value"]))) if fixed else node)
+        self.read_fields(ast.Set(sorted(node.elts, key=lambda member: ascii(vars(member)["value"]))) if fixed else node)
 
-    def _formatted(self, node: ast.JoinedStr) -> None:
+    def read_formatted(self, node: ast.JoinedStr) -> None:
         pieces: list[ast.expr] = []
         for fixed, run in groupby(node.values, lambda piece: isinstance(piece, ast.Constant)):
             if not fixed:
@@ -255,29 +255,29 @@ class _Reader:
         if all(isinstance(piece, ast.Constant) for piece in pieces):
             self._emit(pieces[0] if pieces else ast.Constant(""))
         else:
-            self._fields(ast.JoinedStr(pieces))
+            self.read_fields(ast.JoinedStr(pieces))
 
-    def _annotated(self, node: ast.AnnAssign) -> None:
+    def read_annotated(self, node: ast.AnnAssign) -> None:
         if self._scopes and self._scopes[-1][2]:  # in a class it may declare a field
             self._reading.quoted_types.update(quoted_types(node.annotation))
-            self._fields(node)
+            self.read_fields(node)
         elif node.value:
-            self._fields(ast.Assign([node.target], node.value))
+            self.read_fields(ast.Assign([node.target], node.value))
 
-    def _return(self, node: ast.Return) -> None:
+    def read_return(self, node: ast.Return) -> None:
         before, self._returning = self._returning, True
-        self._fields(node)
+        self.read_fields(node)
         self._returning = before
 
     # Calls
 
-    def _expression(self, node: ast.Expr) -> None:
+    def read_expression(self, node: ast.Expr) -> None:
         if isinstance(node.value, ast.Call):
-            self._call(node.value, discarded=True)
+            self.read_call(node.value, discarded=True)
         else:
-            self._fields(node)
+            self.read_fields(node)
 
-    def _call(self, node: ast.Call, discarded: bool = False) -> None:
+    def read_call(self, node: ast.Call, discarded: bool = False) -> None:
         if self._calls_task(node):
             marked = node.args[:1]
             self._emit(marked[0] if marked else "task")
@@ -344,7 +344,7 @@ class _Reader:
     def _decorate(self, decorators: list[ast.expr]) -> None:
         self._emit([ast.Call(decorator, [ast.Constant(None)], []) for decorator in decorators])
 
-    def _function(self, node: Function | ast.Lambda) -> None:
+    def read_function(self, node: Function | ast.Lambda) -> None:
         arguments, parameters = node.args, parameters_of(node.args)
         self._tokens += [type(node).__name__, getattr(node, "name", ""), *(parameter.arg for parameter in parameters)]
         self._emit([len(arguments.posonlyargs), len(arguments.args), bool(arguments.vararg), bool(arguments.kwarg)])
@@ -367,7 +367,7 @@ class _Reader:
         self._returning = before
         self._scopes.pop()
 
-    def _class(self, node: ast.ClassDef) -> None:
+    def read_class(self, node: ast.ClassDef) -> None:
         self._tokens += ["class", node.name]
         self._decorate(self._decorators(node))
         self._emit([node.bases, node.keywords])
@@ -381,20 +381,20 @@ class _Reader:
 
 
 _SPECIAL: dict[type, Callable[[_Reader, Any], None]] = {
-    ast.AnnAssign: _Reader._annotated,
-    ast.AsyncFunctionDef: _Reader._function,
-    ast.Attribute: _Reader._part,
-    ast.AugAssign: _Reader._augmented,
-    ast.Call: _Reader._call,
-    ast.ClassDef: _Reader._class,
-    ast.Compare: _Reader._compare,
-    ast.Constant: _Reader._constant,
-    ast.Expr: _Reader._expression,
-    ast.FunctionDef: _Reader._function,
-    ast.JoinedStr: _Reader._formatted,
-    ast.Lambda: _Reader._function,
-    ast.Return: _Reader._return,
-    ast.Set: _Reader._set,
-    ast.Subscript: _Reader._part,
+    ast.AnnAssign: _Reader.read_annotated,
+    ast.AsyncFunctionDef: _Reader.read_function,
+    ast.Attribute: _Reader.read_part,
+    ast.AugAssign: _Reader.read_augmented,
+    ast.Call: _Reader.read_call,
+    ast.ClassDef: _Reader.read_class,
+    ast.Compare: _Reader.read_compare,
+    ast.Constant: _Reader.read_constant,
+    ast.Expr: _Reader.read_expression,
+    ast.FunctionDef: _Reader.read_function,
+    ast.JoinedStr: _Reader.read_formatted,
+    ast.Lambda: _Reader.read_function,
+    ast.Return: _Reader.read_return,
+    ast.Set: _Reader.read_set,
+    ast.Subscript: _Reader.read_part,
 }
 NOTHING = read([], "", lambda use: False).digest

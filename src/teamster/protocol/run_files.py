@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, TypeVar
 import msgspec
 from msgspec import Struct
 
-from teamster import __version__
 from teamster.journal.folder import RunFolder, publish
 from teamster.model.errors import Cause
+from teamster.model.version import VERSION
 from teamster.protocol.worker_lease import RECONNECT_TIMEOUT
 
 if TYPE_CHECKING:
@@ -126,7 +126,7 @@ def versions() -> dict[str, str]:
     from importlib.metadata import version
 
     python = ".".join(platform.python_version_tuple()[:2])
-    return {"Python": python, "teamster": __version__} | {name: version(name) for name in ("dask", "distributed")}
+    return {"Python": python, "teamster": VERSION} | {name: version(name) for name in ("dask", "distributed")}
 
 
 def key_files(folder: RunFolder) -> tuple[Path, Path]:

@@ -6,11 +6,11 @@ from importlib.resources import files
 
 import jinja2
 
-from teamster import __version__
 from teamster.display.tables import by_state, command_of, headline
 from teamster.display.text import a_few, first_line, harmless, moment, shortened
 from teamster.journal.state import LossRecord, RunState
 from teamster.model.units import MIB, counted, format_memory, format_time
+from teamster.model.version import VERSION
 from teamster.report import layout, timeline
 from teamster.report.findings import ReportData
 from teamster.report.graph import COLOURS, vertices_of_run
@@ -51,7 +51,7 @@ def render(run: RunState, findings: ReportData) -> str:
     source = files("teamster.report")
     return environment.from_string(source.joinpath("page.html").read_text(encoding="utf-8")).render(
         css=source.joinpath("page.css").read_text(encoding="utf-8"),
-        version=__version__,
+        version=VERSION,
         project=run.journal.parents[3].name if run.journal.parents[2].name == ".teamster" else "",
         command=shortened(command_of(status), 120),
         headline=headline(status),
