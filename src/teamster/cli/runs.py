@@ -130,6 +130,8 @@ def _driver_lives(run: RunState) -> bool:
     from teamster.journal.lease import EXPIRY, clock_of
 
     start, held = run.start, list(run.journal.parent.glob("lease.*"))
+    if not start.pid:  # the journal is empty: the run is just starting, or its disk is full
+        return any(map(leases.is_live, held)) or time.time() - run.journal.stat().st_mtime < _CLOCK_SLACK
     for lease in held:
         holder = leases.holder_of(lease)
         if holder and (holder.pid, holder.host) == (start.pid, start.host):

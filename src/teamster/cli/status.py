@@ -43,6 +43,9 @@ def show_status(runs: Runs, name: str | None, watch: bool, as_json: bool) -> Non
         else:
             print(f"Nothing has run yet: {runs.none_yet}.")
         return
+    if not run.start.pid and not as_json and not (watch and run.is_live):
+        print(f"Run {run.name} has recorded nothing. It is only just starting, or {runs.directory} was full.")
+        return
     if len(live) > 1:
         remark(f"also running: {a_few([key_of(other.name) for other in live[1:]], 10)}. Choose one with --run")
     if watch and is_terminal(sys.stdout) and not as_json:
