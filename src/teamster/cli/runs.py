@@ -1,6 +1,7 @@
 """Finding a project's runs, and telling whether the driver of one is still there."""
 
 import os
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING

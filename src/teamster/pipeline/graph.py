@@ -14,6 +14,7 @@ from teamster.model.config import Config, load_config
 from teamster.model.errors import ConfigError
 from teamster.model.resources import Request
 from teamster.pipeline import spellings
+from teamster.pipeline.publication import Publication
 from teamster.pipeline.remote.calls import Placeholder
 from teamster.pipeline.remote.picks import pick_entry
 from teamster.store.reading import split_name
@@ -40,6 +41,7 @@ class TargetDefinition:
     options: dict[str, Any] = field(default_factory=dict)
     picked_from: "TargetDefinition | None" = None
     """Set for the targets that `Target.pick` makes. They are built only for others, and progress does not list them."""
+    publications: list[Publication] = field(default_factory=list)
 
     @property
     def shown(self) -> "TargetDefinition":
@@ -158,6 +160,8 @@ class Graph:
         for target in self.targets.values():
             if target.picked_from is not None:  # it may have gained or lost its branches
                 target.define_pick(target.args[1])
+                if target.shown.name == definition.name:
+                    target.publications = []
 
     def split_targets(self) -> set[str]:
         """Those whose values are stored with their elements, since another target branches over these."""
@@ -172,6 +176,10 @@ class Graph:
         """The named targets, or all, with what they depend on, each after its dependencies."""
         waiting = [self.target(name) for name in names]
         waiting = waiting or [target for target in self.targets.values() if target.picked_from is None]
+        published_picks: dict[str, list[TargetDefinition]] = {}
+        for target in self.targets.values():
+            if target.publications and target.picked_from is not None:
+                published_picks.setdefault(target.shown.name, []).append(target)
         needs: dict[str, list[str]] = {}
         while waiting:
             target = waiting.pop()
@@ -179,6 +187,7 @@ class Graph:
                 upstream = target.upstream()
                 needs[target.name] = [other.name for other in upstream]
                 waiting += upstream
+                waiting += published_picks.get(target.name, ())
         order = [name for name in self.targets if name in needs]
         place = {name: index for index, name in enumerate(order)}
         # The order of definition will do, unless a notebook has redefined a target.

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import os
 from collections.abc import Iterable, Mapping, Sized
 from dataclasses import replace
 from typing import Any, NoReturn, Self, Unpack
@@ -19,6 +20,7 @@ from teamster.pipeline.graph import (
     substitute,
 )
 from teamster.pipeline.options import OPTION_CHECKS, TargetKeys, check_settings
+from teamster.pipeline.publication import PublishMode, parse_publication
 from teamster.pipeline.remote.calls import Placeholder
 
 
@@ -84,6 +86,28 @@ class Target:
             raise ConfigError(f"`{self.name}`: pick() takes a key, a position or an attribute's name, not {entry!r}")
         definition = definition_of(self)
         return Target(definition.graph.pick(definition, entry))
+
+    def publish(self, pattern: str | os.PathLike[str], mode: PublishMode = "link") -> Self:
+        """Keep the target's files under readable names, and return the target. This is no part of its fingerprint.
+
+        A run replaces a published file when its branch is rebuilt, and removes it when the branch is gone, skipped or
+        cannot be built. It never touches a file that it did not publish, or that has been edited.
+
+        Args:
+            pattern: The path for each `tm.File` in the value, from the project's folder. It may hold `{key}`,
+                `{key[0]}`, `{target}` and the file's `{name}`. One that ends in a slash gets `{name}` added.
+            mode: "link" makes a hard link to a file in the branch's own folders where it can, and else a copy.
+                The others are "copy" and "symlink".
+
+        Example:
+            vcfs.pick("vcf").publish("results/{key}/calls.vcf.gz")
+        """
+        definition = definition_of(self)
+        publication = parse_publication(pattern, mode, f"`{definition.shown.name}`: publish()")
+        # A notebook's cell may be run again.
+        others = [other for other in definition.publications if other.parts != publication.parts]
+        definition.publications = [*others, publication]
+        return self
 
     def __repr__(self) -> str:
         return f"<Target {self.name!r}>"

@@ -14,6 +14,7 @@ from teamster.pipeline.plan.context import PlanContext
 from teamster.pipeline.plan.expansion import expand_call, expand_listing
 from teamster.pipeline.plan.file_cache import Postponed
 from teamster.pipeline.plan.observed import depends_on, names_read_by
+from teamster.pipeline.plan.output_paths import OutputPaths
 from teamster.pipeline.plan.picking import pick_on_driver
 from teamster.pipeline.plan.reuse import Accept, ResultChecker
 from teamster.pipeline.plan.selection import Demand, Selection
@@ -47,6 +48,7 @@ class Planner:
         self.failures: list[tuple[TargetState, int]] = []
         self.noted: list[tuple[TargetState, int]] = []
         """Branches that raised `tm.Skip`, or whose groups lack members. The run reports them and clears the list."""
+        self._output_paths = OutputPaths()
         self._running = {} if running is None else running
         self._to_expand: deque[TargetState] = deque()
         self._to_follow: deque[tuple[TargetState, int]] = deque()
@@ -73,7 +75,13 @@ class Planner:
 
     def succeed(self, target: TargetState, position: int, key: bytes) -> None:
         target.result_keys[position] = key
-        reason = target.results[key].skipped
+        result = target.results[key]
+        if result.value.files and (conflict := self._output_paths.claim(target, position, result)):
+            # Never left out: what takes the other branches would get the overwritten file.
+            target.errors[position] = conflict
+            self.failures.append((target, position))
+            return self._settle(target, position, _FAILED)
+        reason = result.skipped
         if reason or position in target.gaps:
             self.noted.append((target, position))
         if reason:

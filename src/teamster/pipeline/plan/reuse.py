@@ -1,5 +1,6 @@
 """Whether a stored result is current, and so can stand for a branch."""
 
+import os
 from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
@@ -8,6 +9,7 @@ from teamster.pipeline.digests import digest_of
 from teamster.pipeline.plan.context import PlanContext
 from teamster.pipeline.plan.file_cache import Postponed, Unhashed
 from teamster.pipeline.plan.observed import ReadChecker
+from teamster.pipeline.plan.renames import under_former_name
 from teamster.pipeline.plan.state import TargetState
 from teamster.store.records import Result, branch_of, inputs_of, recipe_of
 from teamster.store.tracking import shown_as
@@ -40,7 +42,7 @@ class ResultChecker:
             result = target.earlier.get(branch_of(key))
         elif result is None and target.results:
             accepting = self._accept is not None and self._accept(target, position)
-            result = target.earlier.get(branch_of(key)) if accepting else self._orphan_for(target, key)
+            result = target.earlier.get(branch_of(key)) if accepting else self._under_another_key(target, position, key)
         if result is None:
             return None
         change = None
@@ -48,6 +50,9 @@ class ResultChecker:
             change = self._reads.change_in(result, target.options["untracked"])
             if change and result.key == key:
                 self.context.misread[key] = change
+        if result.root_as_text and self._accept is not None and self._accept(target, position):
+            accepting |= not self.context.project.is_at(result.root_as_text)
+            result = replace(result, root_as_text=os.fsencode(self.context.project.root))
         if fault := self.fault_of(result):
             target.notes[position] = change or fault
             return None
@@ -79,6 +84,13 @@ class ResultChecker:
     def _broken_assumption(self, result: Result) -> bytes | None:
         return next((path for path, digest in result.assumes if self.context.digest_at(path) != digest), None)
 
+    def _under_another_key(self, target: TargetState, position: int, key: bytes) -> Result | None:
+        result = under_former_name(target, key)
+        if result is not None and result.used_seed:
+            target.notes[position] = "it used its seed, which changed with the target's name"
+            return None
+        return result or self._orphan_for(target, key)
+
     def _orphan_for(self, target: TargetState, key: bytes) -> Result | None:
         """The result of a branch that is gone, if it had the same inputs and its seed made no difference.
 
@@ -103,6 +115,8 @@ class ResultChecker:
         context = self.context
         if result.spoiled:
             return result.spoiled
+        if result.root_as_text and not context.project.is_at(result.root_as_text):
+            return f"its value holds paths in {shown_as(result.root_as_text)} as text, and the project is not there"
         for value in result.values():
             if value.place and not context.store.holds(value.place):
                 return "its stored value is missing"

@@ -66,6 +66,8 @@ class TargetState:
         """FAILED, BLOCKED or SKIPPED, if it could not be expanded."""
         self.postponed = ""
         self.recipe_id = b""
+        self.former_recipe_ids: list[bytes] = []
+        """What `recipe_id` would be under the names that `teamster rename` has taken its results from."""
         self.recipe = Recipe({})
         self.untracked: list[str] = []
         self.files: list[TrackedFile] = []

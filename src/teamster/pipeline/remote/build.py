@@ -27,6 +27,7 @@ from teamster.store.lag import LAG_VARIABLE, wait_for
 from teamster.store.layout import Layout
 from teamster.store.pickling import Project
 from teamster.store.records import BRANCH_SIZE, Elements, Place, Result, TrackedFile, Value, encode, storable
+from teamster.store.text_paths import root_named_in
 from teamster.store.tracking import Sight, look_at, path_of, shown_as, stamp_at, track
 from teamster.store.value_files import Loader, Spill, Writer
 from teamster.values import opens
@@ -138,6 +139,7 @@ class Builder:
                 output=outcome.output,
                 reads=observation.keep(value.files, None if spec.by_driver else writer),
                 targets_read=observation.targets_read(),
+                root_as_text=root_named_in(as_read, self.project),
             )
             encoded = encode(result)
             if not (spec.by_driver or call.in_gang):
@@ -311,6 +313,7 @@ def join_ranks(results: list[Result]) -> Result:
         targets_read=tuple(dict.fromkeys(read for result in results for read in result.targets_read)),
         spoiled=max(result.spoiled for result in results),
         skipped=next((result.skipped for result in results if result.skipped), ""),
+        root_as_text=max(result.root_as_text for result in results),
         key_read=max(result.key_read for result in results),
         output=max(result.output for result in results),
     )

@@ -24,7 +24,10 @@ from teamster.pipeline.plan.observed import undeclared_reads
 from teamster.pipeline.plan.planner import Planner
 from teamster.pipeline.plan.selection import Selection
 from teamster.pipeline.plan.state import InFlightBranch, TargetState
+from teamster.pipeline.run.destinations import check_known_destinations
+from teamster.pipeline.run.intents import IntentWriter
 from teamster.pipeline.run.progress import Reporter, failure_of
+from teamster.pipeline.run.publish import Publisher
 from teamster.pipeline.run.resources import need_of
 from teamster.pipeline.run.results import REPAIRABLE, ResultRecorder
 from teamster.pipeline.run.submit import BranchSubmitter
@@ -85,7 +88,9 @@ def run_on(
     finally:
         garbage_collection.restore(run)
     if run.failures:
+        run.publisher.report_errors()
         raise failure_of(run.planner.targets.values(), run.failures) from next(iter(run.failures.values()))
+    run.publisher.raise_errors()
 
 
 class PipelineRun:
@@ -98,6 +103,8 @@ class PipelineRun:
         self._reporter = Reporter(client.journal)
         self._submitter = BranchSubmitter(context, client, self._reporter)
         self._recorder = ResultRecorder(context, self._reporter)
+        self._intents = IntentWriter()
+        self.publisher = Publisher(context, client.journal)
         self._running: dict[bytes, InFlightBranch] = {}
         self._handles: dict[bytes, TaskHandle[Any]] = {}
         self.planner = Planner(context, selection, self._running)
@@ -115,6 +122,7 @@ class PipelineRun:
         self._reporter.planned(self.planner.targets.values())
         self._recorder.take_in()
         self._start_plan()
+        check_known_destinations(self.planner.targets.values())
         self._refuse_unplaceable()
         while True:
             self._dispatch()
@@ -127,6 +135,7 @@ class PipelineRun:
             else:
                 break
         self._record_the_rest()
+        self.publisher.finish(self.planner.targets)
         self._recorder.warn_of_hidden_dependencies(self.planner.targets.values())
         for name, warning in undeclared_reads(context, self.planner.targets):
             self._reporter.warned(name, name, warning)
@@ -205,6 +214,7 @@ class PipelineRun:
     def _submit(self, target: TargetState, position: int) -> None:
         branch = InFlightBranch(target, position, target.result_keys[position])
         try:
+            self.publisher.before_build(branch.key)
             handle = self._submitter.build(branch, functools.partial(self._on_done, self._branch_ended, branch))
         except Exception as error:
             return self._branch_failed(branch, error)
@@ -266,6 +276,7 @@ class PipelineRun:
                 self._confirm(branch, result, deadline)
             self._advance()
             self._record_progress()
+            self.publisher.update()
             self._store.flush()
             self._next_tick = time.monotonic() + _TICK_SECONDS
 
@@ -348,6 +359,8 @@ class PipelineRun:
     def _record_progress(self) -> None:
         touched, self.planner.touched = self.planner.touched, {}
         demand = self.planner.demand
+        self._intents.update(touched.values())
+        self.publisher.note_changes(touched.values())
         for target in touched.values():
             self._reporter.progress(target, demand.needed(target) if demand else None)
             if target.finished:

@@ -132,8 +132,6 @@ class BranchSubmitter:
         specs = SpecFactory(target, split=target.name in self._context.split_targets)
         requests = BranchResources(target, self._client.config.defaults)
         builder = self._builder(target)
-        if target.keys_known:
-            self._context.store.set_intent(target.name, target.current_manifest())
         if target.branched or target.functions:
             own = replace(
                 builder, target_spec=encode(specs.target_spec) if target.branched else b"", companions=target.functions
