@@ -47,7 +47,10 @@ class ResultHandler(Protocol):
         """The calls wait again. False if they are no longer wanted."""
 
     def deliver(self, chunk: "TaskChunk", values: list[Any]) -> None:
-        """The calls have returned. Each value is an atom, such as a number or a string, or else `Unopened`."""
+        """The calls have returned.
+
+        Each value is an atom, such as a number or a string; a pickle as `values.wire` has it; or `Unopened`.
+        """
 
     def fail(self, chunk: "TaskChunk", error: Failure) -> None: ...
 

@@ -16,14 +16,17 @@ from teamster.values import wire
 
 
 def values_in(report: Report, large: bytes | None) -> tuple[list[Any], bool]:
-    """The outcomes, each an atom or `Unopened`, and whether any of them is an exception."""
+    """The outcomes, as `ResultHandler.deliver` takes them, and whether any of them is an exception."""
     values = wire.decode_outcomes(report.count, report.outcomes)
-    if large is None and Ext not in map(type, values):
-        return values, False
-    values = [from_wire(value.code, memoryview(value.data)) if type(value) is Ext else value for value in values]
+    any_failed = False
+    if Ext in map(type, values):
+        for position, value in enumerate(values):
+            if type(value) is Ext and value.code == wire.FAILED:
+                values[position], any_failed = from_wire(value.code, memoryview(value.data)), True
     if large is not None:
         values.append(from_wire(large[-1], memoryview(large)[:-1]))
-    return values, any(map(_is_failure, values))
+        any_failed = any_failed or _is_failure(values[-1])
+    return values, any_failed
 
 
 def _is_failure(value: object) -> bool:

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from msgspec.msgpack import Ext
+
 from teamster.model.errors import TeamsterError
 from teamster.values import wire
 
@@ -27,20 +29,36 @@ class Unopened:
         try:
             return self._read()
         except BaseException as cause:
-            if isinstance(cause, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
-                raise
-            # As itself, a SystemExit would end the user's program without a word.
-            what = "exception" if self.is_failure else "result"
-            error = TeamsterError(
-                f"the task finished, but unpickling its {what} on the driver raised {type(cause).__name__}. "
-                'If a module does that on import, put its script part under `if __name__ == "__main__":`'
-            )
-            error.__cause__ = cause
-            return wire.Raised(error)
+            return _unreadable(cause)
 
 
 Failure = BaseException | Unopened
 """An error of Teamster's own, or a task's exception."""
+
+
+def open_result(value: Ext) -> Any:
+    """As `Unopened.open`, for a result as it came from the worker."""
+    try:
+        return wire.open_outcome(value.code, memoryview(value.data))
+    except BaseException as cause:
+        return _unreadable(cause)
+
+
+def _unreadable(cause: BaseException) -> wire.Raised:
+    """As itself, a SystemExit would end the user's program without a word."""
+    if isinstance(cause, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
+        raise cause
+    error = TeamsterError(
+        f"the task ended, but unpickling its outcome on the driver raised {type(cause).__name__}. "
+        'If a module does that on import, put its script part under `if __name__ == "__main__":`'
+    )
+    error.__cause__ = cause
+    return wire.Raised(error)
+
+
+def wrapped(value: Any) -> Any:
+    """An outcome from `ResultHandler.deliver` as an atom or `Unopened`."""
+    return Unopened(partial(open_result, value), is_failure=False) if type(value) is Ext else value
 
 
 def from_wire(code: int, data: bytes | memoryview) -> Unopened:

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 from teamster.model.resources import Resources
 from teamster.scheduler.chunks import ResultHandler, TaskChunk
-from teamster.scheduler.unopened import Failure, Unopened
+from teamster.scheduler.unopened import Failure, Unopened, wrapped
 from teamster.tasks.user_code import CallbackThread, FreedElsewhere, ResultThreads
 from teamster.values.wire import Raised
 
@@ -128,10 +128,11 @@ class TaskHandle(TaskFuture[Result]):
         return self._state == PENDING
 
     def deliver(self, chunk: TaskChunk, values: list[Any]) -> None:
-        if type(values[0]) is Unopened:
-            self._open_elsewhere(values[0])
+        value = wrapped(values[0])
+        if type(value) is Unopened:
+            self._open_elsewhere(value)
         else:
-            self._finish(values[0], None)
+            self._finish(value, None)
 
     def fail(self, chunk: TaskChunk, error: Failure) -> None:
         self.abandon(error)

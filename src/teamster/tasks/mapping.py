@@ -10,10 +10,10 @@ from typing import Any
 from teamster.model.resources import Resources
 from teamster.protocol.messages import CallInfo
 from teamster.scheduler.chunks import TaskChunk
-from teamster.scheduler.unopened import Failure, Unopened
+from teamster.scheduler.unopened import Failure, Unopened, open_result
 from teamster.tasks.driver import Driver
 from teamster.tasks.serialization import LARGEST_ROW, References, size_of_atoms
-from teamster.values.wire import Raised
+from teamster.values.wire import ATOMS, Raised
 
 LARGEST_CHUNK = 2**14
 CHUNK_TIME = 0.02
@@ -61,11 +61,8 @@ class MapCalls:
         try:
             while position < self._submitted:
                 values = self._wait_for_outcomes(position, deadline)
-                if Unopened in map(type, values):
-                    for value in values:
-                        yield _opened(value)
-                else:
-                    yield from values
+                for value in values:
+                    yield value if type(value) in ATOMS else _opened(value)
                 position += len(values)
                 self._submit_items(buffersize and position + buffersize)
         except KeyboardInterrupt:  # a notebook goes on, and would have no way to stop the calls
@@ -189,9 +186,8 @@ class MapCalls:
         self._driver.settled(self)
 
 
-def _opened(value: Any) -> Any:
-    if type(value) is Unopened:
-        value = value.open()
-        if type(value) is Raised:
-            raise value.error
+def _opened(outcome: Any) -> Any:
+    value = outcome.open() if type(outcome) is Unopened else open_result(outcome)
+    if type(value) is Raised:
+        raise value.error
     return value

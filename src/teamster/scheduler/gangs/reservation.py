@@ -302,7 +302,7 @@ class _RankHandler:
         return False
 
     def deliver(self, chunk: TaskChunk, values: list[Any]) -> None:
-        self._call.results[self._rank] = values[0]
+        self._call.results[self._rank] = unopened.wrapped(values[0])
 
     def fail(self, chunk: TaskChunk, error: Failure) -> None:
         assert isinstance(error, Unopened)  # a rank's call is never queued, so only its own code can fail it
