@@ -53,6 +53,20 @@ def test_single_elements_are_listed_with_tag_and_reason_and_cancelled_alone(syst
     jobs.wait_for(lambda alive: not alive)
 
 
+@pytest.mark.parametrize("system", LIVE)
+def test_cancelling_by_tag_takes_one_submission_whole_and_no_other(system, jobs):
+    key = os.urandom(4).hex()
+    for serial, name in ((1, None), (2, "mine")):
+        jobs.submit(count=3, name=name, tag=f"tm-{key}-{serial}", **waiting(system))
+    kept = {
+        jobs.submit(name=name, tag=f"tm-{key}-{serial}", **waiting(system))[0]
+        for serial, name in ((11, None), (21, "mine"))
+    }
+    for serial in (1, 2, 2, 3):  # one that has gone, or never was, is no error
+        assert jobs.backend.cancel_tagged(f"tm-{key}-{serial}")
+    assert set(jobs.wait_for(lambda alive: len(alive) <= 2)) == kept
+
+
 @pytest.mark.parametrize("system", EVERY)
 def test_a_running_job_tells_its_time_left_and_is_warned_of_its_end(system, jobs, monkeypatch):
     monkeypatch.setenv("TZ", "XYZ-9")

@@ -61,7 +61,8 @@ class Jobs:
 
     def submit(self, shell="true", folder=None, **settings):
         folder = folder or self.folder
-        made = request(folder, tag=f"tm-{os.urandom(4).hex()}-1", command=("/bin/sh", "-c", shell), **settings)
+        settings.setdefault("tag", f"tm-{os.urandom(4).hex()}-1")
+        made = request(folder, command=("/bin/sh", "-c", shell), **settings)
         script = folder / f"{made.tag}.sh"
         script.write_text(self.backend.script(made))
         ids = self.backend.submit(made, script)

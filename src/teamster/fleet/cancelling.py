@@ -1,17 +1,19 @@
 """Cancelling the jobs of a run from outside its driver."""
 
 import time
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from teamster.backends import backend_class
-from teamster.backends.base import Backend, NoAnswer
+from teamster.backends.base import Backend, JobStatus, NoAnswer
 from teamster.fleet import timing
 from teamster.fleet.records import SubmissionRecord, queued_by_tag, record_file, submissions_of
 from teamster.journal.folder import RunFolder, publish
 from teamster.journal.lease import clock_of
 from teamster.model.config import Config
+from teamster.model.errors import ConfigError
 from teamster.protocol import run_files
 
 _ACCESS = "access.json"
@@ -42,6 +44,17 @@ def cancel_run(folder: RunFolder) -> list[str]:
     return cancelled
 
 
+def cancel_unlisted(
+    backend: Backend, folder: RunFolder, records: list[SubmissionRecord], listing: list[JobStatus]
+) -> None:
+    """Cancel by their tags the submissions that are so new that a listing from a cache would lack them."""
+    listed, now = {status.tag for status in listing}, clock_of(folder.jobs)
+    with suppress(NoAnswer, ConfigError, OSError):  # such a job still leaves as soon as it starts
+        for record in records:
+            if record.tag not in listed and now - record_file(folder, record.tag).stat().st_mtime < timing.LISTING_LAG:
+                backend.cancel_tagged(record.tag)
+
+
 def _close_contact(folder: RunFolder) -> None:
     """A job that starts in spite of being cancelled then leaves at once, and a driver that still lives gives up."""
     run_files.save(folder.contact, run_files.Contact(str(folder.path), closed=True))
@@ -50,14 +63,12 @@ def _close_contact(folder: RunFolder) -> None:
 def _cancel(backend: Backend, folder: RunFolder, records: list[SubmissionRecord]) -> list[str]:
     backend.watch([job_id for record in records for job_id in record.ids])
     try:
-        queued = queued_by_tag(backend.poll())
+        listing = backend.poll()
     finally:
         _close_contact(folder)  # only now, or jobs would leave before they are counted
-    now = clock_of(folder.jobs)
-    for record in records:  # a listing from a cache lacks the newest
-        if not queued[record.tag] and now - record_file(folder, record.tag).stat().st_mtime < timing.LISTING_LAG:
-            backend.cancel_tagged(record.tag)
+    cancel_unlisted(backend, folder, records, listing)
 
+    queued = queued_by_tag(listing)
     cancelled: dict[str, None] = {}
     deadline, pause = time.monotonic() + timing.CLOSE_TIMEOUT, 0.1
     while left := [job_id for record in records for job_id in queued[record.tag].values()]:

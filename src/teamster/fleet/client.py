@@ -54,6 +54,17 @@ class QueueClient:
             run_files.save(records.record_file(folder, tag), record)
         return record.ids
 
+    def cancel_tagged(self, submission: Submission) -> bool:
+        """False if that cannot be done at this site. Raises `NoAnswer` if it may work later."""
+        try:
+            return self._backend.cancel_tagged(submission.tag)
+        except ConfigError:
+            return False
+        except NoAnswer as error:
+            if error.kind == "misuse":
+                return False
+            raise
+
     def trace(self, missing: Collection[Job]) -> tuple[set[Job], set[Job]]:
         """Of jobs that are not listed, those that have started and those that have certainly ended."""
         started, ended, calls = set(), set(), 0

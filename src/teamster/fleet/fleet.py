@@ -392,7 +392,7 @@ class Fleet:
                 await in_thread(self.backend.cancel, ids)
             accepted = True
             for submission in self._due_tag_cancels():
-                self.state.tag_cancel_sent(submission, await in_thread(self.backend.cancel_tagged, submission.tag))
+                self.state.tag_cancel_sent(submission, await in_thread(self._client.cancel_tagged, submission))
             self._cancels.reset()
         except (NoAnswer, ConfigError):
             self._cancels.failed(time.monotonic())
@@ -453,6 +453,7 @@ class Fleet:
                 state.observe(listing, time.monotonic())
                 is_done = not state.strays and not any(map(_is_worth_waiting_for, self.jobs.values()))
             elif self._poller.is_down:  # the cancel command's word has to do
+                state.conclude_refusals(time.monotonic())
                 left = [job for job in self.jobs.values() if not (_is_cancelled(job) or job.is_abandoned)]
                 may_be_listed = not self._poller.can_never_work
                 is_done = not any(may_be_listed or job.submission.cancelled_by_tag is not False for job in left)

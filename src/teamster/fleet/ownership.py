@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 from teamster.fleet import leases
-from teamster.fleet.cancelling import note_access
+from teamster.fleet.cancelling import cancel_unlisted, note_access
 from teamster.fleet.fleets import Fleets
 from teamster.fleet.leases import RunLease
 from teamster.fleet.records import SubmissionRecord, submissions_of
@@ -53,6 +53,8 @@ class OwnedRuns:
                 name = fleet.backend.name
                 records = {lease.folder: [it for it in claimed[lease] if it.backend == name] for lease in taken}
                 adopted += fleet.adopt(records, listing, self._config.keep)
+                for folder, its_records in records.items():
+                    await in_thread(cancel_unlisted, fleet.backend, folder, its_records, listing)
         finally:
             for lease in claimed:
                 if lease not in self._leases:  # the queue could not be listed, or this run has ended already
