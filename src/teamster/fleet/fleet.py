@@ -49,7 +49,6 @@ class Fleet:
         on_change: Callable[[list[Job]], None],
     ) -> None:
         self.provider, self.backend, self.state = provider, provider.backend, state
-        self.ledger = state
         self._client, self._journal, self._on_change = client, journal, on_change
         self._poller = Poller(lambda: in_thread(self.backend.poll))
         self._woken = asyncio.Event()
