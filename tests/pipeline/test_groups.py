@@ -7,6 +7,9 @@ import pytest
 
 import teamster as tm
 from teamster.journal.events import BranchNoted, TargetProgress
+from teamster.pipeline.definition import graph_of
+from teamster.pipeline.dry_run import dry_run_table
+from teamster.pipeline.explain import explain_all
 from teamster.pipeline.plan import picking
 
 from support import write
@@ -356,3 +359,33 @@ def test_labels_with_stars_and_commas_stay_reachable():
 def test_a_pattern_that_matches_nothing_is_refused(name):
     with pytest.raises(tm.ConfigError, match="has no branch"):
         run(study(), name)
+
+
+def test_a_partial_run_that_fails_lists_only_what_it_needed_as_not_built():
+    with pytest.raises(tm.PipelineFailed, match="Not built: regions\n"):
+        run(study(least=None), "regions[A]")
+
+
+def amounts(pipeline, *names):
+    table = dry_run_table(explain_all(graph_of(pipeline), names, preview=True)).splitlines()
+    start, end = table[0].index("to build"), table[0].index("why")
+    return {row[:start].strip(): row[start:end].strip() for row in table[1:-2] if not row.startswith(" ")}
+
+
+def test_the_dry_run_counts_the_branches_that_are_known_and_says_what_the_rest_depends_on():
+    def define(lanes, genome="v1"):
+        pipeline = tm.Pipeline()
+        bams = pipeline.add("align", max, tm.each(lanes), pipeline.add("index", str.upper, genome))
+        regions = pipeline.add("regions", split, tm.each(pipeline.add("merge", merge, tm.group(bams, by=0))))
+        pipeline.add("total", len, pipeline.add("call", same, tm.flatten(regions)))
+        return pipeline
+
+    assert list(amounts(define(LANES)).values()) == ["1", "4 of 4", "2 of 2", "2 of 2", "?", "1"]
+    assert amounts(define(LANES), "merge[B]") == {"index": "1", "align": "2 of 2", "merge": "1 of 1"}
+    with pytest.raises(tm.ConfigError, match="has no branch 'C'"):
+        amounts(define(LANES), "merge[C]")
+    run(define(LANES))
+    more = define(LANES | {("B", "L3"): "b3", ("C", "L1"): "c1"})
+    assert list(amounts(more).values()) == ["0", "2 of 6", "1 to 2 of 3", "1 to 2 of 3", "?", "up to 1"]
+    assert "call[B,*], call[C,*]: it depends on `regions`" in more.why("call")
+    assert amounts(define(LANES, "v2"))["align"] == "up to 4 of 4"

@@ -39,6 +39,7 @@ def test_one_sample_first_and_then_the_rest_with_a_skip_and_a_failed_lane(monkey
 
     teamster("run", "call", "--first", "2")
     assert json.loads(teamster("read", "call[A,*]", "--json").stdout) == {"A,chr1": "A", "A,chr2": "C"}
+    assert "merge 1 built, 2 left outdated" in rows("status")
     assert any(row.startswith("align 3 of 5 align[B,1], align[C,1], align[C,2]") for row in rows("run", "-n"))
 
     assert teamster("run", "--errors", "omit", check=False).returncode == 1

@@ -68,7 +68,7 @@ def run(
         from teamster.pipeline.dry_run import dry_run_table
         from teamster.pipeline.explain import explain_all
 
-        explanations = explain_all(graph, targets or (), config, first)
+        explanations = explain_all(graph, targets or (), config, first, preview=True)
         if as_json:
             print(json.dumps([asdict(explanation) for explanation in explanations], indent=2))
         else:

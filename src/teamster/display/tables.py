@@ -29,7 +29,11 @@ _MAX_FAILURES = 10
 def target_words(target: TargetSummary) -> Line:
     if target.state == "waiting" and not (target.done or target.skipped or target.failed):
         return [(f"waits for {a_few(target.waits_for)}", "dim")]
-    if target.kind == "target" and target.total in (None, 1) and not (target.running > 1 or target.no_value):
+    if (
+        target.kind == "target"
+        and target.total in (None, 1)
+        and not (target.running > 1 or target.no_value or target.not_asked)
+    ):
         words = {"queued": "waits for a job", "blocked": "not tried, after a failure"} | STATE_WORDS
         return [(words.get(target.state, target.state), _STYLES[target.state])]
     done = "built" if target.kind == "target" else "done"
@@ -41,6 +45,7 @@ def target_words(target: TargetSummary) -> Line:
         (target.waiting, "waiting" if target.is_due else f"not {done}", "yellow"),
         (target.failed, "failed", "red"),
         (target.blocked, "not tried", "yellow"),
+        (target.not_asked, "left outdated", "dim"),
     ]
     parts: Line = [(f"{count:,} {words}", style) for count, words, style in counts if count]
     if target.seconds_left and target.seconds_left >= 1:

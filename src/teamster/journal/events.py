@@ -166,6 +166,8 @@ class TargetProgress(Event, kw_only=True):
     """The unfinished targets that it waits for."""
     no_value: int = 0
     """Skipped with `tm.Skip`, or for want of a branch that was."""
+    not_asked: int = 0
+    """Outdated branches that a run of only some does not need. They are not in `total`."""
 
 
 class BranchNoted(Event, kw_only=True):

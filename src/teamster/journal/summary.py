@@ -30,6 +30,8 @@ class TargetSummary(Struct):
     seconds_left: float | None
     no_value: int = 0
     """Branches skipped with `tm.Skip`. `skipped` counts those that were up to date."""
+    not_asked: int = 0
+    """Outdated branches that a run of only some does not need. They are not in `total`."""
 
     @property
     def is_due(self) -> bool:
@@ -97,6 +99,7 @@ def summarize_targets(run: RunState, names: Iterable[str], now: float) -> list[T
 def _target(group: Group, queued: int, live: bool, now: float) -> TargetSummary:
     running, progress = len(group.running), group.progress
     no_value = progress.no_value if progress else 0
+    not_asked = progress.not_asked if progress else 0
     if progress is None:
         total, done, skipped, failed, blocked, upstream = None, group.done, 0, group.failed, 0, []
         waiting = queued + group.abandoned
@@ -128,7 +131,9 @@ def _target(group: Group, queued: int, live: bool, now: float) -> TargetSummary:
     time_left = seconds_left(group, waiting + running, now) if progress else None
     kind: Literal["target", "function"] = "target" if progress else "function"
     counts = done, skipped, running, waiting, failed, blocked
-    return TargetSummary(group.name, kind, state, total, *counts, group.dependencies, upstream, time_left, no_value)
+    return TargetSummary(
+        group.name, kind, state, total, *counts, group.dependencies, upstream, time_left, no_value, not_asked
+    )
 
 
 def seconds_left(group: Group, calls: int, now: float) -> float | None:

@@ -62,7 +62,7 @@ def _call_under_pdb(function: Callable[..., Any], args: tuple[Any, ...], kwargs:
             return _step_through(function, args, kwargs)
         function(*args, **kwargs)
     except Skip as skip:
-        print(f"It raised tm.Skip: {skip}", file=sys.stderr)
+        print(f"It skips the branch: {skip}", file=sys.stderr)
     except bdb.BdbQuit:
         return False
     except (Exception, SystemExit) as error:

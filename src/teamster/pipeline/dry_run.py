@@ -26,7 +26,9 @@ def dry_run_table(explanations: list[Explanation]) -> str:
 
 
 def _amount(explanation: Explanation) -> str:
-    sure, possible, total = explanation.outdated_branches, explanation.waiting_branches, explanation.branches
+    total = explanation.branches
+    sure = explanation.outdated_branches + explanation.certain_branches
+    possible = explanation.waiting_branches - explanation.certain_branches
     if total is None:
         if explanation.more_branches:
             return "?"
@@ -39,7 +41,7 @@ def _amount(explanation: Explanation) -> str:
         amount = f"up to {possible:,} of {total:,}"
     if not explanation.more_branches:
         return amount
-    return f"{amount}, and ?" if total else "?"
+    return f"{amount}, and ?" if sure or possible else "?"
 
 
 def _why(explanation: Explanation) -> list[str]:

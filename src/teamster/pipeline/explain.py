@@ -18,6 +18,7 @@ from teamster.pipeline.plan.branching import UNMATCHED, joint_state
 from teamster.pipeline.plan.context import PlanContext
 from teamster.pipeline.plan.expansion import own_parts
 from teamster.pipeline.plan.planner import Planner
+from teamster.pipeline.plan.preview import preview_branches
 from teamster.pipeline.plan.reuse import Accept
 from teamster.pipeline.plan.selection import select
 from teamster.pipeline.plan.state import UP_TO_DATE, TargetState, describe_error, shown_names
@@ -50,6 +51,8 @@ class Explanation:
     """None if it has none, or they are not known yet."""
     outdated_branches: int = 0
     waiting_branches: int = 0
+    certain_branches: int = 0
+    """Of the waiting ones, those that no stored result can stand for, whatever comes from upstream."""
     more_branches: bool = False
     """Whether it has branches that are not known yet."""
     skipped: list[str] = field(default_factory=list)
@@ -82,10 +85,19 @@ class Explanation:
 
 
 def explain_all(
-    graph: Graph, names: Iterable[str] = (), config: Config | None = None, first: int | None = None
+    graph: Graph,
+    names: Iterable[str] = (),
+    config: Config | None = None,
+    first: int | None = None,
+    preview: bool = False,
 ) -> list[Explanation]:
-    """What a run with these names would take part in, each target after its dependencies."""
+    """What a run with these names would take part in, each target after its dependencies.
+
+    With `preview`, branches are also counted for the targets that wait for the whole value of another.
+    """
     planner = plan_only(graph, names, config, first=first)
+    if preview:
+        preview_branches(planner)
     explanations = []
     for target in planner.targets.values():
         positions = target.positions()
@@ -94,7 +106,7 @@ def explain_all(
             positions = [position for position in positions if position in needed]
         # A pick is worth a mention only if it takes a task of its own, or would fail.
         if target.definition.picked_from is None or target.todo or target.errors:
-            explanations.append(_Explainer(target).of_branches(target.name, positions))
+            explanations.append(_Explainer(target, inherited_skips=False).of_branches(target.name, positions))
     return explanations
 
 
@@ -145,7 +157,9 @@ def plan_only(
 
 
 class _Explainer:
-    def __init__(self, target: TargetState) -> None:
+    def __init__(self, target: TargetState, inherited_skips: bool = True) -> None:
+        """Where all targets are explained, a skip is told once, for the branch that raised it."""
+        self._inherited_skips = inherited_skips
         self._target = target
         self._store = target.context.store
         self._last = target.last_manifest
@@ -159,7 +173,7 @@ class _Explainer:
         unbuilt = [position for position in positions if target.states[position] not in UP_TO_DATE]
         outdated = [p for p in unbuilt if target.states[p] == State.OUTDATED or p in target.errors]
         waiting = [p for p in unbuilt if target.states[p] != State.OUTDATED and p not in target.errors]
-        if target.branched and target.expanded:
+        if target.branches is not None:
             explanation.branches = len(self._known(positions))
             explanation.outdated_branches = len(self._known(outdated))
             explanation.waiting_branches = len(self._known(waiting))
@@ -184,6 +198,7 @@ class _Explainer:
                     explanation.state = "outdated"
                 explanation.reasons += [change for change in changes if change not in explanation.reasons]
                 explanation.reasons += self._waits(waiting, of=len(positions))
+        explanation.certain_branches = self._count_certain(self._known(waiting))
         explanation.reasons = _limited(explanation.reasons, len(explanation.reasons))
         return explanation
 
@@ -206,6 +221,14 @@ class _Explainer:
             explanation.reasons += [source.postponed for source in target.streams if source.postponed]
         return explanation
 
+    def _count_certain(self, waiting: list[int]) -> int:
+        target = self._target
+        if not waiting or not target.branched:
+            return 0
+        if self._changes_since_last_run():
+            return len(waiting)
+        return sum(1 for position in waiting if target.branch_at(position) not in target.earlier)
+
     def _known(self, positions: Iterable[int]) -> list[int]:
         return [position for position in positions if not self._target.is_stand_in(position)]
 
@@ -220,6 +243,8 @@ class _Explainer:
             name, "current", [], target.untracked, shown_names(target.upstream), list(warnings)[:_MAX_REASONS]
         )
         skipped = [0] if target.outcome is State.SKIPPED else [p for p in positions if p in target.skips]
+        if not self._inherited_skips:
+            skipped = [p for p in skipped if target.skips[p].origin == target.name_at(p)]
         sentences = [f"`{target.name_at(p)}` is skipped: {target.why_skipped(p)}" for p in skipped[:_MAX_REASONS]]
         explanation.skipped = _limited(sentences, len(skipped))
         gaps = self._gaps(positions)
@@ -247,7 +272,8 @@ class _Explainer:
         target = self._target
         if target.outcome is State.SKIPPED:
             return
-        explanation.more_branches = target.branched
+        if target.branches is None:
+            explanation.more_branches = target.branched
         if target.errors:
             explanation.state, explanation.reasons = "failed", [f"it would fail: {describe_error(target.errors[0])}"]
             return

@@ -96,11 +96,15 @@ def expand_call(target: TargetState, targets: dict[str, TargetState]) -> None:
     target.files = list(dict.fromkeys(files + [file for upstream in whole for file in upstream.outputs]))
 
     as_released = not hasher.unhashed and note_recipe(target, recipe_id, recipe, lambda: _released_id(target, targets))
-    sources = [_source(target, name, placeholder, targets, hasher, as_released) for name, placeholder in axes]
+    sources = [make_source(target, name, placeholder, targets, hasher, as_released) for name, placeholder in axes]
     hasher.check_complete()
     target.expectations = hasher.expectations
     target.functions = [code for code in hasher.from_script if code is not definition.function]
     target.skipped_input = first_skip(whole)
+    set_sources(target, sources)
+
+
+def set_sources(target: TargetState, sources: list[AxisSource]) -> None:
     if any(source.branches.grows for source in sources):
         target.join = GrowingJoin(sources)
         target.branches = target.join.branches
@@ -134,7 +138,7 @@ def expand_listing(target: TargetState) -> Result:
     return target.results[key]
 
 
-def _source(
+def make_source(
     target: TargetState,
     argument: str,
     placeholder: Placeholder,

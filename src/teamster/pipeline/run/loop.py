@@ -89,7 +89,8 @@ def run_on(
         garbage_collection.restore(run)
     if run.failures:
         run.publisher.report_errors()
-        raise failure_of(run.planner.targets.values(), run.failures) from next(iter(run.failures.values()))
+        failure = failure_of(run.planner.targets.values(), run.failures, run.planner.demand)
+        raise failure from next(iter(run.failures.values()))
     run.publisher.raise_errors()
 
 

@@ -13,6 +13,7 @@ from teamster.journal.events import BranchNoted, Notice, TargetFailed, TargetPro
 from teamster.journal.log import Journal
 from teamster.model.errors import NoPoolFits, PipelineFailed, TaskDied
 from teamster.model.units import counted
+from teamster.pipeline.plan.selection import Demand
 from teamster.pipeline.plan.state import UP_TO_DATE, TargetState, describe_error, shown_names
 from teamster.store.records import State, storable
 from teamster.values.wire import RemoteTraceback
@@ -52,6 +53,7 @@ class Reporter:
         if needed is not None and target.branched:
             states = bytearray(states[position] for position in needed | target.errors.keys() if states)
         count = states.count
+        unsettled = count(State.WAITING) + count(State.OUTDATED)
         failed = len(target.errors)
         total = None
         if target.expanded:
@@ -74,6 +76,7 @@ class Reporter:
                 blocked=unbuilt - failed,
                 upstream=[] if target.finished else shown_names(up for up in target.upstream if not up.finished),
                 no_value=no_value,
+                not_asked=target.unsettled - unsettled,
             )
         )
 
@@ -132,7 +135,9 @@ def traceback_of(error: BaseException) -> str:
     return text if len(text) <= _LONGEST_TRACEBACK else f"...{text[-_LONGEST_TRACEBACK:]}"
 
 
-def failure_of(targets: Iterable[TargetState], failures: dict[str, BaseException]) -> PipelineFailed:
+def failure_of(
+    targets: Iterable[TargetState], failures: dict[str, BaseException], demand: Demand | None
+) -> PipelineFailed:
     first = next(iter(failures))
     lines = [f"{counted(len(failures), 'task')} failed:"]
     for name in list(failures)[:MAX_LISTED]:
@@ -146,7 +151,13 @@ def failure_of(targets: Iterable[TargetState], failures: dict[str, BaseException
         left_out += [
             target.name_at(position) for position, state in enumerate(target.states) if state == State.LEFT_OUT
         ]
-        if not target.errors and not (target.finished and target.usable):
+        if demand is not None and target.expanded:
+            is_built = all(
+                target.states[position] in (*UP_TO_DATE, State.LEFT_OUT) for position in demand.needed(target)
+            )
+        else:
+            is_built = target.finished and target.usable
+        if not target.errors and not is_built:
             unbuilt.append(target.name)
     if left_out:
         lines.append(f"Left out: {a_few(left_out, MAX_LISTED)}")
