@@ -13,7 +13,7 @@ from teamster.journal.lease import EXPIRY, Holder
 from teamster.model.config import Config
 from teamster.protocol import run_files
 from teamster.store.layout import Layout
-from teamster.store.lease import Lease
+from teamster.store.lease import StoreLease
 
 from support.simulation import simulate
 
@@ -37,7 +37,7 @@ HOST, NO_PID = socket.gethostname(), 2**22 + 1
 @pytest.mark.parametrize("skew", [0, 3600, -3600])
 def test_a_missing_pid_counts_only_in_our_own_process_table(tmp_path, monkeypatch, place, age, is_live, skew):
     (layout := Layout.under(tmp_path)).create()
-    with Lease(layout):
+    with StoreLease(layout):
         store = next(layout.path.glob("lease.*")).name.split(".")[4]
     of_run, of_store = tmp_path / f"lease.{NO_PID}.5.{place}", layout.path / f"lease.00.{NO_PID}.5.{store}.{place}"
     now = time.time()
@@ -50,9 +50,9 @@ def test_a_missing_pid_counts_only_in_our_own_process_table(tmp_path, monkeypatc
     assert leases.is_live(of_run) == is_live
     if is_live:
         with pytest.raises(TeamsterError, match="another run holds the store"):
-            Lease(layout).__enter__()
+            StoreLease(layout).__enter__()
     else:
-        with Lease(layout):
+        with StoreLease(layout):
             assert not of_store.exists()
 
 

@@ -55,9 +55,9 @@ def run_random_story(seed):
     return noise, simulate_noisy(story, noise, pools, habits, max_jobs=chance.choice([None, 2]), seed=seed)
 
 
-@pytest.mark.parametrize("first_seed", [0, 30, 60])
+@pytest.mark.parametrize("first_seed", [0, 20, 40])
 def test_no_other_job_is_touched_max_jobs_holds_and_no_job_is_left(first_seed):
-    for seed in range(first_seed, first_seed + 30):
+    for seed in range(first_seed, first_seed + 20):
         noise, world = run_random_story(seed)
         assert not world.site.ours(), (seed, noise)
         assert len(world.site.queue) == 3

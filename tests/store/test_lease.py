@@ -38,12 +38,12 @@ def test_a_second_run_is_refused_by_host_and_pid_until_the_holder_is_dead(layout
     with subprocess.Popen([sys.executable, "-c", HOLD], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         holder.stdout.readline()
         with pytest.raises(tm.TeamsterError, match=f"pid {holder.pid} on host {socket.gethostname()}"):
-            lease.Lease(layout).__enter__()
+            lease.StoreLease(layout).__enter__()
         assert Store(layout).names("manifest") == []
-        with lease.Lease(Layout(shutil.copytree(layout.path, Path("copy").absolute()), Path())):
+        with lease.StoreLease(Layout(shutil.copytree(layout.path, Path("copy").absolute()), Path())):
             assert len(list(Path("copy").glob("lease.*"))) == 1
         holder.kill()
-    with lease.Lease(layout):
+    with lease.StoreLease(layout):
         assert len(list(layout.path.glob("lease.*"))) == 1
     assert not list(layout.path.glob("lease.*"))
 
@@ -51,15 +51,15 @@ def test_a_second_run_is_refused_by_host_and_pid_until_the_holder_is_dead(layout
 def test_a_holder_on_another_host_is_dead_once_its_heartbeat_stops(layout):
     (theirs := layout.path / "lease.00.4711.5.00.login2.example").touch()
     with pytest.raises(tm.TeamsterError, match=r"pid 4711 on host login2\.example.*runs out in"):
-        lease.Lease(layout).__enter__()
+        lease.StoreLease(layout).__enter__()
     os.utime(theirs, (0, time.time() - EXPIRY - 5))
-    with lease.Lease(layout):
+    with lease.StoreLease(layout):
         assert not theirs.exists()
 
 
 def test_a_holder_keeps_its_heartbeat_going(layout, monkeypatch):
     monkeypatch.setattr(lease, "HEARTBEAT_SECONDS", 0.01)
-    with lease.Lease(layout):
+    with lease.StoreLease(layout):
         [mine] = layout.path.glob("lease.*")
         os.utime(mine, (0, 0))
         assert wait_until(lambda: mine.stat().st_mtime)
@@ -77,7 +77,7 @@ def test_two_never_hold_it_at_once(layout):
 
     def contend(_):
         try:
-            with lease.Lease(layout):
+            with lease.StoreLease(layout):
                 holders.append(None)
                 time.sleep(0.01)
                 together = len(holders)

@@ -109,7 +109,7 @@ class World:
         self.scheduler = Scheduler(config, pools, sites, self, folder, self._journal, _raise)
         self.workers = self.scheduler.registry.workers
         (self.fleet,) = self.scheduler.fleets
-        self.ledger = self.fleet.state
+        self.state = self.fleet.state
         self.scheduler.start()
 
     # For stories
@@ -157,7 +157,7 @@ class World:
 
     def _entered(self, job):
         pool = job.request.env["POOL"]
-        for name, most in ((pool, self.ledger.pools[pool].max_jobs), (None, self.ledger.max_jobs)):
+        for name, most in ((pool, self.state.pools[pool].max_jobs), (None, self.state.max_jobs)):
             if most:
                 assert sum(not job.is_late for job in self.site.ours(name)) <= most
 

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from teamster.dask_compat.needs import GPU, Need, requests_for
 from teamster.engine.engine import Engine
+from teamster.fleet.providers import provider_of
 from teamster.model.errors import NoPoolFits
 from teamster.model.pool import cost_of
 from teamster.model.resources import Resources
@@ -82,8 +83,8 @@ class PlainDask:
     def _open_pools(self) -> set[str]:
         """Tasks that ask for nothing must run somewhere, even if every pool has GPUs or tags."""
         engine, pools = self._engine, self._engine.pools
-        if engine.backend.one_job:
-            return {engine.backend.name}
+        if sole_pool := provider_of(engine.backend).sole_pool:
+            return {sole_pool}
         if engine.options.main_pool:
             return {engine.options.main_pool}
         if all(pool.gpus or pool.max_gpus or pool.tags for pool in pools.values()):

@@ -14,6 +14,7 @@ from teamster.dask_compat.needs import GPU, POOL, Need, on_one_machine, pool_of
 from teamster.dask_compat.pool_scheduler import PoolScheduler, ReadyTasks, Room, WorkerState, set_membership
 from teamster.engine.engine import Engine
 from teamster.engine.plain_base import DaskLoad, JobReview, PlainDask, Router
+from teamster.fleet.providers import provider_of
 from teamster.model.errors import NoPoolFits
 from teamster.model.pool import largest_tags
 from teamster.model.resources import DRIVER_POOL, Resources
@@ -63,7 +64,7 @@ class PooledPlainDask(PlainDask):
         self._scheduler.on_restart = self._restart
         self._scheduler.on_warning = lambda text: engine.notices.append((text, "warning"))
         self._refresh()
-        if engine.backend.one_job:
+        if provider_of(engine.backend).sole_pool:
             self._scheduler.settle_resources = self._on_one_machine
 
     @property
@@ -149,7 +150,7 @@ class PooledPlainDask(PlainDask):
 
     def _on_one_machine(self, resources: dict[str, float]) -> dict[str, float]:
         tags = largest_tags(self._engine.pools.values())
-        own_machine = [] if self._engine.backend.name == "local" else [POOL + DRIVER_POOL]
+        own_machine = [] if provider_of(self._engine.backend).is_driver_machine else [POOL + DRIVER_POOL]
         return on_one_machine(resources, tags, [GPU, *own_machine])
 
     # Jobs

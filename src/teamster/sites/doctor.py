@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from teamster.display.text import harmless
+from teamster.fleet.providers import provider_of
 from teamster.journal.events import Event, JobsChanged, JobsSubmitted
 from teamster.journal.folder import DOCTOR, RunFolder
 from teamster.model.config import Config
@@ -109,7 +110,7 @@ def examine(config: Config, names: Sequence[str], timeout: float, say: Callable[
         client.expect_signals()
         trials = [
             _submit_probe(cluster, name, pool)
-            for name, pool in ({config.backend: Pool()} if client.backend.one_job else pools).items()
+            for name, pool in (pools if provider_of(client.backend).scales else {config.backend: Pool()}).items()
         ]
         deadline = time.monotonic() + timeout
         while trials:
@@ -144,7 +145,7 @@ def _submit_probe(cluster: Cluster, name: str, pool: Pool) -> PoolTrial:
     client.journal.listeners.append(trial.on_event)
     gpus = 1 if pool.gpus or pool.max_gpus else 0
     # Two cores where the pool leaves it open, since one would not try the site's way of asking for several.
-    several = not pool.cores and not gpus and not client.backend.one_job and (pool.max_cores or 1) > 1
+    several = not pool.cores and not gpus and provider_of(client.backend).scales and (pool.max_cores or 1) > 1
     memory = None if pool.memory or pool.max_memory is None or pool.max_memory < 2**29 else "256MB"
     try:
         executor = cluster.using(pool=name, cores=1 + several, memory=memory, gpus=gpus, grow=False)
@@ -200,7 +201,7 @@ def _judge(trial: PoolTrial, cluster: Cluster, timeout: float) -> tuple[dict[str
     }
     if found.store_error or not _is_answered(trial.question):
         return passed, Failure("store visible", found.store_error or "the job's file never showed here", SHARED)
-    if not client.backend.one_job and (lack := shortfall(job.size, found, client.backend.gives_gpu_ids)):
+    if provider_of(client.backend).scales and (lack := shortfall(job.size, found, client.backend.gives_gpu_ids)):
         return passed, Failure("resources as asked", lack[0], f"Check the pool's {lack[1]}.")
     return passed | {"resources as asked": summary(job.size, found, client.backend.gives_gpu_ids)}, None
 

@@ -126,10 +126,10 @@ class Store:
     @classmethod
     @contextmanager
     def leased(cls, layout: Layout) -> Iterator[Self]:
-        from teamster.store.lease import Lease
+        from teamster.store.lease import StoreLease
 
         layout.create()
-        with Lease(layout) as lease:
+        with StoreLease(layout) as lease:
             store = cls(layout)
             store._check_lease = lease.check
             yield store

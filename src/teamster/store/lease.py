@@ -24,7 +24,7 @@ HEARTBEAT_SECONDS = 10.0
 _TRIES = 4
 
 
-class Lease:
+class StoreLease:
     """Owns this process's lease file, and a thread that touches it."""
 
     def __init__(self, layout: Layout) -> None:
