@@ -197,12 +197,11 @@ class TimeLeft(Struct, tag=True):
 
 
 class ReserveRanks(Struct, tag=True):
-    """Set aside `gpus` for each of a gang's ranks on this worker, and answer."""
+    """A gang has ranks on this worker, which is to answer."""
 
     gang: int
-    first_rank: int
-    ranks: int
-    gpus: int
+    devices: list[tuple[int, ...]]
+    """For each of those ranks, as in `Share`."""
 
 
 class RanksReserved(Struct, tag=True):

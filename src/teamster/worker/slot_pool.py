@@ -54,7 +54,7 @@ class WorkerConfig:
 
 
 class SlotPool:
-    """Owns a worker's slots, the batches that run in them, its GPU assignments and its copies of large blobs.
+    """Owns a worker's slots, the batches that run in them and its copies of large blobs.
 
     Runs on the supervisor's event loop.
     """
@@ -72,8 +72,6 @@ class SlotPool:
         self._report, self._echo, self._fetch = report, echo, fetch
         self._idle: list[SlotProcess] = []
         self._numbers: set[int] = set()
-        self._gpus_of: dict[Execution | tuple[int, int], list[str]] = {}
-        """A rank keeps its GPUs from one call to the next."""
         self._closing_ranks: set[asyncio.Task[None]] = set()
         self._blob_folder = tempfile.TemporaryDirectory(prefix="teamster-")
         self._blobs: dict[str, asyncio.Task[None]] = {}
@@ -99,25 +97,19 @@ class SlotPool:
             execution.end_unstarted(None)
             return
         self.executions[batch.id] = execution
-        holder = (batch.rank.gang, batch.rank.rank) if batch.rank else execution
         try:
-            await self._run(execution, self.gpus_for(holder, batch.share.gpus))
+            await self._run(execution, self.device_ids(batch.share.devices))
         finally:
-            self._gpus_of.pop(execution, None)
             del self.executions[batch.id]
 
-    def gpus_for(self, holder: Execution | tuple[int, int], count: int) -> list[str]:
-        if holder not in self._gpus_of:
-            taken = {gpu for gpus in self._gpus_of.values() for gpu in gpus}
-            self._gpus_of[holder] = [gpu for gpu in self.config.gpus or () if gpu not in taken][:count]
-        return self._gpus_of[holder]
+    def device_ids(self, positions: Sequence[int]) -> list[str]:
+        """The ids of the GPUs that the driver has reserved. There are none if the batch system does not tell them."""
+        return [self.config.gpus[position] for position in positions] if self.config.gpus else []
 
     def release_ranks(self, gang: int | None = None) -> None:
-        """Free the slots and GPUs of a gang's ranks, or of all gangs'."""
-        ranks = [holder for holder in self._gpus_of if isinstance(holder, tuple) and gang in (holder[0], None)]
-        for rank in ranks:
-            del self._gpus_of[rank]
-        closing = self.spawn(self._close_idle([slot for slot in self._idle if slot.kind.rank in ranks], EXIT_GRACE))
+        """End the slots of a gang's ranks, or of all gangs'."""
+        slots = [slot for slot in self._idle if slot.kind.rank and gang in (slot.kind.rank[0], None)]
+        closing = self.spawn(self._close_idle(slots, EXIT_GRACE))
         self._closing_ranks.add(closing)
         closing.add_done_callback(self._closing_ranks.discard)
 

@@ -291,8 +291,7 @@ class Supervisor:
             case TimeLeft():
                 self._set_time_left(order.seconds)
             case ReserveRanks() if self._link:
-                ranks = range(order.first_rank, order.first_rank + order.ranks)
-                devices = [self._slots.gpus_for((order.gang, rank), order.gpus) for rank in ranks]
+                devices = [self._slots.device_ids(positions) for positions in order.devices]
                 self._link.send(RanksReserved(order.gang, self._link.connection.free_port(), devices))
             case ReleaseRanks():
                 self._slots.release_ranks(order.gang)

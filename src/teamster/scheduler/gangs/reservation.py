@@ -10,6 +10,8 @@ from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+from msgspec import structs
+
 from teamster.model.errors import TaskDied
 from teamster.model.resources import Resources
 from teamster.protocol.messages import (
@@ -100,6 +102,7 @@ class RankPlacement(NamedTuple):
     worker: WorkerState
     local_rank: int
     local_size: int
+    devices: tuple[int, ...]
 
 
 class GangReservation:
@@ -122,7 +125,12 @@ class GangReservation:
         self.workers = [group.worker for group in groups]
         self.connected = self.workers[0].connected
         self.hosts = list(dict.fromkeys(worker.node for worker in self.workers))
-        self.ranks = [RankPlacement(worker, local, count) for worker, count, _ in groups for local in range(count)]
+        self.ranks: list[RankPlacement] = []
+        each = task.gpus.number
+        for worker, count, share in self._groups:
+            for local_rank in range(count):
+                devices = share.devices[local_rank * each : (local_rank + 1) * each]
+                self.ranks.append(RankPlacement(worker, local_rank, count, devices))
         self._changed = asyncio.Event()
         # The rest goes back to the last `renew`.
         self.calls: list[GangCall] = []
@@ -168,10 +176,9 @@ class GangReservation:
         self._end_ranks()
         self._id, self._answers, self._started_ranks = next(_ids), {}, set()
         self.calls, self.raised, self.losses, self.aborted = [], [], [], False
-        first_rank = 0
-        for worker, count, _ in self._groups:
-            self._engine.tell(worker.address, ReserveRanks(self._id, first_rank, count, self.task.gpus.number))
-            first_rank += count
+        for worker in self.workers:
+            devices = [place.devices for place in self.ranks if place.worker is worker]
+            self._engine.tell(worker.address, ReserveRanks(self._id, devices))
         await self.wait_while(lambda: len(self._answers) < len(self.workers) and not self.is_lost)
 
     def start(self, chunk: TaskChunk, ranks: range) -> GangCall:
@@ -181,7 +188,7 @@ class GangReservation:
         for rank in ranks:
             worker = self.ranks[rank].worker
             own = replace(chunk, handler=_RankHandler(self, call, rank))
-            share = worker.share_for(self.task)
+            share = structs.replace(worker.share_for(self.task), devices=self.ranks[rank].devices)
             message = self._describe(rank)
             batch = self._launcher.launch(worker, [own], self.task, share, _TIMEOUTS, message, call.attempt_id)
             batch.on_new_job = on_new_job
@@ -192,7 +199,7 @@ class GangReservation:
     def _describe(self, rank: int) -> Rank:
         size, head = len(self.ranks), self.workers[0]
         master = (urlsplit(head.address).hostname or "", self._answers[head].port)
-        _, local_rank, local_size = self.ranks[rank]
+        _, local_rank, local_size, _ = self.ranks[rank]
         message = Rank(self._id, rank, size, local_rank, local_size, self.hosts, master, rank in self._started_ranks)
         if rank == 0:
             message.launcher = self.connected.fleet.backend.mpi_launcher(size, local_size, self.task.cores)
