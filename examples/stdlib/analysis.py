@@ -4,7 +4,6 @@ import ast
 import statistics
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
 
 import teamster as tm
 
@@ -103,7 +102,7 @@ def top(counts):
     return sorted(counts.items(), key=lambda item: (-item[1], item[0]))[:TOP]
 
 
-def write_report(summary, path):
+def write_report(summary):
     lines = [
         "# The Python standard library, measured",
         "",
@@ -115,5 +114,6 @@ def write_report(summary, path):
     for (title, what, amount), rows in summary["tables"].items():
         lines += ["", f"## {title}", "", f"| {what} | {amount} |", "|---|--:|"]
         lines += [f"| `{name}` | {count:,} |" for name, count in rows]
-    Path(path).write_text("\n".join(lines) + "\n", encoding="utf-8")
+    path = tm.context().output / "report.md"
+    path.write_text("\n".join(lines) + "\n", encoding="utf-8")
     return tm.File(path)

@@ -14,7 +14,7 @@ pipeline = tm.Pipeline(memory="300MB")
 sources = pipeline.files("sources", f"{LIBRARY}/*.py", *(f"{LIBRARY}/{package}/**/*.py" for package in PACKAGES))
 modules = pipeline.add("modules", measure, tm.each(sources), LIBRARY)
 summary = pipeline.add("summary", combine, modules).using(memory="600MB")
-report = pipeline.add("report", write_report, summary, "report.md")
+report = pipeline.add("report", write_report, summary).publish("report.md")
 
 if __name__ == "__main__":
     pipeline.run()
