@@ -49,8 +49,8 @@ class Pipeline:
         track: Installed packages whose code counts as the project's does.
         root: The project's folder: relative paths start there, and the store is in it. It defaults to the folder of
             the pipeline's file, or to the working directory in a notebook.
-        **defaults: For all targets, any resource, and the options `rerun`, `watch`, `version`, `format`, `storage`
-            and `errors`, which `Target.using` describes.
+        **defaults: For all targets, any resource, and the options `rerun`, `watch`, `version`, `format`, `storage`,
+            `errors` and `untracked`, which `Target.using` describes.
 
     Resources:
         {resources}
