@@ -1,6 +1,7 @@
 """`clean`, copies and neighbours damage no data."""
 
 import errno
+import itertools
 import os
 import shutil
 from pathlib import Path
@@ -199,6 +200,18 @@ def test_a_file_may_be_passed_on_but_not_changed_in_place():
     pipeline.add("again", lambda _: write_to("a.txt", "2"), pipeline.add("size", lambda file: 1, made))
     with pytest.raises(tm.PipelineFailed, match="`made` and `again` both return"):
         run(pipeline)
+
+
+@quick
+@pytest.mark.parametrize("overlap", [True, False])
+def test_tasks_that_write_one_path_at_the_same_time_are_warned_of(overlap, monkeypatch):
+    pipeline = tm.Pipeline()
+    made = pipeline.add("align", lambda lane: write_to("A.bam", "the last content"), tm.each(["L1", "L2"]))
+    pipeline.add("passed", lambda file: file, tm.each(made))
+    monkeypatch.setattr("time.perf_counter", itertools.count(step=100 if overlap else 0).__next__)
+    bench = Bench()
+    bench.run(pipeline)
+    assert [text.split(":")[0] for text in bench.notices if "at the same time" in text] == ["`align[1]`"] * overlap
 
 
 def test_clean_keeps_the_logs_of_current_results_and_of_other_projects(monkeypatch):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -19,6 +20,7 @@ from teamster.pipeline.plan.context import PlanContext
 from teamster.pipeline.plan.expansion import own_parts
 from teamster.pipeline.plan.planner import Planner
 from teamster.pipeline.plan.preview import preview_branches
+from teamster.pipeline.plan.renames import likely_former_name
 from teamster.pipeline.plan.reuse import Accept
 from teamster.pipeline.plan.selection import select
 from teamster.pipeline.plan.state import UP_TO_DATE, TargetState, describe_error, shown_names
@@ -200,6 +202,9 @@ class _Explainer:
                 explanation.reasons += self._waits(waiting, of=len(positions))
         explanation.certain_branches = self._count_certain(self._known(waiting))
         explanation.reasons = _limited(explanation.reasons, len(explanation.reasons))
+        if explanation.state != "current" and (former := likely_former_name(target)):
+            command = shlex.join(["teamster", "rename", former, target.name])
+            explanation.reasons.append(f"if it used to be called `{former}`, keep its results with: {command}")
         return explanation
 
     def of_branch(self, position: int) -> Explanation:

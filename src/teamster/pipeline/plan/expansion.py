@@ -3,6 +3,7 @@
 import glob
 import os
 import time
+from functools import partial
 
 from teamster.model.errors import ConfigError
 from teamster.pipeline import spellings
@@ -13,7 +14,7 @@ from teamster.pipeline.plan.branching import AxisSource, branches_of
 from teamster.pipeline.plan.flattening import FlattenSource
 from teamster.pipeline.plan.grouping import GroupSource
 from teamster.pipeline.plan.joining import GrowingJoin
-from teamster.pipeline.plan.released import note_recipe
+from teamster.pipeline.plan.released import former_id, note_recipe
 from teamster.pipeline.plan.sources import BranchSource, ElementSource, LiteralSource, elements_of
 from teamster.pipeline.plan.state import TargetState, first_skip
 from teamster.pipeline.remote.calls import Placeholder
@@ -73,18 +74,20 @@ def _recipe_of(
     return recipe, axes, whole
 
 
-def _released_id(target: TargetState, targets: dict[str, TargetState]) -> bytes:
+def _released_id(name: str, target: TargetState, targets: dict[str, TargetState]) -> bytes:
     hasher = ArgumentHasher(target.context, as_released=True)
     recipe, _, whole = _recipe_of(target, targets, hasher)
     hasher.check_complete()
-    return combine(target.name, recipe.parts, [upstream.identity_by(hasher) for upstream in whole])
+    return combine(name, recipe.parts, [upstream.identity_by(hasher) for upstream in whole])
 
 
 def expand_call(target: TargetState, targets: dict[str, TargetState]) -> None:
     context, definition = target.context, target.definition
     hasher = ArgumentHasher(context)
     recipe, axes, whole = _recipe_of(target, targets, hasher)
-    recipe_id = combine(target.name, recipe.parts, [upstream.identity for upstream in whole])
+    identities = [upstream.identity for upstream in whole]
+    recipe_id = combine(target.name, recipe.parts, identities)
+    former_ids = {name: combine(name, recipe.parts, identities) for name in context.store.former_names(target.name)}
 
     # The rest only explains.
     recipe.parts.update(_file_parts(hasher.files + hasher.code_files))
@@ -95,7 +98,13 @@ def expand_call(target: TargetState, targets: dict[str, TargetState]) -> None:
     target.own_files = files = [*hasher.files, *(file for file in hasher.code_files if file.digest)]
     target.files = list(dict.fromkeys(files + [file for upstream in whole for file in upstream.outputs]))
 
-    as_released = not hasher.unhashed and note_recipe(target, recipe_id, recipe, lambda: _released_id(target, targets))
+    as_released = False
+    if not hasher.unhashed:
+        as_released = note_recipe(target, recipe_id, recipe, partial(_released_id, target.name, target, targets))
+        target.former_recipe_ids = [
+            former_id(target, id_, recipe, partial(_released_id, name, target, targets))
+            for name, id_ in former_ids.items()
+        ]
     sources = [make_source(target, name, placeholder, targets, hasher, as_released) for name, placeholder in axes]
     hasher.check_complete()
     target.expectations = hasher.expectations

@@ -18,8 +18,26 @@ _ITSELF = b""
 
 def note_recipe(target: TargetState, recipe_id: bytes, recipe: Recipe, released_id: Callable[[], bytes]) -> bool:
     """Set the id that the target's results are stored under. Returns whether that is one of the release's."""
+    stored = _stored_recipes(target)
+    target.recipe_id, is_released = _stored_id(target, stored, recipe_id, recipe, released_id)
+    if target.recipe_id not in stored:
+        target.context.store.set_recipe(target.recipe_id, replace(recipe, stands_for=_ITSELF))
+    return is_released
+
+
+def former_id(target: TargetState, recipe_id: bytes, recipe: Recipe, released_id: Callable[[], bytes]) -> bytes:
+    """The id that results are stored under, where both ids are made from a name that the target used to have."""
+    return _stored_id(target, _stored_recipes(target), recipe_id, recipe, released_id)[0]
+
+
+def _stored_recipes(target: TargetState) -> dict[bytes, Recipe]:
     store = target.context.store
-    stored = {key: found for key in set(map(recipe_of, target.results)) if (found := store.recipe(key))}
+    return {key: found for key in set(map(recipe_of, target.results)) if (found := store.recipe(key))}
+
+
+def _stored_id(
+    target: TargetState, stored: dict[bytes, Recipe], recipe_id: bytes, recipe: Recipe, released_id: Callable[[], bytes]
+) -> tuple[bytes, bool]:
     released = {key: found for key, found in stored.items() if found.stands_for != _ITSELF}
 
     claimed = next((key for key, found in released.items() if found.stands_for == recipe_id), None)
@@ -28,17 +46,13 @@ def note_recipe(target: TargetState, recipe_id: bytes, recipe: Recipe, released_
         is_unclaimed = candidate in released and released[candidate].stands_for is None
         if is_unclaimed and (candidate == recipe_id or not _code_may_have_changed(recipe, stored.values())):
             claimed = candidate
-            store.set_recipe(claimed, replace(recipe, stands_for=recipe_id))
+            target.context.store.set_recipe(claimed, replace(recipe, stands_for=recipe_id))
     if claimed is not None:
-        target.recipe_id = claimed
-        return True
+        return claimed, True
 
     # The release may have given this id to code which has since lost something that it did not see.
     successor = combine(spellings.SUCCESSOR_TAG, recipe_id)
-    target.recipe_id = successor if recipe_id in released or successor in stored else recipe_id
-    if target.recipe_id not in stored:
-        store.set_recipe(target.recipe_id, replace(recipe, stands_for=_ITSELF))
-    return False
+    return successor if recipe_id in released or successor in stored else recipe_id, False
 
 
 def _code_may_have_changed(recipe: Recipe, stored: Iterable[Recipe]) -> bool:

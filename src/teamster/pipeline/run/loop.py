@@ -300,6 +300,7 @@ class PipelineRun:
         if error is not None:
             self._retire(branch)
             return self._branch_failed(branch, error)
+        self._recorder.warn_of_shared_outputs(target, branch.position, result)
         for warning in result.warnings:
             self._reporter.warned(target.name, target.name_at(branch.position), warning)
         if result.spoiled:
