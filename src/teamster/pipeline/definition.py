@@ -16,7 +16,7 @@ from teamster.model.errors import ConfigError
 from teamster.model.keywords import lists_keys
 from teamster.pipeline.graph import Graph, TargetDefinition
 from teamster.pipeline.options import ErrorPolicy, TargetKeys, check_errors, check_settings
-from teamster.pipeline.remote.picks import pick_entry
+from teamster.pipeline.picks import pick_entry
 from teamster.pipeline.targets import Target, capture, check_call, definition_of
 from teamster.store.layout import Layout
 from teamster.store.projects import layout_for, layout_to_read

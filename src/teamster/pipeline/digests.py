@@ -7,8 +7,7 @@ from typing import Any
 from xxhash import xxh3_128_digest
 
 from teamster.pipeline import spellings
-from teamster.pipeline.graph import TargetDefinition
-from teamster.pipeline.remote.calls import Placeholder
+from teamster.pipeline.graph import Placeholder, TargetDefinition
 from teamster.store.layout import inside_work_folder
 from teamster.store.pickling import Project
 from teamster.store.records import BRANCH_SIZE, encode, storable

@@ -14,9 +14,9 @@ from teamster.model.config import Config, load_config
 from teamster.model.errors import ConfigError
 from teamster.model.resources import Request
 from teamster.pipeline import spellings
+from teamster.pipeline.picks import pick_entry
 from teamster.pipeline.publication import Publication
-from teamster.pipeline.remote.calls import Placeholder
-from teamster.pipeline.remote.picks import pick_entry
+from teamster.store import pickling
 from teamster.store.reading import split_name
 
 MAX_BRANCHES = 20_000_000
@@ -24,6 +24,19 @@ _MAX_NESTING = 100
 _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
 
 GroupBy = int | tuple[int, ...] | Callable[[Any], Hashable]
+
+
+class Placeholder:
+    """The place of a target or a `tm.each` among arguments."""
+
+    __slots__ = ("index", "source")
+
+    def __init__(self, index: int, source: Any) -> None:
+        self.index = index
+        self.source = source
+
+    def __reduce__(self) -> tuple[Callable[[int], Any], tuple[int]]:
+        return pickling.hole, (self.index,)
 
 
 @dataclass(eq=False, repr=False)

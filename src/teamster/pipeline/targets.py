@@ -14,6 +14,7 @@ from teamster.pipeline.graph import (
     MAX_BRANCHES,
     BranchAxis,
     GroupBy,
+    Placeholder,
     TargetDefinition,
     check_flattenable,
     refusal_to_branch,
@@ -21,7 +22,6 @@ from teamster.pipeline.graph import (
 )
 from teamster.pipeline.options import OPTION_CHECKS, TargetKeys, check_settings
 from teamster.pipeline.publication import PublishMode, parse_publication
-from teamster.pipeline.remote.calls import Placeholder
 
 
 class Target:

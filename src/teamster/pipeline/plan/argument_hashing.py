@@ -2,9 +2,9 @@
 
 from teamster.pipeline import spellings
 from teamster.pipeline.digests import digest_of
+from teamster.pipeline.graph import Placeholder
 from teamster.pipeline.plan.context import PlanContext
 from teamster.pipeline.plan.file_cache import Unhashed
-from teamster.pipeline.remote.calls import Placeholder
 from teamster.store.records import TrackedFile
 from teamster.store.tracking import path_of
 from teamster.values.expected import Expectations

@@ -13,9 +13,9 @@ from xxhash import xxh3_64_digest
 
 from teamster.model.errors import ConfigError
 from teamster.model.units import counted
-from teamster.pipeline.graph import MAX_BRANCHES
+from teamster.pipeline.graph import MAX_BRANCHES, Placeholder
 from teamster.pipeline.plan.branch_sets import BranchSet, KeyIndex, distinct
-from teamster.pipeline.remote.calls import ArgumentRef, Placeholder
+from teamster.pipeline.remote.calls import ArgumentRef
 from teamster.pipeline.remote.seeds import with_distinct_seeds
 from teamster.store.records import State, TrackedFile
 

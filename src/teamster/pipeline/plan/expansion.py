@@ -8,7 +8,7 @@ from functools import partial
 from teamster.model.errors import ConfigError
 from teamster.pipeline import spellings
 from teamster.pipeline.digests import combine
-from teamster.pipeline.graph import TargetDefinition, check_flattenable
+from teamster.pipeline.graph import Placeholder, TargetDefinition, check_flattenable
 from teamster.pipeline.plan.argument_hashing import ArgumentHasher
 from teamster.pipeline.plan.branching import AxisSource, branches_of
 from teamster.pipeline.plan.flattening import FlattenSource
@@ -17,7 +17,6 @@ from teamster.pipeline.plan.joining import GrowingJoin
 from teamster.pipeline.plan.released import former_id, note_recipe
 from teamster.pipeline.plan.sources import BranchSource, ElementSource, LiteralSource, elements_of
 from teamster.pipeline.plan.state import TargetState, first_skip
-from teamster.pipeline.remote.calls import Placeholder
 from teamster.store.records import Recipe, Result, TrackedFile, Value
 from teamster.store.tracking import shown_as
 from teamster.values.files import File

@@ -2,10 +2,10 @@
 
 import time
 
+from teamster.pipeline.picks import pick_entry
 from teamster.pipeline.plan.sources import StoredSource
 from teamster.pipeline.plan.state import TargetState
 from teamster.pipeline.remote.build import ValueEncoder
-from teamster.pipeline.remote.picks import pick_entry
 from teamster.store.records import Result, Value
 
 LARGEST_LOADED = 2**20

@@ -6,13 +6,12 @@ A target is expanded only once the targets that it takes whole are built, but it
 from contextlib import suppress
 
 from teamster.model.errors import TeamsterError
-from teamster.pipeline.graph import BranchAxis, TargetDefinition, substitute
+from teamster.pipeline.graph import BranchAxis, Placeholder, TargetDefinition, substitute
 from teamster.pipeline.plan.argument_hashing import ArgumentHasher
 from teamster.pipeline.plan.branching import UNMATCHED
 from teamster.pipeline.plan.expansion import make_source, set_sources
 from teamster.pipeline.plan.planner import Planner
 from teamster.pipeline.plan.state import TargetState
-from teamster.pipeline.remote.calls import Placeholder
 from teamster.store.records import State
 
 

@@ -7,14 +7,14 @@ from typing import Any
 
 from teamster.model.errors import TeamsterError
 from teamster.pipeline.digests import combine, id_of, labels_of_elements, labels_of_keys
-from teamster.pipeline.graph import substitute
+from teamster.pipeline.graph import Placeholder, substitute
 from teamster.pipeline.plan.argument_hashing import ArgumentHasher
 from teamster.pipeline.plan.branch_sets import BranchSet
 from teamster.pipeline.plan.branching import AxisSource, SkipCause
 from teamster.pipeline.plan.context import PlanContext, SplitRequest
 from teamster.pipeline.plan.file_cache import Postponed
 from teamster.pipeline.plan.state import TargetState, first_skip
-from teamster.pipeline.remote.calls import ArgumentRef, Placeholder
+from teamster.pipeline.remote.calls import ArgumentRef
 from teamster.store.records import BRANCH_SIZE, DIGEST_SIZE, Elements, State, TrackedFile, Value
 
 

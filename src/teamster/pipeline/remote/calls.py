@@ -1,27 +1,12 @@
 """What the driver tells a slot in order to have a branch built."""
 
-from collections.abc import Callable
 from typing import Any, Literal
 
 from msgspec import Struct, msgpack
 
-from teamster.store import pickling
 from teamster.store.records import TrackedFile, Value
 from teamster.store.value_files import Loader
 from teamster.values.expected import Expectations
-
-
-class Placeholder:
-    """The place of a target or a `tm.each` among arguments."""
-
-    __slots__ = ("index", "source")
-
-    def __init__(self, index: int, source: Any) -> None:
-        self.index = index
-        self.source = source
-
-    def __reduce__(self) -> tuple[Callable[[int], Any], tuple[int]]:
-        return pickling.hole, (self.index,)
 
 
 class ArgumentRef(Struct, array_like=True, omit_defaults=True, gc=False):

@@ -8,9 +8,8 @@ from typing import Any
 from teamster.model.errors import ConfigError
 from teamster.model.resources import Request, Resources, check_request, name_of
 from teamster.model.units import format_memory, format_time
-from teamster.pipeline.graph import TargetDefinition, substitute
+from teamster.pipeline.graph import Placeholder, TargetDefinition, substitute
 from teamster.pipeline.plan.state import TargetState
-from teamster.pipeline.remote.calls import Placeholder
 from teamster.store.records import Need
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
