@@ -13,7 +13,7 @@ import pytest
 
 import teamster as tm
 
-from support import PATIENCE, wait_until, write
+from support import PATIENCE, teamster, wait_until, write
 from support.drivers import start_driver
 from support.tasks import hold, is_running, lines, mark
 
@@ -89,3 +89,19 @@ def test_a_target_outlasts_the_lease_while_its_driver_is_stopped_and_then_dead()
         Path("release").touch()
         assert driver.wait(PATIENCE) == 0
     assert len(lines("started")) == 1
+
+
+@pytest.mark.slurm
+def test_a_suspended_job_is_shown_so_and_is_waited_for_beyond_its_lease(slurm):
+    write("teamster.toml", 'backend = "slurm"\n[site]\nreconnect_timeout = "12s"\n')
+    write("pipeline.py", PIPELINE)
+    with start_driver(RUN) as driver:
+        wait_until(lambda: lines("started"))
+        (job,) = slurm.queue()
+        slurm.run("scontrol", "suspend", job)
+        time.sleep(21)  # a worker that was only silent would have been given up by now
+        assert "suspended by the batch system" in teamster("why").stdout
+        slurm.run("scontrol", "resume", job)
+        Path("release").touch()
+        assert driver.wait(PATIENCE) == 0
+    assert len(lines("started")) == 1 and len(slurm.calls("sbatch")) == 1

@@ -12,6 +12,8 @@ from teamster.fleet import leases
 from teamster.fleet.fleets import Fleets
 from teamster.fleet.lease_watch import LeaseWatch, processes_are_gone
 from teamster.journal.folder import RunFolder
+from teamster.model.config import Config
+from teamster.model.errors import TeamsterError
 from teamster.model.units import format_time
 from teamster.protocol import run_files
 from teamster.protocol.worker_lease import RECORD_SUFFIX, LeaseTimes, WorkerRecord
@@ -34,17 +36,28 @@ class EarlierWorker:
         return chunk.info.group in self.record.targets or chunk.info.label in self.record.targets
 
 
-def find_earlier_workers(directory: Path) -> dict[str, EarlierWorker]:
+def find_earlier_workers(config: Config) -> dict[str, EarlierWorker]:
     """By name. Call this in a thread, and before their runs are taken over."""
     found = {}
-    for folder, lease in leases.leases_in(directory):
-        if folder.is_mine and not leases.is_live(lease):
+    for folder, lease in leases.leases_in(config.directory):
+        if folder.is_mine and not folder.is_of_another_project(config.base) and not leases.is_live(lease):
             for path in folder.jobs.glob(f"*{RECORD_SUFFIX}"):
-                with suppress(run_files.DamagedFile):  # its node lost power
-                    record = run_files.load(path, WorkerRecord)
-                    if record and record.targets and not record.ended and not processes_are_gone(record):
-                        found[path.name.removesuffix(RECORD_SUFFIX)] = _earlier_worker(folder, path, record)
+                record = _read_record(path)
+                if record and record.targets and not record.ended and not processes_are_gone(record):
+                    found[path.name.removesuffix(RECORD_SUFFIX)] = _earlier_worker(folder, path, record)
     return found
+
+
+def _read_record(path: Path) -> WorkerRecord | None:
+    try:
+        return run_files.load(path, WorkerRecord)
+    except run_files.DamagedFile:  # its node lost power
+        return None
+    except OSError as error:
+        raise TeamsterError(
+            f"{path} cannot be read ({error.strerror}), so a job of that run may still be building a target. "
+            "Try again when the file system has recovered"
+        ) from None
 
 
 def _earlier_worker(folder: RunFolder, path: Path, record: WorkerRecord) -> EarlierWorker:

@@ -83,11 +83,12 @@ class SilentWorkers:
 
 
 def _prospect(worker: WorkerState) -> str:
+    """In words that fit one job or several."""
     if worker.connected.job.is_suspended:
-        return "the batch system has suspended it, and its tasks go on when it is resumed"
+        return "suspended by the batch system. Tasks go on when that is lifted"
     if worker.reachability.connected:
-        cause = "it may be frozen or overloaded, or its node may be down or cut off"
+        cause = "perhaps frozen, overloaded or cut off"
     else:
-        cause = "the connection is lost, so its node may be down or cut off"
+        cause = "the connection is lost, perhaps to a failed node or network"
     timeout = format_time(worker.reachability.reconnect_timeout)
-    return f"{cause}. Its tasks go on if it answers within {timeout}, and otherwise run again once they must have ended"
+    return f"{cause}. Tasks go on if an answer comes within {timeout}, and otherwise run again once they must be dead"

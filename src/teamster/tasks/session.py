@@ -72,7 +72,7 @@ class ClusterSession:
         self.scheduler = Scheduler(self.config, self.pools, sites, self, self._folder, self._journal, self._on_error)
         self._background.spawn(self._runs.keep())
         self._background.spawn(self._watch_for_cancel())
-        self.scheduler.earlier_attempts.add_workers(await in_thread(find_earlier_workers, self.config.directory))
+        self.scheduler.earlier_attempts.add_workers(await in_thread(find_earlier_workers, self.config))
         adopted = await self._runs.adopt(self.scheduler.fleets)
         on_ready(self.scheduler)
         if adopted:

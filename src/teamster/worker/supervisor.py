@@ -139,7 +139,7 @@ class Supervisor:
                 idle_since = time.time()
             if time.time() > self._last_moment(idle_since):
                 break
-            if failure and idle_since is None and await self._driver_is_alive():
+            if failure and idle_since is None and contact == tried and await self._driver_is_alive():
                 break  # waiting for the next driver would hide that there is no route
             await asyncio.sleep(pause)
             pause = min(pause * 1.2, LONGEST_PAUSE)
