@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from teamster.backends import htcondor, lsf, pbs, pbs_site, sge, slurm
+from teamster.backends import htcondor, lsf, pbs_jobs, pbs_site, sge, slurm
 from teamster.backends.base import JobStatus, NoAnswer
 from teamster.model.fields import Gpus
 from teamster.model.site import Limit
@@ -156,17 +156,22 @@ def test_grid_engines_one_code_for_two_limits_is_told_apart(file, job, asked, ca
     )
 
 
+def pbs_queue(reply):
+    return pbs_jobs.read_jobs(pbs_jobs.job_records(reply), False, {})
+
+
 def test_pbs_lists_subjobs_but_not_their_parent():
-    jobs = pbs.read_queue(recorded("pbs/status.txt", "qstat -tfw"))
+    jobs = pbs_queue(recorded("pbs/status.txt", "qstat -tfw"))
     assert [(job.id, job.state, job.index, job.reason, job.cause) for job in jobs] == [
-        ("1076[0].head", "ended", 0, "", "cancelled"),
+        ("1076[0].head", "ended", 0, jobs[0].reason, "cancelled"),
         ("1076[1].head", "running", 1, "", None),
         ("1076[2].head", "pending", 2, "", None),
         ("1077.head", "stuck", 0, "held", None),
         ("1078.head", "pending", 0, "Not Running: Not enough free nodes available", None),
     ]
+    assert jobs[0].reason.endswith("terminated by alice@head")
     comments = re.sub("(Job Id.*)", r"\1\n    job_state = Q", recorded("pbs/submit-rejected.txt", "qstat -fw").out)
-    assert [job.state for job in pbs.read_queue(says(comments))] == [
+    assert [job.state for job in pbs_queue(says(comments))] == [
         "stuck",
         "pending",
         "stuck",
@@ -187,11 +192,11 @@ def test_pbs_names_are_unfolded_and_ids_keep_the_spelling_that_qsub_gave():
 def test_pbs_endings_have_their_causes():
     listing = "".join(reply.out for line, reply in entries("pbs/endings.txt") if line.startswith("qstat -x"))
     causes = {
-        job[:4]: pbs.read_ending(record, False).cause for job, record in pbs_site.records(listing, "Job Id: ").items()
+        job[:4]: pbs_jobs.read_ending(record, False).cause for job, record in pbs_site.records(listing, "Job Id: ").items()
     }
     cancelled = dict.fromkeys(map(str, range(2003, 2009)), "cancelled")
     assert {job: cause for job, cause in causes.items() if cause} == {"2000": "walltime", "2002": "memory", **cancelled}
-    assert [pbs.read_ending({"exit_status": code}, True).cause for code in ("-10", "-11", "1")] == [
+    assert [pbs_jobs.read_ending({"exit_status": code}, True).cause for code in ("-10", "-11", "1")] == [
         "memory",
         "walltime",
         None,

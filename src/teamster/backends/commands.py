@@ -54,6 +54,8 @@ SIGNS = {
 _BEGIN = "teamster: the command begins"
 _END = "teamster: the command has ended"
 _LONGEST_QUOTE = 2000
+_JOB_DETAILS = re.compile(r"^(?:Job Id: |job_number: )", re.M)
+"""How the full listings of PBS and Grid Engine begin. They hold the jobs' variables, which may be secret."""
 _TERMINAL_CODE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\(B)")
 
 
@@ -79,8 +81,12 @@ class Reply:
 
     @property
     def excerpt(self) -> str:
-        """What it printed, short enough for a message."""
-        return self.text[-_LONGEST_QUOTE:] or f"{self.name} printed nothing"
+        """What it printed, short enough for a message, and without the details of jobs."""
+        parts = []
+        for stream in (self.out, self.err):
+            before, *details = _JOB_DETAILS.split(stream, maxsplit=1)
+            parts += [before.strip(), "(a listing of jobs, not shown)" if details else ""]
+        return "\n".join(filter(None, parts))[-_LONGEST_QUOTE:] or f"{self.name} printed nothing"
 
     def no_answer(self, kind: Failure | None = None) -> NoAnswer:
         outcome = f"exited with status {self.status}" if self.status else "gave an answer that makes no sense"

@@ -1,23 +1,19 @@
 """PBS Professional, OpenPBS and Torque."""
 
-import contextlib
-import itertools
 import re
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from email.utils import mktime_tz, parsedate_tz
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from teamster.backends import launch
-from teamster.backends.base import JobRequest, JobStatus, State, Verdict
+from teamster.backends.base import JobRequest, JobStatus, Refused, Verdict
 from teamster.backends.batch import (
     BatchBackend,
     Directive,
     clock,
     directive,
-    find_tag,
-    flags,
     in_calls,
     is_plain,
     mebibytes,
@@ -27,36 +23,39 @@ from teamster.backends.batch import (
     resources_in,
 )
 from teamster.backends.commands import NotInstalled, Reply
-from teamster.backends.pbs_site import Record, describe, read_time, records
+from teamster.backends.pbs_jobs import (
+    JOB_ID,
+    has_ended,
+    job_records,
+    read_ending,
+    read_jobs,
+    read_kill_notice,
+    says_only_gone,
+    seconds_exiting,
+)
+from teamster.backends.pbs_options import effects_of, options_in
+from teamster.backends.pbs_site import Record, describe, read_server, records
 from teamster.model import fields
-from teamster.model.errors import Cause, ConfigError
-from teamster.model.site import Site
+from teamster.model.errors import ConfigError
+from teamster.model.site import OptionEffects, Site
 
-_ID = re.compile(r"(\d+)(?:\[(\d*)\])?((?:\.[\w.@:-]+)?)")
-_GONE = "Unknown Job Id|Job has finished|finished array subjob|nonexistent job id|for job - (?:COMPLETE|EXITING)"
-_EXITS: dict[int, Cause] = {
-    -10: "memory",
-    -11: "walltime",
-    -12: "walltime",
-    -26: "memory",
-    -27: "memory",
-    -28: "walltime",
-    -29: "walltime",
-}
-_PRO_EXITS: dict[int, Cause] = {-4: "node", -11: "preempted", -14: "node", -20: "node"}
-_STATES: dict[str, State] = {
-    "Q": "pending",
-    "W": "pending",
-    "T": "pending",
-    "R": "running",
-    "H": "stuck",
-    "C": "ended",
-    "F": "ended",
-    "X": "ended",
-}
+_MAX_SINGLE_QUERIES = 10
+"""Where qstat connects once for each id, more jobs than this are read from a listing of the whole server."""
+_MAX_GROUPED_IDS = 5000
+_SLOW_DELIVERY = 15.0
+"""A job that has been exiting for so many seconds, and whose output file has not come, is failing to copy it."""
+_NOTICE_BYTES = 20_000
+
+
+class _Outputs(NamedTuple):
+    report: Path
+    """The file of `-o`, which PBS delivers when the job has ended."""
+    log: Path
 
 
 class Pbs(BatchBackend):
+    """Owns what it has learnt of the server, and where its jobs' output goes. The fleet's threads call it."""
+
     name = "pbs"
     site_checks: ClassVar[Mapping[str, fields.Check]] = {
         **BatchBackend.site_checks,
@@ -82,7 +81,12 @@ class Pbs(BatchBackend):
     refusals = (
         (r"Array job exceeds|Maximum array size exceeded|Requested array size too large", "array_size"),
         (r"would exceed|Maximum number of jobs", "limit"),
-        (r"cannot connect to server|End of File|Communication failure|Invalid credential|Premature end", None),
+        (
+            r"cannot connect to server|End of File|Communication failure|Invalid credential|Premature end"
+            r"|Server (?:is )?shutting down|too busy|No free connections|server internal error|qsub: +System error"
+            r"|protocol (?:error|failure)",
+            None,
+        ),
     )
 
     def __init__(self, site: Mapping[str, Any], submit_via: str | None = None, where: str = "[site]") -> None:
@@ -90,8 +94,12 @@ class Pbs(BatchBackend):
         self.gives_gpu_ids = self.site.get("gpu_ids", False)
         self._dialect: str | None = self.site.get("dialect")
         self._suffixes: dict[str, str] = {}  # qsub and qstat may spell the server differently
-        self._reports: dict[str, Path] = {}
+        self._outputs: dict[str, _Outputs] = {}
         self._servers = frozenset([""])
+        self._described = Site()
+        self._keeps_history: bool | None = None
+        self._can_group_ids = True
+        self._delivery_fails = False
 
     @property
     def torque(self) -> bool:
@@ -104,7 +112,14 @@ class Pbs(BatchBackend):
         return self._dialect == "torque"
 
     def describe(self) -> Site:
-        return describe(self.commands, self.site.get("gpu_resource", "ngpus"))
+        server = read_server(self.commands)
+        self._keeps_history = server.get("job_history_enable") == "True"
+        self._described = describe(self.commands, server, self.site.get("gpu_resource", "ngpus"))
+        return self._described
+
+    def option_effects(self, options: Sequence[str]) -> OptionEffects:
+        lines = [line.removeprefix(self.prefix) for line in options]
+        return effects_of(lines, self.site.get("memory_resource", "mem"))
 
     def discovered(self) -> dict[str, object]:
         return {"dialect": "torque" if self.torque else "pro"}
@@ -124,18 +139,30 @@ class Pbs(BatchBackend):
         if request.walltime:
             resources["walltime"] = clock(request.walltime)
         yield from (Directive(f"-l {name}", f"-l {name}={value}") for name, value in resources.items())
-        # PBS delivers this file only at the end, so the script writes its own log and this gets PBS's remarks alone.
-        report = f"{request.tag}.out" if self.torque or request.count == 1 else f"{request.tag}.out-^array_index^"
-        yield directive("-o", request.log_folder / report if is_plain(request.log_folder) else "/dev/null", True)
+        yield directive("-o", self._report_pattern(request), essential=True)
         yield directive("-j", "oe", essential=True)
         yield directive("-m", "n")
         yield directive("-V", essential=True)
+
+    def _report_pattern(self, request: JobRequest) -> str:
+        """PBS delivers this file only at the end, so the script writes its own log and this gets PBS's remarks alone.
+
+        A copy that fails holds the job's nodes for half a minute, so none is asked for where history tells as much.
+        """
+        if self._keeps_history or self._delivery_fails or not is_plain(request.log_folder):
+            return "/dev/null"
+        report = f"{request.log_folder / request.tag}.out"
+        return report if self.torque or request.count == 1 else f"{report}-^array_index^"
+
+    def _memory_scope(self, request: JobRequest) -> str:
+        is_scheduled = self._described.queue(request.queue).schedules_memory
+        return str(self.site.get("memory_per", "node" if is_scheduled else "none"))
 
     def _pro_sizes(self, request: JobRequest) -> Iterator[tuple[str, str]]:
         chunk = [str(request.nodes), f"ncpus={request.cores}"]
         if request.ranks_per_node > 1:
             chunk.append(f"mpiprocs={request.ranks_per_node}")
-        scope, skipped = self.site.get("memory_per", "node"), self.skipped(request)
+        scope, skipped = self._memory_scope(request), self.skipped(request)
         if request.memory and scope == "core":
             yield self.site.get("memory_resource", "pmem"), f"{mebibytes(request.memory, request.cores)}mb"
         elif request.memory and scope == "node":
@@ -152,7 +179,7 @@ class Pbs(BatchBackend):
         gpus = f":{self.site.get('gpu_resource', 'gpus')}={request.gpus.number}" if request.gpus else ""
         feature = f":{request.gpus.model}" if request.gpus.model else ""
         yield "nodes", f"{request.nodes}:ppn={request.cores}{gpus}{feature}"
-        scope = self.site.get("memory_per", "node")
+        scope = self._memory_scope(request)
         if request.memory and scope == "core":
             yield self.site.get("memory_resource", "pmem"), f"{mebibytes(request.memory, request.cores)}mb"
         elif request.memory and scope == "node":
@@ -160,7 +187,7 @@ class Pbs(BatchBackend):
 
     def option_names(self, line: str) -> set[str]:
         names = set()
-        for option, values in flags(line, "-l place=excl"):
+        for option, values in options_in(line):
             if option in ("-I", "-z") or "block=true" in values:
                 raise ConfigError(
                     f"options: with {line!r}, qsub would not just queue the script and name it; remove it"
@@ -171,11 +198,17 @@ class Pbs(BatchBackend):
 
     def displaced(self, names: set[str]) -> set[str]:
         # PBS Pro refuses `select` beside any of the older ways to give a size.
-        sized = names & {"-l select", "-l nodes", "-l ncpus", "-l procs"}
-        return names | ({"-l select", "-l nodes"} if sized else set()) | ({"-j"} if "-e" in names else set())
+        ours = set(names)
+        if names & {"-l select", "-l nodes", "-l ncpus", "-l procs"}:
+            ours |= {"-l select", "-l nodes"}
+        if "-e" in names:
+            ours.add("-j")
+        return ours
 
     def identity(self, request: JobRequest) -> tuple[str, str]:
-        return "$PBS_JOBID", "0" if request.count == 1 else "$PBS_ARRAYID" if self.torque else "$PBS_ARRAY_INDEX"
+        if request.count == 1:
+            return "$PBS_JOBID", "0"
+        return "$PBS_JOBID", "$PBS_ARRAYID" if self.torque else "$PBS_ARRAY_INDEX"
 
     def launch(self, request: JobRequest) -> tuple[str, str]:
         launcher = self.site.get("launcher", "pbsdsh -n {node}" if self.torque else "pbsdsh -n {node} --")
@@ -184,129 +217,122 @@ class Pbs(BatchBackend):
 
     def submit(self, request: JobRequest, script: Path) -> list[str]:
         self.check_array(request)
-        self._servers |= {"".join((request.queue or "").partition("@")[1:])}
+        _, at, server = (request.queue or "").partition("@")
+        self._servers |= {at + server}
         reply = self.commands.run("qsub", str(script), folder=request.directory)
-        job, suffix = self.accepted(
-            request, reply, r"(\d+)(?:\[\])?(\.[\w.@:-]*[A-Za-z][\w.@:-]*)", r"(\d+)(?:\[\])?()"
-        ).groups()
+        forms = r"(\d+)(?:\[\])?(\.[\w.@:-]*[A-Za-z][\w.@:-]*)", r"(\d+)(?:\[\])?()"
+        try:
+            number, suffix = self.accepted(request, reply, *forms).groups()
+        except Refused as refusal:
+            if "Access to queue is denied" in reply.text and (routes := self._described.routes_into(request.queue)):
+                hint = f"Queue {request.queue!r} takes jobs only from a routing queue; set queue = {routes[0]!r}"
+                refusal.args = (f"{refusal}\n{hint}",)
+            raise
         report = request.log_folder / f"{request.tag}.out"
-        reports = {f"{job}[{index}]{suffix}": Path(f"{report}-{index}") for index in range(request.count)}
-        reports = reports if request.count > 1 else {job + suffix: report}
-        self._reports.update(reports)
-        self.watch(reports)
-        return list(reports)
+        if request.count == 1:
+            outputs = {number + suffix: _Outputs(report, self.log_file(request, 0))}
+        else:
+            outputs = {
+                f"{number}[{index}]{suffix}": _Outputs(Path(f"{report}-{index}"), self.log_file(request, index))
+                for index in range(request.count)
+            }
+        self._outputs.update(outputs)
+        self.watch(outputs)
+        return list(outputs)
 
     def watch(self, ids: Iterable[str]) -> None:
-        self._suffixes.update({match[1]: match[3] for job in ids if (match := _ID.fullmatch(job))})
+        self._suffixes.update({match[1]: match[3] for job in ids if (match := JOB_ID.fullmatch(job))})
 
     def poll(self) -> list[JobStatus]:
-        # `qstat -u` cuts names short and has no full form, so the user's jobs are selected first.
-        ids = []
+        listed: dict[str, Record] = {}
         for server in sorted(self._servers):
+            # `qstat -u` cuts names short and has no full form, so the user's jobs are selected first.
             reply = self.commands.run("qselect", "-u", self.commands.user, *(["-q", server] if server else []))
-            ids += [
-                line + server
-                for line in reply.output().splitlines()
-                if re.fullmatch(r"\d+(?:\[\d*\])?\.\S+|\d+(?:\[\d*\])?", line)
-            ]
-        replies = [self.commands.run("qstat", "-f", "-t", *some, env={"TZ": "UTC"}) for some in in_calls(ids)]
-        return [job for reply in replies for job in read_queue(reply, self.torque, self._suffixes)]
+            ids = re.findall(r"^\d+(?:\[\d*\])?(?:\.\S+)?$", reply.output(), re.M)
+            if ids:
+                listed |= self._records_of(ids, server)
+        self._notice_failed_delivery(listed)
+        return [self._with_route(job) for job in read_jobs(listed, self.torque, self._suffixes)]
+
+    def _records_of(self, ids: Sequence[str], server: str) -> dict[str, Record]:
+        """Plain qstat opens a connection for each id, and some hundreds of those stall PBS for the whole host."""
+        listed: dict[str, Record] = {}
+        if self._can_group_ids and not self.torque:  # Torque's -E is another option
+            for start in range(0, len(ids), _MAX_GROUPED_IDS):
+                reply = self._qstat("-E", *(job + server for job in ids[start : start + _MAX_GROUPED_IDS]))
+                if re.search(r"(?:invalid|illegal) option -- '?E", reply.err):
+                    self._can_group_ids = False
+                    return self._records_of(ids, server)
+                listed |= job_records(reply)
+            return listed
+        if len(ids) <= _MAX_SINGLE_QUERIES:
+            return job_records(self._qstat(*(job + server for job in ids)))
+        reply = self._qstat(server) if server else self._qstat()
+        numbers = set(map(_number_of, ids))
+        return {name: record for name, record in job_records(reply).items() if _number_of(name) in numbers}
+
+    def _qstat(self, *arguments: str) -> Reply:
+        return self.commands.run("qstat", "-f", "-t", *arguments, env={"TZ": "UTC"})
+
+    def _notice_failed_delivery(self, listed: Mapping[str, Record]) -> None:
+        for name, record in listed.items():
+            if seconds_exiting(record) > _SLOW_DELIVERY and (match := JOB_ID.fullmatch(name)):
+                outputs = self._outputs.get(name.removesuffix(match[3]) + self._suffixes.get(match[1], ""))
+                if outputs and not outputs.report.exists():
+                    self._delivery_fails = True
+
+    def _with_route(self, job: JobStatus) -> JobStatus:
+        """PBS gives no reason for a job that waits in a routing queue."""
+        queue = self._described.queues.get(job.queue)
+        if job.state != "pending" or job.reason or not (queue and queue.routes_to):
+            return job
+        destinations = " or ".join(queue.routes_to)
+        return replace(job, reason=f"waits in the routing queue {job.queue!r} until {destinations} takes it")
 
     def cancel(self, ids: Sequence[str]) -> None:
         plain = [job for job in ids if "[" not in job]
         # A list with a subjob in it can be passed over in silence, or crash the server. One range in a call is safe.
-        elements = [job for job in ids if "[" in job]
-        for some in [*in_calls(plain), *([job] for job in (elements if self.torque else _ranges(elements)))]:
+        subjobs = [job for job in ids if "[" in job]
+        alone = subjobs if self.torque else _ranges(subjobs)
+        for some in [*in_calls(plain), *([job] for job in alone)]:
             reply = self.commands.run("qdel", *some)
-            if reply.status and not _only_gone(reply):
+            if reply.status and not says_only_gone(reply):
                 raise reply.no_answer()
 
     def explain(self, job_id: str) -> Verdict | None:
-        history = [] if self.torque else ["-x"]
-        for record in records(self.commands.optional("qstat", *history, "-f", job_id), "Job Id: ").values():
-            if _STATES.get(record.get("job_state", "")) == "ended":
-                return read_ending(record, self.torque)
-        with contextlib.suppress(KeyError, OSError):
-            if killed := re.search(r"PBS: job killed: (\w+).*", self._reports[job_id].read_text(errors="replace")):
-                return Verdict(
-                    "memory" if "mem" in killed[1] else "walltime" if killed[1] in ("walltime", "cput") else "unknown",
-                    killed[0],
-                )
-        return None
+        # Where history is off, -x hides even a job that is still listed. To Torque it means XML.
+        history = [] if self.torque or self._keeps_history is False else ["-x"]
+        listed = records(self.commands.optional("qstat", *history, "-f", job_id), "Job Id: ")
+        verdict = next((read_ending(record, self.torque) for record in listed.values() if has_ended(record)), None)
+        if verdict and verdict.cause:
+            return verdict
+        for file in self._outputs.get(job_id, ()):
+            if notice := read_kill_notice(_end_of(file)):
+                return notice
+        return verdict
 
 
-def read_queue(reply: Reply, torque: bool = False, suffixes: Mapping[str, str] | None = None) -> list[JobStatus]:
-    listed = records(reply.out, "Job Id: ")
-    # A job that ended since it was selected makes qstat fail, though it lists the others.
-    if (reply.status or not listed) and not _only_gone(reply):
-        raise reply.no_answer()
-    jobs = []
-    for name, own in listed.items():
-        if not (match := _ID.fullmatch(name)) or match[2] == "":
-            continue
-        array, index, suffix = match.groups()
-        parent = listed.get(f"{array}[]{suffix}", {})
-        record = {key: parent[key] for key in ("Job_Name", "queue", "comment") if key in parent} | dict(own)
-        words, comment = record.get("job_state", ""), record.get("comment", "")
-        state = _STATES.get(words, "unknown")
-        if words == "Q" and (comment.startswith("Can Never Run") or parent.get("job_state") == "H"):
-            state = "stuck"
-        reason = comment if state in ("pending", "stuck") and not comment.startswith("Job Array Began") else ""
-        suffix = (suffixes or {}).get(array, suffix)
-        jobs.append(
-            JobStatus(
-                id=array + (f"[{index}]" if index else "") + suffix,
-                state=state,
-                words=words,
-                tag=find_tag(record.get("Job_Name", "")),
-                index=int(index or 0),
-                array=array + suffix,
-                queue=record.get("queue", ""),
-                reason=reason or ("held" if state == "stuck" else ""),
-                expected_start=_moment(record.get("estimated.start_time", "")) if state == "pending" else None,
-                time_left=_time_left(record) if state == "running" else None,
-                cause=read_ending(record, torque).cause if state == "ended" else None,
-            )
-        )
-    return jobs
+def _number_of(job_id: str) -> str:
+    return re.split(r"\D", job_id, maxsplit=1)[0]
 
 
-def read_ending(record: Record, torque: bool) -> Verdict:
-    status, comment = record.get("Exit_status") or record.get("exit_status", ""), record.get("comment", "")
-    code = int(status) if re.fullmatch(r"-?\d+", status) else 0
-    cause = _EXITS.get(code) if torque or code <= -26 else _PRO_EXITS.get(code)
-    if exceeded := re.search(r"exceeded resource (v?mem|walltime)", comment):
-        cause = "walltime" if exceeded[1] == "walltime" else "memory"
-    elif cause is None and ("terminated" in comment or record.get("substate") == "91"):
-        cause = "cancelled"
-    used = record.get("resources_used.mem")
-    parts = [comment, status and f"exit status {status}", used and f"memory used {used}"]
-    return Verdict(cause, ", ".join(filter(None, parts)) or "finished")
+def _end_of(file: Path) -> str:
+    with suppress(OSError), file.open("rb") as stream:
+        stream.seek(max(file.stat().st_size - _NOTICE_BYTES, 0))
+        return stream.read().decode(errors="replace")
+    return ""
 
 
-def _time_left(record: Record) -> float | None:
-    limit = read_time(record.get("Resource_List.walltime", ""))
-    # The time used is brought up to date only every minute or two.
-    started = _moment(record.get("stime") or record.get("start_time", ""))
-    used = time.time() - started if started else read_time(record.get("resources_used.walltime", ""))
-    return max(limit - used, 0) if limit and used is not None else None
-
-
-def _moment(text: str) -> float | None:
-    parsed = parsedate_tz(f"{text} +0000")  # it reads ctime's English names in any locale
-    return float(mktime_tz(parsed)) if parsed else None
-
-
-def _only_gone(reply: Reply) -> bool:
-    complaints = [line for line in reply.text.splitlines() if re.match(r"q(?:del|stat):|Connection|Couldn't", line)]
-    return bool(complaints) and all(re.search(_GONE, line, re.I) for line in complaints)
-
-
-def _ranges(elements: Iterable[str]) -> Iterator[str]:
+def _ranges(subjobs: Iterable[str]) -> list[str]:
     """Subjobs, with each run of neighbours as one range."""
-    parts = sorted(
-        {(match[1], match[3], int(match[2])) for job in elements if (match := _ID.fullmatch(job)) and match[2]}
-    )
-    for (array, suffix, _), run in itertools.groupby(enumerate(parts), lambda it: (*it[1][:2], it[1][2] - it[0])):
-        first, *rest = (part[2] for _, part in run)
-        yield f"{array}[{first}{f'-{rest[-1]}' if rest else ''}]{suffix}"
+    matches = [match for job in subjobs if (match := JOB_ID.fullmatch(job)) and match[2]]
+    runs: list[tuple[str, str, int, int]] = []
+    for number, suffix, index in sorted({(match[1], match[3], int(match[2])) for match in matches}):
+        first = index
+        if runs and runs[-1][:2] == (number, suffix) and runs[-1][3] == index - 1:
+            first = runs.pop()[2]
+        runs.append((number, suffix, first, index))
+    return [
+        f"{number}[{first}]{suffix}" if first == last else f"{number}[{first}-{last}]{suffix}"
+        for number, suffix, first, last in runs
+    ]

@@ -107,11 +107,12 @@ class Fleet:
 
     async def ending_of(self, job: Job) -> Ending:
         verdict = Verdict(job.cause, job.reason)
-        if job.id and job.cause is None and job.state == "ended":
+        # The cause may be on record before a poll has seen the job end.
+        if job.id and job.cause is None and (job.state == "ended" or job.has_connected):
             with suppress(TimeoutError):
                 async with asyncio.timeout(ACCOUNTING_TIMEOUT):
                     told = await in_thread(self._client.verdict_on, job.id)
-                if told and (told.cause or not verdict.words):
+                if told and (told.cause or (job.state == "ended" and not verdict.words)):
                     verdict = told
         # Where the batch system says "cancelled", that was this fleet's answer to the silence.
         if job.silent_node and verdict.cause in (None, "cancelled", "unknown"):

@@ -61,7 +61,7 @@ class FleetState:
         return self.pools[shape.pool].queue or self.site.default_queue
 
     def limits_on(self, shape: Shape) -> list[Limit]:
-        return [limit for limit in self.site.limits if limit.queues is None or self.queue_of(shape) in limit.queues]
+        return self.site.limits_on(self.pools[shape.pool].queue, shape)
 
     def set_targets(
         self, wanted: Mapping[Shape, int], held: Collection[str], now: float, for_tasks: Collection[Shape] = ()
@@ -430,6 +430,12 @@ class FleetState:
             self._missing.gave_up(job)
             if job.submission.error is not None:
                 job.reason = "it was never accepted"
+            elif self.site.is_routing(queue := self.queue_of(job.shape)) and not (job.started or job.has_log):
+                job.reason = (
+                    f"it left the queue without starting. The routing queue {queue!r} drops a job that none of its "
+                    f"destinations ({', '.join(self.site.destinations(queue))}) takes, so compare their limits "
+                    f"with its size ({job.shape}) and walltime"
+                )
             elif self._may_mislead and not (job.was_listed or job.has_log):
                 job.reason = "it was accepted, and never listed"
             self.dismiss(job, now)

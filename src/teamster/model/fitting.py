@@ -50,7 +50,34 @@ class Fitter:
 
     def fit(self, name: str, pool: Pool, task: Resources, routed: bool = False) -> Shape:
         """Raises `Lacks`."""
-        queue, fixed_walltime = self.queue(pool, task, routed), self.effects(pool, task).walltime
+        queue, effects = self.queue(pool, task, routed), self.effects(pool, task)
+        if pool.template or effects.changes_queue or (routed and not pool.queue):
+            return self._fit_in(queue, self._place(pool, routed), name, pool, task)
+        if not (routed or self.site.queues.get(pool.queue or "", Queue()).direct):
+            raise Lacks(f"names the queue {pool.queue!r}, which takes jobs only from a routing queue")
+        shape = self._fit_in(queue, self._place(pool, routed), name, pool, task)
+        if not self.site.is_routing(pool.queue):
+            return shape
+        destinations = {each: self.site.queue(each) for each in self.site.destinations(pool.queue)}
+        if any(destination.admits(shape) for destination in destinations.values()):
+            return shape
+
+        # A routing queue drops a job that no single destination takes, so the job is fitted to each in turn.
+        reasons = []
+        for each, destination in destinations.items():
+            bounds = replace(destination, whole_nodes=destination.whole_nodes or effects.whole_nodes)
+            try:
+                shape = self._fit_in(bounds, f"queue {each!r}", name, pool, task)
+                if destination.admits(shape):
+                    return shape
+                raise Lacks("is not allowed there" if destination.access == "denied" else "has jobs that are too small")
+            except Lacks as lack:
+                reasons.append(f"for {each!r} it {lack}")
+        routing = pool.queue or self.site.default_queue
+        raise Lacks(f"fits no destination of the routing queue {routing!r}: {'; '.join(reasons)}")
+
+    def _fit_in(self, queue: Queue, place: str, name: str, pool: Pool, task: Resources) -> Shape:
+        fixed_walltime = self.effects(pool, task).walltime
         lacks = _pool_lacks(pool, task, queue, fixed_walltime)
         if lacks:
             raise Lacks(" and ".join(lacks))
@@ -65,12 +92,13 @@ class Fitter:
                 shape = _filling(node, shape, pool, self.overhead)
             shapes.append(shape)
         if not shapes:
-            raise Lacks(f"{reasons[-1]} in {self._place(pool, routed)}")
+            raise Lacks(f"{reasons[-1]} in {place}")
         # The smallest node is the likeliest to be free, unless it takes more of them or leaves the worker no room.
         shape = min(shapes, key=lambda shape: (shape.nodes, -shape.overhead))
         shape = shape._replace(walltime=fixed_walltime or _walltime(pool, task, queue))
         if not isinstance(pool, ExactPool):
             shape = _at_least(queue.minimum, shape, pool, queue)
+            shape = shape._replace(walltime=fixed_walltime or shape.walltime)
         self._check_nodes(shape, queue)
 
         is_fitted = shape.walltime and not (fixed_walltime or pool.walltime)
@@ -84,10 +112,9 @@ class Fitter:
         name = pool.queue or ("" if routed else self.site.default_queue)
         if not name:
             return "the site"
-        destinations = self.site.destinations(name)
-        if destinations == [each.strip() for each in name.split(",")]:
+        if not self.site.is_routing(name):
             return f"queue {name!r}"
-        return f"the queues that {name!r} routes to ({', '.join(destinations)})"
+        return f"the queues that {name!r} routes to ({', '.join(self.site.destinations(name))})"
 
     def _check_nodes(self, shape: Shape, queue: Queue) -> None:
         if shape.nodes > 1 and not self.spans_nodes:
@@ -234,6 +261,8 @@ def _at_least(minimum: Minimum, shape: Shape, pool: Pool, queue: Queue) -> Shape
     if pool.max_memory and minimum.memory and pool.max_memory < minimum.memory:
         raise Lacks(f"has too low a max_memory: its queue takes no job under {format_memory(minimum.memory)}")
     shape = shape._replace(nodes=max(shape.nodes, minimum.nodes), cores=max(shape.cores, minimum.cores))
+    if shape.gpus and shape.gpus.number < minimum.gpus:
+        shape = shape._replace(gpus=shape.gpus._replace(number=minimum.gpus))
     if minimum.memory and (shape.memory or 0) < minimum.memory:
         shape = shape._replace(memory=minimum.memory)
     if minimum.walltime and (shape.walltime or queue.default_walltime or 0) < minimum.walltime:

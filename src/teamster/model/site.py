@@ -1,9 +1,12 @@
 """What a batch system tells about itself. Whatever it does not tell is None or empty, and bounds nothing."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
+
+from teamster.model.shape import Shape
 
 Access = Literal["open", "restricted", "denied"]
 
@@ -21,6 +24,10 @@ class Node:
     number: int | None = None
     """How many of this kind the queue has."""
 
+    def holds(self, shape: Shape) -> bool:
+        sizes = [(self.cores, shape.cores), (self.memory, shape.memory or 0), (self.gpus, shape.gpus.number)]
+        return all(has is None or needs <= has for has, needs in sizes)
+
 
 @dataclass(frozen=True)
 class Minimum:
@@ -30,6 +37,7 @@ class Minimum:
     cores: int = 1
     memory: int | None = None
     walltime: float | None = None
+    gpus: int = 0
 
 
 @dataclass(frozen=True)
@@ -54,6 +62,19 @@ class Queue:
     """For a routing queue, which has no nodes of its own: the queues that it passes jobs on to, in order."""
     direct: bool = True
     """False if jobs reach it only through a routing queue."""
+
+    def admits(self, shape: Shape) -> bool:
+        """Whether nothing that is known of the queue keeps such a job out."""
+        least = self.minimum
+        if self.access == "denied":
+            return False
+        if shape.nodes < least.nodes or shape.cores < least.cores or shape.gpus.number < least.gpus:
+            return False
+        if shape.memory and shape.memory < (least.memory or 0):
+            return False
+        if shape.walltime and not (least.walltime or 0) <= shape.walltime <= (self.max_walltime or math.inf):
+            return False
+        return any(node.holds(shape) for node in self.nodes or [Node()])
 
 
 @dataclass(frozen=True)
@@ -87,9 +108,9 @@ class Site:
         """The queues in which a job that names this one may come to run."""
         found: list[str] = []
         seen: set[str] = set()
-        waiting = (name or self.default_queue).split(",")
+        waiting = self._names(name)
         while waiting:
-            each = waiting.pop(0).strip()
+            each = waiting.pop(0)
             if each in seen:  # routing queues may lead to each other
                 continue
             seen.add(each)
@@ -98,6 +119,34 @@ class Site:
             else:
                 found.append(each)
         return found
+
+    def is_routing(self, name: str | None) -> bool:
+        return self.destinations(name) != self._names(name)
+
+    def routes_into(self, name: str | None) -> list[str]:
+        """The routing queues that a job may name to reach this queue."""
+        routing = [each for each, queue in self.queues.items() if queue.routes_to and queue.direct]
+        return [each for each in routing if name in self.destinations(each)]
+
+    def limits_on(self, name: str | None, shape: Shape) -> list[Limit]:
+        """The caps on such jobs in this queue. Behind a routing queue, also those of their roomiest destination.
+
+        The routing queue accepts any array, but one that is too large for every destination never leaves it.
+        """
+        name = name or self.default_queue
+        limits = [limit for limit in self.limits if limit.queues is None or name in limit.queues]
+        if not (self.limits and self.is_routing(name)):
+            return limits
+        onward = [
+            [limit for limit in self.limits if limit.queues and each in limit.queues]
+            for each in self.destinations(name)
+            if self.queue(each).admits(shape)
+        ]
+        return limits + max(onward, key=lambda caps: min((cap.most for cap in caps), default=math.inf), default=[])
+
+    def _names(self, name: str | None) -> list[str]:
+        """Several are set apart by commas or, on LSF, by spaces."""
+        return re.findall(r"[^,\s]+", name or self.default_queue) or [""]
 
     def any_queue(self) -> Queue:
         """What a job can get if the site chooses its queue."""
