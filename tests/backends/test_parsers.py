@@ -192,7 +192,8 @@ def test_pbs_names_are_unfolded_and_ids_keep_the_spelling_that_qsub_gave():
 def test_pbs_endings_have_their_causes():
     listing = "".join(reply.out for line, reply in entries("pbs/endings.txt") if line.startswith("qstat -x"))
     causes = {
-        job[:4]: pbs_jobs.read_ending(record, False).cause for job, record in pbs_site.records(listing, "Job Id: ").items()
+        job[:4]: pbs_jobs.read_ending(record, False).cause
+        for job, record in pbs_site.records(listing, "Job Id: ").items()
     }
     cancelled = dict.fromkeys(map(str, range(2003, 2009)), "cancelled")
     assert {job: cause for job, cause in causes.items() if cause} == {"2000": "walltime", "2002": "memory", **cancelled}

@@ -13,6 +13,7 @@ from teamster.backends.base import TAG_PATTERN, Backend, JobRequest, NoAnswer, R
 from teamster.backends.commands import Commands, Reply, words
 from teamster.model import fields
 from teamster.model.errors import ConfigError
+from teamster.model.site import OptionEffects
 from teamster.model.units import MIB
 
 _COMMAND_TIMEOUT = 60.0
@@ -175,6 +176,16 @@ class BatchBackend(Backend):
     @abstractmethod
     def identity(self, request: JobRequest) -> tuple[str, str]:
         """Shell words that give, inside a job, its id and its number in the array (from `first_index`)."""
+
+    def effects_of(self, options: Sequence[str]) -> OptionEffects:
+        """As `option_effects`, for directives without their prefix. Raises `ConfigError` if one is malformed."""
+        return super().option_effects(options)
+
+    def option_effects(self, options: Sequence[str]) -> OptionEffects:
+        try:
+            return self.effects_of([line.removeprefix(self.prefix).strip() for line in options])
+        except ConfigError:  # `script` refuses them, and that stops the pool
+            return OptionEffects()
 
     def launch(self, request: JobRequest) -> tuple[str, str]:
         """For a job of several nodes: lines that prepare the launch, and the command that starts the copies."""

@@ -14,17 +14,17 @@ from teamster.backends.batch import BatchBackend, Directive, in_calls, mebibytes
 from teamster.backends.commands import Reply
 from teamster.model import fields
 from teamster.model.errors import Cause, ConfigError
-from teamster.model.site import Limit, Node, Queue, Site
+from teamster.model.site import Limit, Node, OptionEffects, Queue, Site
 from teamster.model.units import GIB, MIB
 
 Ad = Mapping[str, Any]
 
 _JOB = (
     "ClusterId,ProcId,JobStatus,TeamsterTag,HoldReason,HoldReasonCode,LastRejMatchReason,"
-    "AllowedJobDuration,JobCurrentStartDate"
+    "AllowedJobDuration,JobCurrentStartDate,FileSystemDomain,Requirements"
 )
 _ENDING = "JobStatus,ExitCode,ExitSignal,ExitBySignal,RemoveReason,LastHoldReason,LastHoldReasonCode,MemoryUsage"
-_SLOT = "Machine,TotalSlotCpus,TotalSlotMemory,TotalSlotGPUs"
+_SLOT = "Machine,TotalSlotCpus,TotalSlotMemory,TotalSlotGPUs,FileSystemDomain"
 _STATES: dict[int, tuple[State, str]] = {
     1: ("pending", "Idle"),
     2: ("running", "Running"),
@@ -34,16 +34,32 @@ _STATES: dict[int, tuple[State, str]] = {
     6: ("unknown", "TransferringOutput"),
     7: ("unknown", "Suspended"),
 }
-_HOLDS: dict[int, Cause] = {34: "memory", 46: "walltime", 47: "walltime"}
+_OUT_OF_RESOURCES = 34
+_HOLDS: dict[int, Cause] = {_OUT_OF_RESOURCES: "memory", 46: "walltime", 47: "walltime"}
 _SPOOLING = 16
 # An evicted job would start again under the same id, and a held one would outlive a driver that died.
 _REMOVE = "(JobStatus == 1 && NumJobStarts > 0) || (JobStatus == 5 && time() - EnteredCurrentStatus > 3600)"
+# A submit command can also be written as the job attribute that it sets.
+_SYNONYMS = {
+    spelling: command
+    for command, attribute in {
+        "batch_name": "jobbatchname",
+        "request_cpus": "requestcpus",
+        "request_gpus": "requestgpus",
+        "request_memory": "requestmemory",
+        "allowed_job_duration": "allowedjobduration",
+        "allowed_execute_duration": "allowedexecuteduration",
+    }.items()
+    for spelling in (attribute, f"+{attribute}")
+}
 _OURS = {"executable", "arguments", "transfer_executable", "max_materialize", "max_idle"}
 # HTCondor's own default is the size of the executable, which no worker fits in.
 _MEMORY_PER_CORE = GIB
 
 
 class HTCondor(BatchBackend):
+    """Owns what it has learnt of the pool's machines. The fleet's threads call it."""
+
     name = "htcondor"
     site_checks: ClassVar[Mapping[str, fields.Check]] = {
         **{key: check for key, check in BatchBackend.site_checks.items() if key != "launcher"},
@@ -61,11 +77,19 @@ class HTCondor(BatchBackend):
         (r"Can't find address|Failed to (?:connect|commit|create)|CEDAR:|SECMAN:", None),
     )
 
+    def __init__(self, site: Mapping[str, Any], submit_via: str | None = None, where: str = "[site]") -> None:
+        super().__init__(site, submit_via, where)
+        self._domains: list[str] = []
+        """The machines' file system domains, the commonest first."""
+
     def describe(self) -> Site:
         reply = self.commands.run("condor_status", "-json", "-constraint", "DynamicSlot =!= true", "-attributes", _SLOT)
+        slots = read_ads(reply)
+        domains = Counter(str(ad["FileSystemDomain"]).lower() for ad in slots if "FileSystemDomain" in ad)
+        self._domains = [domain for domain, _ in domains.most_common()]
         kinds = Counter(
             (_whole(ad, "TotalSlotCpus"), _whole(ad, "TotalSlotMemory"), _whole(ad, "TotalSlotGPUs") or 0)
-            for ad in read_ads(reply)
+            for ad in slots
         )
         nodes = (
             Node(cores, memory and memory * MIB, gpus, number=count) for (cores, memory, gpus), count in kinds.items()
@@ -78,6 +102,16 @@ class HTCondor(BatchBackend):
         per_owner, per_submission = caps if len(caps) == len(names) else (0, 0)
         return Site(
             {"": Queue(tuple(nodes))}, max_array=per_submission or None, limits=(Limit(per_owner),) if per_owner else ()
+        )
+
+    def effects_of(self, options: Sequence[str]) -> OptionEffects:
+        """An expression fixes no amount that is known here."""
+        values = {name: line.partition("=")[2].strip() for line in options for name in self.option_names(line)}
+        times = [values.get(name, "") for name in ("allowed_job_duration", "allowed_execute_duration")]
+        size = re.fullmatch(r"(\d+(?:\.\d*)?) *(?:([KMGT])B?)?", values.get("request_memory", "").upper())
+        return OptionEffects(
+            walltime=min((float(seconds) for seconds in times if seconds.isdigit() and int(seconds)), default=None),
+            memory=int(float(size[1]) * 1024 ** " KMGT".index(size[2] or "M")) if size else None,
         )
 
     def directives(self, request: JobRequest) -> Iterator[Directive]:
@@ -118,10 +152,9 @@ class HTCondor(BatchBackend):
                 f"options: {line!r} is not a line of a submit description; write it like 'request_disk = 1GB'"
             )
         name = re.sub(r"^my\.", "+", setting[1].lower())
-        name = re.sub(r"^request(?=cpus|gpus|memory)", "request_", name)
         if name in _OURS:
             raise ConfigError(f"options: Teamster starts and counts its jobs itself; remove {setting[1]}")
-        return {"batch_name" if name in ("jobbatchname", "+jobbatchname") else name}
+        return {_SYNONYMS.get(name, name)}
 
     def spelled_out(self, name: str) -> str:
         return f"{name} ="
@@ -154,7 +187,7 @@ class HTCondor(BatchBackend):
         return [f"{job}.{index}" for index in range(request.count)]
 
     def poll(self) -> list[JobStatus]:
-        return read_queue(self.commands.run("condor_q", "-json", "-attributes", _JOB), time.time())
+        return read_queue(self.commands.run("condor_q", "-json", "-attributes", _JOB), time.time(), self._domains)
 
     def cancel(self, ids: Sequence[str]) -> None:
         for some in in_calls(ids):
@@ -184,21 +217,25 @@ def read_ads(reply: Reply) -> list[Ad]:
     return ads
 
 
-def read_queue(reply: Reply, now: float) -> list[JobStatus]:
+def read_queue(reply: Reply, now: float, domains: Sequence[str] = ()) -> list[JobStatus]:
     jobs = []
     for ad in read_ads(reply):
         if "ClusterId" not in ad or "ProcId" not in ad:
             raise reply.no_answer()
-        state, words = _STATES.get(ad.get("JobStatus", 0), ("unknown", str(ad.get("JobStatus"))))
+        state, spelled = _STATES.get(ad.get("JobStatus", 0), ("unknown", str(ad.get("JobStatus"))))
         if state == "stuck" and ad.get("HoldReasonCode") == _SPOOLING:
             state = "pending"
-        reason = str(ad.get({"stuck": "HoldReason", "pending": "LastRejMatchReason"}.get(state, ""), "")).strip()
+        reason = ""
+        if state == "stuck":
+            reason = str(ad.get("HoldReason", "")).strip()
+        elif state == "pending":
+            reason = _other_domain(ad, domains) or str(ad.get("LastRejMatchReason", "")).strip()
         limit, started = _whole(ad, "AllowedJobDuration"), _whole(ad, "JobCurrentStartDate")
         jobs.append(
             JobStatus(
                 id=f"{ad['ClusterId']}.{ad['ProcId']}",
                 state=state,
-                words=words,
+                words=spelled,
                 tag=ad.get("TeamsterTag"),
                 index=ad["ProcId"],
                 array=str(ad["ClusterId"]),
@@ -208,6 +245,18 @@ def read_queue(reply: Reply, now: float) -> list[JobStatus]:
             )
         )
     return jobs
+
+
+def _other_domain(ad: Ad, domains: Sequence[str]) -> str:
+    """Why a job that transfers no files matches no machine, if it does not. Machines may yet join, so it can wait."""
+    own = str(ad.get("FileSystemDomain", ""))
+    must_match = "FileSystemDomain == MY.FileSystemDomain" in str(ad.get("Requirements", ""))
+    if not (own and domains and must_match) or own.lower() in domains:
+        return ""
+    return (
+        f"no machine is in its FileSystemDomain {own!r}; they are in {', '.join(domains[:3])}. If they do share this "
+        "host's files, add 'requirements = TARGET.FileSystemDomain =!= undefined' to `options`"
+    )
 
 
 def read_ending(ad: Ad) -> Verdict:
@@ -224,6 +273,9 @@ def read_ending(ad: Ad) -> Verdict:
 
 def _cause(code: int | None, reason: str) -> Cause | None:
     """Sites' policies share a few codes, and differ in their words."""
+    if re.search(r"\b(?:request_?disk|disk|scratch)\b", reason, re.I) and "memory" not in reason.lower():
+        # More memory would not help, and the hold's own words say what would.
+        return "unknown" if code == _OUT_OF_RESOURCES or re.search("exceed|exhaust", reason, re.I) else None
     if code in _HOLDS:
         return _HOLDS[code or 0]
     if re.search(r"memory (?:usage|limit|exceeded)|out of memory|MemoryUsage|ResidentSetSize", reason, re.I):

@@ -14,17 +14,17 @@ from teamster.backends.batch import (
     Directive,
     directive,
     find_tag,
-    flags,
     in_calls,
     mebibytes,
     memory_scope,
     plain_word,
 )
 from teamster.backends.commands import Reply
+from teamster.backends.lsf_options import effects_of, options_in
 from teamster.backends.lsf_site import ONE_TRY, describe, parameters
 from teamster.model import fields
 from teamster.model.errors import Cause, ConfigError
-from teamster.model.site import Site
+from teamster.model.site import OptionEffects, Site
 
 _LAUNCHER = "blaunch {host}"
 _JSRUN = "jsrun -n {nodes} -r 1 -a 1 -c {cores} -g {gpus} -b none -X 1"
@@ -55,6 +55,8 @@ _HOPELESS = r"[Dd]ependency condition invalid or never satisfied"
 
 
 class Lsf(BatchBackend):
+    """Owns what it has learnt of the site's parameters and release. The fleet's threads call it."""
+
     name = "lsf"
     site_checks: ClassVar[Mapping[str, fields.Check]] = {
         **BatchBackend.site_checks,
@@ -74,10 +76,16 @@ class Lsf(BatchBackend):
     rejection = r"Job not submitted"
     final_refusals = r"(?:No such queue|Bad [\w ]+|User cannot use the queue)\. Job not submitted"
     refusals = (
-        (r"Pending job (?:\w+ )?threshold reached", "limit"),
+        (r"Pending job (?:\w+ )?threshold reached|queue has reached its job limit", "limit"),
         (r"Job array index too large", "array_size"),
         (r"Queue has been closed|Request aborted by esub", "never"),
-        (r"not responding|Cannot connect to LSF|LSF is down|Failed in an LSF library call", None),
+        (
+            r"not responding|Cannot connect to LSF|LSF is down|LSF is processing your request"
+            r"|Failed in an LSF library call|(?:batch daemon|Batch library) internal error|System call failed"
+            r"|Cannot allocate memory|Batch daemon cannot fork|Batch protocol error|XDR encode/decode error"
+            r"|Communication timeout|Timeout on connect call|Connection refused by server|Server is not connected",
+            None,
+        ),
     )
 
     def __init__(self, site: Mapping[str, Any], submit_via: str | None = None, where: str = "[site]") -> None:
@@ -88,7 +96,10 @@ class Lsf(BatchBackend):
         self._parameters = functools.cache(lambda: parameters(self.commands))
 
     def describe(self) -> Site:
-        return describe(self.commands, self._parameters())
+        return describe(self.commands, self._parameters(), self.site.get("whole_nodes", False))
+
+    def effects_of(self, options: Sequence[str]) -> OptionEffects:
+        return effects_of(options, limit_is_per_core=self.site.get("memory_per") == "core")
 
     def discovered(self) -> dict[str, object]:
         return {"reserve_per": self._reserve_per()}
@@ -99,7 +110,7 @@ class Lsf(BatchBackend):
     def directives(self, request: JobRequest) -> Iterator[Directive]:
         yield directive("-J", f'"{self.job_name(request)}"', essential=True)
         if request.queue:
-            names = " ".join(plain_word(name, "queue") for name in request.queue.split())
+            names = " ".join(plain_word(name, "queue") for name in request.queue.replace(",", " ").split())
             yield directive("-q", f'"{names}"' if " " in names else names)
         if request.account:
             yield directive("-P", plain_word(request.account, "account"))
@@ -127,18 +138,26 @@ class Lsf(BatchBackend):
         per_core, per_node = mebibytes(request.memory, request.cores), mebibytes(request.memory)
         if (scope := self.site.get("memory_per", "node")) != "none":
             yield Directive("-M", f"-M {per_core if scope == 'core' else per_node * request.nodes}MB")
+        if scope == "node" and "-M" not in self.names_in(self.options(request)) | self.skipped(request):
+            # Without this, control groups enforce the limit times the number of slots.
+            yield directive("-hl")
         if (scope := self._reserve_per()) != "none":
             yield Directive("-R rusage", f'-R "rusage[mem={per_core if scope == "core" else per_node}MB]"')
 
     def _reserve_per(self) -> str:
-        if stated := self.site.get("reserve_per") or (self.site.get("memory_per") == "none" and "none"):
-            return str(stated)
+        if "reserve_per" in self.site:
+            return str(self.site["reserve_per"])
+        limit_per = str(self.site.get("memory_per", "node"))
+        if limit_per == "none":
+            return "none"
         told = [self._parameters().get(f"RESOURCE_RESERVE_PER_{unit}", "").upper() for unit in ("TASK", "SLOT")]
-        return "core" if "Y" in told else "node" if "N" in told else str(self.site.get("memory_per", "node"))
+        if "Y" in told:
+            return "core"
+        return "node" if "N" in told else limit_per
 
     def option_names(self, line: str) -> set[str]:
         names = set()
-        for option, values in flags(line, '-R "select[avx2]"', joined=False):
+        for option, values in options_in(line):
             if option in ("-K", "-I", "-Ip", "-Is"):
                 raise ConfigError(f"options: with {option}, bsub would not just queue the script; remove it")
             sections = re.findall(r"span|rusage(?=$|\[[^\]]*\bmem\b)", " ".join(values)) if option == "-R" else []
@@ -146,10 +165,17 @@ class Lsf(BatchBackend):
         return names
 
     def spelled_out(self, name: str) -> str:
-        return f"-R {name}" if name in ("span", "rusage") else name if name.startswith("-") else f"-{name}"
+        if name in ("span", "rusage"):
+            return f"-R {name}"
+        return name if name.startswith("-") else f"-{name}"
 
     def displaced(self, names: set[str]) -> set[str]:
-        return names | ({"-rn"} if "-r" in names else set()) | ({"-n", "-R span"} if "-nnodes" in names else set())
+        ours = set(names)
+        if "-r" in names:
+            ours.add("-rn")
+        if "-nnodes" in names:
+            ours |= {"-n", "-R span"}
+        return ours
 
     def identity(self, request: JobRequest) -> tuple[str, str]:
         return ("${LSB_JOBID}[$LSB_JOBINDEX]", "$LSB_JOBINDEX") if request.count > 1 else ("$LSB_JOBID", "1")
@@ -185,7 +211,7 @@ class Lsf(BatchBackend):
                 raise reply.no_answer()
 
     def explain(self, job_id: str) -> Verdict | None:
-        # Its lines are folded in mid-word.
+        # bhist folds long lines, even within a word.
         history = re.sub(r"\n {10,}", "", self.commands.optional("bhist", "-l", job_id))
         ending = re.search(r"(?:Completed <exit>; )?(TERM_\w+[^;\n]*)", history) or re.search(
             r"(Exited (?:with|by)[^.;\n]*|Done successfully)", history
@@ -206,24 +232,25 @@ def read_queue(reply: Reply, columns: Sequence[str] = _FIELDS) -> list[JobStatus
         record = {
             column: "" if value.strip() == "-" else value.strip() for column, value in zip(columns, row, strict=True)
         }
-        array, number, words = record["jobid"], int(record["jobindex"] or 0), record["stat"]
-        state = _STATES.get(words, "unknown")
+        array, number, spelled = record["jobid"], int(record["jobindex"] or 0), record["stat"]
+        state = _STATES.get(spelled, "unknown")
         reason = record.get("exit_reason" if state == "ended" else "pend_reason", "")
         if state == "pending" and re.search(_HOPELESS, reason):
             state = "stuck"
+        cause = read_cause(reason) if state == "ended" else None
         limit, used = _seconds(record.get("runtimelimit", ""), 60), _seconds(record.get("run_time", ""), 1)
         jobs.append(
             JobStatus(
                 id=f"{array}[{number}]" if number else array,
                 state=state,
-                words=words,
+                words=spelled,
                 tag=find_tag(record["job_name"]),
                 index=max(number - 1, 0),
                 array=array,
                 queue=record["queue"],
                 reason=reason,
                 time_left=max(limit - used, 0) if state == "running" and limit and used is not None else None,
-                cause="node" if words == "ZOMBI" else read_cause(reason) if state == "ended" else None,
+                cause="node" if spelled == "ZOMBI" else cause,
             )
         )
     return jobs

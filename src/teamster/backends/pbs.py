@@ -117,9 +117,8 @@ class Pbs(BatchBackend):
         self._described = describe(self.commands, server, self.site.get("gpu_resource", "ngpus"))
         return self._described
 
-    def option_effects(self, options: Sequence[str]) -> OptionEffects:
-        lines = [line.removeprefix(self.prefix) for line in options]
-        return effects_of(lines, self.site.get("memory_resource", "mem"))
+    def effects_of(self, options: Sequence[str]) -> OptionEffects:
+        return effects_of(options, self.site.get("memory_resource", "mem"))
 
     def discovered(self) -> dict[str, object]:
         return {"dialect": "torque" if self.torque else "pro"}

@@ -8,6 +8,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, ClassVar
+from xml.etree import ElementTree
 
 from teamster.backends import launch
 from teamster.backends.base import JobRequest, JobStatus, State, Verdict
@@ -17,7 +18,6 @@ from teamster.backends.batch import (
     clock,
     directive,
     find_tag,
-    flags,
     in_calls,
     is_plain,
     mebibytes,
@@ -27,14 +27,23 @@ from teamster.backends.batch import (
     resources_in,
 )
 from teamster.backends.commands import Reply
-from teamster.backends.sge_site import Catalogue, numbers, read_size, read_time, read_xml, settings
+from teamster.backends.sge_options import effects_of, full_name, hard_options, slots_in
+from teamster.backends.sge_site import (
+    Catalogue,
+    Resource,
+    is_booked_once,
+    numbers,
+    read_size,
+    read_time,
+    read_xml,
+    settings,
+)
 from teamster.model import fields
 from teamster.model.errors import Cause, ConfigError
-from teamster.model.site import Site
+from teamster.model.site import OptionEffects, Site
 from teamster.model.units import MIB
 
 _LAUNCHER = "qrsh -inherit -nostdin {host}"
-_SHORTCUTS = {"mf": "mem_free", "vf": "virtual_free"}
 _ADDRESS_SPACE_LIMITS = {"h_vmem", "s_vmem", "h_data"}
 _ADDRESS_SPACE_OVERHEAD = 512 * MIB
 _REASONS_LAST = 30.0  # seconds: reasons take a second command, which is not worth running at every poll
@@ -52,6 +61,8 @@ _LIMIT_ENFORCED = 37
 
 
 class GridEngine(BatchBackend):
+    """Owns what it has learnt of the site, and the latest reasons for waiting. The fleet's threads call it."""
+
     name = "sge"
     site_checks: ClassVar[Mapping[str, fields.Check]] = {
         **BatchBackend.site_checks,
@@ -87,11 +98,19 @@ class GridEngine(BatchBackend):
         self.gives_gpu_ids = self.site.get("gpu_ids", False)
         self._catalogue = Catalogue(self.commands)
         self._reasons: dict[tuple[str, str], tuple[float, str]] = {}
+        """By submission and state: until when a reason holds, and the reason."""
+        self._described = Site()
+        self._resources: Mapping[str, Resource] = {}
 
     def describe(self) -> Site:
         if _ADDRESS_SPACE_LIMITS.intersection(self._memory_resources()):
             self.worker_overhead = _ADDRESS_SPACE_OVERHEAD
-        return self._catalogue.describe(self._memory_resources(), self._gpu_resource())
+        self._resources = self._catalogue.resources()
+        self._described = self._catalogue.describe(self._memory_resources(), self._gpu_resource())
+        return self._described
+
+    def effects_of(self, options: Sequence[str]) -> OptionEffects:
+        return effects_of(options, self._resources, self.site.get("memory_per"))
 
     def discovered(self) -> dict[str, object]:
         return {
@@ -104,9 +123,46 @@ class GridEngine(BatchBackend):
         name = super().job_name(request)
         return name if name[0].isalpha() else f"_{name}"
 
+    def script(self, request: JobRequest) -> str:
+        return super().script(replace(request, cores=self._slots_for(request)))
+
+    def _slots_for(self, request: JobRequest) -> int:
+        """The job's cores, or a few more where its GPUs' ids would otherwise be lost.
+
+        Open Cluster Scheduler grants as many ids of a resource map as share times slots, cut to a whole number. So the
+        share must be a fraction that a float holds exactly.
+        """
+        if not (request.gpus and self._shares_gpu_ids()):
+            return request.cores
+        slots = request.cores
+        while (slots // math.gcd(slots, request.gpus.number)).bit_count() != 1:
+            slots += 1
+        hosts = [node for node in self._described.queue(request.queue).nodes if node.gpus != 0]
+        fits = not hosts or any(slots <= (node.cores or slots) for node in hosts)
+        return slots if fits and request.nodes == 1 else request.cores
+
+    def _shares_gpu_ids(self) -> bool:
+        name, known = self._gpu_resource() or "", self._catalogue.resources()
+        return name in known and known[name].type == "RSMAP" and not is_booked_once(name, known)
+
+    def _gpu_share(self, name: str, gpus: int, slots: int) -> str:
+        """Most sites charge GPUs for each slot."""
+        if self._booked_once(name):
+            return str(gpus)
+        if not self._shares_gpu_ids():
+            # Rounded down, the shares never come to more than the host has.
+            return f"{math.floor(gpus / slots * 1e6) / 1e6:f}".rstrip("0").rstrip(".")
+        # Where the slots could not be chosen, all the digits of a third, say, still multiply to a whole number.
+        if gpus / slots * slots != gpus:
+            raise ConfigError(
+                f"{name} is charged for each slot, and {gpus} of it cannot be divided exactly among {slots} slots; "
+                "ask for a number of cores that is a power of two"
+            )
+        return repr(gpus / slots).removesuffix(".0")
+
     def directives(self, request: JobRequest) -> Iterator[Directive]:
         def resource(name: str, value: object) -> Directive:
-            return Directive(f"-l {name}", f"-l {name}={value}")
+            return Directive(f"-l {full_name(name, self._catalogue.resources())}", f"-l {name}={value}")
 
         theirs = self.names_in(self.options(request)) | self.skipped(request)
         yield directive("-N", self.job_name(request), essential=True)
@@ -120,7 +176,7 @@ class GridEngine(BatchBackend):
             yield directive("-P" if is_project else "-A", plain_word(request.account, "account"))
         slots = request.cores
         if "-pe" in theirs:
-            slots = max(self._slots_in(self.options(request)) // request.nodes, 1)
+            slots = max((slots_in(self.options(request)) or 1) // request.nodes, 1)
         elif request.cores * request.nodes > 1:
             yield directive("-pe", f"{self._environment(request)} {request.cores * request.nodes}")
         for name in self._memory_resources() if request.memory else ():
@@ -132,10 +188,8 @@ class GridEngine(BatchBackend):
                 raise ConfigError(
                     "no resource of this Grid Engine is known to count GPUs; name it in [site] gpu_resource"
                 )
-            # Most are charged for each slot. Rounded down, the shares never come to more than the host has.
-            share = request.gpus.number / (1 if self._booked_once(name) else slots)
             if name:
-                yield resource(name, f"{math.floor(share * 1e6) / 1e6:f}".rstrip("0").rstrip("."))
+                yield resource(name, self._gpu_share(name, request.gpus.number, slots))
             if request.gpus.model:
                 yield resource(self.gpu_model_resource(request), request.gpus.model)
         if request.walltime:
@@ -153,13 +207,11 @@ class GridEngine(BatchBackend):
 
     def option_names(self, line: str) -> set[str]:
         names = set()
-        for option, values in flags(line, "-l h_stack=16M"):
+        for option, values in hard_options(line):
             if option == "-sync" and values[:1] not in (["n"], ["no"]):
                 raise ConfigError("options: with -sync, qsub would not just queue the script; remove it")
-            if option == "-soft":
-                break
             requested = resources_in(values) if option == "-l" else []
-            names |= {f"-l {_SHORTCUTS.get(name, name)}" for name in requested} or {option}
+            names |= {f"-l {full_name(name, self._catalogue.resources())}" for name in requested} or {option}
         return names
 
     def displaced(self, names: set[str]) -> set[str]:
@@ -188,7 +240,7 @@ class GridEngine(BatchBackend):
 
     def poll(self) -> list[JobStatus]:
         reply = self.commands.run("qstat", "-xml", "-r", "-u", self.commands.user, env={"TZ": "UTC"})
-        return self._with_reasons(read_queue(reply, time.time()))
+        return [self._stuck_if_barred(job) for job in self._with_reasons(read_queue(reply, time.time()))]
 
     def cancel(self, ids: Sequence[str]) -> None:
         for some in in_calls(ids):
@@ -205,9 +257,21 @@ class GridEngine(BatchBackend):
         job, _, element = job_id.partition(".")
         return read_accounting(self.commands.optional("qacct", "-j", job, *(["-t", element] if element else [])))
 
+    def _stuck_if_barred(self, job: JobStatus) -> JobStatus:
+        """qsub accepts a job for queues that its user may not use, and it then waits for ever."""
+        if job.state != "pending" or not job.queue:
+            return job
+        barred = re.findall(r'has no permission for cluster queue "([^"]+)"', job.reason)
+        if set(job.queue.split(",")) <= set(barred):
+            return replace(job, state="stuck")
+        # The scheduler's own reasons are often switched off.
+        if not job.reason and self._described.queue(job.queue).access == "denied":
+            return replace(job, state="stuck", reason=f"the access lists of {job.queue} leave you out")
+        return job
+
     def _with_reasons(self, jobs: list[JobStatus]) -> list[JobStatus]:
         now = time.monotonic()
-        waiting = {(job.array, job.words): job for job in jobs if job.tag and job.state in ("pending", "stuck")}
+        waiting = {(job.array, job.words): job for job in jobs if _needs_reason(job)}
         # The scheduler has not looked at a new job yet, so its reason is first asked for at the next poll.
         known = {
             key: self._reasons.get(key, (-math.inf if job.state == "stuck" else now, ""))
@@ -232,11 +296,7 @@ class GridEngine(BatchBackend):
         return self.site.get("gpu_resource") or self._catalogue.gpu_resource()
 
     def _booked_once(self, name: str) -> bool:
-        """Whether a request counts for the whole job on a host, rather than for each slot."""
-        resource = self._catalogue.resources().get(name)
-        consumable = resource.consumable if resource else "NO"
-        # A limit is multiplied by the slots even where it is not booked.
-        return consumable in ("JOB", "HOST") or (consumable == "NO" and not name.startswith(("h_", "s_")))
+        return is_booked_once(name, self._catalogue.resources())
 
     def _environment(self, request: JobRequest) -> str:
         key, rule = (
@@ -252,43 +312,54 @@ class GridEngine(BatchBackend):
             f"There are: {', '.join(self._catalogue.qconf('-spl').split()) or 'none'}"
         )
 
-    def _slots_in(self, options: Sequence[str]) -> int:
-        given = [values[-1] for line in options for option, values in flags(line) if option == "-pe" and values]
-        return next(numbers(given[-1]), 1) if given else 1
+
+def _needs_reason(job: JobStatus) -> bool:
+    return bool(job.tag) and (job.state == "stuck" or (job.state == "pending" and not job.reason))
 
 
 def read_queue(reply: Reply, now: float) -> list[JobStatus]:
     """The listing of `qstat -xml`, with times in UTC."""
     jobs = {}
     for entry in read_xml(reply, "job_info").iter("job_list"):
-        array, words = entry.findtext("JB_job_number", ""), entry.findtext("state", "")
-        state: State = "unknown"
-        if "z" in words:
-            state = "ended"
-        elif "d" not in words and ("E" in words or ("h" in words and "q" in words)):
-            state = "stuck"
-        elif words in ("qw", "w", "Rq", "t", "Rt"):
-            state = "pending"
-        elif words in ("r", "Rr", "hr"):
-            state = "running"
+        array, letters = entry.findtext("JB_job_number", ""), entry.findtext("state", "")
+        state, reason = _state_of(entry)
         limits = [read_time(it.text or "") for it in entry.iter("hard_request") if it.get("name") == "h_rt"]
         time_left = None
         if state == "running" and limits and limits[0] and (started := _moment(entry.findtext("JAT_start_time", ""))):
             time_left = max(started + limits[0] - now, 0)
+        given = entry.findtext("queue_name")
+        queues = [given] if given else [asked.text or "" for asked in entry.iter("hard_req_queue")]
         for number in list(numbers(entry.findtext("tasks", ""))) or [0]:
             job = f"{array}.{number}" if number else array
             jobs[job] = JobStatus(
                 id=job,
                 state=state,
-                words=words,
+                words=letters,
                 tag=find_tag(entry.findtext("JB_name", "")),
                 index=max(number - 1, 0),
                 array=array,
-                queue=(entry.findtext("queue_name") or entry.findtext("hard_req_queue", "")).partition("@")[0],
-                reason="" if state != "stuck" else "in an error state" if "E" in words else "held",
+                queue=",".join(dict.fromkeys(queue.partition("@")[0] for queue in queues)),
+                reason=reason,
                 time_left=time_left,
             )
     return list(jobs.values())
+
+
+def _state_of(entry: ElementTree.Element) -> tuple[State, str]:
+    """With the reason for it, where the listing tells."""
+    letters = entry.findtext("state", "")
+    if "z" in letters:
+        return "ended", ""
+    if "d" in letters:
+        return "unknown", ""
+    if "E" in letters:
+        return "stuck", "in an error state"
+    if "h" in letters and "q" in letters:
+        awaited = [job.text or "" for kind in ("predecessor_jobs", "ad_predecessor_jobs") for job in entry.iter(kind)]
+        return ("pending", f"waits for a dependency (job {', '.join(awaited)})") if awaited else ("stuck", "held")
+    if letters in ("qw", "w", "Rq", "t", "Rt"):
+        return "pending", ""
+    return "running" if letters in ("r", "Rr", "hr") else "unknown", ""
 
 
 def read_reason(details: str, job: JobStatus) -> str:
@@ -296,7 +367,8 @@ def read_reason(details: str, job: JobStatus) -> str:
     if error := re.search(r"^error reason[ \d]*:\s*(?:.*?\]:\s*)?(.*)", details, re.M):
         return error[1] if "E" in job.words else ""
     lines = dict.fromkeys(line.strip() for line in details.partition("scheduling info:")[2].splitlines())
-    elsewhere = rf'^queue instance "(?!{re.escape(job.queue)}@)|hard queue list|^=+$' if job.queue else "^=+$"
+    asked = "|".join(map(re.escape, job.queue.split(",")))
+    elsewhere = rf'^queue instance "(?!(?:{asked})@)|hard queue list|^=+$' if job.queue else "^=+$"
     own = [line for line in lines if line and not re.search(elsewhere, line)]
     return "; ".join(sorted(own, key=lambda line: line.startswith("queue instance"))[:3])
 
@@ -315,7 +387,9 @@ def read_accounting(listing: str) -> Verdict | None:
     elif int(code[0]) == _LIMIT_ENFORCED:
         # One code stands for both limits.
         over = peak and memory_limit and peak >= memory_limit * int(record.get("slots", 1))
-        cause = "memory" if over or time_limit else "unknown" if not memory_limit else "walltime"
+        cause = "walltime" if memory_limit else "unknown"
+        if over or time_limit:  # a time limit that was reached has been dealt with above
+            cause = "memory"
     elif cause is None and record.get("deleted_by", "NONE") != "NONE":
         cause = "cancelled"
     keys = [key for key in ("failed", "exit_status", "ru_wallclock", "maxvmem") if key in record]

@@ -130,8 +130,8 @@ class Slurm(BatchBackend):
         self._described = describe(self.commands)
         return self._described
 
-    def option_effects(self, options: Sequence[str]) -> OptionEffects:
-        return effects_of(line.removeprefix(self.prefix).strip() for line in options)
+    def effects_of(self, options: Sequence[str]) -> OptionEffects:
+        return effects_of(options)
 
     def _queue_of(self, request: JobRequest) -> Queue:
         return self._described.queue(value_of(self.options(request), "--partition") or request.queue)

@@ -29,7 +29,7 @@ def bsub():
     script = sys.stdin.read() if not ARGUMENTS else f"exec {ARGUMENTS[0]}"
     given = spool.directives(script, "#BSUB")
     options = dict(given)
-    if unknown := options.keys() - {"-J", "-q", "-P", "-n", "-R", "-M", "-gpu", "-W", "-o", "-rn"}:
+    if unknown := options.keys() - {"-J", "-q", "-P", "-n", "-R", "-M", "-gpu", "-W", "-o", "-rn", "-hl", "-x"}:
         leave(255, err=f"bsub: illegal option -- {unknown.pop()[1:]}")
     if (queue := options.get("-q", "cpu")) not in spool.QUEUES:
         refuse(f"{queue}: No such queue")
