@@ -309,6 +309,10 @@ class Scheduler:
             return
         connected = worker.connected
         was_assembling = not connected.is_complete and not connected.workers_lost
+        # The fleet takes a job with one connected worker for a success, and would replace it for ever.
+        # This is spawned first so that it runs before the fleet, which the removal wakes.
+        if was_assembling and connected.departure != "dismissed" and self._autoscaler.has_gangs(worker.shape):
+            self._background.spawn(connected.fleet.failed_to_assemble(connected.job, len(connected.workers)))
         self._silent.forget(worker)
         self.registry.remove(worker)
         self._dispatcher.forget(worker)
@@ -316,9 +320,6 @@ class Scheduler:
             self._batch_lost(batch, None)
         self._gangs.wake(worker)
         self._demand_changed.set()
-        # The fleet takes a job with one connected worker for a success, and would replace it for ever.
-        if was_assembling and connected.departure != "dismissed" and self._autoscaler.has_gangs(worker.shape):
-            self._background.spawn(connected.fleet.failed_to_assemble(connected.job, len(connected.workers) + 1))
 
     def batch_erred(self, address: str, batch_id: int, error: str) -> None:
         """The engine could not run a batch."""
