@@ -13,7 +13,6 @@ from teamster.model.resources import Resources
 from teamster.protocol.messages import Batch, CallInfo, Orphan, Rank, Report, Share, Span, Timeouts, encode
 from teamster.protocol.task_folders import new_attempt_id
 from teamster.scheduler import placement
-from teamster.scheduler.blobs import LARGEST_INLINE
 from teamster.scheduler.chunks import TaskChunk
 from teamster.scheduler.interfaces import Engine
 from teamster.scheduler.queue import ReadyQueues, TaskQueue
@@ -127,8 +126,8 @@ def _message_for(batch: RunningBatch, task: Resources, timeouts: Timeouts, rank:
         batch.id,
         batch.calls,
         Raw(encode(spans)),
-        inline={blob.key: blob.data for blob in blobs if len(blob.data) <= LARGEST_INLINE},
-        blobs=[blob.key for blob in blobs if len(blob.data) > LARGEST_INLINE],
+        inline={blob.key: blob.data for blob in blobs if blob.is_inline},
+        blobs=[blob.key for blob in blobs if not blob.is_inline],
         snapshot=snapshot.blob.key,
         epoch=snapshot.epoch,
         share=batch.share,

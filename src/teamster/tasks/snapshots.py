@@ -96,7 +96,10 @@ class Snapshots:
         elif snapshot == self._snapshot:
             return
         self._in_epoch |= versions
-        self._snapshot, self._taken = snapshot, PickledSnapshot(self._blobs.of(encode(snapshot)), self._epoch)
+        self._snapshot, self._taken = (
+            snapshot,
+            PickledSnapshot(self._blobs.of(encode(snapshot), is_secret=True), self._epoch),
+        )
 
     def _collect(self) -> dict[str, tuple[str, bytes]]:
         """The project's modules that are imported, and those that they could still import."""

@@ -10,8 +10,8 @@ import os
 import stat
 import sys
 from _thread import get_ident
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -127,17 +127,16 @@ def remove_listener(listener: Listener) -> None:
     _listeners.remove(listener)
 
 
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """For Teamster's own reading, in this thread."""
-    thread = get_ident()
-    nested = thread in _unobserved_threads
-    _unobserved_threads.add(thread)
-    try:
-        yield
-    finally:
-        if not nested:
-            _unobserved_threads.discard(thread)
+class unobserved:
+    """A context in which this thread's opens are Teamster's own. It is a class because each branch enters one."""
+
+    def __enter__(self) -> None:
+        self._nested = get_ident() in _unobserved_threads
+        _unobserved_threads.add(get_ident())
+
+    def __exit__(self, *_: object) -> None:
+        if not self._nested:
+            _unobserved_threads.discard(get_ident())
 
 
 def announce(event: str, arguments: Callable[[], tuple[Any, ...]]) -> None:

@@ -37,6 +37,10 @@ class SlotHistory:
             if not self.can_be_replaced() and os.path.isfile(path):
                 self._read[path] = Version.of(os.stat(path))
 
+    @property
+    def has_reads(self) -> bool:
+        return bool(self._read or self._written) or self.overflowed
+
     def take_reads(self) -> dict[str, Version | None]:
         """Those since the last time. Only the files that a new slot found have a version."""
         read, self._read = self._read, {}

@@ -96,8 +96,9 @@ def test_a_slot_whose_value_a_task_changed_is_replaced(cluster, module):
     lab = module(
         "import os\nK = [1]\ndef spoil(k): k.append(2)\ndef g(): return spoil(K) or os.getpid()\ndef f(): return K"
     )
-    spoiled = cluster.using(cores=2).submit(lab.g).result()
     assert build(cluster, lab.f) == [1]
+    spoiled = cluster.using(cores=2).submit(lab.g).result()
+    assert build(cluster, lab.f, rerun="always") == [1]
     assert cluster.using(cores=2).submit(os.getpid).result() != spoiled
 
 

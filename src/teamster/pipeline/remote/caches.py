@@ -184,7 +184,7 @@ class _Search:
             if name.startswith("__"):
                 continue
             value = variables.get(name)
-            if not isinstance(value, ModuleType):
+            if not issubclass(type(value), ModuleType):
                 if key not in self.holders:
                     self._hold(key, [value], name)
             elif (visit := hash((id(value), id(names)))) not in self._seen:
@@ -198,7 +198,7 @@ class _Search:
 
     def _object(self, value: Any, variable: str, lasting: bool) -> None:
         kind = type(value)
-        if isinstance(value, dict):
+        if issubclass(kind, dict):
             last = list(islice(reversed(dict.values(value)), _MAX_MEMBERS))
             self._hold(id(value), last, variable, dict.__len__(value), lasting)
         elif kind in _CONTAINERS:

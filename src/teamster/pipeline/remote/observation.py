@@ -1,8 +1,12 @@
 """Gathers all that one call of a target depends on: its own reads, cached ones, and those of imports."""
 
 import os
+import threading
+import time
 from collections.abc import Collection
-from typing import Self
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, Self
 
 from msgspec.structs import replace
 from xxhash import xxh3_128_digest
@@ -25,6 +29,7 @@ from teamster.values.project import is_installed
 from teamster.values.wire import NeedsNewSlot
 from teamster.worker.history import history
 
+_MAX_SEARCHES = 20
 _MAX_CALLS_IN_A_CACHE = 100
 """Each result lists all that the caches in its reach hold, so a slot whose cache keeps growing is replaced."""
 
@@ -36,63 +41,81 @@ class _SlotState:
         self.caches = Caches()
         self.at_start: dict[str, FileOnImport] = {}
         """What the initializer read, which any call may use."""
-        self.target: tuple[str, str] = ("", "")
-        """The run and the target of the latest call. The rest is about that target."""
-        self.initialized_modules: set[str] = set()
+        self.run = ""
+        self.proven: dict[str, frozenset[str]] = {}
+        """For each target of that run which has had its proof, the modules whose imports' reads count for it."""
         self.verified: dict[str, Read] = {}
         self.hashed: dict[str, tuple[FileOnImport, FileRead]] = {}
         self.stored: dict[bytes, Value] = {}
 
 
 _slot = _SlotState()
+_starting = threading.Lock()
 
 
 class Observation:
     """Owns the recording of one call, in the slot's main thread. Making one proves the values of its modules."""
 
     def __init__(self, project: Project, layout: Layout, run: str, spec: TargetSpec, call: BranchSpec) -> None:
-        self._project = project
-        self._scope = Scope(project, layout, spec.untracked)
-        self._recording = Recording(self._scope, layout.work_of(spec.target), [*spec.files, *call.files])
+        self._project, self._layout, self._spec, self._call = project, layout, spec, call
+        self._recording: Recording | None = None
+        """Made at the first event, since a trivial call should not pay for it."""
         self._groups: list[Found] = []
-        self._function: object = None
+        self._called: tuple[object, object] | None = None
+        """The function and its arguments, while it runs."""
         self._before: Holders | None = None
         self._imports_searched = 0
 
-        if _slot.target != (run, spec.target):
+        if _slot.run != run:
+            _slot.run, _slot.proven, _slot.stored = run, {}, {}
+        if spec.target not in _slot.proven:
             opens.start(is_installed)
-            _slot.initialized_modules = prove(spec.expectations.values, project.root, spec.track)
-            _slot.target, _slot.verified, _slot.stored = (run, spec.target), {}, {}
-        self._modules = spec.expectations.unproven | _slot.initialized_modules
+            initialized = prove(spec.expectations.values, project.root, spec.track, again=True)
+            _slot.proven[spec.target], _slot.verified = spec.expectations.unproven | initialized, {}
+        self._modules = _slot.proven[spec.target]
         if call.expectations:
             self._modules |= call.expectations.unproven | prove(call.expectations.values, project.root, spec.track)
 
+    @cached_property
+    def _scope(self) -> Scope:
+        return Scope(self._project, self._layout, self._spec.untracked, lambda: self._called)
+
+    def _started(self) -> Recording:
+        with _starting:  # the first events of two threads may come together
+            if self._recording is None:
+                own_folder, inputs = self._layout.work_of(self._spec.target), [*self._spec.files, *self._call.files]
+                self._recording = Recording(self._scope, own_folder, inputs, self._began_ns, self._search_before)
+            return self._recording
+
+    def _listen(self, event: str, arguments: tuple[Any, ...]) -> None:
+        (self._recording or self._started()).listen(event, arguments)
+
     def __enter__(self) -> Self:
-        opens.add_listener(self._recording.listen)
+        self._began_ns = time.time_ns()
+        opens.add_listener(self._listen)
         return self
 
     def __exit__(self, *_: object) -> None:
         try:
-            if self._function is not None:  # a call that fails may have filled a cache too
+            if self._called:  # a call that fails may have filled a cache too
                 self.after_call()
         finally:
-            opens.remove_listener(self._recording.listen)
-            self._recording.before_read = None
-            self._function = self._scope.arguments = None  # large arguments must not wait for the collector
+            opens.remove_listener(self._listen)
+            self._called = None
 
     def before_call(self, function: object, arguments: object) -> None:
         """Raises `NeedsNewSlot` if this slot holds something that would make the result wrong."""
-        self._function, self._scope.arguments = function, (function, arguments)
-        self._recording.before_read = self._search_before
-        self._refuse_if_stale()
+        self._called = (function, arguments)
+        if history.has_reads or self._modules or _slot.at_start or _slot.caches:
+            self._refuse_if_stale()
 
     def after_call(self) -> list[bytes]:
         """Returns the files that changed while the call used them."""
-        if not self._recording.is_empty or self._before is not None or self._modules or _slot.at_start:
+        if self._recording or self._before is not None or self._modules or _slot.at_start:
             with opens.unobserved():
-                self._finish()
-        self._function = None
-        return self._recording.changed
+                self._finish(self._started())
+        self._called = None
+        return self._recording.changed if self._recording else []
 
     # Before the call
 
@@ -133,24 +156,27 @@ class Observation:
 
     def _search_before(self) -> None:
         """Most calls read nothing, so this waits for the first read. An import since then brings more to search."""
+        if self._called is None:  # its arguments are still being loaded
+            return
         if self._before is None or self._imports_searched != len(opens.imports):
             self._imports_searched = len(opens.imports)
             self._before = self._search() | (self._before or {})
 
     def _search(self) -> Holders:
-        try:
-            return find_holders(self._function, self._scope.arguments, EVERY_MODULE in self._modules)
-        except RuntimeError:  # another thread has changed a collection meanwhile
-            return self._search()
+        function, arguments = self._called or (None, None)
+        for _ in range(_MAX_SEARCHES - 1):
+            with suppress(RuntimeError):  # another thread has changed a collection meanwhile
+                return find_holders(function, arguments, EVERY_MODULE in self._modules)
+        return find_holders(function, arguments, EVERY_MODULE in self._modules)
 
     # After the call
 
-    def _finish(self) -> None:
-        own, inherited = self._recording.finish(), {}
+    def _finish(self, recording: Recording) -> None:
+        own, inherited = recording.finish(), {}
         if self._before is not None:
             after = self._search()
             inherited = _slot.caches.inherited(self._before, after)
-            _slot.caches.update(self._before, after, self._recording, own, inherited)
+            _slot.caches.update(self._before, after, recording, own, inherited)
         self._groups = [own, {key: read for key, read in inherited.items() if own.get(key) != read}]
         if self._modules or _slot.at_start:
             self._groups.append(self._read_on_import())
@@ -180,11 +206,13 @@ class Observation:
         return FileRead(now if file.version.still_holds(path) else replace(now, digest=UNKNOWN_DIGEST), file.version)
 
     def targets_read(self) -> tuple[TargetRead, ...]:
+        if not self._groups:
+            return ()
         return tuple([read for group in self._groups for read in group.values() if isinstance(read, TargetRead)])
 
     def keep(self, outputs: Collection[TrackedFile], writer: Writer | None) -> tuple[Value, ...]:
         """Store the lists of reads. Files that the result names are its outputs, and are checked as such."""
-        if not any(self._groups) and not self._scope.used_patterns and not self._recording.outputs:
+        if self._recording is None:
             return ()
         returned = {os.path.normpath(self._project.absolute(file.path)) for file in outputs}
         lists = [Reads(untracked=tuple(sorted(self._scope.used_patterns)), outputs=tuple(self._recording.outputs))]

@@ -1,10 +1,13 @@
 """Proves that a slot's modules have the values that the driver's fingerprint counted."""
 
+import functools
 import os
 import sys
+import time
 from collections.abc import Iterable, Sequence
 from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from teamster.model.errors import TeamsterError
 from teamster.values import opens, project
@@ -13,7 +16,15 @@ from teamster.values.wire import NeedsNewSlot
 from teamster.worker.history import history
 from teamster.worker.snapshot_import import driver_imports
 
-_proven: set[ImportValue] = set()
+if TYPE_CHECKING:
+    from teamster.fingerprint import Fingerprinter
+
+_MUTABLE = object()
+_SLOW_PROOF_SECONDS = 1.0
+_IMMUTABLE = (int, float, str, bool, type(None))
+_proven: dict[ImportValue, object] = {}
+"""With the object that the name was bound to, if that cannot change in place."""
+_too_large_to_repeat: set[ImportValue] = set()
 _initialized: set[ImportValue] = set()
 
 
@@ -21,9 +32,14 @@ class DifferentValue(TeamsterError):
     """Even a new slot does not come to the value that the driver has."""
 
 
-def prove(values: frozenset[ImportValue], root: Path, track: Sequence[str]) -> set[str]:
-    """Raise unless each value is the driver's. Returns the modules in which an initializer has changed one."""
-    unproven = sorted(values - _proven - _initialized)
+def prove(values: frozenset[ImportValue], root: Path, track: Sequence[str], again: bool = False) -> set[str]:
+    """Raise unless each value is the driver's. Returns the modules in which an initializer has changed one.
+
+    With `again`, values that an earlier call may have changed since their proof are compared once more.
+    """
+    unproven = sorted(
+        value for value in values - _initialized if value not in _proven or (again and _may_differ(value))
+    )
     for variable in [value for value in unproven if value.name.startswith(VARIABLE)]:
         unproven.remove(variable)
         if not _variable_agrees(variable):
@@ -42,8 +58,20 @@ def prove(values: frozenset[ImportValue], root: Path, track: Sequence[str]) -> s
         first = different[0]
         name = ".".join((first.module, first.name, *first.steps)).replace(".[", "[")
         _refuse(f"`{name}`", _ABOUT_A_VALUE.format(module=first.module))
-    _proven.update(set(unproven) - _initialized)
+    for value in unproven:
+        bound = _bound_to(value)
+        _proven[value] = bound if type(bound) in _IMMUTABLE else _MUTABLE
     return {value.module for value in values & _initialized}
+
+
+def _bound_to(value: ImportValue) -> object:
+    return getattr(sys.modules.get(value.module), "__dict__", {}).get(value.name, _MUTABLE)
+
+
+def _may_differ(value: ImportValue) -> bool:
+    if _proven[value] is _MUTABLE:
+        return value not in _too_large_to_repeat
+    return _proven[value] is not _bound_to(value)
 
 
 _ABOUT_A_VALUE = (
@@ -65,10 +93,23 @@ def _different_among(values: list[ImportValue], root: Path, track: Sequence[str]
     if not values:
         return []
     with opens.unobserved():
-        from teamster.fingerprint import Fingerprinter  # many slots never need it
+        fingerprinter = _fingerprinter(root, tuple(track), project.ImportWatcher.changes)
+        different = []
+        for value in values:
+            began = time.process_time()
+            if not fingerprinter.agrees_with(value):
+                different.append(value)
+            elif time.process_time() - began > _SLOW_PROOF_SECONDS:
+                _too_large_to_repeat.add(value)
+        return different
 
-        fingerprinter = Fingerprinter(root, track)
-        return [value for value in values if not fingerprinter.agrees_with(value)]
+
+@functools.lru_cache(maxsize=1)
+def _fingerprinter(root: Path, track: tuple[str, ...], imports_so_far: int) -> "Fingerprinter":
+    """It keeps the modules that it has parsed, until the next import."""
+    from teamster.fingerprint import Fingerprinter  # many slots never need it
+
+    return Fingerprinter(root, track)
 
 
 def _variable_agrees(expected: ImportValue) -> bool:
@@ -84,10 +125,8 @@ def _variable_agrees(expected: ImportValue) -> bool:
 
 def _import_the_drivers_other_modules(root: Path, track: Sequence[str]) -> None:
     """In the driver, a module that the task never imports may have filled a registry or changed a setting."""
-    from teamster.fingerprint import Fingerprinter
-
     with opens.unobserved():
-        fingerprinter = Fingerprinter(root, track)
+        fingerprinter = _fingerprinter(root, tuple(track), project.ImportWatcher.changes)
         names = [name for name in _not_imported(driver_imports) if fingerprinter.changes_other_modules(name)]
     for name in names:
         import_module(name)

@@ -1,9 +1,8 @@
 """Records the files, folders and stored values that one call reads."""
 
+import inspect
 import os
 import stat
-import sys
-import time
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -19,6 +18,7 @@ from teamster.store.reads import FOLDER_SUFFIX, UNKNOWN_DIGEST, Listing, listing
 from teamster.store.records import DIGEST_SIZE, StoreError, TargetRead, TrackedFile
 from teamster.store.tracking import stamp_at, track
 from teamster.values import opens
+from teamster.values.files import Stamp
 from teamster.values.opens import Version
 from teamster.values.project import is_installed
 
@@ -45,8 +45,15 @@ Found = dict[str, Read]
 class Recording:
     """Owns what one call has read so far. Each of the call's threads adds to it, through `listen`."""
 
-    def __init__(self, scope: Scope, own_folder: str, inputs: Collection[TrackedFile]) -> None:
-        self.before_read: Callable[[], None] | None = None
+    def __init__(
+        self,
+        scope: Scope,
+        own_folder: str,
+        inputs: Collection[TrackedFile],
+        began_ns: int,
+        before_read: Callable[[], None],
+    ) -> None:
+        self._before_read = before_read
         self.read_under: dict[CodeType, set[str]] = defaultdict(set)
         """For each of the project's functions, what was read while it was running."""
         self.given_objects: set[CodeType] = set()
@@ -64,11 +71,7 @@ class Recording:
         self._written: set[str] = set()
         self._removed_folders: set[str] = set()
         self._updatable: set[str] = set()
-        self._began_ns = time.time_ns()
-
-    @property
-    def is_empty(self) -> bool:
-        return not self._found and not self._input_versions
+        self._began_ns = began_ns
 
     def listen(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == opens.OPEN:
@@ -137,9 +140,8 @@ class Recording:
             self.outputs.append(os.fsencode(self._scope.project.relative(path)))
 
     def _note_callers(self, key: str) -> None:
-        if self.before_read:
-            self.before_read()
-        frame: FrameType | None = sys._getframe()
+        self._before_read()
+        frame = inspect.currentframe()
         while frame is not None:
             code = frame.f_code
             if code.co_name == "call_function" and is_installed(code.co_filename):
@@ -220,7 +222,7 @@ def hash_observed(name: bytes, scope: Scope) -> TrackedFile:
         return TrackedFile(name, UNKNOWN_DIGEST)
 
 
-def _hash_large(name: bytes, scope: Scope, found: Any) -> TrackedFile:
+def _hash_large(name: bytes, scope: Scope, found: Stamp) -> TrackedFile:
     """A task may need only a little of a huge file, so the slot that has hashed it tells the others."""
     if found.size < _HUGE:
         return track(name, scope.project, found)

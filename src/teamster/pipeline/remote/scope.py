@@ -2,15 +2,20 @@
 
 import functools
 import os
-import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from functools import cached_property, partial
+from pathlib import PurePath
+from types import MethodType, ModuleType
+from typing import Any
 
 from teamster.model.config import CONFIG_NAME
 from teamster.store.layout import Layout
 from teamster.store.pickling import Project
 from teamster.store.reads import matching_pattern
 from teamster.values import opens
+from teamster.values.files import File
 from teamster.values.project import is_installed
 
 _TOOL_FOLDERS = ("/.teamster/", "/.git/", "/__pycache__/", ".egg-info/", ".dist-info/")
@@ -21,11 +26,14 @@ _LONGEST_PATH = 4096
 class Scope:
     """For one call: the project's folder and the paths among the arguments, without the store and environments."""
 
-    def __init__(self, project: Project, layout: Layout, untracked: Sequence[str]) -> None:
+    def __init__(
+        self, project: Project, layout: Layout, untracked: Sequence[str], arguments: Callable[[], object]
+    ) -> None:
+        """`arguments` gives None until they are loaded."""
         self.project = project
         self.layout = layout
         self._untracked = untracked
-        self.arguments: object = ()
+        self._arguments = arguments
         self.used_patterns: set[str] = set()
 
     def name_of(self, path: str) -> bytes | None:
@@ -52,6 +60,8 @@ class Scope:
     def _name_outside(self, path: str) -> str:
         if path == str(self.project.root):
             return "."
+        if self._arguments() is None:  # that is the store's reading, or unpickling
+            return ""
         if not self._argument_paths.isdisjoint(folders_of(path)):
             return path
         real = os.path.realpath(path)  # a link from outside may lead into the project
@@ -64,7 +74,7 @@ class Scope:
     @cached_property
     def _argument_paths(self) -> set[str]:
         root = self.project.root
-        paths = {opens.absolute(os.path.join(root, os.path.expanduser(text))) for text in _texts_in(self.arguments)}
+        paths = {opens.absolute(os.path.join(root, os.path.expanduser(text))) for text in _texts_in(self._arguments())}
         return {_without_pattern(path) for path in paths if path} - {"/"}
 
     @cached_property
@@ -87,25 +97,31 @@ def _without_pattern(path: str) -> str:
 
 def _texts_in(arguments: object) -> Iterator[str]:
     """The paths in a value, and the texts that could be paths."""
-    waiting = [arguments]
+    waiting: list[Any] = [arguments]
     seen: set[int] = set()
     while waiting and len(seen) < _MAX_OBJECTS_SEARCHED:
         value = waiting.pop()
-        if id(value) in seen:
+        if id(value) in seen or type(value) in (int, float):
             continue
         seen.add(id(value))
-        if isinstance(value, str | os.PathLike):
-            text = os.fsdecode(value)
+        kind = type(value)  # unlike `isinstance`, this runs none of a proxy's code
+        if issubclass(kind, str | PurePath | File):
+            text = str(value)
             if text.startswith(("/", "~", "..")) and len(text) < _LONGEST_PATH and "\0" not in text:
                 yield text
-        elif isinstance(value, dict):
-            waiting += [*value, *value.values()]
-        elif isinstance(value, list | tuple | set | frozenset):
-            waiting += value
-        elif isinstance(value, partial):
-            waiting += [value.args, value.keywords]
-        elif not callable(value) and not isinstance(value, type(sys)):
-            waiting.append(getattr(value, "__dict__", None))
+        elif issubclass(kind, dict):
+            waiting.extend([*dict.keys(value), *dict.values(value)])
+        elif issubclass(kind, list | tuple | set | frozenset):
+            waiting.extend(value)
+        elif kind is partial:
+            waiting.extend([value.args, value.keywords])
+        elif issubclass(kind, MethodType):
+            waiting.append(value.__self__)
+        elif not issubclass(kind, type | ModuleType):
+            with suppress(AttributeError):
+                waiting.append(object.__getattribute__(value, "__dict__"))
+            if is_dataclass(kind):
+                waiting.extend(getattr(value, field.name, None) for field in fields(kind))
 
 
 @functools.lru_cache(maxsize=16)
