@@ -6,7 +6,7 @@ from teamster.backends import script as shell
 from teamster.backends.base import JobRequest, fill_in
 
 NODE_VARIABLE = "TEAMSTER_NODE"
-DEAD_NODES_VARIABLE = "TEAMSTER_DEAD_NODES"
+DEAD_NODES_VARIABLE = "TEAMSTER_DEAD_HOSTS"
 
 # These join their arguments and hand them to a shell on the other node.
 _THROUGH_A_SHELL = {"blaunch", "qrsh", "rsh", "ssh"}
@@ -32,7 +32,7 @@ trap 'rm -f "$copy"' EXIT
 _ON_EACH_HOST = r"""
 places=$(SLOTS | awk -v share=SHARE '{ for (i = 0; i < $2; i++) {
     if (++slots[$1] % share == 0) print $1, line + 0, $1 (slots[$1] > share ? "-" slots[$1] / share : ""); line++ } }' |
-    awk -v dead=" $TEAMSTER_DEAD_NODES " '!index(dead, " " $3 " ")')
+    awk -v dead=" $TEAMSTER_DEAD_HOSTS " '!index(dead, " " $3 " ")')
 if [ "$(echo "$places" | grep -c .)" -lt NODES ]; then
     echo "teamster: the job needs NODES nodes with SHARE slots each, and was given:" $(SLOTS) >&2; exit 1
 fi
