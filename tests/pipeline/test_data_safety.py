@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 
 import teamster as tm
+from teamster.journal.folder import RunFolder
 from teamster.pipeline import maintenance
 from teamster.pipeline.definition import graph_of
 from teamster.store.index import Store
@@ -90,6 +91,25 @@ def test_a_store_that_is_moved_to_scratch_is_still_the_projects(tmp_path, monkey
     assert run(pipeline()) == []
     os.mkdir("study/notebooks")
     assert tm.read("value", "study/notebooks") == bytes(1000)
+
+
+@quick
+def test_a_store_in_a_folder_named_for_the_variable_stays_in_use(monkeypatch):
+    monkeypatch.setenv("SCRATCH", "/nowhere")
+    write("teamster.toml", 'directory = "$$SCRATCH/tm"')
+    run(pipeline := project("."))
+    write("teamster.toml", 'directory = "$SCRATCH/tm"')
+    with pytest.warns(tm.TeamsterWarning, match="really named"):
+        assert run(pipeline) == []
+
+
+@quick
+def test_the_run_folders_of_a_copy_are_known_as_copies_and_those_of_a_move_are_not():
+    RunFolder.create(Path("old").absolute(), Path.cwd()).journal.touch()
+    shutil.copytree("old", "new")
+    assert [RunFolder.all_in(Path(name))[0].is_copy for name in ("old", "new")] == [False, True]
+    shutil.rmtree("old")
+    assert not RunFolder.all_in(Path("new"))[0].is_copy
 
 
 def link_to(file):

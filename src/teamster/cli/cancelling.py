@@ -34,7 +34,7 @@ def cancel(
     cancelled: dict[str, list[str]] = {}
     spared, of_others, failures = set(), [], []
     for folder, held in [lease for place in (runs.directory, *check_directories) for lease in leases.leases_in(place)]:
-        if not named and runs.is_of_another_project(folder):
+        if not named and (folder.is_copy or runs.is_of_another_project(folder)):
             continue
         live = leases.is_live(held)
         driver = leases.driver_of(folder) if live else folder

@@ -66,7 +66,9 @@ class OwnedRuns:
         """Take the leases of the user's runs in this project that have no driver, and jobs on these backends only."""
         claimed = {}
         for folder, held in leases.leases_in(self._config.directory):
-            if folder.is_mine and not folder.is_of_another_project(self._config.base) and not leases.is_live(held):
+            if not folder.is_mine or folder.is_copy or folder.is_of_another_project(self._config.base):
+                continue
+            if not leases.is_live(held):
                 lease, records = RunLease(folder), submissions_of(folder)
                 if all(record.backend in backends for record in records) and lease.take_over(held):
                     claimed[lease] = records

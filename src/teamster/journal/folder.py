@@ -32,6 +32,7 @@ class RunFolder:
             if project is not None:
                 with suppress(OSError):  # the run can do without it
                     (folder.path / "project").write_bytes(os.fsencode(os.path.relpath(project, folder.path)))
+                    (folder.path / "origin").write_bytes(os.fsencode(os.path.abspath(folder.path)))
         except OSError as error:
             raise ConfigError(
                 f"cannot make a run folder in {directory}: {error.strerror}. "
@@ -75,6 +76,14 @@ class RunFolder:
         except OSError:
             return None
         return Path(os.path.realpath(folder)) if os.path.exists(folder) else None
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether it was copied with its project. Its jobs then belong to the original."""
+        try:
+            return not os.path.samefile((self.path / "origin").read_bytes(), self.path)
+        except (OSError, ValueError):
+            return False
 
     def is_of_another_project(self, project: Path) -> bool:
         """A script in a folder above or below counts as the same project, unless both folders have a pipeline."""

@@ -4,13 +4,14 @@ import os
 import re
 import stat
 import tomllib
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from teamster.model import fields
-from teamster.model.errors import ConfigError
+from teamster.model.errors import ConfigError, TeamsterWarning
 from teamster.model.pool import POOL_CHECKS, Pool, read_pool
 from teamster.model.resources import RESOURCE_CHECKS, Request, check_request
 from teamster.model.units import format_memory, parse_time
@@ -116,7 +117,7 @@ def _check_layer(values: Mapping[str, Any], origin: str, folder: Path) -> dict[s
         layer["target_defaults"] = fields.checked(for_targets, TARGET_DEFAULT_CHECKS, where)
         layer["defaults"] = check_request(given, where)
     if "directory" in layer:
-        layer["directory"] = folder / expand_path(layer["directory"], f"{origin}: directory")
+        layer["directory"] = _directory(values["directory"], folder, f"{origin}: directory")
     if "pools" in layer:
         layer["pools"] = {
             name: anchored(read_pool(name, pool, f"{origin}: [pools.{name}]"), folder)
@@ -125,8 +126,27 @@ def _check_layer(values: Mapping[str, Any], origin: str, folder: Path) -> dict[s
     return layer
 
 
-def expand_path(path: str, where: str) -> str:
-    """Fill in `~`, `$NAME` and `${NAME}` from this process's environment. `$$` is a dollar sign."""
+def _directory(given: str | os.PathLike[str], folder: Path, where: str) -> Path:
+    # Release 0.1.0 took `$SCRATCH` for the name of a folder, and the results that it put there still count.
+    literal = folder / given
+    if isinstance(given, str) and "$" in given and os.path.exists(literal / "store" / "format.json"):
+        warnings.warn(
+            f"{where}: the store is in a folder that is really named {literal}, and is used there. "
+            "To have the variable filled in, move that folder to where the variable leads",
+            TeamsterWarning,
+            stacklevel=1,
+        )
+        return literal
+    return folder / expand_path(given, where)
+
+
+def expand_path(path: str | os.PathLike[str], where: str) -> str:
+    """Fill in `~`, `$NAME` and `${NAME}` from this process's environment. `$$` is a dollar sign.
+
+    In a `Path` only `~` is filled in: a program may have found it on the disk, dollar signs and all.
+    """
+    if not isinstance(path, str):
+        return os.path.expanduser(path)
 
     def value_of(match: re.Match[str]) -> str:
         name = match[1] or match[2]

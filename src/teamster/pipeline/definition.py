@@ -69,8 +69,8 @@ class Pipeline:
         namespace = _script_of(_caller())
         file = _file_in(namespace)
         folder = Path(os.path.abspath(file.parent if file else "."))
-        if own.get("root"):
-            folder = Path(os.path.abspath(expand_path(own["root"], "Pipeline(): root")))
+        if root:
+            folder = _folder(root, "Pipeline(): root")
         if not folder.is_dir():
             raise ConfigError(f"Pipeline(): root: {folder} is not a folder")
         self.__teamster_graph__ = Graph(folder, file, namespace, own.get("track", ()), request, options)
@@ -244,8 +244,12 @@ def read(name: str | Target, root: str | os.PathLike[str] | None = None, *, part
         if file := _file_in(script):
             folders.insert(0, file.parent)
     else:
-        folders = [Path(expand_path(os.fspath(root), "tm.read: root"))]
+        folders = [_folder(root, "tm.read: root")]
     return _read(find_store(folders), name, script, partial)
+
+
+def _folder(path: str | os.PathLike[str], where: str) -> Path:
+    return Path(os.path.abspath(path if os.path.isdir(path) else expand_path(path, where)))
 
 
 def _read(layout: Layout, name: str | Target, script: dict[str, Any], partial: bool) -> Any:

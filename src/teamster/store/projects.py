@@ -43,7 +43,7 @@ def layout_to_read(config: Config) -> Layout | None:
     """For a reader in `config.base`: its own store, or else the only one in its `directory`."""
     if (own := layout_for(config)).check_format():
         return own
-    stores = _stores_in(config.directory)
+    stores = [layout for layout in _stores_in(config.directory) if _owners_of(layout)]
     if len(stores) != 1:
         return None
     folders = [folder for owner in _owners_of(stores[0]) for folder in _folders_of(owner, stores[0])]

@@ -10,7 +10,9 @@ from teamster.values.files import File, Stamp, digest_file, stamp
 QUICK_TO_HASH = 4 * 2**20
 
 
-class Sight(enum.Enum):
+class FileView(enum.Enum):
+    """How a file looks from this machine, compared with its record."""
+
     SAME = enum.auto()
     CHANGED = enum.auto()
     """Someone has written to it since."""
@@ -47,23 +49,23 @@ def track(path: bytes, project: Project, found: Stamp | None, temporary: bool = 
     return TrackedFile(path, temporary=temporary)
 
 
-def look_at(expected: TrackedFile, project: Project) -> Sight:
+def look_at(expected: TrackedFile, project: Project) -> FileView:
     found = stamp_at(expected.path, project)
     if found is None:
-        return Sight.BEHIND
+        return FileView.BEHIND
     if found.marks == expected.marks:
-        return Sight.SAME
+        return FileView.SAME
     if found.size == expected.size and track(expected.path, project, found).digest == expected.digest:
-        return Sight.SAME
+        return FileView.SAME
     return how_it_differs(expected, project)
 
 
-def how_it_differs(expected: TrackedFile, project: Project) -> Sight:
+def how_it_differs(expected: TrackedFile, project: Project) -> FileView:
     try:
         newer = os.stat(project.absolute(expected.path)).st_ctime_ns > expected.changed_ns
     except OSError:
-        return Sight.BEHIND
-    return Sight.CHANGED if newer else Sight.BEHIND
+        return FileView.BEHIND
+    return FileView.CHANGED if newer else FileView.BEHIND
 
 
 def _unreadable(path: bytes, error: OSError) -> StoreError:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from teamster.store.index import Store
 from teamster.store.pickling import Project
 from teamster.store.records import TrackedFile
-from teamster.store.tracking import QUICK_TO_HASH, Sight, how_it_differs, shown_as, stamp_at, track
+from teamster.store.tracking import QUICK_TO_HASH, FileView, how_it_differs, shown_as, stamp_at, track
 from teamster.values.files import Stamp
 
 LARGEST_ON_DRIVER = 128 * 2**20
@@ -62,12 +62,12 @@ class FileCache:
         known = self._store.files().get(file.path)
         return known if known is not None and known.digest == file.digest else file
 
-    def see_output(self, output: TrackedFile) -> Sight:
+    def see_output(self, output: TrackedFile) -> FileView:
         """Whether this machine sees what a job has just written. A large file is judged by its size."""
         self._from_workers.pop(output.path, None)
         found = stamp_at(output.path, self._project)
         if found is None:
-            return Sight.BEHIND
+            return FileView.BEHIND
         if found.marks != output.marks:
             if found.size != output.size:
                 return how_it_differs(output, self._project)
@@ -75,7 +75,7 @@ class FileCache:
                 if (seen := track(output.path, self._project, found)).digest != output.digest:
                     return how_it_differs(output, self._project)
                 self._store.note_file(seen)
-        return Sight.SAME
+        return FileView.SAME
 
     def _find(self, path: bytes, recorded: TrackedFile | None, note: bool) -> TrackedFile | None:
         if path in self.wanted:

@@ -28,7 +28,7 @@ from teamster.store.layout import Layout
 from teamster.store.pickling import Project
 from teamster.store.records import BRANCH_SIZE, Elements, Place, Result, TrackedFile, Value, encode, storable
 from teamster.store.text_paths import root_named_in
-from teamster.store.tracking import Sight, look_at, path_of, shown_as, stamp_at, track
+from teamster.store.tracking import FileView, look_at, path_of, shown_as, stamp_at, track
 from teamster.store.value_files import Loader, Spill, Writer
 from teamster.values import opens
 from teamster.values.files import File
@@ -96,7 +96,7 @@ class Builder:
 
     def call_function(self, spec: TargetSpec, call: BranchSpec, observation: Observation | None = None) -> Outcome:
         files = [*spec.files, *call.files]
-        changed = [file for file in files if self._await_input(file) is Sight.CHANGED]
+        changed = [file for file in files if self._await_input(file) is FileView.CHANGED]
         # Each call loads its own copy, so that one that changes an argument does not change it for the next.
         args, kwargs = spec.arguments.load(self.loader, call.elements)
         if observation:
@@ -115,7 +115,7 @@ class Builder:
                     error.add_note(f"Before this, it warned: {text}")
                 raise
             seconds = time.perf_counter() - start
-        changed += [file for file in files if look_at(file, self.project) is Sight.CHANGED]
+        changed += [file for file in files if look_at(file, self.project) is FileView.CHANGED]
         paths = [file.path for file in changed] + (observation.after_call() if observation else [])
         spoiled = f"{shown_as(paths[0])} changed while it was being built" if paths else ""
         return Outcome(value, seconds, seeded.used, _texts_of(caught), spoiled, skipped, key.digest, take_output_name())
@@ -159,13 +159,13 @@ class Builder:
     def _writer(self) -> Writer:
         return Writer(self.layout, f"{self.token}-{re.sub(r'[^A-Za-z0-9.-]', '_', slot_name())}")
 
-    def _await_input(self, file: TrackedFile) -> Sight:
-        sight = Sight.BEHIND
+    def _await_input(self, file: TrackedFile) -> FileView:
+        view = FileView.BEHIND
 
         def caught_up() -> bool:
-            nonlocal sight
-            sight = look_at(file, self.project)
-            return sight is not Sight.BEHIND
+            nonlocal view
+            view = look_at(file, self.project)
+            return view is not FileView.BEHIND
 
         if not wait_for(caught_up, self.project.absolute(file.path), self.lag):
             raise MissingInput(
@@ -174,7 +174,7 @@ class Builder:
                 f"the run. If that file system is only slow, raise {LAG_VARIABLE}",
                 file.path,
             )
-        return sight
+        return view
 
 
 class _KeyReader:

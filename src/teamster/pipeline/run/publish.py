@@ -23,7 +23,7 @@ from teamster.pipeline.run.destinations import BranchStates, Destination, collis
 from teamster.store.layout import work_folder_name
 from teamster.store.records import Published, State, storable
 from teamster.store.text_paths import FolderNames
-from teamster.store.tracking import Sight, look_at, shown_as
+from teamster.store.tracking import FileView, look_at, shown_as
 
 _MAX_LINES = 10
 """Of each kind."""
@@ -196,7 +196,7 @@ class Publisher:
                 if kept != record:
                     self._store.note_published(kept)
                 return False
-        if look_at(self._context.files.freshest(destination.file), self._project) is not Sight.SAME:
+        if look_at(self._context.files.freshest(destination.file), self._project) is not FileView.SAME:
             raise TeamsterError(
                 f"{shown_as(destination.file.path)} is gone or has changed. `teamster invalidate` has it built again"
             )

@@ -13,7 +13,7 @@ from teamster.pipeline.remote.build import MissingInput, join_ranks, speaks_for_
 from teamster.pipeline.run.progress import Reporter
 from teamster.store.lag import lag_left, longest_lag, wait_for
 from teamster.store.records import Result, TrackedFile, encode
-from teamster.store.tracking import Sight, shown_as, stamp_at
+from teamster.store.tracking import FileView, shown_as, stamp_at
 from teamster.store.value_files import DamagedValue, Writer
 from teamster.values.mounts import is_on_local_disk
 
@@ -71,12 +71,12 @@ class ResultRecorder:
                 if not os.path.exists(path):
                     return path
         for file in result.value.files:
-            sight = context.files.see_output(file)
-            if sight is Sight.BEHIND and not file.temporary:
+            view = context.files.see_output(file)
+            if view is FileView.BEHIND and not file.temporary:
                 path = context.project.absolute(file.path)
                 self._warn_if_local(target, position, path)
                 return path
-            if sight is Sight.CHANGED:
+            if view is FileView.CHANGED:
                 problem = f"{shown_as(file.path)} changed after it was returned; does another task write it too?"
                 self._reporter.warned(target.name, target.name_at(position), problem)
         return None
@@ -162,4 +162,6 @@ class ResultRecorder:
 
     def _await_output(self, file: TrackedFile, timeout: float) -> None:
         files = self._context.files
-        wait_for(lambda: files.see_output(file) is not Sight.BEHIND, self._context.project.absolute(file.path), timeout)
+        wait_for(
+            lambda: files.see_output(file) is not FileView.BEHIND, self._context.project.absolute(file.path), timeout
+        )
