@@ -98,6 +98,8 @@ def other_values():
         *(pd.Categorical(["a"]), pd.Categorical(["a"], ["a", "b"]), pd.Categorical(["a"], ordered=True)),
         *(pd.DataFrame({"a": [1], "b": [2]}), pd.DataFrame({"b": [2], "a": [1]}), pd.DataFrame({"a": [2], "b": [1]})),
         *(pd.date_range("2020", periods=2), pd.date_range("2020", periods=2, tz="UTC"), pd.Timestamp("2020")),
+        *(pd.MultiIndex([[1, 3], [2]], [[0], [0]]), pd.MultiIndex([[1, 4], [2]], [[0], [0]])),  # unused labels
+        *(pd.MultiIndex([[1, 3], [2]], [[0, 1], [0, 0]]), pd.MultiIndex([[3, 1], [2]], [[1, 0], [0, 0]])),
         *(pd.MultiIndex.from_tuples([(1, 2)]), pd.MultiIndex.from_tuples([(1, 2)], names=["a", "b"]), pd.NA, pd.NaT),
         *(
             pd.interval_range(0, 2),

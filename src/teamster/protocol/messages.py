@@ -38,18 +38,6 @@ class Span(Struct, array_like=True, gc=False):
     attempt: int
 
 
-class Snapshot(Struct):
-    """The driver's code, as a slot needs it."""
-
-    directory: str
-    path: list[str]
-    modules: dict[str, tuple[str, bytes]]
-    """The file and source of each project module, by name."""
-    namespaces: dict[str, list[str]]
-    """The folders of those of their packages that have no file."""
-    initializer: bytes | None
-
-
 class Share(Struct, array_like=True):
     """The part of a worker that a batch holds."""
 

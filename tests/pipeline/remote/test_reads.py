@@ -123,7 +123,11 @@ def test_outside_the_project_only_paths_among_the_arguments_count(tmp_path_facto
     given, other = tmp_path_factory.mktemp("given"), tmp_path_factory.mktemp("other")
     write(given / "in/x", "1")
     monkeypatch.setenv("ELSEWHERE", str(write(other / "y", "1")))
-    run(pipeline := one(two_files, {"folders": [spelling(given)]}))
+    run(
+        pipeline := one(
+            two_files, {"folders": [spelling(given)], "levels": pandas.MultiIndex.from_tuples([(1, 2)]).levels}
+        )
+    )
     write(other / "y", "2")
     assert pipeline.outdated() == []
     write(given / "in/x", "2")
