@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from teamster.tasks.cluster import Cluster as Cluster
     from teamster.values.files import File as File
     from teamster.values.formats import Format as Format
+    from teamster.values.parameters import params as params
     from teamster.worker.context import context as context
     from teamster.worker.shell import mpi as mpi
     from teamster.worker.shell import shell as shell
@@ -54,6 +55,7 @@ _HOMES = {
     "each": "pipeline.targets",
     "flatten": "pipeline.targets",
     "group": "pipeline.targets",
+    "params": "values.parameters",
     "read": "pipeline.definition",
     "mpi": "worker.shell",
     "shell": "worker.shell",

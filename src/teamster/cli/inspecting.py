@@ -7,6 +7,7 @@ import typer
 
 from teamster.cli.app import DEFAULT_FILE, AsJson, Directory, PipelineFile, app
 from teamster.cli.completion import complete_name
+from teamster.cli.parameters import Assignments, GivenParameters, ParameterFiles
 
 RunName = Annotated[str | None, typer.Option("--run", metavar="ID", help="A run that `teamster history` lists.")]
 _NAME_HELP = "A target, a branch such as 'align[S017]', or a function."
@@ -31,6 +32,8 @@ def status(
 def why(
     name: Annotated[str | None, typer.Argument(metavar="[NAME]", help=_NAME_HELP, autocompletion=complete_name)] = None,
     file: PipelineFile = DEFAULT_FILE,
+    assignments: Assignments = None,
+    parameter_files: ParameterFiles = None,
     directory: Directory = None,
     as_json: AsJson = False,
 ) -> None:
@@ -38,7 +41,7 @@ def why(
     from teamster.cli.runs import Runs
     from teamster.cli.why import show_why
 
-    show_why(Runs(file, directory), name, as_json)
+    show_why(Runs(file, directory, GivenParameters(assignments, parameter_files)), name, as_json)
 
 
 @app.command()
@@ -76,6 +79,8 @@ def graph(
     format: Annotated[str, typer.Option(metavar="mermaid|dot", help="The language to write it in.")] = "mermaid",
     run: RunName = None,
     file: PipelineFile = DEFAULT_FILE,
+    assignments: Assignments = None,
+    parameter_files: ParameterFiles = None,
     directory: Directory = None,
     as_json: AsJson = False,
 ) -> None:
@@ -83,7 +88,7 @@ def graph(
     from teamster.cli.reports import show_graph
     from teamster.cli.runs import Runs
 
-    show_graph(Runs(file, directory), run, format, as_json)
+    show_graph(Runs(file, directory, GivenParameters(assignments, parameter_files)), run, format, as_json)
 
 
 @app.command()

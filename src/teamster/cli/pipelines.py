@@ -14,6 +14,7 @@ import typer
 from teamster.cli.app import DEFAULT_FILE, EXIT_FAILED, AsJson, BackendName, PipelineFile, app
 from teamster.cli.completion import complete_name
 from teamster.cli.output import remark
+from teamster.cli.parameters import Assignments, GivenParameters, ParameterFiles
 from teamster.display.text import a_few, harmless
 from teamster.model.errors import ConfigError, PipelineFailed, TeamsterError
 from teamster.model.units import counted, format_memory
@@ -39,6 +40,8 @@ def run(
         ),
     ] = None,
     file: PipelineFile = DEFAULT_FILE,
+    assignments: Assignments = None,
+    parameter_files: ParameterFiles = None,
     backend: BackendName = None,
     errors: Annotated[
         str | None, typer.Option(metavar="stop|continue|omit", help="What a failure does to the rest of the run.")
@@ -56,13 +59,12 @@ def run(
     """Build what is outdated."""
     from teamster.model.fields import checked
     from teamster.pipeline.definition import graph_of
-    from teamster.pipeline.loading import load_pipeline
     from teamster.pipeline.options import check_errors
 
     errors = checked({"--errors": errors}, {"--errors": check_errors}, "teamster run").get("--errors")
     if as_json and not dry_run:
         raise ConfigError("--json goes with --dry-run. For a run's outcome as JSON, use `teamster status --json`")
-    graph = graph_of(load_pipeline(file))
+    graph = graph_of(GivenParameters(assignments, parameter_files).load(file))
     config = graph.config({"backend": backend, "keep": keep}, "teamster run")
     if dry_run:
         from teamster.pipeline.dry_run import dry_run_table
@@ -151,12 +153,17 @@ def invalidate(names: Names, file: PipelineFile = DEFAULT_FILE, as_json: AsJson 
 
 
 @app.command()
-def accept(names: Names, file: PipelineFile = DEFAULT_FILE, as_json: AsJson = False) -> None:
+def accept(
+    names: Names,
+    file: PipelineFile = DEFAULT_FILE,
+    assignments: Assignments = None,
+    parameter_files: ParameterFiles = None,
+    as_json: AsJson = False,
+) -> None:
     """Keep the results of targets or branches after a harmless edit."""
     from teamster.pipeline import maintenance
-    from teamster.pipeline.loading import load_pipeline
 
-    outcome = maintenance.accept(load_pipeline(file), names)
+    outcome = maintenance.accept(GivenParameters(assignments, parameter_files).load_as_last_run(file), names)
     if as_json:
         print(json.dumps({name: {"accepted": a, "outdated": o} for name, (a, o) in outcome.items()}, indent=2))
         return
@@ -173,12 +180,14 @@ def rename(
     old: Annotated[str, typer.Argument(metavar="OLD", help="The name that it had.", autocompletion=complete_name)],
     new: Annotated[str, typer.Argument(metavar="NEW", help="Its name in the pipeline.", autocompletion=complete_name)],
     file: PipelineFile = DEFAULT_FILE,
+    assignments: Assignments = None,
+    parameter_files: ParameterFiles = None,
     as_json: AsJson = False,
 ) -> None:
     """Keep the results of a target that was renamed."""
     from teamster.pipeline import maintenance
 
-    pipeline, layout = _pipeline_and_store(file)
+    pipeline, layout = _pipeline_and_store(file, GivenParameters(assignments, parameter_files))
     summary = maintenance.rename(layout, pipeline, old, new)
     if as_json:
         print(json.dumps(summary._asdict(), indent=2))
@@ -196,6 +205,8 @@ def rename(
 @app.command()
 def clean(
     file: PipelineFile = DEFAULT_FILE,
+    assignments: Assignments = None,
+    parameter_files: ParameterFiles = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Free it without asking.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", "-n", help="Only show what would be freed.")] = False,
     as_json: AsJson = False,
@@ -203,7 +214,7 @@ def clean(
     """Free the results of earlier code and arguments, and the folders of old runs."""
     from teamster.pipeline import maintenance
 
-    pipeline, layout = _pipeline_and_store(file)
+    pipeline, layout = _pipeline_and_store(file, GivenParameters(assignments, parameter_files))
     delete = yes and not dry_run
     summary = maintenance.clean(layout, pipeline, delete)
     if as_json:
@@ -237,27 +248,27 @@ def _show_cleaning(summary: "CleanSummary", verb: str) -> None:
 def debug(
     name: Name,
     file: PipelineFile = DEFAULT_FILE,
+    assignments: Assignments = None,
+    parameter_files: ParameterFiles = None,
     step: Annotated[bool, typer.Option("--step", help="Stop at the function's first line.")] = False,
 ) -> None:
     """Replay a target or branch here, with its real inputs, under pdb."""
     from teamster.pipeline.debug import debug as replay
-    from teamster.pipeline.loading import load_pipeline
 
-    if not replay(load_pipeline(file), name, step):
+    if not replay(GivenParameters(assignments, parameter_files).load_as_last_run(file), name, step):
         raise typer.Exit(EXIT_FAILED)
     print("It raised nothing here. Its result was not stored.", file=sys.stderr)
 
 
-def _pipeline_and_store(file: Path) -> "tuple[Pipeline | None, Layout]":
+def _pipeline_and_store(file: Path, parameters: GivenParameters) -> "tuple[Pipeline | None, Layout]":
     """A notebook's project has no file to load."""
     from teamster.model.config import load_config
     from teamster.pipeline.definition import graph_of
-    from teamster.pipeline.loading import load_pipeline
     from teamster.store.projects import layout_for
 
-    if file == DEFAULT_FILE and not file.exists():
+    if file == DEFAULT_FILE and not file.exists() and not any(parameters):
         return None, layout_for(load_config(Path.cwd()))
-    pipeline = load_pipeline(file)
+    pipeline = parameters.load(file)
     return pipeline, layout_for(graph_of(pipeline).config())
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from teamster.cli.app import DEFAULT_FILE
 from teamster.cli.output import remark
+from teamster.cli.parameters import GivenParameters
 from teamster.journal.folder import RunFolder, cannot_read
 from teamster.journal.state import RunState
 from teamster.model.config import CONFIG_NAME, DEFAULT_DIRECTORY, load_config
@@ -25,7 +26,8 @@ _LAST_LINE = 200  # bytes: more than a `RunEnded` takes
 class Runs:
     """Found without running the pipeline's file, which a program that only uses `Cluster` does not have."""
 
-    def __init__(self, file: Path, directory: Path | None) -> None:
+    def __init__(self, file: Path, directory: Path | None, parameters: GivenParameters | None = None) -> None:
+        self._parameters = parameters or GivenParameters()
         if file != DEFAULT_FILE and not file.exists():
             raise ConfigError(f"there is no {file.absolute()}. Name a pipeline's file or a project's folder with -f")
         if directory and not directory.is_dir():
@@ -82,11 +84,9 @@ class Runs:
 
     def pipeline(self) -> "Pipeline | None":
         """Loading it changes the working directory."""
-        if not self.file.is_file():
+        if not self.file.is_file() and not any(self._parameters):
             return None
-        from teamster.pipeline.loading import load_pipeline
-
-        return load_pipeline(self.file)
+        return self._parameters.load_as_last_run(self.file)
 
 
 def _project_above(start: Path) -> Path:

@@ -17,6 +17,7 @@ from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, Simp
 from typing import Any
 
 from teamster.fingerprint.scopes import Chain
+from teamster.values.parameters import Params
 
 _GENERATED = frozenset(
     {"__module__", "__doc__", "__qualname__", "__firstlineno__", "__static_attributes__", "__match_args__"}
@@ -143,7 +144,7 @@ def narrow(value: Any, steps: Chain) -> tuple[Chain, object]:
         entries: Mapping[str, Any] = {}
         if step.startswith("["):
             key = ast.literal_eval(step[1:-1])
-            if kind is dict:
+            if kind is dict or kind is Params:
                 entries = value
         elif kind is type:
             if not step.startswith("__") and not hasattr(vars(value).get(step), "__get__"):

@@ -43,6 +43,7 @@ _BY_NODE = re.compile(
     r"|(numpy|torch)\.(linalg|fft)\..*|scipy\..*"
 )
 _READS_NOTHING = re.compile(rf"{_PURE.pattern}|{_BY_NODE.pattern}|(numpy\.)?random\..*")
+_PARAMS = "teamster.params"
 _FILES_OF_THE_NODE = ("/proc/", "/sys/", "/etc/")
 _FROM_THE_MACHINE = re.compile(r".*(cpu_count|sched_getaffinity|is_available|device_count)|TMPDIR")
 _ENVIRONMENT = re.compile(r"os\.(environ|getenv)\b.*")
@@ -86,7 +87,7 @@ class Origins:
     @property
     def has_unnamed_inputs(self) -> bool:
         """Whether a volatile value may hold settings that come from neither a file nor a variable which it names."""
-        if self.scans_environment or any(call.startswith("sys.argv") for call in self.calls):
+        if self.scans_environment or _PARAMS in self.calls or any(call.startswith("sys.argv") for call in self.calls):
             return True
         # A library may read variables too. Counting its value costs no reruns as long as the machine is the same.
         libraries = [call for call in self.calls - self.volatile if not is_standard(call) or "parse" in call]
@@ -187,6 +188,7 @@ def _run_by(symbol: Symbol, use: Use, origins: Origins) -> Iterator[Statement]:
 
 def _note(origins: Origins, dotted: str, use: Use, reading: Reading, counts: bool) -> None:
     origins.calls.add(dotted)
+    origins.reads_files |= dotted == _PARAMS
     if dotted.startswith("os.environ") and not use.write_only and not use.searched:
         origins.scans_environment |= not use.chain[-1].startswith("[") and not dotted.endswith(".setdefault")
     if counts and is_environment(dotted):

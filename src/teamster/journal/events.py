@@ -150,6 +150,12 @@ class TargetsPlanned(Event, kw_only=True):
     targets: dict[str, list[str]]
 
 
+class ParametersUsed(Event, kw_only=True):
+    """The `repr` of each value of `tm.params` in a pipeline run, by its dotted name."""
+
+    values: dict[str, str]
+
+
 class TargetProgress(Event, kw_only=True):
     """A target's branches so far, in totals. An unbranched target has one. It replaces the one before."""
 

@@ -96,6 +96,7 @@ class RunState:
         self.plan: list[str] = []
         """The targets of the latest pipeline: one cluster may run several in turn."""
         self.planned_at = 0.0
+        self.parameters: dict[str, str] = {}
         self.jobs: dict[str, JobRecord] = {}
         self.open_jobs: dict[str, JobRecord] = {}
         self.running: dict[int, BatchRecord] = {}
@@ -173,6 +174,8 @@ class RunState:
                 self.notes[event.label, event.kind] = BranchNote(event.target, event.label, event.kind, event.text)
             case events.TargetsPlanned():
                 self._plan(event.targets)
+            case events.ParametersUsed():
+                self.parameters = event.values
             case events.Notice():
                 self.notices.append(event)
             case events.RunStarted():

@@ -67,6 +67,7 @@ class Summary(Struct):
     failures: list[LossRecord]
     warnings: list[str]
     notes: list[BranchNote] = field(default_factory=list)
+    parameters: dict[str, str] = field(default_factory=dict)
 
 
 def summarize(run: RunState, now: float) -> Summary:
@@ -86,6 +87,7 @@ def summarize(run: RunState, now: float) -> Summary:
         failures=list(run.failures.values()),
         warnings=[*_warnings(run.notices), *run.standing_warnings],
         notes=list(run.notes.values()),
+        parameters=run.parameters,
     )
 
 

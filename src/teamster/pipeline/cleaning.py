@@ -18,6 +18,7 @@ from teamster.pipeline.graph import Graph
 from teamster.protocol.task_folders import remove_folder
 from teamster.store.compaction import free_in_place, repack
 from teamster.store.index import Store
+from teamster.store.last_overrides import last_overrides
 from teamster.store.layout import DRAFT, names_in, work_folder_name
 from teamster.store.pickling import Project
 from teamster.store.projects import has_other_projects
@@ -134,9 +135,15 @@ class Cleaner:
         planned = plan_only(graph, store=store).targets if graph else {}
         wanted = {name: set(target.result_keys) for name, target in planned.items()}
         self._undecided = {name for name, target in planned.items() if not (target.expanded and target.keys_known)}
+        # With other parameters, the last run may have had other targets, and other keys for unfinished branches.
+        last_run = last_overrides(store, graph.file.name) if graph and graph.file else None
+        overridden = set(last_run.targets if last_run else ())
+        self._undecided |= overridden
         for target in {*store.names("manifest"), *store.names("results")}:
             manifest = store.manifest(target)
-            if manifest is not None and (target in planned or not self._was_made_by(graph, manifest)):
+            if manifest is not None and (
+                target in planned or target in overridden or not self._was_made_by(graph, manifest)
+            ):
                 wanted.setdefault(target, set()).update(manifest.keys)
             if manifest is None or target in self._undecided:
                 # A run that was killed may have built these, and it is too early to tell.

@@ -8,17 +8,26 @@ from types import ModuleType
 
 import cloudpickle
 
+from teamster.model.config import load_config
 from teamster.model.errors import ConfigError, TeamsterError
 from teamster.pipeline.definition import Pipeline, file_being_loaded
+from teamster.store.index import Store
+from teamster.store.last_overrides import last_overrides
+from teamster.store.projects import layout_to_read
 from teamster.values import project
+from teamster.values.overrides import Overrides
+from teamster.values.overrides import state as parameters
 
 MODULE = "__pipeline__"
 """Not `__main__`, so the file's guarded part stays out. Its functions travel by value, as a script's do."""
 
 
-def load_pipeline(file: Path) -> Pipeline:
-    """Run the file as `python` would, from its own folder, which stays the working directory."""
-    file = Path(os.path.abspath(file / "pipeline.py" if file.is_dir() else file))
+def load_pipeline(file: Path, overrides: Overrides | None = None, may_be_unknown: bool = False) -> Pipeline:
+    """Run the file as `python` would, from its own folder, which stays the working directory.
+
+    An override of a parameter that the pipeline does not have is an error, unless `may_be_unknown`.
+    """
+    file = _pipeline_file(file)
     if not file.is_file():
         raise ConfigError(f"there is no {file}. Go to the pipeline's folder, or name its file with -f")
     os.chdir(file.parent)
@@ -27,6 +36,7 @@ def load_pipeline(file: Path) -> Pipeline:
     cloudpickle.register_pickle_by_value(module)
     module.__file__ = str(file)
     project.remember(str(file))
+    parameters.start(overrides or Overrides())
     loading = file_being_loaded.set(file)
     arguments, sys.argv = sys.argv, [str(file)]
     try:
@@ -41,7 +51,21 @@ def load_pipeline(file: Path) -> Pipeline:
     finally:
         file_being_loaded.reset(loading)
         sys.argv = arguments
+    if not may_be_unknown:
+        parameters.refuse_unknown()
     return _pipeline_in(vars(module), file)
+
+
+def overrides_of_last_run(file: Path) -> Overrides | None:
+    """Found without running the file."""
+    file = _pipeline_file(file)
+    layout = layout_to_read(load_config(file.parent)) if file.is_file() else None
+    last = last_overrides(Store(layout), file.name) if layout else None
+    return last.overrides if last else None
+
+
+def _pipeline_file(file: Path) -> Path:
+    return Path(os.path.abspath(file / "pipeline.py" if file.is_dir() else file))
 
 
 def _pipeline_in(namespace: dict[str, object], file: Path) -> Pipeline:

@@ -1,6 +1,8 @@
 """The driver's code and settings, as a slot needs them."""
 
-from msgspec import Struct
+from msgspec import Struct, field
+
+from teamster.values import overrides
 
 
 class DriverImport(Struct):
@@ -26,3 +28,4 @@ class Snapshot(Struct):
     initializer: bytes | None
     imports: dict[str, DriverImport]
     variables: dict[bytes, bytes]
+    parameters: overrides.DriverParameters = field(default_factory=overrides.state.for_slots)

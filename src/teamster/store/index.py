@@ -154,12 +154,12 @@ class Store:
         self._add_row("needs", target, need.branch, need)
 
     def manifest(self, target: str) -> Manifest | None:
-        return self._single("manifest", target, Manifest)
+        return self.single("manifest", target, Manifest)
 
     def set_manifest(self, target: str, manifest: Manifest) -> None:
-        self._set_single("manifest", target, self._as_own(manifest))
+        self.set_single("manifest", target, self._as_own(manifest))
         if ("intent", target) in self._singles:
-            self._set_single("intent", target, None)
+            self.set_single("intent", target, None)
             self._drop_progress(target)
 
     def manifests_of_others(self) -> Iterator[tuple[str, Manifest]]:
@@ -171,11 +171,11 @@ class Store:
 
     def intent(self, target: str) -> Manifest | None:
         """The manifest that a run set out to fulfil, until it writes the real one."""
-        return self._single("intent", target, Manifest | None)  # type: ignore[arg-type]
+        return self.single("intent", target, Manifest | None)  # type: ignore[arg-type]
 
     def set_intent(self, target: str, manifest: Manifest) -> None:
         self._singles.pop(("intent", target), None)  # an equal one is written too, since it ends the old progress
-        self._set_single("intent", target, self._as_own(manifest))
+        self.set_single("intent", target, self._as_own(manifest))
         self._drop_progress(target)
 
     def progress(self, target: str) -> list[Progress]:
@@ -199,26 +199,26 @@ class Store:
 
     def former_names(self, target: str) -> list[str]:
         """Those that `teamster rename` has taken the target's results from."""
-        return self._single("former", target, list[str]) or []
+        return self.single("former", target, list[str]) or []
 
     def set_former_names(self, target: str, names: list[str]) -> None:
-        self._set_single("former", target, names)
+        self.set_single("former", target, names)
 
     def recipe(self, identity: bytes) -> Recipe | None:
-        return self._single("recipe", identity.hex(), Recipe)
+        return self.single("recipe", identity.hex(), Recipe)
 
     def set_recipe(self, identity: bytes, recipe: Recipe) -> None:
-        self._set_single("recipe", identity.hex(), recipe)
+        self.set_single("recipe", identity.hex(), recipe)
 
     def note_recipe(self, identity: bytes, recipe: Recipe) -> None:
         if ("recipe", identity.hex()) not in self._singles:
-            self._set_single("recipe", identity.hex(), recipe)
+            self.set_single("recipe", identity.hex(), recipe)
 
     def segment_table(self) -> SegmentTable:
-        return self._single(_SEGMENT_TABLE, "", SegmentTable) or SegmentTable({}, [])
+        return self.single(_SEGMENT_TABLE, "", SegmentTable) or SegmentTable({}, [])
 
     def set_segment_table(self, table: SegmentTable) -> None:
-        self._set_single(_SEGMENT_TABLE, "", table)
+        self.set_single(_SEGMENT_TABLE, "", table)
 
     def names(self, kind: str) -> list[str]:
         """The targets that have a manifest, results or needs; or the recipes, in hex."""
@@ -340,11 +340,11 @@ class Store:
         self._table(kind, name)[key] = row
         self._new_rows[kind, name].append(row)
 
-    def _single(self, kind: str, name: str, expected: type[Decoded]) -> Decoded | None:
+    def single(self, kind: str, name: str, expected: type[Decoded]) -> Decoded | None:
         body = self._singles.get((kind, name))
         return None if body is None else msgpack.decode(body, type=expected)
 
-    def _set_single(self, kind: str, name: str, record: object) -> None:
+    def set_single(self, kind: str, name: str, record: object) -> None:
         body = encode(record)
         if bytes(self._singles.get((kind, name), b"")) != body or kind == _SEGMENT_TABLE:
             self._singles[kind, name] = body

@@ -14,7 +14,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from teamster.protocol.snapshot import DriverImport, Snapshot
-from teamster.values import opens, project
+from teamster.values import opens, overrides, project
 from teamster.values.opens import FileOnImport, ImportRecord
 from teamster.values.variables import JobVariables
 from teamster.worker.history import history
@@ -37,6 +37,7 @@ class SnapshotFinder:
         self.namespaces |= snapshot.namespaces
         driver_imports.update(snapshot.imports)
         history.has_initializer |= snapshot.initializer is not None
+        overrides.state.follow(snapshot.parameters)
         self._take_variables(snapshot.variables)
         sys.path[:0] = [folder for folder in snapshot.path if folder not in sys.path]
         if self not in sys.meta_path:

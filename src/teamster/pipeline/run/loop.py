@@ -26,6 +26,7 @@ from teamster.pipeline.plan.selection import Selection
 from teamster.pipeline.plan.state import InFlightBranch, TargetState
 from teamster.pipeline.run.destinations import check_known_destinations
 from teamster.pipeline.run.intents import IntentWriter
+from teamster.pipeline.run.parameters import record_parameters
 from teamster.pipeline.run.progress import Reporter, failure_of
 from teamster.pipeline.run.publish import Publisher
 from teamster.pipeline.run.resources import need_of
@@ -101,6 +102,7 @@ class PipelineRun:
         self._context = context
         self._store = context.store
         self._selection = selection
+        self._journal = client.journal
         self._reporter = Reporter(client.journal)
         self._submitter = BranchSubmitter(context, client, self._reporter)
         self._recorder = ResultRecorder(context, self._reporter)
@@ -121,6 +123,7 @@ class PipelineRun:
     def run(self) -> None:
         context = self._context
         self._reporter.planned(self.planner.targets.values())
+        record_parameters(context, self.planner.targets, self._journal)
         self._recorder.take_in()
         self._start_plan()
         check_known_destinations(self.planner.targets.values())

@@ -1,0 +1,76 @@
+"""What `--set` and `--params` gave this process. Every slot imports this file, so it imports nothing slow."""
+
+import shlex
+from typing import Any
+
+from msgspec import Struct
+
+from teamster.model.errors import ConfigError
+from teamster.model.fields import suggest
+
+
+class Overrides(Struct, frozen=True, array_like=True):
+    """What `--params` and `--set` gave. Stores keep this, so fields may only be added at the end, with defaults."""
+
+    files: tuple[tuple[str, str], ...] = ()
+    """The name and the text of each."""
+    assignments: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.files or self.assignments)
+
+    def flags(self) -> list[str]:
+        flags = [word for name, _ in self.files for word in ("--params", name)]
+        return flags + [word for assignment in self.assignments for word in ("--set", assignment)]
+
+    def __str__(self) -> str:
+        return shlex.join(self.flags())
+
+
+class DriverParameters(Struct, frozen=True, array_like=True):
+    """What a slot needs in order to come to the driver's parameters when it imports a module."""
+
+    overrides: Overrides = Overrides()
+    folders: dict[str, str] = {}
+    """For each module that called `tm.params` on import, the folder that its relative path started from."""
+
+
+class ParameterState:
+    """Owns this process's overrides, and what the calls of `tm.params` made of them. Imports change it."""
+
+    def __init__(self) -> None:
+        self.overrides = Overrides()
+        self.folders: dict[str, str] = {}
+        self.is_slot = False
+        self.values: dict[str, Any] = {}
+        """Of all calls, by dotted name."""
+        self.given: dict[tuple[str, str], bool] = {}
+        """For the flag and the name of each override, whether any call has such a parameter."""
+
+    def start(self, overrides: Overrides) -> None:
+        """Before a pipeline's file is loaded."""
+        self.overrides, self.values, self.given = overrides, {}, {}
+
+    def for_slots(self) -> DriverParameters:
+        return DriverParameters(self.overrides, dict(self.folders))
+
+    def follow(self, driver: DriverParameters) -> None:
+        self.overrides, self.folders, self.is_slot = driver.overrides, driver.folders, True
+
+    def note_given(self, flag: str, name: str, is_known: bool) -> None:
+        self.given[flag, name] = self.given.get((flag, name), False) or is_known
+
+    def refuse_unknown(self) -> None:
+        """After the file is loaded, since each of its modules may have parameters of its own."""
+        if self.overrides and not self.values:
+            raise ConfigError(f"{self.overrides}: the pipeline has no parameters. Declare them with tm.params(...)")
+        for (flag, name), is_known in self.given.items():
+            if not is_known:
+                raise ConfigError(f"{flag}: there is no parameter {name!r}; {self._suggest(name)}")
+
+    def _suggest(self, name: str) -> str:
+        in_a_table = [known for known in self.values if known.endswith(f".{name}")]
+        return f"did you mean {in_a_table[0]!r}?" if in_a_table else suggest(name, self.values)
+
+
+state = ParameterState()
