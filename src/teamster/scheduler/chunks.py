@@ -49,7 +49,8 @@ class ResultHandler(Protocol):
     def deliver(self, chunk: "TaskChunk", values: list[Any]) -> None:
         """The calls have returned.
 
-        Each value is an atom, such as a number or a string; a pickle as `values.wire` has it; or `Unopened`.
+        Each value is an atom, such as a number or a string; a gang's list of atoms; a pickle as `values.wire`
+        has it; or `Unopened`.
         """
 
     def fail(self, chunk: "TaskChunk", error: Failure) -> None: ...

@@ -7,18 +7,21 @@ from concurrent.futures import CancelledError
 from itertools import islice
 from typing import Any
 
+from msgspec.msgpack import Ext
+
 from teamster.model.resources import Resources
 from teamster.protocol.messages import CallInfo
 from teamster.scheduler.chunks import TaskChunk
 from teamster.scheduler.unopened import Failure, Unopened, open_result
 from teamster.tasks.driver import Driver
 from teamster.tasks.serialization import LARGEST_ROW, References, size_of_atoms
-from teamster.values.wire import ATOMS, Raised
+from teamster.values.wire import Raised
 
 LARGEST_CHUNK = 2**14
 CHUNK_TIME = 0.02
 """A slow iterable is read in chunks that take about so long, so that its first items do not wait for its last."""
 CHUNK_BYTES = 2**22
+_PICKLED = frozenset({Ext, Unopened})
 
 
 class MapCalls:
@@ -62,7 +65,7 @@ class MapCalls:
             while position < self._submitted:
                 values = self._wait_for_outcomes(position, deadline)
                 for value in values:
-                    yield value if type(value) in ATOMS else _opened(value)
+                    yield _opened(value) if type(value) in _PICKLED else value
                 position += len(values)
                 self._submit_items(buffersize and position + buffersize)
         except KeyboardInterrupt:  # a notebook goes on, and would have no way to stop the calls
