@@ -125,7 +125,7 @@ def accept(pipeline: Pipeline, names: Iterable[str]) -> dict[str, tuple[int, int
             ):
                 raise TeamsterError(f"`{name}` cannot be accepted yet: {_obstacle(planned)}")
             if not planned.results:
-                raise TeamsterError(f"`{name}` has no result to accept; run it first")
+                raise TeamsterError(f"`{name}` has no result to accept; run it first, or use `teamster rename`")
             accepted = sum(
                 other.name == target and position in named(planned, label)
                 for other, position in planner.checker.accepted

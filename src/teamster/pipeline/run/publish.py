@@ -91,6 +91,7 @@ class Publisher:
 
     def raise_errors(self) -> None:
         if self._errors:
+            self._say(f"not all files of {a_few(list(self._errors))} were published", is_warning=True)  # for `status`
             raise PipelineFailed(self._describe_errors(), dict(self._errors))
 
     def report_errors(self) -> None:
