@@ -130,3 +130,9 @@ def test_a_wrong_link_is_found():
     write("other.md", "# The `store`'s format\n")
     page = write("page.md", "[a](other.md#the-stores-format) [b](other.md#nope) [c](gone.md) [d](https://example.org)")
     assert broken_links(Path(page)) == ["other.md#nope", "gone.md"]
+
+
+@pytest.mark.quick
+def test_the_files_that_the_architecture_names_exist():
+    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8"))
+    assert named and [name for name in named if not (ROOT / "src" / "teamster" / name).is_file()] == []
