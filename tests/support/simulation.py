@@ -38,14 +38,14 @@ _SNAPSHOT = PickledSnapshot(_BLOB, 0)
 _versions = functools.cache(run_files.versions)
 
 
-def simulate(story, pools, habits=None, max_jobs=None, seed=0, gathering=GATHERING):
+def simulate(story, pools, habits=None, max_jobs=None, seed=0, gathering=GATHERING, limits=None):
     """Run `await story(world)`, then close the cluster. Returns the world.
 
     Reviews take no virtual time, so with many jobs a longer `gathering` is needed to keep them few.
     """
 
     async def run(directory):
-        world = World(directory, pools, habits or Habits(), max_jobs, seed)
+        world = World(directory, pools, habits or Habits(), max_jobs, seed, limits)
         with mock.patch("teamster.fleet.fleet.in_thread", world.in_thread):
             await story(world)
             await world.close()
@@ -88,7 +88,7 @@ class World:
 
     plain = _NoPlainDask()
 
-    def __init__(self, directory, pools, habits, max_jobs, seed):
+    def __init__(self, directory, pools, habits, max_jobs, seed, limits=None):
         self.site = site = FakeSite(habits, random.Random(seed))
         site.on_enter, site.on_start, site.on_end, site.on_cancel = self._entered, self._boot, self._lose, self._check
         self.submitted, self.done, self.errors, self.interrupted = 0, Counter(), [], Counter()
@@ -105,7 +105,8 @@ class World:
         self._journal = Journal(folder.journal)
         self._journal.listeners.append(lambda event: isinstance(event, Notice) and self.notices.append(event.text))
         site.worker_overhead = 0
-        config, sites = Config(directory, directory, max_jobs=max_jobs), {Provider(site): site.describe()}
+        config = Config(directory, directory, max_jobs=max_jobs, limits=limits or {})
+        sites = {Provider(site): site.describe()}
         self.scheduler = Scheduler(config, pools, sites, self, folder, self._journal, _raise)
         self.workers = self.scheduler.registry.workers
         (self.fleet,) = self.scheduler.fleets

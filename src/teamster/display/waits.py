@@ -27,6 +27,8 @@ def size_words(size: Size) -> str:
 
 def wait_lines(wait: Wait) -> list[str]:
     verb = "waits" if wait.tasks == 1 else "wait"
+    if wait.limit:
+        return [f"`{wait.group}`: {counted(wait.tasks, 'task')} {verb} for others to end: {wait.limit}"]
     lines = [f"`{wait.group}`: {counted(wait.tasks, 'task')} ({size_words(wait.size)}) {verb} for a job"]
     for pool, reason in wait.pools.items():
         first, *rest = reason.splitlines() or [""]

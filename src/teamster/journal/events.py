@@ -74,6 +74,8 @@ class Wait(Struct, omit_defaults=True):
     size: Size
     pools: dict[str, str]
     """For each pool that may take them, why it has no room, in plain words."""
+    limit: str = ""
+    """Set if `max_parallel` or `[limits]` holds them back, and says which. No job is asked for them."""
 
 
 class Waiting(Event, kw_only=True):

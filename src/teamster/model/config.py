@@ -34,6 +34,7 @@ CLUSTER_CHECKS: dict[str, fields.Check] = {
     "pools": fields.table,
     "defaults": fields.table,
     "max_jobs": fields.at_least(1),
+    "limits": fields.tags,
     "host": fields.several(fields.line),
     "interface": fields.line,
     "directory": fields.text,
@@ -62,6 +63,8 @@ class Config:
     target_defaults: Mapping[str, Any] = field(default_factory=dict)
     """The keys of `[defaults]` that only targets take."""
     max_jobs: int | None = None
+    limits: Mapping[str, float] = field(default_factory=dict)
+    """The tags that are counted over the whole cluster."""
     host: tuple[str, ...] = ()
     interface: str | None = None
     keep: float = 0.0
@@ -93,6 +96,8 @@ def load_config(base: Path, arguments: Mapping[str, Any] | None = None, where: s
         if "defaults" in layer:
             layer["defaults"] = settings.get("defaults", {}) | layer["defaults"]
             layer["target_defaults"] = settings.get("target_defaults", {}) | layer["target_defaults"]
+        if "limits" in layer:
+            layer["limits"] = settings.get("limits", {}) | layer["limits"]
         settings |= layer
         origins |= dict.fromkeys(layer, origin)
         meant_for |= dict.fromkeys(layer.keys() & {"site", "submit_via"}, settings.get("backend"))

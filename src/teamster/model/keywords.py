@@ -34,6 +34,7 @@ class ResourceKeys(TypedDict, Generic[Computed], total=False):
     retries: int | Computed | None
     grow: bool | Computed | None
     priority: int | Computed | None
+    max_parallel: int | Computed | None
     fresh: bool | Computed | None
     dedicated: bool | Computed | None
     job_name: str | Computed | None
@@ -55,12 +56,13 @@ memory: How much memory to reserve, such as "16GB".
 gpus: A count, or a model and a count such as "a100:4".
 duration: How long one attempt may need, such as "2h". It guides placement and scaling, and never kills.
 timeout: Kill an attempt that has run so long.
-tags: Site resources that are counted, such as {"scratch": 1}.
+tags: Site resources that are counted, such as {"scratch": 1}: for each worker, or in all by `limits`.
 pool: The pool to run in, or several to choose from. "driver" is this machine.
 ranks: Run on so many processes at once. The other keys are then per rank.
 retries: Further attempts after an exception, a crash or a timeout (0).
 grow: Whether to try again with more memory after running out (True).
 priority: Higher goes first (0).
+max_parallel: Run at most so many of this target's, view's or function's tasks at once.
 fresh: Whether to run in a new process (True with GPUs).
 dedicated: Whether to run in a job of its own, exactly its size (False).
 job_name: A name for its job.

@@ -31,6 +31,7 @@ RESOURCE_CHECKS: dict[str, fields.Check] = {
     "retries": fields.at_least(0),
     "grow": fields.flag,
     "priority": fields.integer,
+    "max_parallel": fields.at_least(1),
     "fresh": fields.flag,
     "dedicated": fields.flag,
     "job_name": fields.line,
@@ -61,6 +62,9 @@ class Resources:
     options: tuple[str, ...] = ()
     echo: bool | None = None
     """Whether output also goes to the driver. Unless set, that of ranks does."""
+    max_parallel: int | None = None
+    view: int = 0
+    """The number of the view that set `max_parallel`. With 0, the tasks of one target or function count together."""
 
     def __post_init__(self) -> None:
         for name, plain in (("memory", int), ("duration", float), ("timeout", float)):

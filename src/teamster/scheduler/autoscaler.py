@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from teamster.fleet.fleet import Fleet
 from teamster.fleet.fleets import Fleets
@@ -13,6 +14,7 @@ from teamster.model.resources import Resources
 from teamster.model.shape import Shape
 from teamster.scheduler.demand import BLIND_JOBS, Load, jobs_wanted
 from teamster.scheduler.interfaces import PlainTasks
+from teamster.scheduler.limits import Limits
 from teamster.scheduler.queue import TaskQueue, Timing
 from teamster.scheduler.routes import Routes
 from teamster.scheduler.workers import ConnectedJob, WorkerState
@@ -34,12 +36,15 @@ class Review:
 class Autoscaler:
     """Owns the demand and what `scale` holds, and gives the fleets their targets. On the scheduler's thread."""
 
-    def __init__(self, fleets: Fleets, routes: Routes, defaults: Resources) -> None:
+    def __init__(self, fleets: Fleets, routes: Routes, defaults: Resources, limits: Limits) -> None:
+        self._limits = limits
         self._fleets, self._routes, self._defaults = fleets, routes, defaults
         self.held: dict[str, int] = {}
         """By pool, the job counts that `scale` has set."""
         self.loads: dict[Shape, list[tuple[str, Load]]] = {}
         """At the last review, each with the name of its group."""
+        self.limited: dict[TaskQueue, tuple[int, str]] = {}
+        """At the last review, how many calls of each queue a limit held back, and which. They call for no job."""
         self._stalled_since: dict[Shape, float] = {}
         """For shapes on which tasks of unknown length wait: when a task last ended, or they began to wait."""
         self._task_time: defaultdict[Shape, Timing] = defaultdict(Timing)
@@ -100,8 +105,9 @@ class Autoscaler:
     ) -> Review:
         """Tell the fleets how their jobs are used, and how many are wanted."""
         review = Review()
+        self._apply_limits(queues)
         self._gather_loads(queues, plain, now)
-        least_time = _least_time_needed(queues)
+        least_time = _least_time_needed([queue for queue in queues if self._may_start(queue)])
         for connected in jobs:
             self._review_job(connected, least_time.get(connected.job.shape), plain, review, now)
         for fleet in self._fleets:
@@ -111,6 +117,23 @@ class Autoscaler:
         return review
 
     # Demand
+
+    def _apply_limits(self, queues: list[TaskQueue]) -> None:
+        limited = sorted((queue for queue in queues if queue.claims and queue.waiting), key=attrgetter("order"))
+        shares = self._limits.share_out((queue.claims, queue.waiting) for queue in limited)
+        self.limited = {}
+        for queue, (allowed, reason) in zip(limited, shares, strict=True):
+            if allowed < queue.waiting:
+                self.limited[queue] = queue.waiting - allowed, reason
+
+    def _may_start(self, queue: TaskQueue) -> int:
+        return queue.waiting - self.limited[queue][0] if queue in self.limited else queue.waiting
+
+    def _load_of(self, queue: TaskQueue, shape: Shape, now: float) -> Load:
+        waiting, running, seconds = self._may_start(queue), len(queue.running), self._expected(queue, shape, now)
+        if seconds and 0 < waiting < queue.waiting:  # the jobs for these calls will run those that are held back too
+            seconds *= (queue.waiting + running) / (waiting + running)
+        return Load(queue.route.task, waiting, running, seconds)
 
     def _gather_loads(self, queues: list[TaskQueue], plain: PlainTasks | None, now: float) -> None:
         self.loads = defaultdict(list)
@@ -124,11 +147,11 @@ class Autoscaler:
 
         for queue in queues:
             for shape in queue.route.shapes:
-                load = Load(queue.route.task, queue.waiting, len(queue.running), self._expected(queue, shape, now))
+                load = self._load_of(queue, shape, now)
                 add(shape, queue.group, load, next(iter(queue.running.values()), now))
         if plain is None:
             return
-        for route, waiting, running, seconds, fail in plain.loads(self._routes.route, self._defaults):
+        for route, waiting, running, seconds, fail in plain.loads(self._routes.route_with_all_tags, self._defaults):
             if waiting and (refusal := self.refusal(route.shapes, revive=True)):
                 fail(refusal)
             for shape in route.shapes:

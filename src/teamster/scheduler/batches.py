@@ -26,19 +26,20 @@ class BatchLauncher:
         self._engine, self._journal = engine, journal
         self._numbers = itertools.count()
 
-    def start_next(self, worker: WorkerState, queues: ReadyQueues, queue: TaskQueue, cores: int) -> None:
+    def start_next(self, worker: WorkerState, queues: ReadyQueues, queue: TaskQueue, cores: int) -> RunningBatch | None:
         """Start a batch of a queue's calls on a worker that has room. `cores` is how many could serve the queue."""
         connected, task = worker.connected, queue.route.task
         slots = cores // task.cores
         timeouts = placement.timeouts(queue, slots)
         chunks = queues.take(queue, min(placement.batch_size(queue, slots), connected.tasks_left or sys.maxsize))
         if not chunks:
-            return
+            return None
         batch = self.launch(worker, chunks, task, worker.capacity.reserve(worker.share_for(task)), timeouts)
         batch.queue = queue
         queue.running[batch.number] = batch.started
         if connected.tasks_left is not None:
             connected.tasks_left -= batch.calls
+        return batch
 
     def launch(
         self,

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from teamster.scheduler import placement
+from teamster.scheduler.limits import Limits
 from teamster.scheduler.queue import ReadyQueues, TaskQueue
 from teamster.scheduler.workers import WorkerState
 
@@ -21,8 +22,9 @@ SAVED_REST = 1.0
 class Dispatcher:
     """Owns the record of which workers may have room, and what they make room for. On the scheduler's thread."""
 
-    def __init__(self, queues: ReadyQueues) -> None:
+    def __init__(self, queues: ReadyQueues, limits: Limits) -> None:
         self._queues = queues
+        self._limits = limits
         self._with_free_cores: defaultdict[str, dict[WorkerState, None]] = defaultdict(dict)
         """By pool. The last to have had a batch is at the end."""
         self._to_visit: dict[WorkerState, None] = {}
@@ -84,7 +86,7 @@ class Dispatcher:
         self._hold(worker, held_for)
 
     def _choose(self, worker: WorkerState, now: float) -> placement.Choice:
-        queues = self._queues.in_order_for(worker.shape)
+        queues = (queue for queue in self._queues.in_order_for(worker.shape) if self._limits.allows(queue.claims))
         choice = placement.choose(worker, islice(queues, SHORT_SEARCH), self._holders, now)
         if choice.queue or (following := next(queues, None)) is None:
             return choice
@@ -98,8 +100,8 @@ class Dispatcher:
         return choice
 
     def release_holders(self) -> None:
-        """Let workers go on that were making room for calls that no longer wait."""
-        for queue in [queue for queue in self._holders if not queue.waiting]:
+        """Let workers go on that were making room for calls that no longer wait, or that a limit holds back."""
+        for queue in [queue for queue in self._holders if not queue.waiting or not self._limits.allows(queue.claims)]:
             for worker in list(self._holders[queue]):
                 self._hold(worker, None)
                 self.visit(worker)

@@ -63,7 +63,14 @@ class Explainer:
                 if (group, size) in waits or len(waits) < MAX_WAITS:
                     reason = reason or self._reason(shape, jobs.get(shape, []))
                     waits.setdefault((group, size), Wait(group, count, size, {})).pools[shape.pool] = reason
-        return list(waits.values())
+        return [*waits.values(), *self._held_by_limits()]
+
+    def _held_by_limits(self) -> list[Wait]:
+        tasks = Counter[tuple[str, Size, str]]()
+        for queue, (count, limit) in self._autoscaler.limited.items():
+            task = queue.route.task
+            tasks[queue.group, Size(task.cores, task.memory, task.gpus.number, task.duration), limit] += count
+        return [Wait(group, count, size, {}, limit) for (group, size, limit), count in tasks.most_common(MAX_WAITS)]
 
     def why_missing(self, shapes: list[Shape]) -> str:
         """Why there are not more jobs of these shapes."""

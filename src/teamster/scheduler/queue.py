@@ -10,6 +10,7 @@ from operator import attrgetter
 from teamster.model.routing import Route
 from teamster.model.shape import Shape
 from teamster.scheduler.chunks import ResultHandler, TaskChunk
+from teamster.scheduler.limits import Claim
 
 BATCH_BYTES = 2**23
 _ORDER = attrgetter("order")
@@ -48,6 +49,8 @@ class TaskQueue:
     """When each of its batches started, by number."""
     order: tuple[int, ...] | None = None
     """What it is sorted by among the queues, while any call waits."""
+    claims: tuple[Claim, ...] = ()
+    """What each of its running calls takes of the cluster's limits."""
 
     @property
     def time_needed(self) -> float:
@@ -62,6 +65,7 @@ class ReadyQueues:
         self._queues: dict[Hashable, TaskQueue] = {}
         self._by_pool: defaultdict[str, dict[Shape, list[TaskQueue]]] = defaultdict(dict)
         self._timings: defaultdict[Hashable, Timing] = defaultdict(Timing)
+        self._limited: dict[TaskQueue, None] = {}
         self._changed_pools: set[str] = set()
         self._last_pushed: TaskQueue | None = None
 
@@ -77,10 +81,13 @@ class ReadyQueues:
                 return queue
         return self._queues.get(_key_of(chunk))
 
-    def create(self, chunk: TaskChunk, route: Route) -> TaskQueue:
+    def create(self, chunk: TaskChunk, route: Route, claims: tuple[Claim, ...] = ()) -> TaskQueue:
         """A queue for such calls, which have none."""
         key = _key_of(chunk)
         self._queues[key] = queue = TaskQueue(key, chunk.info.group, route, self._timings[key[0]], chunk.info.depth)
+        queue.claims = claims
+        if claims:
+            self._limited[queue] = None
         return queue
 
     def push(self, queue: TaskQueue, chunk: TaskChunk, front: bool = False) -> None:
@@ -144,6 +151,13 @@ class ReadyQueues:
     def forget_if_done(self, queue: TaskQueue) -> None:
         if not queue.waiting and not queue.running and self._queues.get(queue.key) is queue:
             del self._queues[queue.key]
+            self._limited.pop(queue, None)
+
+    def limits_changed(self) -> None:
+        """Calls that a limit held back may now start, on any worker that is idle."""
+        for queue in self._limited:
+            if queue.waiting:
+                self._changed_pools.update(shape.pool for shape in queue.route.shapes)
 
     def take_changed_pools(self) -> set[str]:
         """The pools that have had calls of a new kind since this was last asked."""
@@ -190,4 +204,5 @@ def _key_of(chunk: TaskChunk) -> tuple[Hashable, ...]:
     """Its first part is shared by the calls that are expected to take equally long."""
     function, info = chunk.function, chunk.info
     kind = info.group if info.label or function is None else function.identity
-    return kind, chunk.resources, function and function.snapshot, info.depth
+    counted_as = info.group if chunk.resources.max_parallel else None
+    return kind, chunk.resources, function and function.snapshot, info.depth, counted_as

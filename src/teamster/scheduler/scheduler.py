@@ -43,6 +43,7 @@ from teamster.scheduler.gangs.calls import GangCallQueue, QueuedGangCall
 from teamster.scheduler.gangs.manager import GangManager, RankDied
 from teamster.scheduler.gangs.reservation import GangReservation
 from teamster.scheduler.interfaces import Engine
+from teamster.scheduler.limits import Limits
 from teamster.scheduler.queue import ReadyQueues, TaskQueue
 from teamster.scheduler.registry import WorkerRegistry
 from teamster.scheduler.routes import Routes
@@ -77,11 +78,12 @@ class Scheduler:
         self._pools, self._engine, self._journal = pools, engine, journal
         self.fleets = Fleets(sites, pools, config.max_jobs, config.base, folder, journal, self._jobs_changed)
         self.registry = WorkerRegistry(self.fleets, engine)
-        self._routes = Routes(self.fleets.router, self.fleets.driver_router)
+        self._routes = Routes(self.fleets.router, self.fleets.driver_router, config.limits)
+        self._limits = Limits(config.limits)
         self._queues = ReadyQueues()
-        self._dispatcher = Dispatcher(self._queues)
+        self._dispatcher = Dispatcher(self._queues, self._limits)
         self._launcher = BatchLauncher(engine, journal)
-        self._autoscaler = Autoscaler(self.fleets, self._routes, Resources(**config.defaults))
+        self._autoscaler = Autoscaler(self.fleets, self._routes, Resources(**config.defaults), self._limits)
         self._failures = FailureHandler(self._routes, folder, journal)
         self._orphans = recovery.Orphans(journal)
         self.earlier_attempts = EarlierAttempts(self.fleets)
@@ -138,6 +140,7 @@ class Scheduler:
     def check(self, resources: Resources, what: str) -> None:
         """Raises `NoPoolFits`, naming `what`, if no pool can run such a task."""
         if resources not in self._routable:
+            self._limits.check(resources, what)
             self._routes.route(resources, what)
             self._routable.add(resources)
 
@@ -153,7 +156,11 @@ class Scheduler:
             self._held_back.append(chunk)
             return
         if chunk.info.key:
-            if self._orphans.claim(chunk) or self.earlier_attempts.hold_back(chunk):
+            if self._orphans.claim(chunk):
+                for batch, _ in self.registry.running_calls_of(chunk.handler):
+                    self._limits.acquire(batch.number, self._limits.claims_of(chunk))
+                return
+            if self.earlier_attempts.hold_back(chunk):
                 return
             for batch in self._orphans.superseded_by(chunk):
                 self._engine.tell(batch.worker.address, Abort(batch.id, 0))
@@ -359,6 +366,7 @@ class Scheduler:
     def _new_queue(self, chunk: TaskChunk) -> TaskQueue | None:
         """None if the calls cannot run, in which case they have been failed."""
         try:
+            self._limits.check(chunk.resources, chunk.label)
             route = self._routes.route(chunk.resources, chunk.label)
         except NoPoolFits as error:
             chunk.handler.fail(chunk, error)
@@ -368,7 +376,7 @@ class Scheduler:
         if refusal := self._autoscaler.refusal(route.shapes, revive=True):
             chunk.handler.fail(chunk, refusal)
             return None
-        return self._queues.create(chunk, route)
+        return self._queues.create(chunk, route, self._limits.claims_of(chunk))
 
     def _queue_again(self, chunks: list[TaskChunk]) -> None:
         """Put calls back at the front of the queue, in their order."""
@@ -396,7 +404,9 @@ class Scheduler:
             if queue.route.task.ranks:
                 self._start_gang(worker, queue)
             else:
-                self._launcher.start_next(worker, self._queues, queue, self.registry.cores_for(queue.route.shapes))
+                cores = self.registry.cores_for(queue.route.shapes)
+                if batch := self._launcher.start_next(worker, self._queues, queue, cores):
+                    self._limits.acquire(batch.number, queue.claims)
                 if worker.connected.tasks_left is not None:
                     self._demand_changed.set()
             self._queues.forget_if_done(queue)
@@ -412,6 +422,7 @@ class Scheduler:
         chunks = self._queues.take(queue, 1)
         if chunks and groups:
             reservation = self._gangs.reserve(chunks[0], queue.route.task, groups)
+            self._limits.acquire(reservation, queue.claims)
             self._background.spawn(self._run_gang(reservation, chunks[0]))
 
     async def _run_gang(self, reservation: GangReservation, chunk: TaskChunk) -> None:
@@ -421,6 +432,7 @@ class Scheduler:
         elif end == "queue again":
             self._queue_again([chunk])
         self._gangs.release(reservation)
+        self._release_limits(reservation)
         for worker in reservation.workers:
             self._visit(worker)
         self._demand_changed.set()
@@ -454,6 +466,7 @@ class Scheduler:
 
     def _end_batch(self, batch: RunningBatch, report: Report) -> None:
         self._launcher.end(batch, report)
+        self._release_limits(batch.number)
         if batch.orphan:
             self._orphans.remove(batch)
         if batch.queue:
@@ -463,6 +476,12 @@ class Scheduler:
         if batch.done and report.time:
             self._autoscaler.tasks_ended(batch.worker.shape, batch.done + batch.failed, report.seconds)
         if outcomes.learn_timing(batch, report) or not batch.worker.connected.takes_tasks:
+            self._demand_changed.set()
+
+    def _release_limits(self, holder: Hashable) -> None:
+        if self._limits.release(holder):
+            self._queues.limits_changed()
+            self._dispatch_soon()
             self._demand_changed.set()
 
     def _batch_died(self, batch: RunningBatch, death: Death | None, report: Report | None) -> None:

@@ -16,6 +16,7 @@ from teamster.model.resources import Request, Resources
 from teamster.model.site import Site
 from teamster.protocol.messages import CallInfo
 from teamster.scheduler.explain import JobInfo
+from teamster.scheduler.routes import without_limited_tags
 from teamster.scheduler.scheduler import Scheduler
 from teamster.tasks.driver import Driver
 from teamster.tasks.futures import TaskHandle
@@ -169,6 +170,7 @@ class TaskClient:
             site = Site()
         router = self.driver.provider.router(self.driver.pools, site)
         task = Resources(**{**config.defaults, **request, "pool": (pool,)})
+        task = without_limited_tags(task, config.limits, router.pools.values())
         shape = router.route(task).shapes[0] if request else router.plain_shape(pool, task)
         folder = self.folder if self.is_started else RunFolder(config.directory / "runs" / "RUN-00000000")
         requests = JobRequestFactory(backend, config.base)

@@ -35,6 +35,7 @@ class Cluster(Executor, DaskClusterInterface):
         pools: The kinds of job, each a `tm.Pool` or a dict of its settings, by name.
         defaults: Resources for all tasks, with the keys of `using`.
         max_jobs: The most jobs in all pools together.
+        limits: How much of each tag all running tasks may have together, such as {"matlab": 4}.
         host: The name or address at which workers reach this process, or several to try in order.
         interface: The same by network interface, such as "ib0".
         directory: Where run folders and the store are kept (".teamster"). Jobs must see it.
@@ -57,6 +58,7 @@ class Cluster(Executor, DaskClusterInterface):
         pools: Mapping[str, Pool | Mapping[str, Any]] | None = None,
         defaults: FixedResourceKeys | Mapping[str, Any] | None = None,
         max_jobs: int | None = None,
+        limits: Mapping[str, float] | None = None,
         host: str | list[str] | None = None,
         interface: str | None = None,
         directory: str | os.PathLike[str] | None = None,

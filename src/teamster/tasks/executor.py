@@ -4,6 +4,7 @@
 # mypy: disable-error-code="overload-cannot-match"
 
 import functools
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -27,6 +28,7 @@ Pending: TypeAlias = futures.Future[Any] | Iterable[futures.Future[Any]] | Mappi
 """An argument that is replaced by results before the call."""
 
 _info_for = functools.lru_cache(maxsize=1024)(CallInfo)
+_view_numbers = itertools.count(1)
 
 
 class Executor(futures.Executor):
@@ -137,7 +139,10 @@ class Executor(futures.Executor):
         Example:
             future = cluster.using(gpus=1, memory="16GB").submit(train, data)
         """
-        return View(self._driver, {**self._request, **check_request(resources, "using()")})
+        request = check_request(resources, "using()")
+        if "max_parallel" in request:  # the views that are made from this one share its count
+            request = {**request, "view": next(_view_numbers)}
+        return View(self._driver, {**self._request, **request})
 
     def _resources_for(self, function: Callable[..., Any]) -> Resources:
         if not callable(function):

@@ -61,6 +61,7 @@ class Gang:
     def _why_missing(self, group: str) -> str:
         waits = [wait for wait in self._driver.ask(Scheduler.waits) if wait.group == group]
         reasons = [f"pool {pool}: {why}" for wait in waits for pool, why in wait.pools.items()]
+        reasons += [wait.limit for wait in waits if wait.limit]
         return "; ".join(reasons) or "its job is starting"
 
     def close(self) -> None:
