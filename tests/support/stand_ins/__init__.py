@@ -2,7 +2,8 @@
 
 They print what `tests/transcripts/` records or documents, and really run the scripts: with the batch system's
 variables and signals, and within their time and memory. Like the Slurm testbed they have the queues `cpu`, `gpu`,
-`closed` (never starts a job) and `limited` (two jobs).
+`closed` (never starts a job) and `limited` (two jobs). PBS also has the routing queue `route`, which leads to `small`
+and `long`, and notes each connection to its server in the file `connections`.
 """
 
 import shlex

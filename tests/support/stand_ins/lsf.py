@@ -121,6 +121,9 @@ def bhist():
 
 
 def bqueues():
+    if "-u" in ARGUMENTS:
+        print("QUEUE_NAME      PRIO STATUS          MAX JL/U JL/P JL/H NJOBS  PEND   RUN  SUSP")
+        leave(0, "\n".join(f"{queue:16} 30  Open:Active       -    -    -    -     0" for queue in spool.QUEUES))
     for queue in spool.QUEUES:
         print(f"\nQUEUE: {queue}\n  -- A queue.{'  This is the default queue.' * (queue == 'cpu')}\n")
         print("PARAMETERS/STATISTICS\nPRIO NICE STATUS          MAX JL/U JL/P JL/H NJOBS  PEND   RUN")
@@ -133,7 +136,9 @@ def bqueues():
 
 def bhosts():
     print("HOST_NAME          STATUS       JL/U    MAX  NJOBS    RUN  SSUSP  USUSP    RSV")
-    print(*(f"{host:18} ok              -      8      0      0      0      0      0" for host in HOSTS), sep="\n")
+    # The group `standard` is condensed.
+    for host, slots in (dict.fromkeys(HOSTS, 8) if "-X" in ARGUMENTS else {"standard": 24, "g1": 8}).items():
+        print(f"{host:18} ok              - {slots:6}      0      0      0      0      0")
 
 
 def lshosts():

@@ -12,6 +12,26 @@ from spool import ARGUMENTS, leave
 TORQUE = spool.SYSTEM == "torque"
 CRASHED = spool.FOLDER / "crashed"
 EXITS = {"walltime": -11, "memory": -10} if TORQUE else {"walltime": -29, "memory": -27}
+DESTINATIONS = {
+    "small": {"resources_max.ncpus": 2, "resources_max.walltime": "00:30:00", "max_queued": "[u:PBS_GENERIC=3]"},
+    "long": {"resources_max.ncpus": 4, "resources_max.walltime": "04:00:00", "resources_min.walltime": "00:30:01"},
+}
+
+
+def connect(times=1):
+    with open(spool.FOLDER / "connections", "a") as log:
+        log.write(f"{spool.COMMAND}\n" * times)
+
+
+def route(cores, walltime, count):
+    """Where the routing queue puts jobs: nowhere if they fit no destination, and `route` if that one is too full."""
+    if cores <= 2 and walltime <= 1800:
+        there = sum(job["queue"] == "small" and job["state"] != "ended" for job in spool.jobs())
+        if there + count <= 3:
+            return "small"
+        if walltime:
+            return "route"
+    return "long" if cores <= 4 and (not walltime or 1800 < walltime <= 4 * 3600) else None
 
 
 def name_of(job, index=None):
@@ -35,12 +55,15 @@ def qsub():
         "-j",
         "-m",
         "-V",
+        "-W",
         "-t" if TORQUE else "-J",
     }:
         leave(2, err=f"qsub: invalid option -- '{unknown.pop()[1]}'")
     if not re.fullmatch(r"[A-Za-z0-9._+-]{1,230}", options.get("-N", "job")):
         leave(2, err="qsub: illegal -N value")
-    if (queue := options.get("-q", "cpu")) not in spool.QUEUES:
+    if (queue := options.get("-q", "cpu")) in DESTINATIONS:
+        leave(174, err="qsub: Access to queue is denied")
+    if queue not in (*spool.QUEUES, "route"):
         leave(170, err="qsub: Unknown queue")
     if unknown := resources.keys() - {
         "walltime",
@@ -72,13 +95,20 @@ def qsub():
         return own | {"PATH": f"/usr/bin:/bin:{spool.FOLDER}/bin", "OMP_NUM_THREADS": sizes.get("ncpus", "1")}
 
     clock = [int(part) for part in resources.get("walltime", "0:0:0").split(":")]
+    walltime = clock[0] * 3600 + clock[1] * 60 + clock[2]
+    if queue == "route" and not (
+        queue := route(int(sizes.get("ppn" if TORQUE else "ncpus", 1)), walltime, len(indices))
+    ):
+        leave(0, f"{900_000 + os.getpid() % 99_999}{'[]' if span else ''}.head")
+    after = re.fullmatch(r"depend=afterany:(\d+)\S*", options.get("-W", ""))
     number = spool.submit(
         script,
         indices,
         variables,
         name=options.get("-N", "job"),
         queue=queue,
-        walltime=clock[0] * 3600 + clock[1] * 60 + clock[2],
+        walltime=walltime,
+        after=after and int(after[1]),
         memory=memory and int(memory[:-2]) * 2**20 * (1 if TORQUE else int(count)),
         output=options["-o"] + ("-^array_index^" if TORQUE and span and options["-o"] != os.devnull else ""),
     )
@@ -96,6 +126,7 @@ def visible():
 
 
 def qselect():
+    connect()
     if ["-u", pwd.getpwuid(os.getuid()).pw_name] == ARGUMENTS:
         leave(0, "\n".join(dict.fromkeys(name_of(job, "") for job in visible())))
 
@@ -115,6 +146,9 @@ def show_job(job):
         settings["Resource_List.walltime"] = time.strftime("%H:%M:%S", time.gmtime(job["walltime"]))
     if job["queue"] == "closed" and state == "Q":
         settings["comment"] = "Not Running: Queue not started."
+    if state == "Q" and job.get("after") and spool.is_waiting(job):
+        settings |= {"job_state": "H", "depend": f"afterany:{job['after']}.head@head", "Hold_Types": "s"}
+    settings["Variable_List"] = "PBS_O_HOME=/home/alice,PBS_O_LANG=C.UTF-8"
     if "started" in job:
         settings["start_time" if TORQUE else "stime"] = time.ctime(job["started"])
     if job["state"] == "ended":
@@ -135,19 +169,33 @@ def qstat():
             cap = {"max_user_queuable": spool.LIMIT} if TORQUE else {"max_queued": f"[u:PBS_GENERIC={spool.LIMIT}]"}
             settings = {"queue_type": "Execution", "resources_max.walltime": "24:00:00", "enabled": True}
             show(f"Queue: {queue}", settings | {"started": queue != "closed"} | (cap if queue == "limited" else {}))
+        running = {"enabled": True, "started": True}
+        show("Queue: route", {"queue_type": "Route", "route_destinations": ",".join(DESTINATIONS)} | running)
+        for queue, limits in DESTINATIONS.items():
+            if TORQUE:
+                limits = {key.replace("ncpus", "procct"): value for key, value in limits.items()}
+                limits |= {"max_user_queuable": 3} if limits.pop("max_queued", None) else {}
+            show(f"Queue: {queue}", {"queue_type": "Execution", "from_route_only": True} | limits | running)
         return None
+    if TORQUE and "-E" in ARGUMENTS:
+        leave(2, err="usage: qstat [-f [-1]] [-W site_specific] [-x] [ job_identifier... | destination... ]")
     asked = [word for word in ARGUMENTS if word[0] != "-"]
+    connect(1 if "-E" in ARGUMENTS else len(asked) or 1)
+    known = visible()
+    asked = asked or list(dict.fromkeys(name_of(job, "") for job in known))
     if "-x" in ARGUMENTS:
         leave(0, err=f"qstat: PBS is not configured to maintain job history {asked[0]}")
     unknown = []
     for name in asked:
-        jobs = [job for job in visible() if name in (name_of(job), name_of(job, ""))]
+        jobs = [job for job in known if name in (name_of(job), name_of(job, ""))]
         if not jobs:
             unknown.append(f"qstat: Unknown Job Id {name}")
         elif "[]" in name:
             show(f"Job Id: {name}", {"Job_Name": jobs[0]["name"], "job_state": "B", "queue": jobs[0]["queue"]})
         for job in jobs if "[]" not in name or "-t" in ARGUMENTS else ():
             show_job(job)
+    if "-E" in ARGUMENTS:  # it fails only if it knows none of the jobs
+        unknown = unknown[-1:] if len(unknown) == len(asked) else []
     return leave(153 * bool(unknown), err="\n".join(unknown))
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 FOLDER, SYSTEM, COMMAND, ARGUMENTS = Path(sys.argv[1]), sys.argv[2], sys.argv[3], sys.argv[4:]
 QUEUES = ("cpu", "gpu", "closed", "limited")
+NEVER_START = ("closed", "route")
 LIMIT = 2
 MAX_ARRAY = 1000
 GRACE = 5
@@ -62,7 +63,7 @@ def submit(script, indices, variables, **job):
         for element in elements:
             path_of(element, "sh").write_text(script)
             save(element)
-    for element in elements if job["queue"] != "closed" else ():
+    for element in elements if job["queue"] not in NEVER_START else ():
         if os.fork() == 0:
             os.setsid()
             for stream in range(3):
@@ -73,7 +74,7 @@ def submit(script, indices, variables, **job):
 
 
 def cancel(job):
-    if job["queue"] == "closed":
+    if job["queue"] in NEVER_START:
         save(job | {"state": "ended", "ending": "cancelled", "status": None})
     path_of(job, "cancel").touch()
 
@@ -83,7 +84,17 @@ def run_elsewhere(command, **options):
     return subprocess.run(command, env={"PATH": "/bin:/usr/bin"}, cwd="/", **options).returncode
 
 
+def is_waiting(job):
+    """Whether the job that it depends on has not ended."""
+    return any(other["number"] == job.get("after") and other["state"] != "ended" for other in jobs())
+
+
 def _watch(job, variables):
+    while job.get("after") and is_waiting(job):
+        if path_of(job, "cancel").exists():
+            save(job | {"state": "ended", "ending": "cancelled", "status": None})
+            return
+        time.sleep(0.3)
     with open(job["output"].replace("^array_index^", str(job["index"])), "a") as output:
         process = subprocess.Popen(
             ["/bin/bash", path_of(job, "sh")], env=variables, cwd="/", stdout=output, stderr=output, process_group=0
