@@ -112,7 +112,7 @@ def lsf_site(queues, default="", permitted=(), **site):
 def test_a_job_without_a_queue_is_bounded_by_all_of_lsfs_default_queues():
     queues = {
         "short": " CPULIMIT      RUNLIMIT\n 9.0 min of c1   60.0 min of c1\n\nHOSTS: all ~big",
-        "long": "DEFAULT LIMITS:\n RUNLIMIT\n 60.0 min\n\nMAXIMUM LIMITS:\n RUNLIMIT\n 600.0 min\n\nHOSTS: plain/ big+2",
+        "long": "DEFAULT LIMITS:\n RUNLIMIT\n 60.0 min\nMAXIMUM LIMITS:\n RUNLIMIT\n 600.0 min\nHOSTS: plain/ big+2",
     }
     site = lsf_site(queues, "short long")
     assert (site.queue("short").nodes, site.queue("short").max_walltime) == ((Node(8, number=2),), 3600)
@@ -232,6 +232,30 @@ def test_a_job_that_depends_on_another_waits_and_then_runs(system, jobs):
     assert "waits for a dependency" in listed.reason
     jobs.backend.cancel([first])
     jobs.wait_for_log(second, "ran")
+
+
+# Cancelling by tag
+
+
+@pytest.mark.parametrize("system", ["pbs", "lsf"])
+def test_one_submission_is_cancelled_by_its_tag_and_no_other(system, jobs):
+    first, other = (jobs.submit(queue="closed", count=2, name="my jobs") for _ in range(2))
+    tag = jobs.requests[first[0]][0].tag
+    assert jobs.backend.cancel_tagged(tag)
+    assert list(jobs.alive()) == other
+    assert jobs.backend.cancel_tagged(tag)
+    assert not jobs.backend.cancel_tagged("tm-00000000-1")
+
+
+@quick
+def test_pbs_cancels_no_selected_job_that_lacks_the_tag(tmp_path):
+    job = request()
+    listing = f"Job Id: 4711.head\n    Job_Name = thesis\nJob Id: 5.head\n    Job_Name = {job.tag}\n"
+    replies = {"qsub": says("5.head"), "qselect": says("4711\n5.head\n"), "qstat -f": says(listing), "qdel": says()}
+    backend, replay = replaying("pbs", replies, dialect="pro")
+    backend.submit(job, tmp_path)
+    assert not backend.cancel_tagged(job.tag)
+    assert [call for call in replay.calls if "qdel" in call] == ["qdel 5.head"]
 
 
 # HTCondor

@@ -154,9 +154,10 @@ def test_jobs_that_a_routing_queue_drops_stop_the_pool_and_name_that_queue(monke
 
     async def story(world):
         world.site.habits.lists_ended = False
-        world.site.on_enter = lambda job: world.site.queue.pop(job.id)
+        world.site.on_end = lambda job: None
+        world.site.on_enter = world.site.end
         world.submit(1, 1)
-        await world.until(lambda: world.errors)
+        await world.finish(2000)
 
     world = simulate(story, {"p": tm.Pool(cores=1)})
     assert world.site.arrays == [1, 1, 1]

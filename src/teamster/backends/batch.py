@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from teamster.backends import script as shell
 from teamster.backends.base import TAG_PATTERN, Backend, JobRequest, NoAnswer, Refusal, Refused, launcher_line
-from teamster.backends.commands import Commands, Reply, words
+from teamster.backends.commands import Commands, Reply, command_line
 from teamster.model import fields
 from teamster.model.errors import ConfigError
 from teamster.model.site import OptionEffects
@@ -156,10 +156,12 @@ class BatchBackend(Backend):
 
     def __init__(self, site: Mapping[str, Any], submit_via: str | None = None, where: str = "[site]") -> None:
         super().__init__(site, submit_via, where)
-        checks = dict.fromkeys(self.command_names, words)
+        checks = dict.fromkeys(self.command_names, command_line)
         self.commands = Commands(
             fields.checked(self.site.get("commands", {}), checks, f"{where}: commands"),
-            fields.checked({"submit_via": submit_via}, {"submit_via": words}, "teamster.toml").get("submit_via", ()),
+            fields.checked({"submit_via": submit_via}, {"submit_via": command_line}, "teamster.toml").get(
+                "submit_via", ()
+            ),
             self.site.get("command_timeout", _COMMAND_TIMEOUT),
         )
         self._banner: set[str] = set()

@@ -104,7 +104,7 @@ class Reply:
         return self.out
 
 
-def words(value: object) -> tuple[str, ...]:
+def command_line(value: object) -> tuple[str, ...]:
     """Check a command, given as a list of words or as one line with the shell's quoting."""
     try:
         split = fields.several(fields.text)(

@@ -74,7 +74,10 @@ class Lsf(BatchBackend):
     log_options = ("-o", "-e")
     first_index = 1
     rejection = r"Job not submitted"
-    final_refusals = r"(?:No such queue|Bad [\w ]+|User cannot use the queue)\. Job not submitted"
+    final_refusals = (
+        r"(?:No such queue|Bad [\w, ]+|User cannot use the queue|Too many (?:processors|tasks) requested"
+        r"|Cannot exceed queue's hard limit\(s\)|Queue (?:does not accept|only accepts) \w+ jobs)\. Job not submitted"
+    )
     refusals = (
         (r"Pending job (?:\w+ )?threshold reached|queue has reached its job limit", "limit"),
         (r"Job array index too large", "array_size"),
@@ -93,6 +96,8 @@ class Lsf(BatchBackend):
         if self.site.get("whole_nodes"):
             self.site.setdefault("mpi_launcher", _JSRUN_RANKS)
         self._fields: tuple[str, ...] = _FIELDS
+        self._requests: dict[str, JobRequest] = {}
+        """By tag."""
         self._parameters = functools.cache(lambda: parameters(self.commands))
 
     def describe(self) -> Site:
@@ -187,6 +192,7 @@ class Lsf(BatchBackend):
     def submit(self, request: JobRequest, script: Path) -> list[str]:
         if "-J" in self.skipped(request):
             raise ConfigError("skip_options: -J names a job and makes its array, so it cannot be skipped")
+        self._requests[request.tag] = request
         if self.site.get("script_on") == "argument":
             script.chmod(script.stat().st_mode | 0o100)  # the node runs the file itself
             reply = self.commands.run("bsub", str(script), folder=request.directory, env=ONE_TRY)
@@ -209,6 +215,19 @@ class Lsf(BatchBackend):
             answers = re.findall(r"is being|is not found|already finished|No matching job|is in progress", reply.text)
             if reply.status and len(answers) < len(some):
                 raise reply.no_answer()
+
+    def cancel_tagged(self, tag: str) -> bool:
+        """Without the id 0, bkill takes only the latest match. With it, a wrapper that drops -J would take all jobs."""
+        request = self._requests.get(tag)
+        if request is None:
+            return False
+        reply = self.commands.run("bkill", "-J", super().job_name(request), env=ONE_TRY)
+        if re.search(r"No matching job|No unfinished job|is not found", reply.text):
+            return True
+        jobs = re.findall(r"Job <([^>]+)>(?: is being|: Job has already finished|: Operation is in)", reply.text)
+        if not jobs:
+            raise reply.no_answer()
+        return "[" not in jobs[0] or len(jobs) >= request.count
 
     def explain(self, job_id: str) -> Verdict | None:
         # bhist folds long lines, even within a word.

@@ -14,6 +14,7 @@ from teamster.backends.batch import (
     Directive,
     clock,
     directive,
+    find_tag,
     in_calls,
     is_plain,
     mebibytes,
@@ -76,7 +77,8 @@ class Pbs(BatchBackend):
     rejection = r"(?m)^qsub: "
     final_refusals = (
         r"qsub: +(?:Unknown (?:queue|resource)|Illegal attribute|Resource invalid|illegal -\w value|invalid option"
-        r"|Unauthorized Request|Bad [UG]ID|Job violates queue|Access to queue is denied|Job rejected by all)"
+        r"|Unauthorized Request|Bad [UG]ID|Job (?:violates|exceeds) queue|Access to queue is denied"
+        r"|Job rejected by all)"
     )
     refusals = (
         (r"Array job exceeds|Maximum array size exceeded|Requested array size too large", "array_size"),
@@ -95,6 +97,8 @@ class Pbs(BatchBackend):
         self._dialect: str | None = self.site.get("dialect")
         self._suffixes: dict[str, str] = {}  # qsub and qstat may spell the server differently
         self._outputs: dict[str, _Outputs] = {}
+        self._requests: dict[str, JobRequest] = {}
+        """By tag."""
         self._servers = frozenset([""])
         self._described = Site()
         self._keeps_history: bool | None = None
@@ -218,6 +222,7 @@ class Pbs(BatchBackend):
         self.check_array(request)
         _, at, server = (request.queue or "").partition("@")
         self._servers |= {at + server}
+        self._requests[request.tag] = request
         reply = self.commands.run("qsub", str(script), folder=request.directory)
         forms = r"(\d+)(?:\[\])?(\.[\w.@:-]*[A-Za-z][\w.@:-]*)", r"(\d+)(?:\[\])?()"
         try:
@@ -246,12 +251,14 @@ class Pbs(BatchBackend):
         listed: dict[str, Record] = {}
         for server in sorted(self._servers):
             # `qstat -u` cuts names short and has no full form, so the user's jobs are selected first.
-            reply = self.commands.run("qselect", "-u", self.commands.user, *(["-q", server] if server else []))
-            ids = re.findall(r"^\d+(?:\[\d*\])?(?:\.\S+)?$", reply.output(), re.M)
-            if ids:
+            if ids := self._select(server):
                 listed |= self._records_of(ids, server)
         self._notice_failed_delivery(listed)
         return [self._with_route(job) for job in read_jobs(listed, self.torque, self._suffixes)]
+
+    def _select(self, server: str, *conditions: str) -> list[str]:
+        reply = self.commands.run("qselect", "-u", self.commands.user, *(["-q", server] if server else []), *conditions)
+        return re.findall(r"^\d+(?:\[\d*\])?(?:\.\S+)?$", reply.output(), re.M)
 
     def _records_of(self, ids: Sequence[str], server: str) -> dict[str, Record]:
         """Plain qstat opens a connection for each id, and some hundreds of those stall PBS for the whole host."""
@@ -294,9 +301,28 @@ class Pbs(BatchBackend):
         subjobs = [job for job in ids if "[" in job]
         alone = subjobs if self.torque else _ranges(subjobs)
         for some in [*in_calls(plain), *([job] for job in alone)]:
-            reply = self.commands.run("qdel", *some)
-            if reply.status and not says_only_gone(reply):
-                raise reply.no_answer()
+            self._delete(*some)
+
+    def cancel_tagged(self, tag: str) -> bool:
+        """qdel takes only ids, and qselect only whole names. Torque gives each job of an array a name of its own."""
+        request = self._requests.get(tag)
+        if request is None or (self.torque and request.count > 1):
+            return False
+        _, at, host = (request.queue or "").partition("@")
+        server = at + host
+        selected = self._select(server, "-N", self.job_name(request))
+        # A number in a wrapper's banner looks like an id, so each must show the tag before it is cancelled.
+        listed = self._records_of(selected, server) if selected else {}
+        tagged = {_number_of(job) for job, record in listed.items() if find_tag(record.get("Job_Name", "")) == tag}
+        ours = [job for job in selected if _number_of(job) in tagged]
+        for job in ours:
+            self._delete(job + server)
+        return ours == selected
+
+    def _delete(self, *ids: str) -> None:
+        reply = self.commands.run("qdel", *ids)
+        if reply.status and not says_only_gone(reply):
+            raise reply.no_answer()
 
     def explain(self, job_id: str) -> Verdict | None:
         # Where history is off, -x hides even a job that is still listed. To Torque it means XML.

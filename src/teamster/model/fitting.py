@@ -45,13 +45,17 @@ class Fitter:
         effects = self.effects(pool, task)
         if pool.template or effects.changes_queue:
             return Queue()
-        queue = self.site.any_queue() if routed and not pool.queue else self.site.queue(pool.queue)
+        queue = self.site.any_queue() if self._may_go_anywhere(pool, routed) else self.site.queue(pool.queue)
         return replace(queue, whole_nodes=True) if effects.whole_nodes else queue
+
+    def _may_go_anywhere(self, pool: Pool, routed: bool) -> bool:
+        """A default queue that routes is not asked on the chance, since it drops a job without refusing it."""
+        return routed and not pool.queue and not self.site.is_routing(None)
 
     def fit(self, name: str, pool: Pool, task: Resources, routed: bool = False) -> Shape:
         """Raises `Lacks`."""
         queue, effects = self.queue(pool, task, routed), self.effects(pool, task)
-        if pool.template or effects.changes_queue or (routed and not pool.queue):
+        if pool.template or effects.changes_queue or self._may_go_anywhere(pool, routed):
             return self._fit_in(queue, self._place(pool, routed), name, pool, task)
         if not (routed or self.site.queues.get(pool.queue or "", Queue()).direct):
             raise Lacks(f"names the queue {pool.queue!r}, which takes jobs only from a routing queue")
@@ -109,8 +113,8 @@ class Fitter:
         )
 
     def _place(self, pool: Pool, routed: bool) -> str:
-        name = pool.queue or ("" if routed else self.site.default_queue)
-        if not name:
+        name = pool.queue or self.site.default_queue
+        if not name or self._may_go_anywhere(pool, routed):
             return "the site"
         if not self.site.is_routing(name):
             return f"queue {name!r}"

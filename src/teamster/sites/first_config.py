@@ -8,7 +8,7 @@ from pathlib import Path
 
 from teamster.backends import backend_class
 from teamster.backends.base import NoAnswer
-from teamster.backends.commands import Commands, words
+from teamster.backends.commands import Commands, command_line
 from teamster.backends.detect import installed
 from teamster.model import fields
 from teamster.model.config import CONFIG_NAME
@@ -45,7 +45,7 @@ def write_config(folder: Path, backend: str | None, submit_via: str | None) -> s
 
 
 def find_backend(submit_via: str | None) -> str | None:
-    via = fields.checked({"--submit-via": submit_via}, {"--submit-via": words}, "init").get("--submit-via", ())
+    via = fields.checked({"--submit-via": submit_via}, {"--submit-via": command_line}, "init").get("--submit-via", ())
     found = installed(Commands({}, via, timeout=60))
     answering = [name for name, complaint in found.items() if complaint is None]
     if len(answering) > 1:

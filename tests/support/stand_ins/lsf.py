@@ -94,6 +94,14 @@ def bjobs():
 
 
 def bkill():
+    if ARGUMENTS[0] == "-J":
+        named = [job for job in spool.jobs() if job["name"] == ARGUMENTS[1] and job["state"] != "ended"]
+        if not named:
+            leave(255, err="No matching job found")
+        for job in named:
+            if job["number"] == named[-1]["number"]:
+                spool.cancel(job)
+        leave(0, f"Job <{named[-1]['number']}> is being terminated")
     jobs = {name_of(job): job for job in spool.jobs()}
     done, complaints = [], []
     for name in ARGUMENTS:

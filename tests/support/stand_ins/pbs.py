@@ -127,8 +127,10 @@ def visible():
 
 def qselect():
     connect()
-    if ["-u", pwd.getpwuid(os.getuid()).pw_name] == ARGUMENTS:
-        leave(0, "\n".join(dict.fromkeys(name_of(job, "") for job in visible())))
+    options = dict(zip(ARGUMENTS[::2], ARGUMENTS[1::2], strict=True))
+    if options["-u"] == pwd.getpwuid(os.getuid()).pw_name:
+        jobs = [job for job in visible() if options.get("-N", job["name"]) == job["name"]]
+        leave(0, "\n".join(dict.fromkeys(name_of(job, "") for job in jobs)))
 
 
 def show(heading, settings):
@@ -205,10 +207,11 @@ def qdel():
         return
     status, complaints = 0, []
     for name in ARGUMENTS:
-        if not (match := re.fullmatch(r"(\d+)(?:\[(\d+)(?:-(\d+))?\])?(?:\.head)?", name)):
+        if not (match := re.fullmatch(r"(\d+)(?:\[(?:(\d+)(?:-(\d+))?)?\])?(?:\.head)?", name)):
             leave(1, err=f"qdel: illegally formed job identifier: {name}")
         indices = range(int(match[2]), int(match[3] or match[2]) + 1) if match[2] else [None]
-        jobs = [job for job in visible() if job["number"] == int(match[1]) and job["index"] in indices]
+        jobs = [job for job in visible() if job["number"] == int(match[1])]
+        jobs = [job for job in jobs if "[]" in name or job["index"] in indices]
         for job in (alive := [job for job in jobs if job["state"] != "ended"]):
             spool.cancel(job)
         if not alive:
