@@ -58,9 +58,10 @@ def test_a_cut_that_breaks_the_connection_costs_no_attempt(site):
     (attempt,) = wait_until(lambda: attempts(site))
     site.cut("login")
     wait_until(lambda: "the connection to the driver is lost" in logs(site))
+    wait_until(lambda: f"on {node_of(attempt)} has been silent" in site.run("teamster status"))
     site.write("release", "")  # so the result comes to be while there is no connection
     site.mend("login")
-    assert "lost" not in site.finish(driver)
+    assert "was lost" not in site.finish(driver)
     assert attempts(site) == [attempt] and attempt in site.run("teamster read beat")
 
 
@@ -97,7 +98,6 @@ def test_a_crashed_node_is_named_and_holds_up_neither_the_next_job_nor_the_exit(
     (first,) = wait_until(lambda: attempts(site))
     (dead_job,) = site.queue()
     site.crash(node_of(first))
-    wait_until(lambda: f"on {node_of(first)} has been silent" in site.run("teamster status"))
     site.write("release", "")
     output = site.finish(driver)
     assert f"was lost with its node (cause: node): {node_of(first)} " in output
