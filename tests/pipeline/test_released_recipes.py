@@ -54,7 +54,7 @@ def test_they_stay_current_and_an_edit_that_the_release_missed_counts(as_the_rel
     as_the_release(SCRIPT, kind="int", n=2)
     as_the_release(SCRIPT, kind="int", n=1)
     assert built(SCRIPT, kind="int", n=1) == []
-    assert {"made", "used"} <= set(built(SCRIPT, kind="float", n=1))
+    assert {"made", "used", "each[Row(a=1)]"} <= set(built(SCRIPT, kind="float", n=1))
     assert "made" in built(SCRIPT, kind="float", n=2), "the release's result for 2 was made with int"
     assert built(SCRIPT, kind="int", n=1) == []
 

@@ -11,7 +11,6 @@ import stat
 import sys
 from _thread import get_ident
 from collections.abc import Callable
-from contextlib import suppress
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -189,9 +188,11 @@ def absolute(given: object) -> str | None:
 
 
 def working_directory() -> str:
-    with suppress(OSError):
+    """Empty if it has been removed."""
+    try:
         return os.getcwd()
-    return ""
+    except OSError:
+        return ""
 
 
 def _reads_source(caller: FrameType | None) -> bool:

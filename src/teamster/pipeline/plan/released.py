@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from msgspec.structs import replace
 
 from teamster.pipeline import spellings
-from teamster.pipeline.digests import combine
+from teamster.pipeline.digests import combine, digest_of
 from teamster.pipeline.plan.state import TargetState
 from teamster.store.records import Recipe, recipe_of
 
@@ -40,19 +40,35 @@ def _stored_id(
 ) -> tuple[bytes, bool]:
     released = {key: found for key, found in stored.items() if found.stands_for != _ITSELF}
 
-    claimed = next((key for key, found in released.items() if found.stands_for == recipe_id), None)
+    meaning = recipe_id + _unseen_in_elements(target) if released else recipe_id
+    claimed = next((key for key, found in released.items() if found.stands_for == meaning), None)
     if claimed is None and any(found.stands_for is None for found in released.values()):
         candidate = released_id()
         is_unclaimed = candidate in released and released[candidate].stands_for is None
         if is_unclaimed and (candidate == recipe_id or not _code_may_have_changed(recipe, stored.values())):
             claimed = candidate
-            target.context.store.set_recipe(claimed, replace(recipe, stands_for=recipe_id))
+            target.context.store.set_recipe(claimed, replace(recipe, stands_for=meaning))
     if claimed is not None:
         return claimed, True
 
     # The release may have given this id to code which has since lost something that it did not see.
     successor = combine(spellings.SUCCESSOR_TAG, recipe_id)
     return successor if recipe_id in released or successor in stored else recipe_id, False
+
+
+def _unseen_in_elements(target: TargetState) -> bytes:
+    """The branches of a released recipe keep the release's keys, so the recipe stands for what those leave out."""
+    unseen: set[tuple[str, bytes]] = set()
+
+    def on_code(code: object) -> bytes:
+        parts = target.context.fingerprinter.of(code).parts
+        unseen.update(parts.items() - target.context.released_fingerprinter.of(code).parts.items())
+        return b""
+
+    for axis in target.definition.axes():
+        if isinstance(axis.over, list | dict):
+            digest_of(axis.over, target.context.project, on_code=on_code)
+    return combine(sorted(unseen)) if unseen else b""
 
 
 def _code_may_have_changed(recipe: Recipe, stored: Iterable[Recipe]) -> bool:

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import chdir
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import IO, Any, NamedTuple
 
 from msgspec import msgpack
@@ -79,12 +79,23 @@ class Builder:
     def __call__(self, encoded_call: bytes) -> bytes:
         call = decode_call(encoded_call)
         spec = call.target_spec or self._shared_spec
-        with chdir(self.project.root):
+        before = self._enter_project()
+        try:
             with Observation(self.project, self.layout, self.token, spec, call) as observation:
                 outcome = self.call_function(spec, call, observation)
-            os.chdir(self.project.root)
+            self._enter_project()
             with opens.unobserved():
                 return self.store_value(spec, call, outcome, observation)
+        finally:
+            if before and opens.working_directory() != before:
+                os.chdir(before)
+
+    def _enter_project(self) -> str:
+        """Returns the folder that the process was in. That is usually the project's, and asking is the quicker call."""
+        before = opens.working_directory()
+        if before != str(self.project.root):
+            os.chdir(self.project.root)
+        return before
 
     @cached_property
     def _shared_spec(self) -> TargetSpec:
@@ -157,7 +168,7 @@ class Builder:
                 return encode(replace(result, elements=encoder.take_apart(value)))
 
     def _writer(self) -> Writer:
-        return Writer(self.layout, f"{self.token}-{re.sub(r'[^A-Za-z0-9.-]', '_', slot_name())}")
+        return Writer(self.layout, _segment_name(self.token, slot_name()))
 
     def _await_input(self, file: TrackedFile) -> FileView:
         view = FileView.BEHIND
@@ -189,6 +200,11 @@ class _KeyReader:
         key = self._project.loads(self._pickled) if self._pickled else None
         self.digest = digest_of(key, self._project)
         return key
+
+
+@lru_cache(maxsize=4)
+def _segment_name(run: str, slot: str) -> str:
+    return f"{run}-{re.sub(r'[^A-Za-z0-9.-]', '_', slot)}"
 
 
 def _texts_of(caught: list[warnings.WarningMessage]) -> tuple[str, ...]:

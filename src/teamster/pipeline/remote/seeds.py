@@ -56,7 +56,6 @@ class Seeded:
     def __enter__(self) -> Self:
         self._reads = context.seed_reads
         random.seed(self._seed)
-        self._start = random.getstate()
         if module := sys.modules.get(_NUMPY_RANDOM):
             self._seed_numpy(module)
         else:
@@ -66,7 +65,10 @@ class Seeded:
     def __exit__(self, *_: object) -> None:
         if self in sys.meta_path:
             sys.meta_path.remove(self)
-        drawn = random.getstate() != self._start or _numpy_state() != self._numpy_start
+        # Seeding again is quicker than copying the generator's state before and after the call.
+        next_bits = random.getrandbits(128)
+        random.seed(self._seed)
+        drawn = next_bits != random.getrandbits(128) or _numpy_state() != self._numpy_start
         self.used = drawn or context.seed_reads != self._reads
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
