@@ -18,11 +18,12 @@ from teamster.tasks.cluster import client_of, cluster_for
 
 
 def main(names: Sequence[str]) -> bool:
+    """Run the named checks, or all of them. True if every one passes."""
     for name in names:
         if name not in CHECKS:
             raise ConfigError(f"there is no check {name!r}; {suggest(name, CHECKS)}")
     config = load_config(Path.cwd())
-    lacking = {name: set(CHECKS[name][1]) - config.pools.keys() for name in names or CHECKS}
+    lacking = {name: set(CHECKS[name].pools) - config.pools.keys() for name in names or CHECKS}
     if all(lacking.values()):
         raise ConfigError(
             f"the checks need the pools {', '.join(sorted(set().union(*lacking.values())))} in teamster.toml"
@@ -33,12 +34,15 @@ def main(names: Sequence[str]) -> bool:
 
     cluster = cluster_for(replace(config, directory=config.directory / CONFORMANCE, keep=0.0))
     run = client_of(cluster).folder
-    bench = Harness(cluster, config.pools, open_backend(config), Path(tempfile.mkdtemp(dir=run.path)))
+    harness = Harness(cluster, config.pools, open_backend(config), Path(tempfile.mkdtemp(dir=run.path)))
     chosen = [name for name, pools in lacking.items() if not pools]
 
     def attempt(name: str) -> bool:
         try:
-            CHECKS[name][0](bench) if name in CHECKS else _expect_empty(bench, run.key)
+            if name in CHECKS:
+                CHECKS[name].run(harness)
+            else:
+                _expect_empty(harness, run.key)
         except Exception as error:
             waits = textwrap.indent(cluster.why(), " " * 8)
             print(f"FAILED  {name}: {type(error).__name__}: {error}\n{waits}\n", end="", flush=True)
@@ -57,8 +61,8 @@ def main(names: Sequence[str]) -> bool:
     return attempt("empty queue") and all(outcomes)
 
 
-def _expect_empty(bench: Harness, key: str) -> None:
-    left = [job for job in bench.queue().values() if key in (job.tag or "")]
+def _expect_empty(harness: Harness, key: str) -> None:
+    left = [job for job in harness.queue().values() if key in (job.tag or "")]
     expect(not left, f"these jobs outlived the cluster: {left}")
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from teamster.backends.base import Backend, JobStatus
 from teamster.model.errors import PoolFailed, TaskDied
@@ -16,15 +16,17 @@ from teamster.tasks.cluster import Cluster
 from teamster.worker.context import context
 
 Value = TypeVar("Value")
-PATIENCE = 240.0
+TIMEOUT = 240.0
 
 
 class Violation(Exception):
-    pass
+    """The backend did not do what a check expects."""
 
 
 @dataclass(frozen=True)
 class Harness:
+    """What the checks share. Each runs in a thread of its own."""
+
     cluster: Cluster
     pools: Mapping[str, Pool]
     backend: Backend
@@ -45,99 +47,106 @@ class Harness:
         self.cluster.add_pool(name, **settings)
 
 
-def expect(holds: object, complaint: str) -> None:
-    if not holds:
-        raise Violation(complaint)
+def expect(condition: object, message: str) -> None:
+    if not condition:
+        raise Violation(message)
 
 
 def eventually(condition: Callable[[], Value], what: str) -> Value:
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not (value := condition()):
-        expect(time.monotonic() < deadline, f"waited in vain until {what}")
+        expect(time.monotonic() < deadline, f"timed out while waiting until {what}")
         time.sleep(0.5)
     return value
 
 
-def routing(bench: Harness) -> None:
-    futures = {"cpu": bench.cluster.submit(_place), "gpu": bench.cluster.using(gpus=1).submit(_place)}
+def routing(harness: Harness) -> None:
+    futures = {"cpu": harness.cluster.submit(_where_it_runs), "gpu": harness.cluster.using(gpus=1).submit(_where_it_runs)}
     for name, future in futures.items():
-        pool, job_id, devices = future.result(PATIENCE)
+        pool, job_id, devices = future.result(TIMEOUT)
         expect(pool == name, f"the task for pool {name} ran in {pool}")
-        expect(job_id in bench.ids(name), f"job {name} calls itself {job_id}, but was submitted as {bench.ids(name)}")
-        listed = bench.queue().get(job_id or "")
+        expect(job_id in harness.ids(name), f"job {name} calls itself {job_id}, but was submitted as {harness.ids(name)}")
+        listed = harness.queue().get(job_id or "")
         expect(listed and listed.tag, f"job {job_id} is not listed with its tag: {listed}")
         expect(
-            listed and bench.pools[name].queue in (None, listed.queue), f"job {job_id} is in the wrong queue: {listed}"
+            listed and harness.pools[name].queue in (None, listed.queue), f"job {job_id} is in the wrong queue: {listed}"
         )
-        if bench.backend.gives_gpu_ids:
-            expect(len(devices) == (name == "gpu"), f"the task in pool {name} was given the GPUs {devices}")
+        if harness.backend.gives_gpu_ids:
+            expected = 1 if name == "gpu" else 0
+            expect(len(devices) == expected, f"the task in pool {name} was given the GPUs {devices}")
 
 
-def array(bench: Harness) -> None:
-    bench.cluster.scale(6, pool="waiting")
-    ids = eventually(lambda: len(held := bench.ids("waiting")) == 6 and held, "six jobs were submitted") or set()
-    listed = [job for job in bench.queue().values() if job.id in ids]
+def array(harness: Harness) -> None:
+    harness.cluster.scale(6, pool="waiting")
+    eventually(lambda: len(harness.ids("waiting")) == 6, "six jobs were submitted")
+    ids = harness.ids("waiting")
+    listed = [job for job in harness.queue().values() if job.id in ids]
     expect(len(listed) == 6 and {job.state for job in listed} == {"pending"}, f"not six pending jobs: {listed}")
     expect(len({job.array for job in listed}) == 1, f"not one array: {listed}")
     expect(sorted(job.index for job in listed) == list(range(6)), f"not numbered from 0: {listed}")
 
-    bench.cluster.scale(2, pool="waiting")
-    eventually(lambda: len(ids & bench.queue().keys()) <= 2, "four of the six jobs had left the queue")
-    left = ids & bench.queue().keys()
-    expect(len(left) == 2 and left == bench.ids("waiting"), f"{left} are left, and the pool has {bench.ids('waiting')}")
+    harness.cluster.scale(2, pool="waiting")
+    eventually(lambda: len(ids & harness.queue().keys()) <= 2, "four of the six jobs had left the queue")
+    left = ids & harness.queue().keys()
+    expect(len(left) == 2 and left == harness.ids("waiting"), f"{left} are left, and the pool has {harness.ids('waiting')}")
 
 
-def limit(bench: Harness) -> None:
-    count, gate = bench.pools["limited"].max_jobs or 10, bench.folder / "gate"
+def limit(harness: Harness) -> None:
+    count, gate = harness.pools["limited"].max_jobs or 10, harness.folder / "gate"
     # A name of its own keeps each job out of the others' array, which some limits would count as one.
-    views = [bench.cluster.using(pool="limited", dedicated=True, job_name=f"limit{n}") for n in range(count)]
+    views = [harness.cluster.using(pool="limited", dedicated=True, job_name=f"limit{n}") for n in range(count)]
     futures = [view.submit(_wait_for, str(gate)) for view in views]
     try:
         eventually(
-            lambda: "site's limit" in bench.cluster.why() or any(map(Future.done, futures)), "the limit held a job back"
+            lambda: "site's limit" in harness.cluster.why() or any(map(Future.done, futures)), "the limit held a job back"
         )
-        queued = len(bench.ids("limited"))
+        queued = len(harness.ids("limited"))
     finally:
         gate.touch()
-    job_ids = {future.result(PATIENCE) for future in futures}
+    job_ids = {future.result(TIMEOUT) for future in futures}
     expect(queued < count, f"all {count} jobs were in the queue at once; raise max_jobs above the limit")
     expect(len(job_ids) == count, f"{count} dedicated tasks ran in the jobs {job_ids}")
 
 
-def memory(bench: Harness) -> None:
-    bench.variant("small", memory=bench.pools["cpu"].memory or "500MB")
-    _expect_death(bench.cluster.using(pool="small", grow=False).submit(_outgrow), "memory")
+def memory(harness: Harness) -> None:
+    harness.variant("small", memory=harness.pools["cpu"].memory or "500MB")
+    _expect_death(harness.cluster.using(pool="small", grow=False).submit(_outgrow), "memory")
 
 
-def walltime(bench: Harness) -> None:
-    bench.variant("short", memory=bench.pools["cpu"].memory, walltime="45s")
-    _expect_death(bench.cluster.using(pool="short").submit(time.sleep, 2 * PATIENCE), "walltime")
+def walltime(harness: Harness) -> None:
+    harness.variant("short", memory=harness.pools["cpu"].memory, walltime="45s")
+    _expect_death(harness.cluster.using(pool="short").submit(time.sleep, 2 * TIMEOUT), "walltime")
 
 
-def setup(bench: Harness) -> None:
-    bench.variant("broken", setup=["ls /no/such/folder"])
-    error = bench.cluster.using(pool="broken").submit(_place).exception(PATIENCE)
+def setup(harness: Harness) -> None:
+    harness.variant("broken", setup=["ls /no/such/folder"])
+    error = harness.cluster.using(pool="broken").submit(_where_it_runs).exception(TIMEOUT)
     expect(isinstance(error, PoolFailed), f"expected PoolFailed, and got {error!r}")
     expect("ls: " in str(error), f"the error does not quote the shell: {error}")
 
 
-CHECKS: dict[str, tuple[Callable[[Harness], None], tuple[str, ...]]] = {
-    "routing": (routing, ("cpu", "gpu")),
-    "array": (array, ("waiting",)),
-    "memory": (memory, ("cpu",)),
-    "walltime": (walltime, ("cpu",)),
-    "setup": (setup, ("cpu",)),
-    "limit": (limit, ("limited",)),
+class Check(NamedTuple):
+    run: Callable[[Harness], None]
+    pools: tuple[str, ...]
+    """Those that it needs in teamster.toml."""
+
+
+CHECKS = {
+    "routing": Check(routing, ("cpu", "gpu")),
+    "array": Check(array, ("waiting",)),
+    "memory": Check(memory, ("cpu",)),
+    "walltime": Check(walltime, ("cpu",)),
+    "setup": Check(setup, ("cpu",)),
+    "limit": Check(limit, ("limited",)),
 }
-"""Each with the pools that it needs."""
 
 
 def _expect_death(future: Future[Any], cause: str) -> None:
-    error = future.exception(PATIENCE)
+    error = future.exception(TIMEOUT)
     expect(isinstance(error, TaskDied) and error.cause == cause, f"expected a death by {cause}, and got {error!r}")
 
 
-def _place() -> tuple[str, str | None, list[str]]:
+def _where_it_runs() -> tuple[str, str | None, list[str]]:
     return context().pool, context().job_id, context().gpus
 
 
@@ -154,4 +163,4 @@ def _outgrow() -> None:
     for _ in range(2 * (context().memory or 0) // (50 * MIB)):
         held.append(b"x" * (50 * MIB))
         time.sleep(0.1)
-    time.sleep(PATIENCE / 2)
+    time.sleep(TIMEOUT / 2)
