@@ -118,7 +118,7 @@ def _gpus(hosts: int) -> int:
 
 
 def _text(variable: str) -> str:
-    """Of the file that a variable names, if it is set."""
+    """The text of the file that a variable names. Empty if the variable is not set."""
     try:
         return Path(os.environ[variable]).read_text() if os.environ.get(variable) else ""
     except OSError as error:

@@ -39,16 +39,16 @@ class Directive(NamedTuple):
     essential: bool = False
     """Whether jobs cannot be found or told apart without it. These are added to a template that lacks them."""
     opens_log: bool = False
-    """Whether it sends the job's output to `log_file`. Failing such a one, the script does."""
+    """Whether it sends the job's output to `log_file`. If none does, the script redirects its own output."""
 
 
 def directive(option: str, value: object = "", essential: bool = False) -> Directive:
-    """One in the style of qsub."""
+    """A directive in the style of qsub."""
     return Directive(option, f"{option} {value}".strip(), essential)
 
 
 def mebibytes(size: float, shares: int = 1) -> int:
-    """Rounded up, so never 0, which means all memory to Slurm."""
+    """Rounded up, so that it is never 0, which Slurm reads as all of a node's memory."""
     return math.ceil(size / shares / MIB)
 
 
@@ -63,7 +63,7 @@ def find_tag(*texts: str) -> str | None:
 
 
 def in_calls(ids: Sequence[str]) -> Iterator[Sequence[str]]:
-    """As many ids as one command line should hold."""
+    """Splits ids into groups that each fit on one command line."""
     return (ids[start : start + _IDS_PER_CALL] for start in range(0, len(ids), _IDS_PER_CALL))
 
 
@@ -169,7 +169,7 @@ class BatchBackend(Backend):
 
     @abstractmethod
     def directives(self, request: JobRequest) -> Iterable[Directive]:
-        """Our own directives, before `options` and `skip_options` have their say."""
+        """Our own directives, before `options` and `skip_options` replace or remove any."""
 
     @abstractmethod
     def option_names(self, line: str) -> set[str]:
@@ -224,8 +224,9 @@ class BatchBackend(Backend):
             lines = [line for line in self.directives_in("\n".join(header)) if line not in [it.text for it in ours]]
             stated = asked | self.names_in(lines)
             self._refuse_reserved(self.names_in(it for it in lines if self.job_name(request) not in it), "template")
-            needed = [it.text for it in ours if it.essential and it.option not in stated] + options
-            header[1:1] = [line for text in needed if (line := f"{self.prefix} {text}") not in header]
+            essential = [it.text for it in ours if it.essential and it.option not in stated]
+            needed = [f"{self.prefix} {text}" for text in [*essential, *options]]
+            header[1:1] = [line for line in needed if line not in header]
 
         job_id, number = self.identity(request)
         log = f"{shell.quote(request.log_folder / request.tag)}.{number}.log"
@@ -245,7 +246,9 @@ class BatchBackend(Backend):
             *(f"export {name}={shell.quote(value)}" for name, value in request.env.items()),
             preparation,
         ]
-        return "\n".join([*header, *filter(None, lines), *(body[1:] if body[:1] == [""] else body), ""])
+        if body[:1] == [""]:
+            del body[0]
+        return "\n".join([*header, *filter(None, lines), *body, ""])
 
     def _refuse_reserved(self, names: set[str], where: str) -> None:
         if self.array_option in names:

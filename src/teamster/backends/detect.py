@@ -13,7 +13,7 @@ _TIMEOUT = 20
 
 
 def batch_system_on_path() -> str | None:
-    """The name, for people, of one whose submit command is on PATH. Runs nothing."""
+    """The display name of a batch system whose submit command is on PATH. Runs nothing."""
     return next((name for command, name in _SUBMIT_COMMANDS.items() if shutil.which(command)), None)
 
 
@@ -35,7 +35,7 @@ def installed(commands: Commands) -> dict[str, str | None]:
 
 
 def _qsub_family(commands: Commands) -> dict[str, tuple[str, ...]]:
-    """qstat is asked, because to PBS `qsub -help` means a held job. Slurm's imitation of it gives neither answer."""
+    """Tells PBS from Grid Engine by qstat, since `qsub -help` submits a job on PBS. Slurm's qstat matches neither."""
     try:
         if re.search(r"^pbs_version = |^[Vv]ersion: ", commands.run("qstat", "--version", timeout=_TIMEOUT).text, re.M):
             return {"pbs": ("qstat", "-B")}

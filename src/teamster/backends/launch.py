@@ -11,7 +11,7 @@ DEAD_NODES_VARIABLE = "TEAMSTER_DEAD_HOSTS"
 # These join their arguments and hand them to a shell on the other node.
 _THROUGH_A_SHELL = {"blaunch", "qrsh", "rsh", "ssh"}
 
-# The copy's script takes along what `setup` made of the environment, but for what each node is told by itself.
+# The copy's script exports the environment as `setup` left it, except for the variables that each node sets itself.
 _WRITE_COPY = r"""
 copy=$1; shift
 set -o pipefail
@@ -63,9 +63,16 @@ def spread(request: JobRequest, launcher: str, slots: str, share: int) -> tuple[
     line = fill_in(launcher, sizes | {"host": '"$host"', "node": '"$node"'})
     if "{host}" in launcher or "{node}" in launcher:
         text = _ON_EACH_HOST
-        blanks = {"SHARE": share, "NODES": request.nodes, "COPY": copy, "SLOTS": slots}
-        for blank, value in (blanks | {"FILTER": _PBSDSH_FILTER * (program == "pbsdsh"), "LAUNCHER": line}).items():
-            text = text.replace(blank, str(value))
+        placeholders = {
+            "SHARE": share,
+            "NODES": request.nodes,
+            "COPY": copy,
+            "SLOTS": slots,
+            "FILTER": _PBSDSH_FILTER if program == "pbsdsh" else "",
+            "LAUNCHER": line,  # last, since the user's text may hold any of the other names
+        }
+        for placeholder, value in placeholders.items():
+            text = text.replace(placeholder, str(value))
     else:
         text = f"\n{line} /bin/bash {copy}\n"
     preparation = f"tm_launch=$(cat <<'END_OF_LAUNCH'{_WRITE_COPY.rstrip()}{text}END_OF_LAUNCH\n)"

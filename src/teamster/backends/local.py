@@ -29,7 +29,7 @@ class Local(Backend):
     def __init__(self, site: Mapping[str, Any], submit_via: str | None = None, where: str = "[site]") -> None:
         super().__init__(site, submit_via, where)
         self._jobs: dict[psutil.Process, str] = {}
-        self._has_looked_around = False
+        self._has_scanned_processes = False
         self._visible = VisibleGpus(os.environ)
         self._devices: list[str] | None = None
 
@@ -71,8 +71,8 @@ class Local(Backend):
         return ids
 
     def poll(self) -> list[JobStatus]:
-        if not self._has_looked_around:  # for the jobs of earlier drivers
-            self._has_looked_around = True
+        if not self._has_scanned_processes:  # for the jobs of earlier drivers
+            self._has_scanned_processes = True
             for process in psutil.process_iter(["cmdline", "uids"]):
                 command = process.info["cmdline"] or [""]
                 ours = process.info["uids"] and process.info["uids"].real == os.getuid()

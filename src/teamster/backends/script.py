@@ -68,8 +68,8 @@ def render_template(template: str, variables: Mapping[str, object]) -> str:
     jinja.filters["quote"] = quote
     try:
         used = jinja2.meta.find_undeclared_variables(jinja.parse(template))
-        for name in sorted(used - variables.keys()):
-            raise ConfigError(f"template: there is no variable {name!r}; {suggest(name, variables)}")
+        if unknown := sorted(used - variables.keys()):
+            raise ConfigError(f"template: there is no variable {unknown[0]!r}; {suggest(unknown[0], variables)}")
         if "command" not in used:
             raise ConfigError("template: nothing starts the worker; end it with the line `exec {{ command }}`")
         if variables["setup"] and "setup" not in used:

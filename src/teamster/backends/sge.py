@@ -215,7 +215,8 @@ class GridEngine(BatchBackend):
         return names
 
     def displaced(self, names: set[str]) -> set[str]:
-        return names | {ours for theirs, ours in {"-wd": "-cwd", "-e": "-j"}.items() if theirs in names}
+        clashes = {"-wd": "-cwd", "-e": "-j"}
+        return names | {clashes[name] for name in names & clashes.keys()}
 
     def identity(self, request: JobRequest) -> tuple[str, str]:
         return ("$JOB_ID.$SGE_TASK_ID", "$SGE_TASK_ID") if request.count > 1 else ("$JOB_ID", "1")
@@ -273,10 +274,9 @@ class GridEngine(BatchBackend):
         now = time.monotonic()
         waiting = {(job.array, job.words): job for job in jobs if _needs_reason(job)}
         # The scheduler has not looked at a new job yet, so its reason is first asked for at the next poll.
-        known = {
-            key: self._reasons.get(key, (-math.inf if job.state == "stuck" else now, ""))
-            for key, job in waiting.items()
-        }
+        known = {}
+        for key, job in waiting.items():
+            known[key] = self._reasons.get(key, (-math.inf if job.state == "stuck" else now, ""))
         if due := [key for key, (until, _) in known.items() if until < now]:
             arrays = ",".join(dict.fromkeys(array for array, _ in due))
             records = re.split(r"^job_number:\s*(\d+)", self.commands.optional("qstat", "-j", arrays), flags=re.M)
@@ -299,11 +299,9 @@ class GridEngine(BatchBackend):
         return is_booked_once(name, self._catalogue.resources())
 
     def _environment(self, request: JobRequest) -> str:
-        key, rule = (
-            ("parallel_environment", "$pe_slots")
-            if request.nodes == 1
-            else ("multi_node_environment", str(request.cores))
-        )
+        key, rule = "parallel_environment", "$pe_slots"
+        if request.nodes > 1:
+            key, rule = "multi_node_environment", str(request.cores)
         if name := self.site.get(key) or self._catalogue.environment(request.queue, rule):
             return name
         raise ConfigError(
@@ -374,7 +372,7 @@ def read_reason(details: str, job: JobStatus) -> str:
 
 
 def read_accounting(listing: str) -> Verdict | None:
-    # Ids come round again, and a rescheduled job has a record for each start. The last is ours.
+    # Ids are reused, and a rescheduled job has a record for each start. The last is ours.
     record = settings(re.split(r"^=+$", listing, flags=re.M)[-1])
     if not (code := re.match(r"\d+", record.get("failed", ""))):
         return None

@@ -61,15 +61,21 @@ def eventually(condition: Callable[[], Value], what: str) -> Value:
 
 
 def routing(harness: Harness) -> None:
-    futures = {"cpu": harness.cluster.submit(_where_it_runs), "gpu": harness.cluster.using(gpus=1).submit(_where_it_runs)}
+    futures = {
+        "cpu": harness.cluster.submit(_where_it_runs),
+        "gpu": harness.cluster.using(gpus=1).submit(_where_it_runs),
+    }
     for name, future in futures.items():
         pool, job_id, devices = future.result(TIMEOUT)
         expect(pool == name, f"the task for pool {name} ran in {pool}")
-        expect(job_id in harness.ids(name), f"job {name} calls itself {job_id}, but was submitted as {harness.ids(name)}")
+        expect(
+            job_id in harness.ids(name), f"job {name} calls itself {job_id}, but was submitted as {harness.ids(name)}"
+        )
         listed = harness.queue().get(job_id or "")
         expect(listed and listed.tag, f"job {job_id} is not listed with its tag: {listed}")
         expect(
-            listed and harness.pools[name].queue in (None, listed.queue), f"job {job_id} is in the wrong queue: {listed}"
+            listed and harness.pools[name].queue in (None, listed.queue),
+            f"job {job_id} is in the wrong queue: {listed}",
         )
         if harness.backend.gives_gpu_ids:
             expected = 1 if name == "gpu" else 0
@@ -88,7 +94,9 @@ def array(harness: Harness) -> None:
     harness.cluster.scale(2, pool="waiting")
     eventually(lambda: len(ids & harness.queue().keys()) <= 2, "four of the six jobs had left the queue")
     left = ids & harness.queue().keys()
-    expect(len(left) == 2 and left == harness.ids("waiting"), f"{left} are left, and the pool has {harness.ids('waiting')}")
+    expect(
+        len(left) == 2 and left == harness.ids("waiting"), f"{left} are left, and the pool has {harness.ids('waiting')}"
+    )
 
 
 def limit(harness: Harness) -> None:
@@ -98,7 +106,8 @@ def limit(harness: Harness) -> None:
     futures = [view.submit(_wait_for, str(gate)) for view in views]
     try:
         eventually(
-            lambda: "site's limit" in harness.cluster.why() or any(map(Future.done, futures)), "the limit held a job back"
+            lambda: "site's limit" in harness.cluster.why() or any(map(Future.done, futures)),
+            "the limit held a job back",
         )
         queued = len(harness.ids("limited"))
     finally:
