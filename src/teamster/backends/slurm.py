@@ -40,6 +40,14 @@ _LAUNCHER = (
     "srun --nodes={nodes} --ntasks={nodes} --ntasks-per-node=1 --cpus-per-task={cores} --cpu-bind=none "
     "--overlap --kill-on-bad-exit=1 --wait=0 --export=ALL --mpi=none"
 )
+_STEP_OPTIONS = (
+    "SLURM_MPI_TYPE",
+    "SLURM_CPU_BIND",
+    "SLURM_CPU_BIND_LIST",
+    "SLURM_CPU_BIND_TYPE",
+    "SLURM_CPU_BIND_VERBOSE",
+)
+"""srun passes its own options on in these variables, where the srun of a task would take them for the user's."""
 
 # Free text comes last, since it may hold bars and newlines. The tag is in the comment, the name or the script's path.
 _LISTING = "%i|%T|%P|%S|%L|%r|%k|%j|%o"
@@ -205,7 +213,13 @@ class Slurm(BatchBackend):
 
     def launch(self, request: JobRequest) -> tuple[str, str]:
         sizes = {"nodes": request.nodes, "cores": request.cores, "gpus": request.gpus.number}
-        return "", f"{fill_in(self.site.get('launcher', _LAUNCHER), sizes)} {shell.join(request.command)}"
+        launcher = fill_in(self.site.get("launcher", _LAUNCHER), sizes)
+        # The workers get these as the script has them, whether set or not.
+        unset = " ".join(f"-u {name}" for name in _STEP_OPTIONS)
+        restored = " ".join(f'${{{name}+"{name}=${name}"}}' for name in _STEP_OPTIONS)
+        # The shell keeps `env` from taking an interpreter with "=" in its path for one more variable.
+        worker = f"""/bin/bash -c 'exec "$@"' teamster {shell.join(request.command)}"""
+        return "", f"{launcher} env {unset} {restored} {worker}"
 
     def submit(self, request: JobRequest, script: Path) -> list[str]:
         self.check_array(request)

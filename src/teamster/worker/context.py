@@ -106,6 +106,7 @@ class RankContext(Context):
     """The context of a gang's rank. Rank 0 also knows what `tm.mpi` needs to start a program on all ranks."""
 
     launcher: list[str] = field(default_factory=list, repr=False)
+    local_size: int = field(default=1, repr=False)
     gpus_by_rank: list[list[str]] = field(default_factory=list, repr=False)
 
 

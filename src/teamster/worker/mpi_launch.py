@@ -20,6 +20,12 @@ _PICK_DEVICES = (
     "rank=${OMPI_COMM_WORLD_RANK:-${PMI_RANK:-${PMIX_RANK:-${SLURM_PROCID:?}}}}; "
     'for name in $2; do export "$name=${devices[rank]}"; done; shift 2; exec "$@"'
 )
+# Open MPI 4 and 5 have different names for each setting.
+_NO_BINDING = {"OMPI_MCA_hwloc_base_binding_policy": "none", "PRTE_MCA_hwloc_default_binding_policy": "none"}
+_OVERSUBSCRIBE = {
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": "slot:oversubscribe",
+}
 
 
 @contextmanager
@@ -39,7 +45,7 @@ def guarded() -> Iterator[tuple[str, dict[str, Any]]]:
 def launcher_argv(here: RankContext) -> list[str]:
     """What goes before the user's program on the command line."""
     argv = list(here.launcher)
-    is_srun = os.path.basename(argv[0]) == "srun"
+    is_srun = _is_srun(here)
     if is_srun and not any(re.match(r"-w|--nodelist", argument) for argument in argv):
         argv.insert(1, f"--nodelist={','.join(here.hosts)}")
     if is_srun and not any(argument.startswith("--mpi") for argument in argv) and (plugin := _plugin()):
@@ -54,6 +60,41 @@ def launcher_argv(here: RankContext) -> list[str]:
     positions = [f"{name}={own[name]}" for name in visible.stacked]
     devices = ";".join(",".join(ids) for ids in here.gpus_by_rank)
     return [*argv, "env", *positions, "bash", "-c", _PICK_DEVICES, "mpi", devices, " ".join(with_ids)]
+
+
+def launcher_environment(here: RankContext) -> dict[str, str]:
+    """The variables of the launcher. `srun` needs no changes, since its arguments say it all."""
+    variables = dict(os.environ)
+    if _is_srun(here):
+        return variables
+    # Open MPI would bind a rank to one core, whatever its threads and whoever else uses that core.
+    settings = [_NO_BINDING]
+    if len(here.hosts) == 1:  # it counts physical cores there, and the gang may hold hardware threads
+        settings.append(_OVERSUBSCRIBE)
+    for setting in settings:
+        if variables.keys().isdisjoint(setting):  # otherwise the user or the site has chosen
+            variables |= setting
+    if variables.get("SLURMD_NODENAME") in here.hosts:
+        variables |= _slurm_layout(here)
+    return variables
+
+
+def _slurm_layout(here: RankContext) -> dict[str, str]:
+    """The gang, as `mpirun` reads it from Slurm. The job's own variables describe one task, a worker, on each node."""
+    nodes, hosts = len(here.hosts), ",".join(here.hosts)
+    full_nodes = [here.local_size] * (nodes - 1)
+    ranks_by_node = [*full_nodes, here.size - sum(full_nodes)]
+    return {
+        "SLURM_NODELIST": hosts,
+        "SLURM_JOB_NODELIST": hosts,
+        "SLURM_NNODES": str(nodes),
+        "SLURM_TASKS_PER_NODE": ",".join(map(str, ranks_by_node)),
+        "SLURM_OVERLAP": "1",  # it starts its daemons with srun, on cores that the workers' step holds
+    }
+
+
+def _is_srun(here: RankContext) -> bool:
+    return os.path.basename(here.launcher[0]) == "srun"
 
 
 def _plugin() -> str | None:

@@ -81,7 +81,8 @@ def mpi(command: str, /, **values: object) -> str:
     from teamster.worker import mpi_launch
 
     with mpi_launch.guarded() as (preamble, options):
-        return _run(f"{shlex.join(mpi_launch.launcher_argv(here))} {line.lstrip()}", preamble, **options)
+        launcher = shlex.join(mpi_launch.launcher_argv(here))
+        return _run(f"{launcher} {line.lstrip()}", preamble, env=mpi_launch.launcher_environment(here), **options)
 
 
 def _run(line: str, preamble: str = "", **options: Any) -> str:

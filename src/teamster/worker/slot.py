@@ -365,6 +365,7 @@ class Slot:
             local_rank=rank.local_rank,
             hosts=list(rank.hosts),
             launcher=rank.launcher,
+            local_size=rank.local_size,
             gpus_by_rank=rank.devices,
         )
 
