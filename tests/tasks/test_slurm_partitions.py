@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import teamster as tm
+from teamster.journal.state import RunState
 
 from support import wait_until
 from support.tasks import meet
@@ -81,3 +82,24 @@ def test_amd_gpus_are_shared_out(slurm, tmp_path):
     with tm.Cluster("slurm", pools={"p": tm.Pool(queue="amd", cores=2, gpus=2, max_jobs=1)}) as cluster:
         seen = cluster.using(gpus=1).map(lambda _: meet(tmp_path / "met", 2, os.getenv("ROCR_VISIBLE_DEVICES")), "ab")
         assert set(seen) == {"0", "1"}
+
+
+def test_a_job_that_a_wrapper_makes_exclusive_is_filled_and_the_surplus_is_cancelled(slurm, tmp_path):
+    # Only the first job of the array may start, and the site tells nothing of this beforehand.
+    slurm.replace("sbatch", 'sed -i "/^#SBATCH --array/s/$/%1/" "$1"; exec "$real" --partition=exclusive "$@"')
+    with tm.Cluster("slurm", pools={"p": tm.Pool(max_cores=4, idle_timeout="1s")}) as cluster:
+
+        def hold(_):
+            job = meet(tmp_path / "met", 4, tm.context().job_id)
+            wait_until((tmp_path / "go").exists)
+            return job
+
+        futures = [cluster.using(duration="1m").submit(hold, number) for number in range(8)]
+        # Eight jobs were asked for. One more of this size is enough for the four tasks that wait.
+        wait_until(lambda: [(job.cores, job.tasks) for job in cluster.jobs()] == [(4, 4), (1, 0)])
+        (tmp_path / "go").touch()
+        assert len({future.result() for future in futures}) == 1
+    (journal,) = Path(".teamster/runs").glob("*/journal.jsonl")
+    state = RunState(journal)
+    state.catch_up()
+    assert sorted(job.cores for job in state.jobs.values()) == [1] * 7 + [4]

@@ -54,7 +54,7 @@ class PlainRoom:
 
 def _share_of(need: Need, worker: WorkerState) -> Share:
     """Resources that the pool does not declare are left to Dask's own count."""
-    shape, amounts = worker.shape, dict(need)
+    shape, amounts = worker.granted, dict(need)
     cores = math.ceil(amounts.get(POOL + shape.pool, 1))
     gpus = math.ceil(amounts.get(GPU, 0)) if shape.worker_gpus else 0
     tags = tuple((tag, min(amounts[tag], most)) for tag, most in shape.tags if tag in amounts)

@@ -12,10 +12,10 @@ import xxhash
 from teamster.backends.base import Backend, JobRequest
 from teamster.journal.folder import RunFolder
 from teamster.model.gpus import GPU_VARIABLES
-from teamster.model.pool import Pool
+from teamster.model.pool import ExactPool, Pool
 from teamster.model.shape import Shape
 from teamster.model.units import MIB
-from teamster.protocol.run_files import JobSpec, versions
+from teamster.protocol.run_files import JobSpec, SizeLimits, versions
 from teamster.protocol.worker_lease import RECONNECT_TIMEOUT
 from teamster.values import project
 from teamster.values.variables import belongs_to_the_job
@@ -72,7 +72,13 @@ class JobRequestFactory:
             interface=backend.site.get("worker_interface"),
             versions=self._versions,
             reconnect_timeout=float(backend.site.get("reconnect_timeout", RECONNECT_TIMEOUT)),
+            may_grow_to=self._growth_limits(pool, shape),
         )
+
+    def _growth_limits(self, pool: Pool, shape: Shape) -> SizeLimits | None:
+        if self._backend.one_job or isinstance(pool, ExactPool) or shape.dedicated or shape.workers > 1:
+            return None
+        return SizeLimits(pool.max_cores, pool.max_memory, pool.max_gpus.number if pool.max_gpus else None)
 
     def digest(self, pool: Pool, shape: Shape) -> str:
         """Equal for two runs exactly where one's jobs would do for the other. How many are wanted is no part of it."""

@@ -58,6 +58,13 @@ class JobsSubmitted(Event, kw_only=True):
     adopted: bool = False
 
 
+class JobGrew(Event, kw_only=True):
+    """A job was given more than it asked for, and its worker uses this much."""
+
+    job: str
+    size: Size
+
+
 class JobsChanged(Event, kw_only=True):
     jobs: list[str]
     state: JobState

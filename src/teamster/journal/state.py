@@ -162,6 +162,8 @@ class RunState:
                     self.jobs[token] = self.open_jobs[token] = JobRecord(
                         id, event.pool, event.size, event.nodes, event.time
                     )
+            case events.JobGrew() if event.job in self.jobs:
+                self.jobs[event.job].size = event.size
             case events.JobsChanged():
                 self._change_jobs(event)
             case events.TaskLost():

@@ -140,6 +140,14 @@ class Orphan(Struct):
     share: Share
 
 
+class Grant(Struct):
+    """The size of a job that was given more than it asked for, as far as its pool lets it use that."""
+
+    cores: int
+    memory: int | None
+    gpus: int
+
+
 class Hello(Struct, tag=True):
     """A worker's first message to a driver."""
 
@@ -152,6 +160,7 @@ class Hello(Struct, tag=True):
     knows_gpus: bool
     orphans: list[Orphan]
     name: str = ""
+    grant: Grant | None = None
 
 
 class JobEnding(Struct, tag=True):

@@ -49,6 +49,14 @@ class Contact(Struct):
     """The run is over, and its jobs are to leave."""
 
 
+class SizeLimits(Struct):
+    """A pool's `max_cores`, `max_memory` and `max_gpus`."""
+
+    cores: int | None = None
+    memory: int | None = None
+    gpus: int | None = None
+
+
 class JobSpec(Struct, kw_only=True):
     """What the workers of one submission are to be. Sizes are per node."""
 
@@ -70,6 +78,8 @@ class JobSpec(Struct, kw_only=True):
     interface: str | None = None
     versions: dict[str, str] = {}
     reconnect_timeout: float = RECONNECT_TIMEOUT
+    may_grow_to: SizeLimits | None = None
+    """How much the worker may use if the job is given more than these sizes. None if it must keep to them."""
 
 
 class ExitRecord(Struct):

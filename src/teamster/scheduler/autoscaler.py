@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 
 from teamster.fleet.fleet import Fleet
@@ -47,6 +47,8 @@ class Autoscaler:
         """At the last review, how many calls of each queue a limit held back, and which. They call for no job."""
         self._stalled_since: dict[Shape, float] = {}
         """For shapes on which tasks of unknown length wait: when a task last ended, or they began to wait."""
+        self._granted: dict[Shape, Shape] = {}
+        """For each shape, the sizes that its latest job really had."""
         self._task_time: defaultdict[Shape, Timing] = defaultdict(Timing)
         self._queue_time: defaultdict[Shape, Timing] = defaultdict(Timing)
 
@@ -96,7 +98,8 @@ class Autoscaler:
         self._stalled_since.pop(shape, None)
         self._task_time[shape].add(calls, seconds)
 
-    def job_connected(self, job: Job, now: float) -> None:
+    def job_connected(self, job: Job, granted: Shape, now: float) -> None:
+        self._granted[job.shape] = granted
         if not job.spared_until:  # the wait of an adopted job is not known
             self._queue_time[job.shape].add(1, now - job.submission.made)
 
@@ -177,7 +180,12 @@ class Autoscaler:
                 stalled = now - self._stalled_since.get(shape, now)
                 max_tasks = fleet.pools[shape.pool].max_tasks
                 busy, expiring = review.busy[shape], review.expiring[shape]
-                wanted[shape] = jobs_wanted(shape, loads, busy, stalled, max_tasks, expiring)
+                granted = self._granted.get(shape, shape)
+                if granted != shape:  # a task keeps the memory that it would have had
+                    loads = [
+                        load._replace(task=replace(load.task, memory=shape.memory_for(load.task))) for load in loads
+                    ]
+                wanted[shape] = jobs_wanted(granted, loads, busy, stalled, max_tasks, expiring)
         for pool in fleet.pools:
             if pool in self.held or fleet.pools[pool].min_jobs:
                 self._keep_jobs(pool, wanted, review)

@@ -4,10 +4,13 @@ import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
+from teamster.backends.base import Backend
 from teamster.fleet.fleets import Fleets
 from teamster.fleet.jobs import Job
 from teamster.journal.events import JobState, Size, Wait
+from teamster.model.pool import Pool
 from teamster.model.shape import Shape
+from teamster.model.site import Site
 from teamster.model.units import counted
 from teamster.scheduler.autoscaler import Autoscaler
 from teamster.scheduler.registry import WorkerRegistry
@@ -45,6 +48,8 @@ class Explainer:
             shape, connected = job.shape, self._registry.jobs.get(job)
             if pool in (None, shape.pool) and job.state != "ending":
                 tasks = sum(len(worker.batches) for worker in connected.workers) if connected else 0
+                if connected:
+                    shape = connected.workers[0].granted
                 sizes = (shape.cores, shape.memory, shape.gpus.number, shape.nodes)
                 found.append(JobInfo(job.id, shape.pool, job.state, job.reason, *sizes, tasks))
         return found
@@ -96,6 +101,8 @@ class Explainer:
             parts.append(f"{counted(states['starting'], 'job')} started and not yet connected")
         if pending := [job for job in jobs if job.state == "pending"]:
             parts.append(_why_pending(pending, fleet.backend.name))
+            if about_queue := _about_queue(fleet.state.site, fleet.pools[shape.pool], shape, fleet.backend):
+                parts.append(about_queue)
         if states["submitting"]:
             doubt = next((job.submission.doubt for job in jobs if job.state == "submitting"), None)
             unclear = f" with no clear answer ({doubt}), so the queue is being searched" if doubt else ""
@@ -107,6 +114,24 @@ class Explainer:
         if fleet.poll_error:
             parts.append(f"{fleet.backend.name} does not answer ({fleet.poll_error})")
         return "; ".join(parts) or "a job is about to be submitted"
+
+
+def _about_queue(site: Site, pool: Pool, shape: Shape, backend: Backend) -> str | None:
+    """What the site has told of the jobs' queue, if that may be why they are pending."""
+    effects = backend.option_effects((*pool.options, *shape.options))
+    name = pool.queue or site.default_queue
+    if pool.template or effects.changes_queue or (site.routes_jobs and not pool.queue):  # they may be in another
+        return None
+    queue, place = site.queue(name), f"queue {name!r}" if name else "the site"
+    if not queue.open:
+        return f"{place} was starting no jobs when this run began"
+    if queue.access == "denied":
+        return f"the access list of {place} leaves you out"
+    if queue.access == "restricted":
+        return f"{place} is kept for some users, and you may not be one"
+    if queue.whole_nodes or effects.whole_nodes:
+        return "each job needs a whole node to be free"
+    return None
 
 
 def _why_pending(jobs: list[Job], backend: str) -> str:

@@ -50,9 +50,10 @@ class WorkerRegistry:
         if job not in self.jobs:
             self.jobs[job] = self._connect(job, hello, now)
         connected = self.jobs[job]
-        worker = self.workers[address] = WorkerState(address, connected, hello.node, hello.memory, hello.knows_gpus)
+        worker = WorkerState(address, connected, hello.node, hello.memory, hello.knows_gpus, hello.grant)
+        self.workers[address] = worker
         connected.workers.append(worker)
-        self._cores[job.shape.pool] += job.shape.worker_cores
+        self._cores[job.shape.pool] += worker.granted.worker_cores
         if connected.ends_at is not None and hello.time_left is None:
             self._engine.tell(address, TimeLeft(connected.ends_at - now))
         return worker
@@ -72,7 +73,7 @@ class WorkerRegistry:
         """The worker is lost, and none of its tasks runs any more."""
         connected = worker.connected
         del self.workers[worker.address]
-        self._cores[worker.shape.pool] -= worker.shape.worker_cores
+        self._cores[worker.shape.pool] -= worker.granted.worker_cores
         connected.workers.remove(worker)
         connected.workers_lost += 1
         connected.batches_lost += len(worker.batches)

@@ -9,7 +9,7 @@ from teamster.fleet.fleets import Fleets
 from teamster.fleet.jobs import Job
 from teamster.fleet.providers import Provider
 from teamster.fleet.waiting import until
-from teamster.journal.events import Notice, Wait
+from teamster.journal.events import JobGrew, Notice, Size, Wait
 from teamster.journal.folder import RunFolder
 from teamster.journal.log import Journal
 from teamster.model.config import Config
@@ -350,7 +350,10 @@ class Scheduler:
         if worker is None:
             return
         if len(worker.connected.workers) == 1:
-            self._autoscaler.job_connected(worker.connected.job, time.monotonic())
+            self._autoscaler.job_connected(worker.connected.job, worker.granted, time.monotonic())
+        if grant := hello.grant:
+            size = Size(grant.cores, grant.memory, grant.gpus, worker.shape.walltime)
+            self._journal.write(JobGrew(job=worker.connected.job.token, size=size))
         if worker.shape.gpus and not hello.knows_gpus:
             self._status.warn_once(
                 f"jobs of pool {worker.shape.pool!r} are not told which GPUs are theirs, so each runs one GPU task at "

@@ -10,7 +10,7 @@ from teamster.fleet.jobs import Job
 from teamster.model.resources import Resources
 from teamster.model.shape import Shape
 from teamster.protocol.link import Reachability
-from teamster.protocol.messages import Orphan, Share, warning_time
+from teamster.protocol.messages import Grant, Orphan, Share, warning_time
 from teamster.scheduler.capacity import Capacity
 from teamster.scheduler.chunks import TaskChunk
 from teamster.scheduler.queue import TaskQueue
@@ -112,7 +112,13 @@ class WorkerState:
     """One worker: its capacity, and the batches that it holds. Only the scheduler's thread uses it."""
 
     def __init__(
-        self, address: str, connected: ConnectedJob, node: str, memory_limit: int | None, knows_gpus: bool
+        self,
+        address: str,
+        connected: ConnectedJob,
+        node: str,
+        memory_limit: int | None,
+        knows_gpus: bool,
+        grant: Grant | None = None,
     ) -> None:
         self.address = address
         self.connected = connected
@@ -120,7 +126,13 @@ class WorkerState:
         self.memory_limit = memory_limit
         self.knows_gpus = knows_gpus
         self.shape: Shape = connected.job.shape
-        self.capacity = Capacity(self.shape)
+        """What its job asked for. That decides which tasks it serves, and the memory of those that state none."""
+        self.granted = self.shape
+        """The same with the sizes that it really has."""
+        if grant:
+            gpus = self.shape.gpus._replace(number=grant.gpus)
+            self.granted = self.shape._replace(cores=grant.cores, memory=grant.memory, gpus=gpus)
+        self.capacity = Capacity(self.granted)
         self.batches: dict[int, RunningBatch] = {}
         self.last_active = connected.joined
         self.reachability = Reachability()

@@ -15,12 +15,15 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from teamster.journal.folder import RunFolder
 from teamster.model.gpus import VisibleGpus
 from teamster.protocol import run_files
 from teamster.protocol.run_files import ExitRecord, JobSpec
 from teamster.protocol.worker_lease import WorkerRecord, record_file
 from teamster.worker import nanny
+from teamster.worker.granted import grant_for
 from teamster.worker.memory import ControlGroup
 from teamster.worker.slot_pool import WorkerConfig
 from teamster.worker.watchdog_process import WatchdogProcess
@@ -81,6 +84,9 @@ def _check_versions(spec: JobSpec) -> ExitRecord | None:
 
 async def _supervise(folder: RunFolder, job: str, spec: JobSpec, part: int) -> ExitRecord:
     nanny.prepare_process(folder, spec.own_variables)
+    if grant := grant_for(spec):
+        resources = spec.resources | {f"pool-{spec.pool}": grant.cores}
+        spec = replace(spec, cores=grant.cores, memory=grant.memory, gpus=grant.gpus, resources=resources)
     node = os.environ.get(spec.node_variable or "") or os.uname().nodename
     memory = spec.memory or ControlGroup().limit()
     gpus = _devices(spec, part)
@@ -105,7 +111,7 @@ async def _supervise(folder: RunFolder, job: str, spec: JobSpec, part: int) -> E
     from teamster.worker.supervisor import Supervisor  # imports Dask, which needs the variables first
 
     sys.path[:0] = [path for path in spec.path if path not in sys.path]
-    return await Supervisor(job, spec, config, started, watchdog).run()
+    return await Supervisor(job, spec, config, started, watchdog, grant).run()
 
 
 def _devices(spec: JobSpec, part: int) -> list[str] | None:

@@ -2,12 +2,38 @@
 
 import os
 
+from teamster.model.gpus import VisibleGpus
 from teamster.model.units import MIB
+from teamster.protocol.messages import Grant
+from teamster.protocol.run_files import JobSpec
 
 _CORE_COUNTS = ("SLURM_CPUS_ON_NODE", "NSLOTS", "NCPUS", "PBS_NUM_PPN", "LSB_DJOB_NUMPROC")
 
 
+def grant_for(spec: JobSpec) -> Grant | None:
+    """What the worker is to use, if the site has given it more cores than it asked for and its pool allows more."""
+    limits, cores = spec.may_grow_to, granted_cores()
+    if limits is None or not is_more(cores, spec.cores):
+        return None
+    grant = Grant(_grown(spec.cores, cores, limits.cores), spec.memory, spec.gpus)
+    if spec.memory:
+        grant.memory = _grown(spec.memory, granted_memory(), limits.memory)
+    if spec.gpus and spec.gives_gpu_ids:
+        grant.gpus = _grown(spec.gpus, len(VisibleGpus(os.environ).ids), limits.gpus)
+    return None if grant == Grant(spec.cores, spec.memory, spec.gpus) else grant
+
+
+def _grown(asked: int, granted: int | None, limit: int | None) -> int:
+    if granted is None:
+        return asked
+    return max(asked, min(granted, limit or granted))
+
+
 def granted_cores() -> int | None:
+    """On this node. None if that is not known."""
+    # Grid Engine and LSF count the slots of all of a job's hosts together. LSF lists each host with its number.
+    if _number_in("NHOSTS") > 1 or len(os.environ.get("LSB_MCPU_HOSTS", "").split()) > 2:
+        return None
     return min(filter(None, map(_number_in, _CORE_COUNTS)), default=None)
 
 

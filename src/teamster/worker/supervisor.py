@@ -17,6 +17,7 @@ from teamster.protocol.messages import (
     Batch,
     Death,
     Forget,
+    Grant,
     Hello,
     JobEnding,
     Leave,
@@ -53,11 +54,18 @@ class Supervisor:
     """
 
     def __init__(
-        self, job: str, spec: JobSpec, config: WorkerConfig, started: float, watchdog: WatchdogProcess
+        self,
+        job: str,
+        spec: JobSpec,
+        config: WorkerConfig,
+        started: float,
+        watchdog: WatchdogProcess,
+        grant: Grant | None = None,
     ) -> None:
         self.job, self.spec, self.config, self.started = job, spec, config, started
         self._loop = asyncio.get_running_loop()
         self._watchdog = watchdog
+        self._grant = grant
         self._times = LeaseTimes(spec.reconnect_timeout)
         self._contact_file = ContactFile(config.folder)
         self._slots = SlotPool(config, self._report, self._send, self._fetch)
@@ -215,7 +223,15 @@ class Supervisor:
         knows_gpus = config.gpus is not None
         link.send(
             Hello(
-                self.job, config.job_id, config.node, time_left, config.memory, knows_gpus, self._orphans, config.name
+                self.job,
+                config.job_id,
+                config.node,
+                time_left,
+                config.memory,
+                knows_gpus,
+                self._orphans,
+                config.name,
+                self._grant,
             )
         )
         for report, large in self._orphan_reports.values():
