@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Literal
 
 from teamster.display.text import a_few
@@ -18,6 +18,7 @@ from teamster.pipeline.plan.argument_hashing import ArgumentHasher
 from teamster.pipeline.plan.branching import UNMATCHED, joint_state
 from teamster.pipeline.plan.context import PlanContext
 from teamster.pipeline.plan.expansion import own_parts
+from teamster.pipeline.plan.moved_inputs import MovedBranches, describe_missing, describe_moves
 from teamster.pipeline.plan.planner import Planner
 from teamster.pipeline.plan.preview import preview_branches
 from teamster.pipeline.plan.renames import likely_former_name
@@ -25,7 +26,7 @@ from teamster.pipeline.plan.reuse import Accept
 from teamster.pipeline.plan.selection import select
 from teamster.pipeline.plan.state import UP_TO_DATE, TargetState, describe_error, shown_names
 from teamster.pipeline.run.progress import MAX_LISTED
-from teamster.pipeline.spellings import Part, PartKind
+from teamster.pipeline.spellings import Part, PartKind, file_label
 from teamster.store.index import Store
 from teamster.store.projects import layout_for
 from teamster.store.reading import branch_name, split_name
@@ -168,6 +169,10 @@ class _Explainer:
         last_errors = (self._last and self._last.errors) or {}
         self._last_errors = {self._last.keys[position]: text for position, text in last_errors.items() if self._last}
         self._changes_since = cache(self._compare_with)
+
+    @cached_property
+    def _moved(self) -> MovedBranches:
+        return MovedBranches(self._target)
 
     def of_branches(self, name: str, positions: Sequence[int]) -> Explanation:
         target = self._target
@@ -344,16 +349,22 @@ class _Explainer:
         target = self._target
         if position in target.errors:
             return [], [f"it would fail: {describe_error(target.errors[position])}"]
-        own = [
-            f"{shown_as(f.path)} does not exist"
-            for f in (*target.files, *target.element_files(position))
-            if not f.digest
-        ]
+        inputs = target.element_files(position)
+        missing = [describe_missing(target, None, file.path) for file in target.files if not file.digest]
+        missing += [describe_missing(target, position, file.path) for file in inputs if not file.digest]
+        if missing:
+            return [], missing
+        own = []
         if error := self._last_error(position):
             own.append(f"it failed in the last run: {error}")
         if position in target.notes:
             return [], [*own, target.notes[position]]
         before = target.earlier.get(target.branch_at(position))
+        moved = before or self._moved.result_before(position)
+        if moved and (moves := describe_moves(target, dict(moved.sources), {f.path: f.digest for f in inputs})):
+            own += moves
+            if recipe_of(moved.key) == target.recipe_id:
+                return [], own
         if before is None:
             if own:
                 return [], own
@@ -389,7 +400,15 @@ class _Explainer:
             differences = [difference for difference in differences if difference not in implied]
         if not differences and target.expanded:
             return ["the targets among its arguments changed places"]
-        return [difference.describe() for difference in dict.fromkeys(differences)]
+        return [difference.describe() for difference in dict.fromkeys(differences)] + self._shared_moves(old)
+
+    def _shared_moves(self, old: Recipe) -> list[str]:
+        """About the files that all branches take."""
+        target = self._target
+        new = {file.path: file.digest for file in target.own_files if file_label(file.path) not in old.parts}
+        gone = {label: digest for label, digest in old.parts.items() if label not in target.recipe.parts}
+        paths = {label.strip("`").encode(): digest for label, digest in gone.items() if digest in new.values()}
+        return describe_moves(target, paths, new)
 
     def _arguments_with_files_or_code(self) -> list[Part]:
         definition = self._target.definition

@@ -25,6 +25,7 @@ class TargetKeys(ComputedResourceKeys, total=False):
     format: Literal["pickle", "json", "npy", "parquet"] | Format | None
     storage: Literal["worker", "driver"] | None
     errors: ErrorPolicy | None
+    temporary: bool | None
     untracked: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 
 
@@ -35,6 +36,7 @@ DEFAULT_OPTIONS: dict[str, object] = {
     "format": PICKLE,
     "storage": "worker",
     "errors": "stop",
+    "temporary": False,
     "untracked": (),
 }
 
@@ -62,6 +64,7 @@ OPTION_CHECKS: dict[str, fields.Check] = {
     "format": check_format,
     "storage": fields.one_of("worker", "driver"),
     "errors": check_errors,
+    "temporary": fields.flag,
     **TARGET_DEFAULT_CHECKS,
 }
 

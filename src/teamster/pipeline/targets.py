@@ -58,6 +58,7 @@ class Target:
             version: Text or a number that stands in for the fingerprint of the code.
             format: How the value is stored: "pickle" (the default), "json", "npy", "parquet" or a `tm.Format`.
             storage: Who reads and writes the store: "worker" (the default) or "driver".
+            temporary: Delete its files once their last user is built. They are made again if they are needed.
             untracked: Patterns of files, such as "logs" or "*.lock", whose reading is no dependency.
             errors: What a failure does. "stop" (the default) ends the run, "continue" builds all that does not need
                 the failed branch, and "omit" also leaves that branch out of the target's value.

@@ -117,6 +117,10 @@ class Result(Record, frozen=True):
     reads: tuple[Value, ...] = ()
     """The files that its task was seen to read. Each value is an encoded `store.reads.Reads`."""
     targets_read: tuple[TargetRead, ...] = ()
+    used_no_path: bool = False
+    """Whether the function was given files and asked none of them for its path."""
+    started: float = 0.0
+    """When the function was called, if the value has files."""
 
     def values(self) -> tuple[Value, ...]:
         """Those that have bytes."""

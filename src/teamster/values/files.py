@@ -6,7 +6,8 @@ import functools
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -21,6 +22,20 @@ _FINE_TICK_NS = 20_000_000  # file times follow the kernel's clock tick, 10 ms a
 _COARSE_TICK_NS = 2_000_000_000  # Lustre keeps whole seconds, FAT every other one
 _QUICK_TO_READ = 4 * 2**20
 _BLOCK = 2**20
+
+
+_on_path_use: Callable[[], None] | None = None
+
+
+@contextmanager
+def watching_paths(callback: Callable[[], None]) -> Iterator[None]:
+    """Call back whenever a `File` is made or gives its path away. Code that does neither only passes files along."""
+    global _on_path_use
+    before, _on_path_use = _on_path_use, callback
+    try:
+        yield
+    finally:
+        _on_path_use = before
 
 
 @functools.total_ordering
@@ -53,11 +68,17 @@ class File(os.PathLike[str]):
             raise TeamsterError(f"tm.File needs the path of one file or directory, as text or a Path, not {path!r}.")
         self._given = str(given)
         self._temporary = bool(temporary)
+        self._used_path()
+
+    def _used_path(self) -> str:
+        if _on_path_use is not None:
+            _on_path_use()
+        return self._given
 
     @property
     def path(self) -> Path:
         """Its path, as it was given."""
-        return Path(self._given)
+        return Path(self._used_path())
 
     @property
     def temporary(self) -> bool:
@@ -127,19 +148,19 @@ class File(os.PathLike[str]):
         return self.path / name
 
     def __fspath__(self) -> str:
-        return self._given
+        return self._used_path()
 
     def __str__(self) -> str:
-        return self._given
+        return self._used_path()
 
     def __format__(self, specification: str) -> str:
-        return format(self._given, specification)
+        return format(self._used_path(), specification)
 
     def __repr__(self) -> str:
-        return f"File({self._given!r}{', temporary=True' if self._temporary else ''})"
+        return f"File({self._used_path()!r}{', temporary=True' if self._temporary else ''})"
 
     def __reduce__(self) -> tuple[type[File], tuple[str, bool]]:
-        return type(self), (self._given, self._temporary)
+        return type(self), (self._used_path(), self._temporary)
 
     def _parts(self) -> tuple[bool, list[str]]:
         return self._given.startswith("/"), [part for part in self._given.split("/") if part not in ("", ".")]

@@ -68,6 +68,12 @@ class PlanContext:
         """For each result that read something which has changed since, what that is."""
         self.needed: set[bytes] = set()
         """Results whose temporary files are gone, and wanted."""
+        self.deleted: set[bytes] = set()
+        """The temporary files that this run has deleted."""
+        self.absent: dict[bytes, list[bytes]] = {}
+        """For each branch that is tried without its deleted temporary files, their paths."""
+        self.using_paths: set[str] = set()
+        """Targets that were tried so, and needed the files."""
         self.splits: dict[bytes, SplitRequest | BaseException] = {}
         """Results that a worker should take apart, or why it could not."""
         self.split_targets = graph.split_targets()

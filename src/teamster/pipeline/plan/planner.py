@@ -19,6 +19,7 @@ from teamster.pipeline.plan.picking import pick_on_driver
 from teamster.pipeline.plan.reuse import Accept, ResultChecker
 from teamster.pipeline.plan.selection import Demand, Selection
 from teamster.pipeline.plan.state import InFlightBranch, TargetState, first_skip
+from teamster.pipeline.plan.temporary_files import TemporaryFiles
 from teamster.store.records import State
 
 # Plain numbers, since looking up an enum's member is slow in the innermost loop.
@@ -41,7 +42,8 @@ class Planner:
         """Branches that `accept` chooses keep their last result."""
         self.context = context
         self.targets: dict[str, TargetState] = {}
-        self.checker = ResultChecker(context, self.targets, accept)
+        self.temporary_files = TemporaryFiles(context, self.targets)
+        self.checker = ResultChecker(context, self.targets, self.temporary_files, accept)
         self.outdated: dict[str, TargetState] = {}
         """Targets that have something in their `todo`."""
         self.touched: dict[str, TargetState] = {}
@@ -81,6 +83,8 @@ class Planner:
             target.errors[position] = conflict
             self.failures.append((target, position))
             return self._settle(target, position, _FAILED)
+        if result.value.files:
+            self.temporary_files.note_result(target, position, result)
         reason = result.skipped
         if reason or position in target.gaps:
             self.noted.append((target, position))
@@ -182,7 +186,7 @@ class Planner:
         if target.options["rerun"] != "never" or target.branched or target.definition.function is None:
             return False
         try:
-            if (result := target.earlier.get(b"")) is None or self.checker.fault_of(result):
+            if (result := target.earlier.get(b"")) is None or self.checker.fault_of(target, 0, result):
                 return False
         except Exception:  # the ordinary way will meet it again, and deal with it
             return False
@@ -260,7 +264,11 @@ class Planner:
     def _check(self, target: TargetState, position: int) -> None:
         if target.streams or target.skipped_input:
             target.gaps.pop(position, None)
+            target.notes.pop(position, None)
             if not self._inputs_are_ready(target, position):
+                is_wanted = self.demand is None or position in self.demand.needed(target)
+                if is_wanted and target.states[position] == _WAITING:
+                    self.temporary_files.look_ahead(target, position)
                 return None
         key = target.recipe_id + target.branch_at(position)
         try:
@@ -288,7 +296,7 @@ class Planner:
                 if self.demand and self.demand.park_unless_needed(target, position):
                     target.states[position] = _OUTDATED
                     return None
-                self.checker.ask_for_temporary_files(target, position)
+                self.temporary_files.ask_for_inputs(target, position)
         except Exception as error:
             return self._cannot_decide(target, position, error)
         if result is not None:

@@ -7,10 +7,12 @@ from msgspec.structs import replace
 
 from teamster.pipeline.digests import digest_of
 from teamster.pipeline.plan.context import PlanContext
-from teamster.pipeline.plan.file_cache import Postponed, Unhashed
+from teamster.pipeline.plan.file_cache import Unhashed
+from teamster.pipeline.plan.moved_inputs import MovedBranches
 from teamster.pipeline.plan.observed import ReadChecker
 from teamster.pipeline.plan.renames import under_former_name
 from teamster.pipeline.plan.state import TargetState
+from teamster.pipeline.plan.temporary_files import TemporaryFiles
 from teamster.store.records import Result, branch_of, inputs_of, recipe_of
 from teamster.store.tracking import shown_as
 
@@ -19,15 +21,21 @@ Accept = Callable[[TargetState, int], bool]
 
 
 class ResultChecker:
-    """Serves one `Planner`, in its thread. It owns the list of temporary files that were found deleted."""
+    """Serves one `Planner`, in its thread."""
 
-    def __init__(self, context: PlanContext, targets: Mapping[str, TargetState], accept: Accept | None) -> None:
+    def __init__(
+        self,
+        context: PlanContext,
+        targets: Mapping[str, TargetState],
+        temporary_files: TemporaryFiles,
+        accept: Accept | None,
+    ) -> None:
         self._reads = ReadChecker(context, targets)
         self.context = context
         self.accepted: list[tuple[TargetState, int]] = []
         self._accept = accept
-        self._deleted: dict[bytes, bytes] = {}
-        """The key of the result that each deleted temporary file belongs to."""
+        self._temporary_files = temporary_files
+        self._moved: dict[str, MovedBranches] = {}
         self._orphans: dict[str, dict[bytes, list[Result]]] = {}
 
     def usable_result(self, target: TargetState, position: int, key: bytes) -> Result | None:
@@ -42,7 +50,9 @@ class ResultChecker:
             result = target.earlier.get(branch_of(key))
         elif result is None and target.results:
             accepting = self._accept is not None and self._accept(target, position)
-            result = target.earlier.get(branch_of(key)) if accepting else self._under_another_key(target, position, key)
+            result = (
+                self._last_result(target, position) if accepting else self._under_another_key(target, position, key)
+            )
         if result is None:
             return None
         change = None
@@ -53,7 +63,7 @@ class ResultChecker:
         if result.root_as_text and self._accept is not None and self._accept(target, position):
             accepting |= not self.context.project.is_at(result.root_as_text)
             result = replace(result, root_as_text=os.fsencode(self.context.project.root))
-        if fault := self.fault_of(result):
+        if fault := self.fault_of(target, position, result):
             target.notes[position] = change or fault
             return None
         if change:
@@ -80,6 +90,13 @@ class ResultChecker:
             if accepting:
                 self.accepted.append((target, position))
         return result
+
+    def _last_result(self, target: TargetState, position: int) -> Result | None:
+        if result := target.earlier.get(target.branch_at(position)):
+            return result
+        if target.name not in self._moved:
+            self._moved[target.name] = MovedBranches(target)
+        return self._moved[target.name].result_before(position)
 
     def _broken_assumption(self, result: Result) -> bytes | None:
         return next((path for path, digest in result.assumes if self.context.digest_at(path) != digest), None)
@@ -110,7 +127,7 @@ class ResultChecker:
         orphans = self._orphans[target.name].get(inputs_of(key))
         return orphans.pop() if orphans else None
 
-    def fault_of(self, result: Result) -> str | None:
+    def fault_of(self, target: TargetState, position: int, result: Result) -> str | None:
         """Why a result cannot be used as it is."""
         context = self.context
         if result.spoiled:
@@ -129,22 +146,8 @@ class ResultChecker:
                 continue
             elif found.digest:
                 return f"{shown_as(output.path)}, which it returned, was altered"
-            elif not output.temporary:
-                return f"{shown_as(output.path)}, which it returned, is missing"
-            elif result.key in context.needed:
-                return f"its temporary file {shown_as(output.path)} was deleted, and outdated work needs it"
-            else:
-                self._deleted.setdefault(output.path, result.key)
+            elif fault := self._temporary_files.fault_of_missing(target, position, result, output):
+                return fault
         if unhashed:
             raise Unhashed(unhashed)
         return None
-
-    def ask_for_temporary_files(self, target: TargetState, position: int) -> None:
-        """Have the deleted temporary files that an outdated branch needs built again, and postpone it."""
-        if not self._deleted:
-            return
-        gone = [file.path for file in (*target.files, *target.element_files(position)) if file.path in self._deleted]
-        if owners := {self._deleted[path] for path in gone} - {target.result_keys[position]}:
-            self.context.plan_again |= not owners <= self.context.needed
-            self.context.needed |= owners
-            raise Postponed(f"it needs the temporary file {shown_as(gone[0])}, which was deleted")

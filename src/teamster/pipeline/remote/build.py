@@ -6,8 +6,8 @@ import re
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import chdir
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import chdir, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from typing import IO, Any, NamedTuple
@@ -24,14 +24,14 @@ from teamster.pipeline.remote.calls import BranchSpec, TargetSpec, decode_call, 
 from teamster.pipeline.remote.observation import Observation
 from teamster.pipeline.remote.seeds import Seeded
 from teamster.store.lag import LAG_VARIABLE, wait_for
-from teamster.store.layout import Layout
+from teamster.store.layout import Layout, inside_work_folder
 from teamster.store.pickling import Project
 from teamster.store.records import BRANCH_SIZE, Elements, Place, Result, TrackedFile, Value, encode, storable
 from teamster.store.text_paths import root_named_in
 from teamster.store.tracking import FileView, look_at, path_of, shown_as, stamp_at, track
 from teamster.store.value_files import Loader, Spill, Writer
 from teamster.values import opens
-from teamster.values.files import File
+from teamster.values.files import File, watching_paths
 from teamster.values.formats import NAMED_FORMATS, PICKLE, Format
 from teamster.worker.context import context, slot_name, take_output_name, with_key
 from teamster.worker.isolation import call_ending_forks
@@ -60,6 +60,8 @@ class Outcome(NamedTuple):
     skipped: str = ""
     key_read: bytes = b""
     output: str = ""
+    used_no_path: bool = False
+    started: float = 0.0
 
 
 @dataclass
@@ -106,7 +108,8 @@ class Builder:
         return Loader(self.layout, self.project, self.lag)
 
     def call_function(self, spec: TargetSpec, call: BranchSpec, observation: Observation | None = None) -> Outcome:
-        files = [*spec.files, *call.files]
+        files = [file for file in (*spec.files, *call.files) if file.path not in call.absent]
+        path_use = _PathUse(call.absent)
         changed = [file for file in files if self._await_input(file) is FileView.CHANGED]
         # Each call loads its own copy, so that one that changes an argument does not change it for the next.
         args, kwargs = spec.arguments.load(self.loader, call.elements)
@@ -116,9 +119,13 @@ class Builder:
         key, skipped = _KeyReader(call.branch_key, self.project), ""
         take_output_name()  # forget that of an earlier call which failed
         with warnings.catch_warnings(record=True) as caught, Seeded(seed) as seeded, with_key(key):
-            start = time.perf_counter()
+            started, start = time.time(), time.perf_counter()
             try:
-                value = call_ending_forks(self.function, args, kwargs)
+                if files or call.absent:
+                    with path_use.watching():
+                        value = call_ending_forks(self.function, args, kwargs)
+                else:
+                    value = call_ending_forks(self.function, args, kwargs)
             except Skip as skip:
                 value, skipped = None, storable(str(skip)) or "no reason was given"
             except BaseException as error:
@@ -129,11 +136,16 @@ class Builder:
         changed += [file for file in files if look_at(file, self.project) is FileView.CHANGED]
         paths = [file.path for file in changed] + (observation.after_call() if observation else [])
         spoiled = f"{shown_as(paths[0])} changed while it was being built" if paths else ""
-        return Outcome(value, seconds, seeded.used, _texts_of(caught), spoiled, skipped, key.digest, take_output_name())
+        used_no_path = bool(files or call.absent) and not path_use.has_happened
+        texts, output = _texts_of(caught), take_output_name()
+        return Outcome(value, seconds, seeded.used, texts, spoiled, skipped, key.digest, output, used_no_path, started)
 
     def store_value(self, spec: TargetSpec, call: BranchSpec, outcome: Outcome, observation: Observation) -> bytes:
         with self._writer() as writer:
             encoder = ValueEncoder(self.project, None if spec.by_driver else writer)
+            if call.absent:
+                absent = [file for file in (*spec.files, *call.files) if file.path in call.absent]
+                encoder.files = {file.path: replace(file, temporary=True) for file in absent}
             value, as_read = encoder.keep(outcome.value, PICKLE if outcome.skipped else self.format)
             result = Result(
                 key=call.key,
@@ -148,6 +160,8 @@ class Builder:
                 skipped=outcome.skipped,
                 key_read=outcome.key_read,
                 output=outcome.output,
+                used_no_path=outcome.used_no_path,
+                started=outcome.started if value.files else 0.0,
                 reads=observation.keep(value.files, None if spec.by_driver else writer),
                 targets_read=observation.targets_read(),
                 root_as_text=root_named_in(as_read, self.project),
@@ -186,6 +200,30 @@ class Builder:
                 file.path,
             )
         return view
+
+
+class _PathUse:
+    """Notes whether a function asks a `File` for its path, and stops it if any of its files is absent."""
+
+    def __init__(self, absent: Collection[bytes]) -> None:
+        self._absent = absent
+        self.has_happened = False
+
+    def _note(self) -> None:
+        self.has_happened = True
+        self._raise_if_absent()
+
+    def _raise_if_absent(self) -> None:
+        if self.has_happened and self._absent:
+            raise MissingInput("it needs temporary files that were deleted, and runs again once they are made")
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        try:
+            with watching_paths(self._note):
+                yield
+        finally:
+            self._raise_if_absent()  # the function may have caught it
 
 
 class _KeyReader:
@@ -253,7 +291,7 @@ class ValueEncoder:
             if path not in self.files:
                 self.files[path] = track(path, self._project, stamp_at(path, self._project), file.temporary)
             if not self.files[path].digest:
-                raise TeamsterError(f"the result names {file!r}, which does not exist. Write it before returning it")
+                raise TeamsterError(_describe_missing(file, self._project))
             return files.setdefault(path, self.files[path]).digest
 
         digest = digest_of(value, self._project, on_file, on_name=names.add)
@@ -287,6 +325,16 @@ class ValueEncoder:
             return file.getvalue(), None, value
         assert self._writer
         return *self._writer.keep_draft(file), value
+
+
+def _describe_missing(file: File, project: Project) -> str:
+    missing = f"the result names {file!r}, which does not exist"
+    if inside_work_folder(project.absolute(str(file))) is not None:
+        return f"{missing}. Write it before returning it"
+    return (
+        f"{missing}. If it is an input, as from a sample sheet, correct its path there; relative paths start from "
+        f"{project.root}. If it is an output, write it before returning it"
+    )
 
 
 class _Unclosable(io.BytesIO):
@@ -332,6 +380,8 @@ def join_ranks(results: list[Result]) -> Result:
         root_as_text=max(result.root_as_text for result in results),
         key_read=max(result.key_read for result in results),
         output=max(result.output for result in results),
+        used_no_path=all(result.used_no_path for result in results),
+        started=min((result.started for result in results if result.started), default=0.0),
     )
 
 

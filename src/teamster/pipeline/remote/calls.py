@@ -59,6 +59,8 @@ class BranchSpec(Struct, array_like=True, gc=False):
     """What `tm.context().key` gives, pickled. Empty for a target without branches."""
     expectations: Expectations | None = None
     """Those of the classes in its elements."""
+    absent: frozenset[bytes] = frozenset()
+    """Temporary files among its inputs that were deleted. The function is expected only to pass them along."""
 
 
 decode_call = msgpack.Decoder(BranchSpec).decode

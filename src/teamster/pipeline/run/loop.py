@@ -24,6 +24,7 @@ from teamster.pipeline.plan.observed import undeclared_reads
 from teamster.pipeline.plan.planner import Planner
 from teamster.pipeline.plan.selection import Selection
 from teamster.pipeline.plan.state import InFlightBranch, TargetState
+from teamster.pipeline.remote.build import MissingInput
 from teamster.pipeline.run.destinations import check_known_destinations
 from teamster.pipeline.run.intents import IntentWriter
 from teamster.pipeline.run.parameters import record_parameters
@@ -32,6 +33,7 @@ from teamster.pipeline.run.publish import Publisher
 from teamster.pipeline.run.resources import need_of
 from teamster.pipeline.run.results import REPAIRABLE, ResultRecorder
 from teamster.pipeline.run.submit import BranchSubmitter
+from teamster.pipeline.run.temporary_files import TemporaryFileRemover
 from teamster.store.compaction import close_run
 from teamster.store.index import Store
 from teamster.store.lag import LAG_VARIABLE, refresh
@@ -108,6 +110,7 @@ class PipelineRun:
         self._recorder = ResultRecorder(context, self._reporter)
         self._intents = IntentWriter()
         self.publisher = Publisher(context, client.journal)
+        self._remover = TemporaryFileRemover(context, self._reporter)
         self._running: dict[bytes, InFlightBranch] = {}
         self._handles: dict[bytes, TaskHandle[Any]] = {}
         self.planner = Planner(context, selection, self._running)
@@ -140,6 +143,7 @@ class PipelineRun:
                 break
         self._record_the_rest()
         self.publisher.finish(self.planner.targets)
+        self._remover.update(self.planner, is_last=True)
         self._recorder.warn_of_hidden_dependencies(self.planner.targets.values())
         for name, warning in undeclared_reads(context, self.planner.targets):
             self._reporter.warned(name, name, warning)
@@ -281,6 +285,8 @@ class PipelineRun:
             self._advance()
             self._record_progress()
             self.publisher.update()
+            if not self._context.plan_again:  # the next plan may find a use for a file
+                self._remover.update(self.planner)
             self._store.flush()
             self._next_tick = time.monotonic() + _TICK_SECONDS
 
@@ -343,6 +349,10 @@ class PipelineRun:
         return self.planner.targets[branch.target.name] is branch.target
 
     def _branch_failed(self, branch: InFlightBranch, error: BaseException) -> None:
+        if self._context.absent.pop(branch.key, None) and isinstance(error, MissingInput):
+            self._context.using_paths.add(branch.target.name)
+            self._context.plan_again = True
+            return
         if self._recorder.repair(branch.key, branch.target.upstream, error):
             return
         self._context.failed[branch.key] = error

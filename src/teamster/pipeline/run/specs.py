@@ -7,12 +7,12 @@ from msgspec.structs import replace
 
 from teamster.model.errors import TeamsterError
 from teamster.pipeline.graph import TargetDefinition
+from teamster.pipeline.plan.moved_inputs import describe_missing
 from teamster.pipeline.plan.state import TargetState
 from teamster.pipeline.remote.calls import ArgumentRef, BranchSpec, TargetSpec
 from teamster.pipeline.remote.seeds import seed_of
 from teamster.store.layout import work_folder_name
 from teamster.store.records import TrackedFile, Value
-from teamster.store.tracking import shown_as
 from teamster.values.expected import Expectations
 
 
@@ -55,9 +55,10 @@ class SpecFactory:
             s.placeholder.index: self._for_slot(s.argument_ref(s.element_for(position))) for s in target.sources
         }
         seed = seed_of(target.name, target.branch_at(position))
-        files = self._present(target.element_files(position))
+        files = self._present(target.element_files(position), position)
         branch_key = self._context.project.dumps(target.key_at(position)) if target.branched else b""
         spec = BranchSpec(target.result_keys[position], seed, elements, files, branch_key=branch_key)
+        spec.absent = frozenset(self._context.absent.get(spec.key, ()))
         for element in elements.values():
             if names := element.names():
                 spec.expectations = self._context.expectations_of(names) | (spec.expectations or Expectations())
@@ -82,12 +83,8 @@ class SpecFactory:
             return replace(value, ranks=tuple(map(self.carried, value.ranks)))
         return value if value.place is None else replace(value, data=self._context.loader.bytes_of(value), place=None)
 
-    def _present(self, files: Sequence[TrackedFile]) -> list[TrackedFile]:
+    def _present(self, files: Sequence[TrackedFile], position: int | None = None) -> list[TrackedFile]:
         for file in files:
             if not file.digest:
-                raise TeamsterError(
-                    f"{shown_as(file.path)} does not exist; relative paths start from {self._context.project.root}. "
-                    "A tm.File among the arguments is an input: for an output, pass a plain path and return the File; "
-                    "if another target writes it, pass that target"
-                )
+                raise TeamsterError(describe_missing(self._target, position, file.path))
         return [self._context.files.freshest(file) for file in files]
