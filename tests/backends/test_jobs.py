@@ -70,9 +70,7 @@ def test_cancelling_by_tag_takes_one_submission_whole_and_no_other(system, jobs)
 @pytest.mark.parametrize("system", EVERY)
 def test_a_running_job_tells_its_time_left_and_is_warned_of_its_end(system, jobs, monkeypatch):
     monkeypatch.setenv("TZ", "XYZ-9")
-    [job] = jobs.submit(
-        "trap 'echo warned; exit' TERM INT USR2; echo up; while sleep 0.2; do :; done; sleep 9", walltime=3600
-    )
+    [job] = jobs.submit("trap 'echo warned; exit' TERM INT USR2; echo up; while :; do sleep 0.2; done", walltime=3600)
     jobs.wait_for_log(job, "up")
     listed = jobs.wait_for(lambda alive: job in alive and alive[job].time_left)
     assert listed[job].state == "running"
@@ -179,7 +177,8 @@ def test_the_site_is_described(system, jobs):
         expected = {"slurm": (4, "jobs", {"limited"}), "lsf": (500, "pending", None)}.get(
             system, (2, "jobs", {"limited"})
         )
-        assert [(limit.most, limit.counts, limit.queues) for limit in site.limits] == [expected]
+        behind_route = [(3, "jobs", {"small"})] if system in ("pbs", "torque") else []
+        assert [(limit.most, limit.counts, limit.queues) for limit in site.limits] == [expected, *behind_route]
 
 
 @pytest.mark.parametrize("system", LIVE[:1])
@@ -212,9 +211,9 @@ def test_a_job_on_a_named_cluster_keeps_the_name_in_its_id(jobs):
 
 @pytest.mark.parametrize("system", LIVE[:2])
 def test_errors_reach_our_log_when_the_user_sends_output_elsewhere(jobs, folder):
-    [job] = jobs.submit(setup=("module load nope",), options=(f"-o {folder}/theirs.log",))
-    assert "module: command not found" in jobs.wait_for_log(job, "the job stops")
-    wait_slowly(lambda: "module: command not found" in (folder / "theirs.log").read_text())
+    [job] = jobs.submit(setup=("no-such-tool",), options=(f"-o {folder}/theirs.log",))
+    assert "no-such-tool: command not found" in jobs.wait_for_log(job, "the job stops")
+    wait_slowly(lambda: "no-such-tool: command not found" in (folder / "theirs.log").read_text())
 
 
 @pytest.mark.parametrize("system", LIVE[:2])

@@ -189,7 +189,7 @@ def test_a_template_gets_what_it_needs_to_be_found_again(name):
 @pytest.mark.parametrize(
     ("setup", "message"),
     [
-        (["module load nope"], "module: command not found"),
+        (["no-such-tool"], "no-such-tool: command not found"),
         (["source /no/such/activate"], "/no/such/activate: No such file"),
         (["cd /no/such && true"], "cd: /no/such: No such file"),
         (["true\nls /no/such\ntrue"], "/no/such': No such file"),

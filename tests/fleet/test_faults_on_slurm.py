@@ -247,7 +247,7 @@ def test_pools_whose_jobs_never_connect_stop_after_three_and_the_others_go_on(on
     slurm.replace("sacct", "echo 'Slurm accounting storage is disabled' >&2; exit 1")
     write("old/dask-0.1.dist-info/METADATA", "Name: dask\nVersion: 0.1\n")
     broken = {
-        "module": ({"setup": ["module load nope"]}, "module: command not found"),
+        "module": ({"setup": ["no-such-tool"]}, "no-such-tool: command not found"),
         "silent": ({"setup": ["exit 1"]}, "FAILED"),
         "content": ({"setup": ["exit 0"]}, "COMPLETED"),
         "interpreter": ({"python": "/no/such/python"}, "/no/such/python: No such file"),

@@ -71,7 +71,7 @@ _HOPELESS = re.compile(
     r"JobHeld|JobHoldMaxRequeue|.*requeued.held|DependencyNeverSatisfied|Invalid(?:QOS|Account)"
     r"|Reservation(?:Deleted|Invalid)"
 )
-"""Reasons for waiting that time cannot cure."""
+"""Reasons for waiting that never pass by themselves."""
 _HOPELESS_IN_PARTITION = re.compile(
     r"Partition(?:TimeLimit|NodeLimit|Config)|BadConstraints|(?:Account|QOS)NotAllowed|MaxMemPerLimit"
     r"|QOSMin|(?:QOS|Assoc)Max\w+Per(?:Job|Node)|.*permitted.to.use.this.partition"
@@ -199,7 +199,9 @@ class Slurm(BatchBackend):
         return names
 
     def spelled_out(self, name: str) -> str:
-        return name if name.startswith("-") else f"-{name}" if len(name) == 1 else f"--{name}"
+        if name.startswith("-"):
+            return name
+        return f"-{name}" if len(name) == 1 else f"--{name}"
 
     def displaced(self, names: set[str]) -> set[str]:
         gpus = {"--gres", "--gpus-per-node"} if names & GPU_OPTIONS else set()
@@ -310,23 +312,23 @@ def read_queue(reply: Reply, cluster: str = "") -> list[JobStatus]:
         headed |= line.startswith("JOBID|")
         if not (row := _ROW.fullmatch(line)):
             continue
-        job, array, index, words, queue, start, left, reason, names = row.groups()
+        job, array, index, spelled, queue, start, left, reason, names = row.groups()
         suffix = f";{listed}" if listed else ""
         reason = "" if reason == "None" else reason
         state: State = "unknown"
-        if words in _ENDINGS:
+        if spelled in _ENDINGS:
             state = "ended"
-        elif words in _HELD or (words == "PENDING" and _is_hopeless(reason, queue)):
+        elif spelled in _HELD or (spelled == "PENDING" and _is_hopeless(reason, queue)):
             state = "stuck"
-        elif words in _WAITING:
+        elif spelled in _WAITING:
             state = "pending"
-        elif words == "RUNNING":
+        elif spelled == "RUNNING":
             state = "running"
         jobs.append(
             JobStatus(
                 id=job + suffix,
                 state=state,
-                words=words,
+                words=spelled,
                 tag=find_tag(names),
                 index=int(index or 0),
                 array=array + suffix,
@@ -334,7 +336,7 @@ def read_queue(reply: Reply, cluster: str = "") -> list[JobStatus]:
                 reason=reason,
                 expected_start=float(start) if state == "pending" and start.isdigit() else None,
                 time_left=(0.0 if left == "INVALID" else read_time(left)) if state == "running" else None,
-                cause=_ENDINGS.get(words),
+                cause=_ENDINGS.get(spelled),
             )
         )
     if not jobs and not headed:
@@ -351,13 +353,13 @@ def read_accounting(listing: str, job: str) -> Verdict | None:
     steps = [row for row in rows if row[0].startswith(f"{job}.")]
     for name, state, status, elapsed, _ in rows:
         if name == job and (ending := state.partition(" ")[0]) in _ENDINGS:
-            words = f"{state}, exit code {status}, after {elapsed}"
+            summary = f"{state}, exit code {status}, after {elapsed}"
             if peak := next((step[4] for step in steps if step[4]), ""):
-                words += f", MaxRSS {peak}"
+                summary += f", MaxRSS {peak}"
             # Under srun only the step is marked.
             if _ENDINGS[ending] is None and any(step[1] == "OUT_OF_MEMORY" for step in steps):
-                return Verdict("memory", f"{words}; a step was OUT_OF_MEMORY")
-            return Verdict(_ENDINGS[ending], words)
+                return Verdict("memory", f"{summary}; a step was OUT_OF_MEMORY")
+            return Verdict(_ENDINGS[ending], summary)
     return None
 
 
