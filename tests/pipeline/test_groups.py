@@ -285,6 +285,10 @@ def test_a_picked_file_counts_by_its_content_and_lies_where_its_branch_last_wrot
         (lambda p: tm.group(tm.flatten(p["merge"]), by=0), "a single str"),
         (lambda p: [tm.each(p["align"]), tm.each({"A": 1})], r"has the key \('B', 'L1'\), but .* has no key"),
         (lambda p: [tm.each(p["call"]), tm.each({"A": 1})], r"has the key \('B', 'chr.'\), but .* has no key"),
+        (lambda p: [tm.each(p.add("x", same, tm.each([1, 2]), tm.cross([3, 4]))), tm.each([3, 4])], "a later one"),
+        (lambda p: [tm.each(p.add("x", same, tm.each([1, 2]), tm.cross([3, 4]))), tm.each([5, 6, 7])], "equally long"),
+        (lambda p: [tm.flatten(p.add(f"x{n}", list, tm.each({"A": range(n)}))) for n in (2, 3)], r"\('A', 2\), which"),
+        (lambda p: [tm.flatten(p.add(f"x{n}", list, tm.each({"A": range(n)}))) for n in (3, 2)], r"\('A', 2\), but"),
         (lambda p: p["regions"].pick("chr"), "no entry or attribute 'chr'; did you mean 'chr"),
         (lambda p: p["regions"].pick("items"), "no entry or attribute 'items'"),
         (

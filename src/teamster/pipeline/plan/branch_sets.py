@@ -170,6 +170,8 @@ class KeyIndex:
         self._indexed = 0
         self._known: dict[tuple[Any, ...], int] = {}
         self._stand_ins: dict[tuple[Any, ...], list[int]] = {}
+        self._families: dict[tuple[Any, ...], list[int]] = {}
+        self._in_families = 0
 
     def find(self, key: Any) -> int | None:
         self._catch_up()
@@ -187,6 +189,15 @@ class KeyIndex:
             for position in self._stand_ins.get(parts[:length], ()):
                 if not self._branches.is_replaced(position):
                     yield position
+
+    def siblings_of(self, key: Any) -> list[int]:
+        """The known elements whose keys differ from this one in the last part at most."""
+        self._catch_up()
+        for position in range(self._in_families, self._indexed):
+            if not self._branches.is_stand_in(position):
+                self._families.setdefault(parts_of_key(self._branches.key_at(position))[:-1], []).append(position)
+        self._in_families = self._indexed
+        return self._families.get(parts_of_key(key)[:-1], [])
 
     def _catch_up(self) -> None:
         branches = self._branches

@@ -280,7 +280,22 @@ def _match_leading_parts(source: AxisSource, lead: AxisSource) -> list[int]:
         if element is None:
             raise no_match(source, lead, key)
         elements.append(element)
+    if source.branches.keys is None:
+        _check_list_is_the_leading_axis(source, lead, elements)
     return elements
+
+
+def _check_list_is_the_leading_axis(source: AxisSource, lead: AxisSource, elements: list[int]) -> None:
+    """Positions match any other positions, so a list must show in other ways that it belongs to the leading axis."""
+    first, *later = lead.branches.axes or [lead.branches]
+    own = list(source.branches.ids)
+    if own != list(first.ids) and any(own == list(axis.ids) for axis in later):
+        raise ConfigError(
+            f"tm.each would match `{source.argument}` with the first axis of `{lead.argument}`, but it is a later one. "
+            f"Write that axis first where `{lead.argument}` is made"
+        )
+    if elements and len(set(elements)) < len(source.branches) and source.branches.labels is None:
+        raise ConfigError(_unequal_lengths([lead, source]))
 
 
 def no_match(source: AxisSource, lead: AxisSource, key: Any) -> ConfigError:

@@ -6,7 +6,8 @@ from typing import Any
 
 from xxhash import xxh3_64_digest
 
-from teamster.pipeline.plan.branch_sets import GrowingSet, KeyIndex
+from teamster.model.errors import ConfigError
+from teamster.pipeline.plan.branch_sets import GrowingSet, KeyIndex, parts_of_key
 from teamster.pipeline.plan.branching import (
     UNMATCHED,
     Axis,
@@ -58,6 +59,29 @@ class _JoinedAxis:
         self.looked_up = {source: KeyIndex(source.branches) for source in sources if source not in self.elements}
         self.steps: list[int] = []
         """The step that each branch of the target takes."""
+        self._own_index = KeyIndex(self.branches)
+        self._surplus: dict[tuple[AxisSource, tuple[Any, ...]], Any] = {}
+        """For a source and the leading parts of keys, a key that only that source has, or None."""
+
+    def check_none_is_dropped(self, source: AxisSource, element: int, key: Any) -> None:
+        """Two flattened values that advance together must have the same elements, as two lists or dicts must."""
+        parts = parts_of_key(key)
+        if not source.branches.grows or source.branches.is_stand_in(element) or len(parts) < 2:
+            return
+        if parts_of_key(source.branches.key_at(element)) != parts:
+            return
+        family = (source, parts[:-1])
+        if family not in self._surplus:
+            keys = map(source.branches.key_at, self.looked_up[source].siblings_of(key))
+            self._surplus[family] = next(filter(self._lacks, keys), None)
+        if (surplus := self._surplus[family]) is not None:
+            raise ConfigError(
+                f"`{source.argument}` has the key {surplus!r}, which `{self.lead.argument}` lacks. They advance "
+                "together, so give both the same keys; for every combination, use tm.cross"
+            )
+
+    def _lacks(self, key: Any) -> bool:
+        return self._own_index.find(key) is None and next(self._own_index.stand_ins_for(key), None) is None
 
 
 class GrowingJoin:
@@ -104,6 +128,7 @@ class GrowingJoin:
                 element = _look_up(source, index, key)
                 if element is None:
                     raise no_match(source, axis.lead, key)
+                axis.check_none_is_dropped(source, element, key)
                 if element != before:
                     self._maps[source].assign(position, element)
                     changed = True
