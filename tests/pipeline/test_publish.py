@@ -147,6 +147,78 @@ def test_one_destination_for_two_branches_is_refused_before_anything_runs():
         run(define({"a": "1", "b": "2"}, "results/{name}"))
 
 
+def test_branches_with_one_name_are_told_apart():
+    for pattern in ("results/{key}", "results/{key}/{name}"):
+        with pytest.raises(tm.TeamsterError, match="would both be published"):
+            run(define({1: "1", "1": "2"}, pattern))
+    run(define({("a,b", "c"): "1", ("a", "b,c"): "skip"}, "results/{key[0]}"))
+    assert published() == {"a,b": "1"}
+
+
+@pytest.mark.parametrize("patterns", [("results/a", "results/a/{name}"), ("results/tree/x", "results/{name}")])
+def test_nothing_is_published_inside_something_else_that_is(patterns):
+    pipeline = tm.Pipeline()
+    tree = pipeline.add("several", several, 0).pick("tree")
+    for pattern in patterns:
+        tree.publish(pattern, mode="symlink")
+    with pytest.raises(tm.TeamsterError, match="side by side"):
+        run(pipeline)
+    assert os.listdir(tm.read(tree)) == ["deep"]
+
+
+def test_a_new_pattern_may_put_a_folder_where_a_file_was_and_the_reverse():
+    for pattern, name in [("results/{key}", "a"), ("results/{key}/{name}", "a/x.txt"), ("results/{key}", "a")]:
+        run(define({"a": "1"}, pattern))
+        assert published() == {name: "1"}
+
+
+@pytest.mark.parametrize("pattern", [None, "results/a.txt"])
+def test_a_file_that_a_task_has_come_to_write_itself_is_left_alone(pattern):
+    run(define({"a": "1"}, mode="copy"))
+    pipeline = tm.Pipeline()
+    target = pipeline.add("make", lambda: tm.File(write("results/a.txt", "1")))
+    if pattern:
+        target.publish(pattern, mode="symlink")
+    run(pipeline)
+    assert published() == {"a.txt": "1"} and run(pipeline) == []
+
+
+@pytest.mark.parametrize("argument", [tm.File, str])
+def test_a_target_that_takes_a_published_file_is_told_and_keeps_it_when_the_maker_stops_publishing(argument):
+    def with_user(pipeline):
+        pipeline.add("user", lambda file: Path(file).read_text(), argument("results/a.txt"))
+        return pipeline
+
+    run(define({"a": "1"}, mode="symlink"))
+    assert "takes" not in notices(with_user(define({"a": "1"}, mode="symlink")))
+    assert "`user` takes `results/a.txt`" in notices(with_user(define({"a": "2"}, mode="symlink")))
+    pipeline = tm.Pipeline()
+    pipeline.add("make", int)
+    run(with_user(pipeline))
+    maintenance.clean(layout_of(pipeline), pipeline, True)
+    assert published() == {"a.txt": "2"}
+
+
+def test_an_edit_made_through_a_link_outlasts_its_branch_and_clean():
+    run(define({"a": "1"}, mode="symlink"))
+    write("results/a.txt", "edited")
+    run(pipeline := define({}, mode="symlink"))
+    maintenance.clean(layout_of(pipeline), pipeline, True)
+    assert published() == {"a.txt": "edited"}
+
+
+def test_files_of_branches_that_the_run_did_not_get_to_are_named():
+    run(define({"a": "1", "b": "2"}))
+    assert "may be out of date: results/b.txt" in notices(define({"a": "3", "b": "4"}), "make[a]")
+
+
+def test_a_target_without_branches_has_no_key():
+    pipeline = tm.Pipeline()
+    pipeline.add("make", make, "1").publish("results/{key}")
+    with pytest.raises(tm.ConfigError, match="has no branches"):
+        run(pipeline)
+
+
 def test_keys_stay_text_and_inside_the_folder(tmp_path):
     keys = ["..", "../up", "/etc/x", "", "{name}", "$HOME", "~", "a b;'c'", ("x", 1)]
     run(define(dict.fromkeys(keys, "1"), "results/{key}/f"))

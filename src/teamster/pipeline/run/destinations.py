@@ -1,6 +1,7 @@
 """Which published files a plan calls for, and why the others are no longer true."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -27,6 +28,8 @@ def shown_branch(target: TargetState, position: int) -> str:
 
 def _path(target: TargetState, position: int, publication: Publication, name: str) -> bytes:
     context, shown = target.context, target.definition.shown.name
+    if not target.branched and publication.uses("key"):
+        raise ConfigError(f"`{shown}` has no branches, so publish({publication.pattern!r}) has no key to fill in")
     path = publication.path_for(shown, target.key_at(position), name, context.project)
     for own in (context.store.layout.path, context.store.layout.directory / "runs"):
         if f"{path}/".startswith(f"{own}/"):
@@ -34,35 +37,71 @@ def _path(target: TargetState, position: int, publication: Publication, name: st
     return os.fsencode(context.project.relative(path))
 
 
-def collision(path: bytes, first: str, second: str) -> ConfigError:
-    if first == second:
-        return ConfigError(
-            f"two files of `{first}` would both be published as {shown_as(path)}. "
-            "Put {name} in the pattern and give them different names, or publish each with .pick(...)"
-        )
+def folders_above(path: bytes) -> Iterator[bytes]:
+    while path := path.rpartition(b"/")[0]:
+        yield path
+
+
+class _Owner(NamedTuple):
+    target: str
+    branch: str
+    branch_id: bytes
+    """Two branches may have one name, as those with the keys 1 and "1" do."""
+
+
+class PathClaims:
+    """Owns the paths that branches are to be published as. No two may be the same, and none may be inside another."""
+
+    def __init__(self) -> None:
+        self._owners: dict[bytes, _Owner] = {}
+        self._path_inside: dict[bytes, bytes] = {}
+        """For each folder, one of the claimed paths in it."""
+
+    def claim(self, target: TargetState, position: int, paths: list[bytes]) -> None:
+        """Raises `ConfigError` for a collision. A branch that is built again may claim its paths again."""
+        owner = _Owner(target.name, shown_branch(target, position), target.branch_at(position))
+        if len(set(paths)) < len(paths):
+            twice, _ = Counter(paths).most_common(1)[0]
+            raise ConfigError(
+                f"two files of `{owner.branch}` would both be published as {shown_as(twice)}. "
+                "Put {name} in the pattern and give them different names, or publish each with .pick(...)"
+            )
+        for path in paths:
+            if (other := self._owners.get(path, owner)) != owner:
+                raise ConfigError(
+                    f"`{other.branch}` and `{owner.branch}` would both be published as {shown_as(path)}. "
+                    "Put more of what tells them apart in the pattern: {key}, {key[0]}, {target} or {name}"
+                )
+            if inner := self._path_inside.get(path):
+                raise _nesting(self._owners[inner].branch, inner, owner.branch, path)
+            for folder in folders_above(path):
+                if folder in self._owners:
+                    raise _nesting(owner.branch, path, self._owners[folder].branch, folder)
+            self._owners[path] = owner
+            self._path_inside.update(dict.fromkeys(folders_above(path), path))
+
+
+def _nesting(inner_branch: str, inner: bytes, outer_branch: str, outer: bytes) -> ConfigError:
     return ConfigError(
-        f"`{first}` and `{second}` would both be published as {shown_as(path)}. "
-        "Put more of what tells them apart in the pattern: {key}, {key[0]}, {target} or {name}"
+        f"`{inner_branch}` would be published as {shown_as(inner)}, inside {shown_as(outer)}, which is published for "
+        f"`{outer_branch}`. Put them side by side"
     )
 
 
 def check_known_destinations(targets: Iterable[TargetState]) -> None:
     """Raise `ConfigError` for the collisions that the keys alone show."""
-    owners: dict[bytes, str] = {}
+    claims = PathClaims()
     for target in targets:
-        if not target.definition.publications:
+        publications = target.definition.publications
+        if not publications:
             continue
-        positions = target.positions() if target.branched else [0]
-        for position in positions:
+        for position in target.positions() if target.branched else [0]:
             if target.is_stand_in(position):
                 continue
-            for publication in target.definition.publications:
-                path, branch = _path(target, position, publication, "name"), shown_branch(target, position)
-                if publication.uses("name"):
-                    continue
-                if path in owners:
-                    raise collision(path, owners[path], branch)
-                owners[path] = branch
+            # All are filled in, since a pattern may not suit the key.
+            paths = {publication: _path(target, position, publication, "name") for publication in publications}
+            known = [path for publication, path in paths.items() if not publication.uses("name")]
+            claims.claim(target, position, known)
 
 
 def destinations_of(target: TargetState, position: int) -> Iterator[Destination]:
@@ -72,7 +111,8 @@ def destinations_of(target: TargetState, position: int) -> Iterator[Destination]
     for publication in target.definition.publications:
         for file in files:
             name = os.path.basename(os.path.normpath(os.fsdecode(file.path)))
-            yield Destination(_path(target, position, publication, name), target.name, branch, file, publication.mode)
+            path = _path(target, position, publication, name)
+            yield Destination(path, target.name, branch, file, publication.mode)
 
 
 class BranchStates:
@@ -87,7 +127,7 @@ class BranchStates:
             name, state = shown_branch(target, position), State(target.states[position])
             if target.is_stand_in(position):
                 self._unknown[name.rstrip("*,]")] = state
-            else:
+            elif self._states.get(name) is not State.DONE:  # two branches may have one name
                 self._states[name] = state
 
     def of(self, branch: str) -> State | None:

@@ -19,7 +19,15 @@ from teamster.pipeline.graph import Graph
 from teamster.pipeline.plan.context import PlanContext
 from teamster.pipeline.plan.state import TargetState
 from teamster.pipeline.run import published_files
-from teamster.pipeline.run.destinations import BranchStates, Destination, collision, destinations_of, shown_branch
+from teamster.pipeline.run.destinations import (
+    BranchStates,
+    Destination,
+    PathClaims,
+    destinations_of,
+    folders_above,
+    shown_branch,
+)
+from teamster.pipeline.run.published_uses import paths_returned_by, paths_taken_by
 from teamster.store.layout import work_folder_name
 from teamster.store.records import Published, State, storable
 from teamster.store.text_paths import FolderNames
@@ -48,10 +56,17 @@ class Publisher:
         """By the branch whose files could not all be published."""
         self._changed: dict[str, TargetState] = {}
         self._next_pass = 0.0
-        self._handled: dict[tuple[str, str], tuple[bytes, float]] = {}
-        """For each target and branch, the key and the time of the result that was published."""
+        self._handled: dict[tuple[str, bytes], tuple[bytes, float]] = {}
+        """For each target and branch id, the key and the time of the result that was published."""
         self._wanted: dict[bytes, Destination] = {}
+        self._claims = PathClaims()
+        self._obstructed: dict[bytes, Destination] = {}
+        """Those that must wait until what was published before has been removed."""
+        self._touched: dict[bytes, str] = {}
+        """The branch of each path whose content this run has changed."""
         self._new: dict[str, list[str]] = defaultdict(list)
+        self._unfinished: list[str] = []
+        """The published files of branches that the run did not get to."""
         self._lines: dict[str, list[str]] = defaultdict(list)
         self._linked_into: dict[str, list[bytes]] = defaultdict(list)
         """The published paths that are links into each branch's folder."""
@@ -80,9 +95,14 @@ class Publisher:
     def finish(self, targets: Mapping[str, TargetState]) -> None:
         publishing = [target for target in targets.values() if target.definition.publications]
         self._publish_finished(publishing)
-        self._remove_untrue({target.name: BranchStates(target) for target in publishing})
+        self._remove_untrue(targets.values(), {target.name: BranchStates(target) for target in publishing})
+        self._publish(self._obstructed.values())
+        self._warn_of_users(targets.values())
         for target, paths in self._new.items():
             self._say(f"Published {counted(len(paths), 'file')} of `{target}`: {a_few(paths)}")
+        if self._unfinished:
+            files = f"{counted(len(self._unfinished), 'published file')} of earlier runs"
+            self._say(f"{files} may be out of date: {a_few(self._unfinished)}")
         for kind, lines in self._lines.items():
             for line in lines[:_MAX_LINES]:
                 self._say(line, is_warning=kind == "kept")
@@ -105,6 +125,22 @@ class Publisher:
             lines.append(f"  and {len(self._errors) - _MAX_LINES:,} more")
         return "\n".join([f"{counted(len(self._errors), 'result')} could not be published:", *lines])
 
+    def _warn_of_users(self, targets: Iterable[TargetState]) -> None:
+        """Nothing makes a target wait for a file that it takes by its published name."""
+        if not self._touched:
+            return
+        for target in targets:
+            for path in paths_taken_by(target):
+                published = next((each for each in (path, *folders_above(path)) if each in self._touched), None)
+                if published is not None:
+                    maker = self._touched[published].partition("[")[0]
+                    self._say(
+                        f"`{target.name}` takes {shown_as(path)}, which this run has changed, so it may be outdated. "
+                        f"To have it wait, pass it the target `{maker}` in place of the published file",
+                        is_warning=True,
+                    )
+                    break
+
     def _say(self, text: str, is_warning: bool = False) -> None:
         self._journal.write(Notice(text=storable(text), level="warning" if is_warning else "info"))
 
@@ -112,7 +148,19 @@ class Publisher:
         start = time.monotonic()
         destinations = [destination for target in targets for destination in self._new_destinations(target)]
         self._next_pass = start + _REST_BETWEEN_PASSES * (time.monotonic() - start)
+        self._obstructed.update((each.path, each) for each in destinations if self._is_obstructed(each.path))
+        self._publish([each for each in destinations if each.path not in self._obstructed])
 
+    def _is_obstructed(self, path: bytes) -> bool:
+        """A new pattern may need a folder where the old one put a file, or the reverse."""
+        if self._published_above(path) is not None:
+            return True
+        return self._record_at(path) is None and os.path.isdir(self._project.absolute(path))
+
+    def _published_above(self, path: bytes) -> bytes | None:
+        return next((folder for folder in folders_above(path) if self._record_at(folder)), None)
+
+    def _publish(self, destinations: Iterable[Destination]) -> None:
         pending = []
         for destination in destinations:
             try:
@@ -138,32 +186,26 @@ class Publisher:
         for position in target.positions():
             if target.states[position] != State.DONE:
                 continue
-            result, branch = target.result_at(position), shown_branch(target, position)
-            if self._handled.get((target.name, branch)) == (result.key, result.built):
+            result, branch = target.result_at(position), (target.name, target.branch_at(position))
+            if self._handled.get(branch) == (result.key, result.built):
                 continue
-            self._handled[target.name, branch] = result.key, result.built
+            self._handled[branch] = result.key, result.built
             try:
                 found += self._claim(target, position)
             except TeamsterError as error:
-                self._errors[branch] = error
+                self._errors[shown_branch(target, position)] = error
         return found
 
-    def _claim(self, target: TargetState, position: int) -> Collection[Destination]:
+    def _claim(self, target: TargetState, position: int) -> list[Destination]:
         result = target.result_at(position)
         if result.spoiled:
             raise TeamsterError(f"its files were not published, since {result.spoiled}. Run again")
-        own: dict[bytes, Destination] = {}
-        for destination in destinations_of(target, position):
-            other = self._wanted.get(destination.path)
-            if other and (other.target, other.branch) != (destination.target, destination.branch):
-                raise collision(destination.path, other.branch, destination.branch)
-            if destination.path in own:
-                raise collision(destination.path, destination.branch, destination.branch)
-            own[destination.path] = destination
+        own = list(destinations_of(target, position))
+        self._claims.claim(target, position, [destination.path for destination in own])
         if not own and target.listing is None and not self._is_empty(target, position):
             raise ConfigError("its value holds no tm.File to publish; return tm.File(path), and not the path")
-        self._wanted.update(own)
-        return own.values()
+        self._wanted.update((destination.path, destination) for destination in own)
+        return own
 
     def _is_empty(self, target: TargetState, position: int) -> bool:
         value = target.result_at(position).value
@@ -176,6 +218,12 @@ class Publisher:
         """Raises `TeamsterError` if it does, and what is there must not be overwritten."""
         record, place = self._record_at(destination.path), self._project.absolute(destination.path)
         digest = destination.file.digest
+        if os.path.normpath(destination.file.path) == destination.path:  # the task wrote it there itself
+            if record is not None:
+                self._forget(record)
+            return False
+        if above := self._published_above(destination.path):
+            raise TeamsterError(f"it is inside {shown_as(above)}, which is published too. Put them side by side")
         if os.path.lexists(place):
             content = published_files.content_of(place, record)
             if record is None:
@@ -217,6 +265,8 @@ class Publisher:
             self._store.note_published(old or replace(self._record_of(destination), digest=b""))
             self._refuse(destination, error)
             return False
+        if not existed or (old and old.digest != destination.file.digest):
+            self._touched[destination.path] = destination.branch
         if not existed:
             self._new[destination.branch.partition("[")[0]].append(storable(os.fsdecode(destination.path)))
         elif old and old.digest != destination.file.digest:
@@ -241,15 +291,23 @@ class Publisher:
             destination.branch, TeamsterError(f"{shown_as(destination.path)} was not published: {reason}")
         )
 
-    def _remove_untrue(self, states: dict[str, BranchStates]) -> None:
-        for path in list(self._store.published()):
-            record = self._record_at(path)
-            if record is None or (reason := self._why_untrue(record, states)) is None:
-                continue
+    def _remove_untrue(self, targets: Collection[TargetState], states: dict[str, BranchStates]) -> None:
+        records = filter(None, map(self._record_at, self._store.published()))
+        untrue = [(record, reason) for record in records if (reason := self._why_untrue(record, states))]
+        if not untrue:
+            return
+        returned = {path for target in targets for path in paths_returned_by(target)}
+        taken = {path for target in targets for path in paths_taken_by(target)}
+        for record, reason in untrue:
+            # A task now writes the file itself, or the pipeline goes on from it without the target that made it.
+            is_in_use = record.target not in states if record.path in taken else record.path in returned
             try:
-                self._remove(record, reason)
+                if is_in_use:
+                    self._release(record)
+                else:
+                    self._remove(record, reason)
             except OSError as error:
-                problem = f"{shown_as(path)} is out of date, and cannot be removed: {error.strerror}"
+                problem = f"{shown_as(record.path)} is out of date, and cannot be removed: {error.strerror}"
                 self._errors.setdefault(record.branch, TeamsterError(problem))
 
     def _why_untrue(self, record: Published, states: dict[str, BranchStates]) -> str | None:
@@ -259,7 +317,10 @@ class Publisher:
         if record.target not in states:
             return "is no longer published" if self._has_stopped_publishing(record) else None
         state = states[record.target].of(record.branch)
-        if state in _UNFINISHED or (state is State.DONE and record.branch in self._errors):
+        if state in _UNFINISHED:
+            self._unfinished.append(storable(os.fsdecode(record.path)))
+            return None
+        if state is State.DONE and record.branch in self._errors:
             return None
         if state in _FAILED:
             if os.path.exists(self._project.absolute(record.source)):
@@ -289,11 +350,27 @@ class Publisher:
         if os.path.lexists(place):
             if self._is_unedited(record, published_files.content_of(place, record)):
                 published_files.remove(place, self._folder_above(place))
+                self._touched[record.path] = record.branch
                 self._lines["removed"].append(f"Removed {shown_as(record.path)}, since `{record.branch}` {reason}")
             else:
                 self._lines["kept"].append(
                     f"{shown_as(record.path)} was edited, and is left as it is, though `{record.branch}` {reason}"
                 )
+                self._release(record)
+                return
+        self._forget(record)
+
+    def _release(self, record: Published) -> None:
+        """Leave a file to the user. A link into the store becomes a copy, since `clean` will no longer spare it."""
+        place = self._project.absolute(record.path)
+        is_our_link = record.mode == "symlink" and published_files.is_of_its_kind(
+            place, record, os.fsdecode(record.source)
+        )
+        if is_our_link and os.path.exists(place):
+            published_files.put(place, place, "copy")
+        self._forget(record)
+
+    def _forget(self, record: Published) -> None:
         self._store.note_published(replace(record, digest=b""))
 
     def _folder_above(self, place: str) -> str | None:
