@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from teamster.model.pool import Pool as Pool
     from teamster.model.resources import task as task
     from teamster.pipeline.definition import Pipeline as Pipeline
+    from teamster.pipeline.definition import provenance as provenance
     from teamster.pipeline.definition import read as read
     from teamster.pipeline.targets import Target as Target
     from teamster.pipeline.targets import cross as cross
@@ -56,6 +57,7 @@ _HOMES = {
     "flatten": "pipeline.targets",
     "group": "pipeline.targets",
     "params": "values.parameters",
+    "provenance": "pipeline.definition",
     "read": "pipeline.definition",
     "mpi": "worker.shell",
     "shell": "worker.shell",

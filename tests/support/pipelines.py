@@ -46,6 +46,8 @@ class Bench:
     def run(self, pipeline, *names, errors=None, first=None):
         """Returns the names of the branches that were called, sorted."""
         self.config = graph_of(pipeline).config(self.settings)
+        self.pools, self.folder = self.config.pools, SimpleNamespace(name="bench")
+        self.backend = SimpleNamespace(name=self.config.backend, one_job=self.config.backend == "local")
         self.waiting, self.ran = [], []
         bench = self
 

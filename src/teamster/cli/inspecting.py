@@ -30,7 +30,10 @@ def status(
 
 @app.command()
 def why(
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help=_NAME_HELP, autocompletion=complete_name)] = None,
+    name: Annotated[
+        str | None,
+        typer.Argument(metavar="[NAME]", help=f"{_NAME_HELP} Or a file's path.", autocompletion=complete_name),
+    ] = None,
     file: PipelineFile = DEFAULT_FILE,
     assignments: Assignments = None,
     parameter_files: ParameterFiles = None,
@@ -42,6 +45,37 @@ def why(
     from teamster.cli.why import show_why
 
     show_why(Runs(file, directory, GivenParameters(assignments, parameter_files)), name, as_json)
+
+
+@app.command()
+def provenance(
+    name: Annotated[
+        str,
+        typer.Argument(
+            metavar="NAME_OR_FILE",
+            help="A target, a branch such as 'align[S017]', or a file that was returned or published.",
+            autocompletion=complete_name,
+        ),
+    ],
+    everything: Annotated[bool, typer.Option("--all", help="Cut no list short.")] = False,
+    file: PipelineFile = DEFAULT_FILE,
+    as_json: AsJson = False,
+) -> None:
+    """Say how a result was made, back to the raw inputs."""
+    from teamster.cli.output import print_json
+    from teamster.cli.runs import Runs
+    from teamster.display.text import harmless
+    from teamster.pipeline.definition import find_store
+    from teamster.pipeline.provenance.lookup import ResultFinder
+    from teamster.pipeline.provenance.report import as_text
+    from teamster.pipeline.provenance.tracing import trace
+    from teamster.store.index import Store
+
+    found = trace(ResultFinder(Store(find_store([Runs(file, None).project]))), name)
+    if as_json:
+        print_json(found)
+    else:
+        print(harmless(as_text(found, everything)))
 
 
 @app.command()

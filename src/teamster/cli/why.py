@@ -1,5 +1,6 @@
 """`teamster why`: the journal knows why something waits, and the pipeline why it is outdated."""
 
+import os
 import time
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
@@ -90,7 +91,7 @@ def _of_pipeline(answer: Answer, runs: Runs) -> None:
 
 
 def _of_name(answer: Answer, runs: Runs, live: list[RunState], name: str) -> None:
-    group = name.partition("[")[0].strip()
+    group, start = name.partition("[")[0].strip(), os.getcwd()
     runs_with_it = [run for run in live if group in run.groups]
     problem: TeamsterError | None = None
     pipeline = None
@@ -101,6 +102,14 @@ def _of_name(answer: Answer, runs: Runs, live: list[RunState], name: str) -> Non
             if not runs_with_it:
                 raise
             problem = error
+    if pipeline is not None and group not in pipeline and not runs_with_it:
+        from teamster.pipeline.definition import graph_of
+        from teamster.pipeline.provenance.lookup import name_for
+
+        if (maker := name_for(graph_of(pipeline), name, start)) != name:
+            answer.paragraphs.append(f"{name} comes from `{maker}`.")
+            name, group = maker, maker.partition("[")[0]
+            runs_with_it = [run for run in live if group in run.groups]
     is_current = False
     if pipeline is not None and group in pipeline:
         try:

@@ -22,6 +22,7 @@ from teamster.store.last_overrides import last_overrides
 from teamster.store.layout import DRAFT, names_in, work_folder_name
 from teamster.store.pickling import Project
 from teamster.store.projects import has_other_projects
+from teamster.store.provenance import drop_unused
 from teamster.store.reading import branch_name
 from teamster.store.records import Manifest, Place, Result, StoreError, encode, recipe_of
 from teamster.store.references import folders_linked_from, folders_named_by, own_folders
@@ -110,6 +111,9 @@ class Cleaner:
                 store.drop("recipe", name)
         for path in [path for path, record in store.published().items() if not record.digest]:
             del store.published()[path]
+        # A job that has outlived its driver may yet store a result that names any of them.
+        if not any(map(_has_lease, RunFolder.all_in(self._layout.directory))):
+            drop_unused(store)
 
     def _rewrite(self) -> None:
         store = self._store

@@ -18,6 +18,7 @@ from teamster.pipeline.graph import Graph, TargetDefinition
 from teamster.pipeline.options import ErrorPolicy, TargetKeys, check_errors, check_settings
 from teamster.pipeline.picks import pick_entry
 from teamster.pipeline.targets import Target, capture, check_call, definition_of
+from teamster.store.index import Store
 from teamster.store.layout import Layout
 from teamster.store.projects import layout_for, layout_to_read
 from teamster.store.reading import read_stored, split_name
@@ -26,6 +27,7 @@ from teamster.values.project import is_project_file
 
 if TYPE_CHECKING:
     from teamster.pipeline.explain import Explanation
+    from teamster.pipeline.provenance.report import Provenance
     from teamster.tasks.cluster import Cluster
 
 _LONGEST_NAME = 200
@@ -168,18 +170,21 @@ class Pipeline:
         explanations = explain_all(graph_of(self), [_name_of(name) for name in names])
         return [explanation.name for explanation in explanations if explanation.state != "current"]
 
-    def why(self, name: str | Target) -> Explanation:
+    def why(self, name: str | os.PathLike[str] | Target) -> Explanation:
         """Why a target or branch is outdated, and what its fingerprint cannot follow.
 
         Args:
-            name: A target, a branch such as "align[A]", or a pattern such as "call[A,*]".
+            name: A target, a branch such as "align[A]", or a pattern such as "call[A,*]". A file's path stands for
+                the branch that made it.
 
         Example:
             print(pipeline.why("model"))
         """
         from teamster.pipeline.explain import explain
+        from teamster.pipeline.provenance.lookup import name_for
 
-        return explain(graph_of(self), _name_of(name))
+        graph = graph_of(self)
+        return explain(graph, name_for(graph, name if isinstance(name, os.PathLike) else _name_of(name)))
 
     def read(self, name: str | Target, *, partial: bool = False) -> Any:
         """The value of a target or branch, as the last run left it.
@@ -239,13 +244,35 @@ def read(name: str | Target, root: str | os.PathLike[str] | None = None, *, part
         summary = tm.read("summary", root="~/study")
     """
     script = _script_of(_caller())
-    if root is None:
-        folders = [Path.cwd(), *Path.cwd().parents]
-        if file := _file_in(script):
-            folders.insert(0, file.parent)
-    else:
-        folders = [_folder(root, "tm.read: root")]
-    return _read(find_store(folders), name, script, partial)
+    return _read(find_store(_folders_to_search(script, root, "tm.read: root")), name, script, partial)
+
+
+def provenance(name: str | os.PathLike[str] | Target, root: str | os.PathLike[str] | None = None) -> Provenance:
+    """How a result was made, and all that it was made from. It needs only the store.
+
+    Args:
+        name: A target, a branch such as "align[A]", a pattern, or the path of a file that was returned or published.
+        root: The project's folder, as in `tm.read`.
+
+    Example:
+        print(tm.provenance("results/A/calls.vcf.gz"))
+    """
+    from teamster.pipeline.provenance.lookup import ResultFinder
+    from teamster.pipeline.provenance.tracing import trace
+
+    layout = find_store(_folders_to_search(_script_of(_caller()), root, "tm.provenance: root"))
+    if isinstance(name, Target):
+        name = definition_of(name).shown.name
+    return trace(ResultFinder(Store(layout)), name if isinstance(name, os.PathLike) else _name_of(name))
+
+
+def _folders_to_search(script: dict[str, Any], root: str | os.PathLike[str] | None, where: str) -> list[Path]:
+    if root is not None:
+        return [_folder(root, where)]
+    folders = [Path.cwd(), *Path.cwd().parents]
+    if file := _file_in(script):
+        folders.insert(0, file.parent)
+    return folders
 
 
 def _folder(path: str | os.PathLike[str], where: str) -> Path:

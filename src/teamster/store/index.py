@@ -28,6 +28,7 @@ from teamster.store.records import (
     TrackedFile,
     encode,
     entry,
+    shared_id,
 )
 
 Decoded = TypeVar("Decoded")
@@ -35,6 +36,7 @@ Decoded = TypeVar("Decoded")
 _MAX_IN_A_FRAME = 1000
 # STORED SPELLINGS: the kinds of entry, here and in the methods of `Store`.
 _SEGMENT_TABLE = "ledger"
+_SHARED = "shared"
 _TABLES: dict[str, tuple[Any, str]] = {
     "results": (list[Result], "key"),
     "files": (list[TrackedFile], "path"),
@@ -139,7 +141,29 @@ class Store:
         return self._table("results", target)
 
     def add(self, target: str, result: Result) -> None:
+        if result.shared:
+            result = self._without_shared(result)
         self._add_row("results", target, result.key, result)
+
+    def _without_shared(self, result: Result) -> Result:
+        for record in result.shared:
+            self.share(record)
+        return replace(result, shared=())
+
+    def share(self, record: bytes) -> bytes:
+        """Keep an encoded record once, however many results name it. Returns its id."""
+        identity = shared_id(record)
+        if (key := (_SHARED, identity.hex())) not in self._singles:
+            self._singles[key], self._new_singles[key] = record, None
+        return identity
+
+    def shared(self, identity: bytes, expected: type[Decoded]) -> Decoded | None:
+        return self.single(_SHARED, identity.hex(), expected)
+
+    def keep_shared(self, wanted: set[bytes]) -> None:
+        for name in self.names(_SHARED):
+            if bytes.fromhex(name) not in wanted:
+                self.drop(_SHARED, name)
 
     def files(self) -> dict[bytes, TrackedFile]:
         return self._table("files", "")
@@ -262,6 +286,7 @@ class Store:
             for found, end in _entries_in(self.layout.segments / segment, taken[segment]):
                 taken[segment] = end
                 for result in msgpack.decode(found.body, type=list[Result]):
+                    result = self._without_shared(result)  # later results may need them, even if this one is known
                     known = self.results(found.name).get(result.key)
                     if known is None or known.built < result.built:
                         self.add(found.name, result)

@@ -7,11 +7,13 @@ with defaults, at the end. The numbers of `State` are stored too.
 import enum
 
 from msgspec import Raw, Struct, msgpack
+from xxhash import xxh3_64_digest
 
 from teamster.model.errors import TeamsterError
 
 DIGEST_SIZE = 16
 BRANCH_SIZE = 8
+SHARED_ID_SIZE = 8
 LONGEST_MESSAGE = 2000
 
 encode = msgpack.Encoder().encode
@@ -106,6 +108,8 @@ class Result(Record, frozen=True):
 
     The job may have seen either content, so the result holds only where the new one, too, leads to its key.
     """
+    provenance: bytes = b""
+    """How it was made; see `store.provenance`. Empty if release 0.1.0 or the driver itself made it."""
     skipped: str = ""
     """The reason, if the function raised `tm.Skip`. The value is then None, and stands for nothing."""
     key_read: bytes = b""
@@ -121,11 +125,17 @@ class Result(Record, frozen=True):
     """Whether the function was given files and asked none of them for its path."""
     started: float = 0.0
     """When the function was called, if the value has files."""
+    shared: tuple[bytes, ...] = ()
+    """The shared records that `provenance` names, on their way from a slot. The index keeps them apart."""
 
     def values(self) -> tuple[Value, ...]:
         """Those that have bytes."""
         own = self.value.ranks or ((self.value, *self.elements.values) if self.elements else (self.value,))
         return own + self.reads
+
+
+def shared_id(record: bytes) -> bytes:
+    return xxh3_64_digest(record)
 
 
 def recipe_of(key: bytes) -> bytes:

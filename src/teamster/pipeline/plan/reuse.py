@@ -13,6 +13,7 @@ from teamster.pipeline.plan.observed import ReadChecker
 from teamster.pipeline.plan.renames import under_former_name
 from teamster.pipeline.plan.state import TargetState
 from teamster.pipeline.plan.temporary_files import TemporaryFiles
+from teamster.store.provenance import marked_as_accepted
 from teamster.store.records import Result, branch_of, inputs_of, recipe_of
 from teamster.store.tracking import shown_as
 
@@ -84,6 +85,8 @@ class ResultChecker:
                 return None
             result = replace(result, assumes=())
         if doubted or accepting or (result.key != key and rerun != "never"):
+            if accepting:
+                result = marked_as_accepted(result)
             sources = tuple([(file.path, file.digest) for file in target.element_files(position)])
             result = replace(result, key=key, origin=result.origin or result.key, sources=sources)
             self.context.store.add(target.name, result)

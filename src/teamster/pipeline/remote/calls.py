@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, msgpack
 
+from teamster.store.provenance import Element
 from teamster.store.records import TrackedFile, Value
 from teamster.store.value_files import Loader
 from teamster.values.expected import Expectations
@@ -47,6 +48,19 @@ class TargetSpec(Struct, array_like=True):
     untracked: tuple[str, ...]
 
 
+class ProvenanceSpec(Struct, array_like=True, gc=False):
+    """The driver's part in the record of how a branch is built."""
+
+    run: bytes
+    target: bytes
+    """The ids of shared records, as is `run`."""
+    asked: bytes
+    """An encoded dict of resources."""
+    elements: tuple[Element, ...]
+    secrets: tuple[str, ...]
+    """The values of parameters that must be left out of commands."""
+
+
 class BranchSpec(Struct, array_like=True, gc=False):
     key: bytes
     seed: int
@@ -61,6 +75,7 @@ class BranchSpec(Struct, array_like=True, gc=False):
     """Those of the classes in its elements."""
     absent: frozenset[bytes] = frozenset()
     """Temporary files among its inputs that were deleted. The function is expected only to pass them along."""
+    provenance: ProvenanceSpec | None = None
 
 
 decode_call = msgpack.Decoder(BranchSpec).decode

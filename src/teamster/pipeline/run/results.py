@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from teamster.pipeline.plan.context import PlanContext
 from teamster.pipeline.plan.state import TargetState
 from teamster.pipeline.remote.build import MissingInput, join_ranks, speaks_for_all_ranks
+from teamster.pipeline.remote.provenance import with_all_ranks
 from teamster.pipeline.run.progress import Reporter
 from teamster.store.lag import lag_left, longest_lag, wait_for
 from teamster.store.records import Result, TrackedFile, encode
@@ -52,6 +53,7 @@ class ResultRecorder:
         else:
             by_rank = [_decode_result(part) for part in encoded]
             result = by_rank[0] if speaks_for_all_ranks(target.definition.function) else join_ranks(by_rank)
+            result = with_all_ranks(result, by_rank)
         if target.options["storage"] == "driver":
             with Writer(self._store.layout, f"{self._store.token}-driver") as writer:
                 result = writer.move(result, lambda value: None if value.place else value.data)

@@ -1,0 +1,1 @@
+"""How each result was made: the driver's part in recording that, and reading it back."""

@@ -1,0 +1,45 @@
+"""The shell commands that the running call has made, for the record of how its result came about."""
+
+import os
+import subprocess
+import sys
+from typing import Any, NamedTuple
+
+_MAX_KEPT = 1000
+
+
+class FinishedCommand(NamedTuple):
+    line: str
+    status: int
+    peak_memory: int
+    """The bytes of its largest process."""
+
+
+class CommandLog:
+    """Owns the commands since the last `take`. Any thread of a task may add to them."""
+
+    def __init__(self) -> None:
+        self._commands: list[FinishedCommand] = []
+        self._left_out = 0
+
+    def wait(self, process: "subprocess.Popen[Any]", line: str) -> None:
+        """Wait for a command's process to end, and note it."""
+        try:
+            _, status, usage = os.wait4(process.pid, 0)
+            process.returncode = os.waitstatus_to_exitcode(status)
+            peak_memory = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        except ChildProcessError:  # the task ignores SIGCHLD, or has collected the process itself
+            peak_memory = 0
+        if len(self._commands) < _MAX_KEPT:
+            self._commands.append(FinishedCommand(line, process.wait(), peak_memory))
+        else:
+            self._left_out += 1
+
+    def take(self) -> tuple[list[FinishedCommand], int]:
+        """The commands, and how many more there were."""
+        taken = self._commands, self._left_out
+        self._commands, self._left_out = [], 0
+        return taken
+
+
+command_log = CommandLog()
