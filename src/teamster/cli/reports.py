@@ -6,7 +6,7 @@ from pathlib import Path
 from teamster.cli.output import print_json, remark
 from teamster.cli.runs import Runs, read_run
 from teamster.display.text import harmless
-from teamster.journal.folder import publish
+from teamster.journal.folder import write_atomically
 from teamster.journal.state import RunState
 from teamster.journal.summary import summarize_targets
 from teamster.model.errors import ConfigError, TeamsterError
@@ -60,7 +60,7 @@ def write_report(runs: Runs, run_name: str | None, output: Path | None, as_json:
             if path.exists() and (path.is_symlink() or not path.is_file()):
                 path.write_bytes(page)
             else:
-                publish(path, page)
+                write_atomically(path, page)
         except OSError as error:
             raise TeamsterError(f"{path} cannot be written: {error.strerror}; name another with --output") from None
     if as_json:

@@ -10,7 +10,7 @@ from teamster.backends import backend_class
 from teamster.backends.base import Backend, JobStatus, NoAnswer
 from teamster.fleet import timing
 from teamster.fleet.records import SubmissionRecord, queued_by_tag, record_file, submissions_of
-from teamster.journal.folder import RunFolder, publish
+from teamster.journal.folder import RunFolder, write_atomically
 from teamster.journal.lease import clock_of
 from teamster.model.config import Config
 from teamster.model.errors import ConfigError
@@ -29,7 +29,7 @@ class _Access(msgspec.Struct):
 
 def note_access(folder: RunFolder, config: Config) -> None:
     access = _Access(config.backend, dict(config.site), config.submit_via)
-    publish(folder.jobs / _ACCESS, msgspec.json.encode(access, enc_hook=str))
+    write_atomically(folder.jobs / _ACCESS, msgspec.json.encode(access, enc_hook=str))
 
 
 def cancel_run(folder: RunFolder) -> list[str]:

@@ -134,7 +134,7 @@ def key_of(run_name: str) -> str:
     return run_name.rpartition("-")[2]
 
 
-def publish(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes) -> None:
     """Write a file so that a reader sees the whole of it or none."""
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 import msgspec
 from msgspec import Struct
 
-from teamster.journal.folder import RunFolder, publish
+from teamster.journal.folder import RunFolder, write_atomically
 from teamster.model.errors import Cause
 from teamster.model.version import VERSION
 from teamster.protocol.worker_lease import RECONNECT_TIMEOUT
@@ -99,7 +99,7 @@ def exit_file(folder: RunFolder, job: str) -> Path:
 
 
 def save(path: Path, record: Struct) -> None:
-    publish(path, msgspec.json.encode(record))
+    write_atomically(path, msgspec.json.encode(record))
 
 
 def load(path: Path, kind: type[Record]) -> Record | None:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
 
-from teamster.journal.folder import cannot_read, publish
+from teamster.journal.folder import cannot_read, write_atomically
 from teamster.store.records import Place, StoreError
 
 FORMAT = 1
@@ -98,8 +98,8 @@ class Layout:
             self.segments.mkdir(parents=True, exist_ok=True)
             self.values.mkdir(exist_ok=True)
             if not exists:
-                publish(self.path / ".gitignore", b"*\n")
-                publish(self.path / "format.json", json.dumps({"format": FORMAT}).encode() + b"\n")
+                write_atomically(self.path / ".gitignore", b"*\n")
+                write_atomically(self.path / "format.json", json.dumps({"format": FORMAT}).encode() + b"\n")
 
     @contextmanager
     def writing(self) -> Iterator[None]:

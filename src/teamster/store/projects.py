@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 from xxhash import xxh32_hexdigest
 
-from teamster.journal.folder import cannot_read, publish
+from teamster.journal.folder import cannot_read, write_atomically
 from teamster.model.config import DEFAULT_DIRECTORY, DEFAULT_PIPELINE, Config, load_config
 from teamster.model.errors import ConfigError
 from teamster.store.index import Store, manifest_roots
@@ -76,7 +76,7 @@ def _register(config: Config, layout: Layout) -> None:
     owners.append(Owner(root, os.path.abspath(config.base), config.base.stat().st_ino))
     if owners != _listed_owners(layout):
         with suppress(OSError):  # `clean` must work on a full disk, and the manifests name the project too
-            publish(layout.owners, msgspec.json.encode(owners))
+            write_atomically(layout.owners, msgspec.json.encode(owners))
 
 
 def _is_default(config: Config) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import errno
 import logging
 import threading
 import traceback
@@ -58,7 +59,13 @@ class SchedulerLoop:
         """Stop because of an error, which every waiting call then raises."""
         if not isinstance(error, TeamsterError):
             cause = error
-            error = TeamsterError(f"the cluster's driver failed: {traceback.format_exception_only(cause)[0].strip()}")
+            problem = traceback.format_exception_only(cause)[0].strip()
+            if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
+                problem = (
+                    f"it cannot write {cause.filename or 'to its run folder'}: {cause.strerror}. What was stored is "
+                    "safe. Make room (see `teamster clean`), or set `directory` to a folder on another disk"
+                )
+            error = TeamsterError(f"the cluster's driver failed: {problem}")
             error.__cause__ = cause
         self.stop(error)
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from teamster.journal.folder import publish
+from teamster.journal.folder import write_atomically
 from teamster.pipeline.remote.scope import Scope, folders_of
 from teamster.store.reading import VALUE_READ
 from teamster.store.reads import FOLDER_SUFFIX, UNKNOWN_DIGEST, Listing, listing_digest, names_in_folder, suffix_of
@@ -234,7 +234,7 @@ def _hash_large(name: bytes, scope: Scope, found: Stamp) -> TrackedFile:
     with suppress(OSError):  # the job may be unable to see the store
         if stamp_at(name, scope.project) == found:
             note.parent.mkdir(exist_ok=True)
-            publish(note, file.digest)
+            write_atomically(note, file.digest)
     return file
 
 
