@@ -6,6 +6,7 @@ import time
 from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 from msgspec.structs import replace
@@ -42,6 +43,7 @@ class _SlotState:
         self.at_start: dict[str, FileOnImport] = {}
         """What the initializer read, which any call may use."""
         self.run = ""
+        self.root: Path | None = None
         self.proven: dict[str, frozenset[str]] = {}
         """For each target of that run which has had its proof, the modules whose imports' reads count for it."""
         self.verified: dict[str, Read] = {}
@@ -67,7 +69,9 @@ class Observation:
         self._imports_searched = 0
 
         if _slot.run != run:
-            _slot.run, _slot.proven, _slot.stored = run, {}, {}
+            if _slot.root != project.root and not history.can_be_replaced():
+                _slot.caches = Caches()  # outside a slot, the ids of another project's objects may be in use again
+            _slot.run, _slot.root, _slot.proven, _slot.stored = run, project.root, {}, {}
         if spec.target not in _slot.proven:
             opens.start(is_installed)
             initialized = prove(spec.expectations.values, project.root, spec.track, again=True)
