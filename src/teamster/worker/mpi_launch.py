@@ -20,6 +20,11 @@ _PICK_DEVICES = (
     "rank=${OMPI_COMM_WORLD_RANK:-${PMI_RANK:-${PMIX_RANK:-${SLURM_PROCID:?}}}}; "
     'for name in $2; do export "$name=${devices[rank]}"; done; shift 2; exec "$@"'
 )
+NO_PLUGIN = re.compile(r"srun: error: .*(Invalid MPI type|(create context|plugin name) for mpi/)")
+NO_PLUGIN_ADVICE = (
+    "This site's srun cannot load that MPI plugin. "
+    'Use the MPI library\'s own launcher: set [site] mpi_launcher = "mpirun -n {ranks}"'
+)
 # Open MPI 4 and 5 have different names for each setting.
 _NO_BINDING = {"OMPI_MCA_hwloc_base_binding_policy": "none", "PRTE_MCA_hwloc_default_binding_policy": "none"}
 _OVERSUBSCRIBE = {

@@ -82,7 +82,12 @@ def mpi(command: str, /, **values: object) -> str:
 
     with mpi_launch.guarded() as (preamble, options):
         launcher = shlex.join(mpi_launch.launcher_argv(here))
-        return _run(f"{launcher} {line.lstrip()}", preamble, env=mpi_launch.launcher_environment(here), **options)
+        try:
+            return _run(f"{launcher} {line.lstrip()}", preamble, env=mpi_launch.launcher_environment(here), **options)
+        except ShellFailed as error:
+            if mpi_launch.NO_PLUGIN.search(error.stderr):
+                error.add_note(mpi_launch.NO_PLUGIN_ADVICE)
+            raise
 
 
 def _run(line: str, preamble: str = "", **options: Any) -> str:

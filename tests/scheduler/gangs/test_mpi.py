@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from unittest import mock
 
 import pytest
 
@@ -21,6 +22,11 @@ def check_an_abort_ends_the_program(gang, folder, run=tm.mpi, launcher=""):
     wait_until(lambda: len(lines(pids)) == len(gang))
     call.abort()
     wait_until(lambda: not any(map(is_running, lines(pids))))
+
+
+def _mpi_with_plugin(name):
+    with mock.patch.dict(os.environ, SLURM_MPI_TYPE=name):
+        return tm.mpi("true")
 
 
 def test_mpi_on_this_machine(allreduce, tmp_path, monkeypatch):
@@ -45,6 +51,8 @@ def test_mpi_ranks_form_one_world_across_slurm_nodes(slurm, allreduce, tmp_path)
         placed = gang.run(tm.mpi, "sh -c 'echo $SLURM_PROCID $SLURMD_NODENAME'")
         assert sorted(placed.splitlines()) == [f"0 {first}", f"1 {first}", f"2 {second}"]
         check_an_abort_ends_the_program(gang, tmp_path)
+        with pytest.raises(tm.TeamsterError, match=r"set \[site\] mpi_launcher"):
+            gang.run(_mpi_with_plugin, "absent")
         own_launcher = "srun --overlap --ntasks=3 --ntasks-per-node=2 --cpus-per-task=1"
         check_an_abort_ends_the_program(gang, tmp_path, tm.shell, own_launcher)
 
