@@ -1,10 +1,11 @@
 """`clean`, copies and neighbours damage no data."""
 
 import errno
-import itertools
 import os
 import shutil
+import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -222,16 +223,58 @@ def test_a_file_may_be_passed_on_but_not_changed_in_place():
         run(pipeline)
 
 
-@quick
-@pytest.mark.parametrize("overlap", [True, False])
-def test_tasks_that_write_one_path_at_the_same_time_are_warned_of(overlap, monkeypatch):
-    pipeline = tm.Pipeline()
-    made = pipeline.add("align", lambda lane: write_to("A.bam", "the last content"), tm.each(["L1", "L2"]))
-    pipeline.add("passed", lambda file: file, tm.each(made))
-    monkeypatch.setattr("time.perf_counter", itertools.count(step=100 if overlap else 0).__next__)
+def run_at_the_same_time(pipeline):
+    """The second branch runs after the first has written its file, and before the first has returned it."""
     bench = Bench()
-    bench.run(pipeline)
-    assert [text.split(":")[0] for text in bench.notices if "at the same time" in text] == ["`align[1]`"] * overlap
+    with mock.patch.object(os, "in_between", lambda: bench.waiting and bench.run_one(), create=True):
+        return bench.run(pipeline)
+
+
+def write_slowly(text):
+    file = write_to("A.bam", text)
+    getattr(os, "in_between", int)()
+    return file
+
+
+@quick
+@pytest.mark.parametrize("texts", [("L1", "L2"), ("same", "same")])
+def test_tasks_that_write_one_path_at_the_same_time_are_an_error_until_one_is_built_alone(texts):
+    pipeline = tm.Pipeline()
+    pipeline.add("merge", len, pipeline.add("align", write_slowly, tm.each(texts)))
+    for _ in range(2):
+        with pytest.raises(tm.PipelineFailed, match=r"`align\[.\]` and `align\[.\]` both return `A.bam`, and it was"):
+            run_at_the_same_time(pipeline)
+    maintenance.invalidate(layout_of(pipeline), ["align[0]"])
+    if texts[0] == texts[1]:
+        assert run(pipeline) == ["align[0]", "merge"]
+    else:
+        with pytest.raises(tm.PipelineFailed, match="different content"):
+            run(pipeline)
+
+
+@quick
+def test_tasks_may_name_one_file_at_the_same_time_if_it_was_there_before():
+    write("reference.fa", "ACGT")
+    while time.time() < os.stat("reference.fa").st_ctime + 0.01:
+        time.sleep(0.005)
+    pipeline = tm.Pipeline()
+    pipeline.add("names", lambda _: [os.in_between(), tm.File("reference.fa")], tm.each([1, 2]))
+    assert len(run_at_the_same_time(pipeline)) == 2
+
+
+@quick
+def test_clean_after_a_partial_run_keeps_results_that_may_come_out_current():
+    def define(version):
+        pipeline = tm.Pipeline()
+        first = pipeline.add("first", list, tm.each({"A": [1], "B": [2]})).using(version=version)
+        pipeline.add("each", len, tm.each(first))
+        pipeline.add("flat", abs, tm.flatten(first))
+        return pipeline
+
+    run(define(1))
+    run(pipeline := define(2), "each[B]", "flat[B,*]")
+    maintenance.clean(layout_of(pipeline), pipeline, True)
+    assert run(pipeline) == ["first[A]"]
 
 
 def test_clean_keeps_the_logs_of_current_results_and_of_other_projects(monkeypatch):

@@ -15,6 +15,7 @@ from teamster.journal.state import RunState
 from teamster.model.units import format_memory
 from teamster.pipeline.explain import plan_only
 from teamster.pipeline.graph import Graph
+from teamster.pipeline.plan.state import TargetState
 from teamster.protocol.task_folders import remove_folder
 from teamster.store.compaction import free_in_place, repack
 from teamster.store.index import Store
@@ -24,7 +25,7 @@ from teamster.store.pickling import Project
 from teamster.store.projects import has_other_projects
 from teamster.store.provenance import drop_unused
 from teamster.store.reading import branch_name
-from teamster.store.records import Manifest, Place, Result, StoreError, encode, recipe_of
+from teamster.store.records import Manifest, Place, Result, State, StoreError, branch_of, encode, recipe_of
 from teamster.store.references import folders_linked_from, folders_named_by, own_folders
 from teamster.store.text_paths import FolderNames
 from teamster.store.value_files import Loader
@@ -100,7 +101,7 @@ class Cleaner:
         store = self._store
         for target, result in self._old:
             del store.results(target)[result.key]
-        for kind in ("results", "manifest", "intent", "needs", "former"):
+        for kind in ("results", "manifest", "intent", "unreached", "needs", "former"):
             for target in store.names(kind):
                 if target not in self._wanted:
                     store.drop(kind, target)
@@ -139,6 +140,8 @@ class Cleaner:
         planned = plan_only(graph, store=store).targets if graph else {}
         wanted = {name: set(target.result_keys) for name, target in planned.items()}
         self._undecided = {name for name, target in planned.items() if not (target.expanded and target.keys_known)}
+        for name in self._undecided:
+            wanted[name] |= _last_keys_of_waiting_branches(planned[name])
         # With other parameters, the last run may have had other targets, and other keys for unfinished branches.
         last_run = last_overrides(store, graph.file.name) if graph and graph.file else None
         overridden = set(last_run.targets if last_run else ())
@@ -266,6 +269,20 @@ class Cleaner:
             else:
                 names.add(target)
         return names
+
+
+def _last_keys_of_waiting_branches(target: TargetState) -> set[bytes]:
+    """What they wait for may come out as before. After a partial run, no manifest names these results."""
+    known = {branch_of(key) for key in target.result_keys if key}
+    waiting = {
+        target.branch_at(position) for position in target.positions() if target.states[position] == State.WAITING
+    }
+    may_have_more = not target.expanded or any(map(target.is_stand_in, target.positions()))
+    return {
+        result.key
+        for branch, result in target.earlier.items()
+        if branch in waiting or (may_have_more and branch not in known)
+    }
 
 
 def _places(results: list[tuple[str, Result]]) -> Iterator[Place]:

@@ -170,6 +170,9 @@ def rename(layout: Layout, pipeline: Pipeline | None, old: str, new: str) -> Ren
         picks = [name for name in store.names("results") if name.startswith(f"{old}.pick(")]
         for name in (old, *picks):
             _move_records(store, name, new + name.removeprefix(old))
+        for record in list(store.published().values()):
+            if split_name(record.branch)[0] == old:
+                store.note_published(replace(record, branch=new + record.branch.removeprefix(old)))
         store.rewrite()
     used_seed = sum(result.used_seed for result in current)
     return RenameSummary(len(current) - used_seed, used_seed)
@@ -184,11 +187,13 @@ def _move_records(store: Store, old: str, new: str) -> None:
         store.needs(new).setdefault(branch, need)
     if manifest is not None and store.manifest(new) is None:
         store.set_manifest(new, replace(manifest, replaces=None))
+        if unreached := store.unreached(old):
+            store.set_unreached(new, unreached)
     former = dict.fromkeys([old, *store.former_names(old), *store.former_names(new)])
     store.set_former_names(new, [name for name in former if name != new])
     for record in [record for record in store.published().values() if record.target == old]:
-        store.note_published(replace(record, target=new, branch=new + record.branch.removeprefix(old)))
-    for kind in ("results", "manifest", "intent", "needs", "former"):
+        store.note_published(replace(record, target=new))
+    for kind in ("results", "manifest", "intent", "unreached", "needs", "former"):
         store.drop(kind, old)
 
 

@@ -26,6 +26,7 @@ from teamster.store.records import (
     SegmentTable,
     StoreError,
     TrackedFile,
+    Unreached,
     encode,
     entry,
     shared_id,
@@ -185,6 +186,15 @@ class Store:
         if ("intent", target) in self._singles:
             self.set_single("intent", target, None)
             self._drop_progress(target)
+        if ("unreached", target) in self._singles:
+            self.set_single("unreached", target, None)
+
+    def unreached(self, target: str) -> Unreached | None:
+        return self.single("unreached", target, Unreached | None)  # type: ignore[arg-type]
+
+    def set_unreached(self, target: str, unreached: Unreached) -> None:
+        """It stands until the target's next manifest."""
+        self.set_single("unreached", target, unreached)
 
     def manifests_of_others(self) -> Iterator[tuple[str, Manifest]]:
         for (_, target, _), body in self._of_others.items():

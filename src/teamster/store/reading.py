@@ -232,6 +232,9 @@ def _read(store: Store, name: str, script: dict[str, Any], partial: bool, may_wa
         elif manifest.dict_keys is not None:
             keys = loader.project.loads(manifest.dict_keys)
             value = dict(zip([keys[position] for position in positions], values, strict=True))
+    if doubt := _why_maybe_outdated(store, target, manifest, None if several else positions[0]):
+        problem = f"`{name}` is as an earlier run left it, and may be out of date: {doubt}"
+        warnings.warn(problem, TeamsterWarning, stacklevel=5)
     gaps = manifest.gaps or {}
     _warn_of_gaps([f"`{name_at(position)}`: {gaps[position]}" for position in positions if position in gaps])
     for other in roots_as_text:
@@ -239,6 +242,21 @@ def _read(store: Store, name: str, script: dict[str, Any], partial: bool, may_wa
             problem = f"`{name}` holds paths in {os.fsdecode(other)} as text, and the project is now in {root}"
             warnings.warn(f"{problem}. Run the pipeline to correct them", TeamsterWarning, stacklevel=6)
     return Reading(value, unfinished)
+
+
+def _why_maybe_outdated(store: Store, target: str, manifest: Manifest, position: int | None) -> str | None:
+    """For a manifest that a later run has failed to replace. `position` is None if several branches are read."""
+    if manifest.replaces is not None:  # it is the latest run's intent
+        return None
+    if (unreached := store.unreached(target)) is not None:
+        if position is not None and position not in unreached.positions:
+            return None
+        if unreached.is_blocked:
+            return "the last run did not build it, because something that it depends on failed"
+        return "the last run ended without building it"
+    if store.intent(target) is not None:
+        return "a later run has begun to build it, and is still going on or was killed"
+    return None
 
 
 def _warn_of_gaps(sentences: list[str]) -> None:

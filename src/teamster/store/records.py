@@ -201,6 +201,15 @@ class Manifest(Record, frozen=True):
     """In an intent: when the result was built that an outdated branch already has under its key, by position."""
 
 
+class Unreached(Record, frozen=True):
+    """A run set out to bring a target up to date and built none of it, so its manifest is still an earlier run's."""
+
+    is_blocked: bool
+    """Whether something that it depends on failed."""
+    positions: list[int]
+    """The branches in that manifest which the run did not find up to date."""
+
+
 class Progress(Record, frozen=True):
     """A branch whose key became known after its target's intent was written."""
 

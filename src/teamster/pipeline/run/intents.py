@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from teamster.pipeline.plan.state import TargetState
-from teamster.store.records import Progress, State, branch_of
+from teamster.pipeline.plan.state import UP_TO_DATE, TargetState
+from teamster.store.records import Progress, State, Unreached, branch_of
 
 _REST_BETWEEN_PASSES = 20
 """As a multiple of the time that a pass takes, which grows with the number of branches."""
@@ -34,6 +34,18 @@ class IntentWriter:
                 self._told[name] = _Told(target)
         self._changed.clear()
         self._next_pass = start + _REST_BETWEEN_PASSES * (time.monotonic() - start)
+
+
+def record_outcome(target: TargetState, is_partial: bool) -> None:
+    """Write the target's manifest, or else tell readers that the one they find is from an earlier run."""
+    store, last = target.context.store, target.last_manifest
+    if manifest := target.manifest(is_partial):
+        store.set_manifest(target.name, manifest)
+    elif last is not None:
+        current = {key for key, state in zip(target.result_keys, target.states, strict=True) if state in UP_TO_DATE}
+        positions = [position for position, key in enumerate(last.keys) if key not in current]
+        is_blocked = target.outcome is State.BLOCKED or State.BLOCKED in target.states
+        store.set_unreached(target.name, Unreached(is_blocked, positions))
 
 
 class _Told:
