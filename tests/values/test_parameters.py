@@ -106,6 +106,7 @@ def test_a_misspelt_key_in_the_pipelines_own_file_gets_a_warning():
 
 
 SETTINGS = """
+    import subprocess, sys
     import teamster as tm
 
     params = tm.params("params.toml", b=1)
@@ -117,20 +118,28 @@ SETTINGS = """
     def uses_b():
         return TWICE
 
+    def in_a_child():
+        return int(subprocess.check_output([sys.executable, "-c", "import settings; print(settings.TWICE)"]))
+
     def in_a_task():
         return tm.params(b=1)["b"]
 """
 PIPELINE = """
     import teamster as tm
-    from settings import in_a_task, params, uses_a, uses_b
+    from settings import in_a_child, in_a_task, params, uses_a, uses_b
+
+    def lazily():
+        import settings
+        return settings.TWICE
 
     pipeline = tm.Pipeline()
     pipeline.add("a", uses_a)
     pipeline.add("b", uses_b)
+    pipeline.add("lazy", lazily)
     pipeline.add("script", lambda: params["a"])
     pipeline.add("whole", dict, params)
     if params["b"] == 5:
-        pipeline.add("only_then", abs, -5)
+        pipeline.add("only_then", in_a_child)
     if params["b"] == 6:
         pipeline.add("late", in_a_task)
 """
@@ -146,14 +155,14 @@ def test_slots_see_the_drivers_parameters_and_later_commands_those_of_the_last_r
     teamster("run", "--set", "b=5")
     assert [tm.read(name) for name in ("a", "b", "whole")] == [1, 10, {"b": 5, "a": 1, "c": [1]}]
     assert json.loads(teamster("status", "--json").stdout)["parameters"] == {"b": "5", "a": "1", "c": "[1]"}
-    assert outdated() == ["b", "whole"]
+    assert outdated() == ["b", "lazy", "whole"]
     write("params.toml", "a = 1\nc = [2]")
-    assert outdated("--set", "b=5") == ["whole"]
-    assert outdated("--set", "b=5", "--params", write("other.json", '{"a": 2}')) == ["a", "script", "whole"]
+    assert outdated("--set", "b=5") == ["lazy", "whole"]
+    assert outdated("--set", "b=5", "--params", write("other.json", '{"a": 2}')) == ["a", "lazy", "script", "whole"]
 
     # The results of b=5 must not come to stand for b=1.
     assert "last run: --set b=5" in teamster("accept", "b").stderr
     teamster("clean", "--yes")
-    assert outdated() == ["b", "whole"]
-    assert (tm.read("b"), tm.read("only_then")) == (10, 5)
+    assert outdated() == ["b", "lazy", "whole"]
+    assert (tm.read("b"), tm.read("only_then")) == (10, 10)
     assert "a task called tm.params" in teamster("run", "late", "--set", "b=6", check=False).stderr

@@ -14,9 +14,11 @@ from teamster.fingerprint.follower import Follower, is_pipeline
 from teamster.fingerprint.graph import CodeNode, combine, reach
 from teamster.fingerprint.live import LiveHasher, bound_to
 from teamster.fingerprint.syntax import Use
+from teamster.values import overrides
 from teamster.values.expected import EVERY_MODULE, Expectations, ImportValue
 from teamster.values.files import File
-from teamster.values.names import SCRIPT
+from teamster.values.hashing import hash_value
+from teamster.values.names import SCRIPT, is_script
 
 
 @dataclass(frozen=True)
@@ -133,8 +135,10 @@ class Fingerprinter:
         edges = frozenset(node.edges)
         if edges not in self._reached:
             whole = reach(edges)
+            expectations = self._expectations(whole)
+            whole.parts += _overrides_in(expectations.unproven)
             digest = combine(piece for part in whole.parts for piece in part)
-            self._reached[edges] = (digest, dict(whole.parts), whole, self._expectations(whole))
+            self._reached[edges] = (digest, dict(whole.parts), whole, expectations)
         digest, parts, whole, expectations = self._reached[edges]
         if node.parts:
             parts = dict(parts)
@@ -160,3 +164,12 @@ class Fingerprinter:
             waiting += imported
         names = {EVERY_MODULE} if whole.picks_code_at_run_time else {module.name for module in unproven}
         return Expectations(frozenset(whole.import_values), frozenset(names))
+
+
+def _overrides_in(modules: frozenset[str]) -> list[tuple[str, bytes]]:
+    """Where a module's live values do not count, the files that it read do. So must what `--set` gave it."""
+    parts = []
+    for module, values in sorted(overrides.state.changed.items()):
+        if module in modules or (EVERY_MODULE in modules and not is_script(module)):
+            parts += [(f"{module}'s parameter {name}", hash_value(values[name])) for name in sorted(values)]
+    return parts

@@ -1,12 +1,17 @@
 """What `--set` and `--params` gave this process. Every slot imports this file, so it imports nothing slow."""
 
+import os
 import shlex
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 from teamster.model.errors import ConfigError
 from teamster.model.fields import suggest
+
+_FOR_CHILDREN = "TEAMSTER_PARAMETERS"
+"""A slot sets this, since a process that a task spawns imports the project's modules afresh."""
+_LARGEST_VARIABLE = 100_000
 
 
 class Overrides(Struct, frozen=True, array_like=True):
@@ -44,18 +49,34 @@ class ParameterState:
         self.is_slot = False
         self.values: dict[str, Any] = {}
         """Of all calls, by dotted name."""
+        self.changed: dict[str, dict[str, Any]] = {}
+        """For each module, the values that the overrides have changed in its calls."""
         self.given: dict[tuple[str, str], bool] = {}
         """For the flag and the name of each override, whether any call has such a parameter."""
 
     def start(self, overrides: Overrides) -> None:
         """Before a pipeline's file is loaded."""
-        self.overrides, self.values, self.given = overrides, {}, {}
+        self.overrides, self.values, self.changed, self.given = overrides, {}, {}, {}
+        os.environ.pop(_FOR_CHILDREN, None)  # a task may run a pipeline of its own
 
     def for_slots(self) -> DriverParameters:
         return DriverParameters(self.overrides, dict(self.folders))
 
     def follow(self, driver: DriverParameters) -> None:
         self.overrides, self.folders, self.is_slot = driver.overrides, driver.folders, True
+        if driver.overrides:
+            text = json.encode(driver)
+            os.environb[_FOR_CHILDREN.encode()] = text if len(text) <= _LARGEST_VARIABLE else b""
+
+    def inherited_by(self, module: str) -> DriverParameters | None:
+        """In a process that a task has started, the driver's parameters if they are for this module."""
+        text = os.environb.get(_FOR_CHILDREN.encode())
+        if text is None or module.startswith("__"):
+            return None
+        if not text:
+            raise ConfigError("--params is too large to reach a process that a task starts; pass it the values")
+        driver = json.decode(text, type=DriverParameters)
+        return driver if module in driver.folders else None
 
     def note_given(self, flag: str, name: str, is_known: bool) -> None:
         self.given[flag, name] = self.given.get((flag, name), False) or is_known

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from teamster.model.config import expand_path
 from teamster.model.errors import ConfigError, TeamsterWarning
 from teamster.model.fields import suggest
-from teamster.values.overrides import state
+from teamster.values.overrides import Overrides, state
 from teamster.values.parameter_files import converted, parse_file, parsed, read_text
 from teamster.values.project import is_project_file
 
@@ -53,37 +53,44 @@ def params(file: str | os.PathLike[str] | None = None, **defaults: Any) -> Param
     """
     if not isinstance(file, str | os.PathLike | None):
         raise ConfigError("tm.params takes a file's path first; give defaults as keywords, as in tm.params(**table)")
-    folder = _project_folder()
+    frames = list(_module_frames())
+    module = str(frames[0].f_globals.get("__name__")) if frames else ""
+    folder, overrides = _folder_and_overrides(module, frames)
     values = _copied(defaults)
     if file is not None:
         path = Path(folder, expand_path(os.fspath(file), "tm.params"))
         from_file = parse_file(str(path), read_text(path))
         _warn_of_misspellings(from_file, defaults, path)
         _merge(values, from_file, str(path), may_add=True)
-    for name, text in state.overrides.files:
+    before = dict(_by_dotted_name(_copied(values)))
+    for name, text in overrides.files:
         _merge(values, parse_file(name, text), f"--params {name}", may_add=False)
-    for assignment in state.overrides.assignments:
+    for assignment in overrides.assignments:
         name, _, text = assignment.partition("=")
         _assign(values, name.strip(), text)
-    state.values.update(_by_dotted_name(values))
+    after = dict(_by_dotted_name(values))
+    state.values.update(after)
+    for name in before | after:
+        if name not in before or name not in after or repr(before[name]) != repr(after[name]):
+            state.changed.setdefault(module, {})[name] = after.get(name)
     return _read_only(values)
 
 
-def _project_folder() -> str:
-    """Also notes which module is being imported, since a slot may make only the calls that the driver made."""
-    frames = list(_module_frames())
-    module = str(frames[0].f_globals.get("__name__")) if frames else ""
+def _folder_and_overrides(module: str, frames: list[FrameType]) -> tuple[str, Overrides]:
+    """`module` is the one being imported. It is noted, since a slot may make only the calls that the driver made."""
     if state.is_slot:
         if module.startswith("__") or module not in state.folders:
             raise ConfigError(
                 "a task called tm.params, so a change of a parameter would not rebuild it. Call it at the top level "
                 "of the pipeline's file, or of a module that this file imports, or pass the value as an argument"
             )
-        return state.folders[module]
+        return state.folders[module], state.overrides
+    if driver := state.inherited_by(module):
+        return driver.folders[module], driver.overrides
     files = [frame.f_globals.get("__file__") for frame in frames if "Pipeline" in frame.f_code.co_names]
     file = next(filter(is_project_file, files), None)
     state.folders[module] = os.path.dirname(os.path.abspath(file)) if file else os.getcwd()
-    return state.folders[module]
+    return state.folders[module], state.overrides
 
 
 def _module_frames() -> Iterator[FrameType]:
