@@ -39,7 +39,8 @@ def test_a_partition_that_is_closed_to_the_user_fails_the_pool_unless_another_is
 
 
 def test_the_site_is_asked_about_a_job_that_its_default_partition_cannot_hold(slurm):
-    with tm.Cluster("slurm") as cluster, pytest.raises(tm.PoolFailed, match="node configuration is not available"):
+    refusal = "node configuration is not available|BadConstraints"  # a busy Slurm queues the job first
+    with tm.Cluster("slurm") as cluster, pytest.raises(tm.PoolFailed, match=refusal):
         cluster.using(memory="100GB").submit(int).result()
     slurm.replace("sbatch", 'exec "$real" --partition=bigmem "$@"')
     with tm.Cluster("slurm") as cluster:

@@ -60,21 +60,21 @@ class MemoryWatch:
         return chosen
 
     async def run(self) -> None:
-        scanner, used_before = memory.ProcessScanner(), 0
+        scanner = memory.ProcessScanner()
         for sample in itertools.count():
             await asyncio.sleep(SAMPLE_INTERVAL)
             if not self._executions:
-                used_before = 0
                 continue
             if sample % SAMPLES_PER_SCAN == 0:
                 scanner.scan(each.processes for each in self._executions.values() if each.processes)
+            # What earlier tasks left in a slot is not growth of the task that has it now.
+            used_before = sum(max(each.used, each.inherited) for each in self._executions.values())
             used = self._measure_running()
             self._supervisor_holds = self._supervisor.memory()
             for slot in self._idle:
                 slot.holds = slot.processes.memory()
             if self._limit:
                 await self._keep_within(self._limit, used, growth=max(used - used_before, 0))
-            used_before = used
 
     async def _keep_within(self, limit: int, used: int, growth: int) -> None:
         others = self._supervisor_holds + sum(slot.holds for slot in self._idle)

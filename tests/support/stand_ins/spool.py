@@ -95,6 +95,8 @@ def _watch(job, variables):
             save(job | {"state": "ended", "ending": "cancelled", "status": None})
             return
         time.sleep(0.3)
+    # Where the tests run in the background, SIGINT is ignored, and a job could not trap it.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     with open(job["output"].replace("^array_index^", str(job["index"])), "a") as output:
         process = subprocess.Popen(
             ["/bin/bash", path_of(job, "sh")], env=variables, cwd="/", stdout=output, stderr=output, process_group=0
