@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from teamster.model.errors import ConfigError
 from teamster.model.software import Software
@@ -78,8 +79,9 @@ class ActiveSoftware:
         """Whether commands have to enter a container, which this process is not in."""
         return bool(self.software and self.software.container and not self.software.python)
 
-    def shell_in_container(self, line: str, values: Iterable[object]) -> tuple[list[str], dict[str, str]]:
-        """The arguments and the variables with which to run a shell command."""
+    @contextmanager
+    def shell_in_container(self, line: str, values: Iterable[object]) -> Iterator[tuple[list[str], dict[str, Any]]]:
+        """The arguments, and the options for `Popen`, with which to run a shell command."""
         passed = {
             name: value
             for name, value in os.environ.items()
@@ -87,7 +89,16 @@ class ActiveSoftware:
         }
         passed.pop("PATH", None)  # a function that has changed it means the host's
         argv, variables = self._enter(line, values, passed, os.environ)
-        return [*argv, "sh", "-c", _SHELL_IN_IMAGE, "sh", line], variables
+        argv += ["sh", "-c", _SHELL_IN_IMAGE, "sh", line]
+        if is_apptainer(argv):
+            yield argv, {"env": variables}
+            return
+        lifeline, ours = os.pipe()  # it closes when this process dies, which ends the container
+        try:
+            yield argv, {"env": variables, "stdin": lifeline}
+        finally:
+            os.close(ours)
+            os.close(lifeline)
 
     def rank_in_container(
         self, line: str, values: Iterable[object], variables: Mapping[str, str]
