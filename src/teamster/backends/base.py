@@ -17,6 +17,7 @@ from teamster.model import fields
 from teamster.model.errors import Cause, ConfigError
 from teamster.model.fields import Gpus
 from teamster.model.site import OptionEffects, Site, guess_effects
+from teamster.model.software import SITE_CHECKS
 from teamster.model.units import MIB, parse_memory
 
 TAG_PATTERN = r"tm-[0-9a-f]{8}-\d+"
@@ -178,6 +179,7 @@ class Backend(ABC):
         "worker_interface": fields.line,
         "worker_overhead": parse_memory,
         "scratch": fields.line,
+        **SITE_CHECKS,
         "mpi_launcher": launcher_line("ranks", "ranks_per_node", "cores_per_rank", "nodes"),
     }
     """The keys of `[site]`. A backend adds its own to these, which the fleet reads."""

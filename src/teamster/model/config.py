@@ -14,6 +14,7 @@ from teamster.model import fields
 from teamster.model.errors import ConfigError, TeamsterWarning
 from teamster.model.pool import POOL_CHECKS, Pool, read_pool
 from teamster.model.resources import RESOURCE_CHECKS, Request, check_request
+from teamster.model.software import image_url
 from teamster.model.units import format_memory, parse_time
 
 CONFIG_NAME = "teamster.toml"
@@ -43,9 +44,10 @@ CLUSTER_CHECKS: dict[str, fields.Check] = {
     "submit_via": fields.line,
     "initializer": _initializer,
     "dashboard": fields.flag,
+    "software_cache": fields.text,
 }
 _PATH_VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\}|\$)", re.ASCII)
-_VARIABLES = {"TEAMSTER_BACKEND": "backend", "TEAMSTER_HOST": "host"}
+_VARIABLES = {"TEAMSTER_BACKEND": "backend", "TEAMSTER_HOST": "host", "TEAMSTER_SOFTWARE_CACHE": "software_cache"}
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,8 @@ class Config:
     submit_via: str | None = None
     initializer: Callable[[], object] | str | None = None
     dashboard: bool = False
+    software_cache: Path | None = None
+    """Holds the conda environments that were built, and the images that were pulled."""
     origins: Mapping[str, str] = field(default_factory=dict)
     """Where each key was set, for messages."""
 
@@ -120,7 +124,9 @@ def _check_layer(values: Mapping[str, Any], origin: str, folder: Path) -> dict[s
         given, where = layer["defaults"], f"{origin}: [defaults]"
         for_targets = {key: given.pop(key) for key in TARGET_DEFAULT_CHECKS if key in given}
         layer["target_defaults"] = fields.checked(for_targets, TARGET_DEFAULT_CHECKS, where)
-        layer["defaults"] = check_request(given, where)
+        layer["defaults"] = _with_software_anchored(check_request(given, where), folder, where)
+    if "software_cache" in layer:
+        layer["software_cache"] = folder / expand_path(values["software_cache"], f"{origin}: software_cache")
     if "directory" in layer:
         layer["directory"] = _directory(values["directory"], folder, f"{origin}: directory")
     if "pools" in layer:
@@ -129,6 +135,16 @@ def _check_layer(values: Mapping[str, Any], origin: str, folder: Path) -> dict[s
             for name, pool in layer["pools"].items()
         }
     return layer
+
+
+def _with_software_anchored(defaults: Request, folder: Path, where: str) -> Request:
+    """Paths start from the folder of the settings. A URL, and an interpreter's bare name, are no paths."""
+    paths = {key: defaults[key] for key in ("conda", "container", "python") if defaults.get(key)}
+    if image_url(paths.get("container", "")):
+        del paths["container"]
+    if "python" in paths and "/" not in str(paths["python"]) and not (folder / paths["python"] / "pyvenv.cfg").exists():
+        del paths["python"]
+    return {**defaults, **{key: folder / expand_path(path, f"{where}: {key}") for key, path in paths.items()}}
 
 
 def _directory(given: str | os.PathLike[str], folder: Path, where: str) -> Path:

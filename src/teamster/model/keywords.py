@@ -8,13 +8,14 @@ import os
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, Generic, Never, TypeAlias, TypedDict, TypeVar
+from typing import Any, Generic, Literal, Never, TypeAlias, TypedDict, TypeVar
 
 from teamster.model.units import Bytes, Seconds
 
 Size: TypeAlias = str | Bytes
 Time: TypeAlias = str | timedelta | Seconds
 Lines: TypeAlias = str | Sequence[str]
+Place: TypeAlias = str | os.PathLike[str] | Literal[False]
 
 Computed = TypeVar("Computed")
 Documented = TypeVar("Documented", bound=Callable[..., Any])
@@ -40,6 +41,11 @@ class ResourceKeys(TypedDict, Generic[Computed], total=False):
     job_name: str | Computed | None
     options: Lines | Computed | None
     echo: bool | Computed | None
+    conda: Place | None
+    container: Place | None
+    modules: Lines | None
+    env: Mapping[str, str | float | os.PathLike[str]] | None
+    python: Place | None
 
 
 class FixedResourceKeys(ResourceKeys[Never], total=False):
@@ -68,6 +74,11 @@ dedicated: Whether to run in a job of its own, exactly its size (False).
 job_name: A name for its job.
 options: Raw directives for its job.
 echo: Whether its output also goes to the driver (True for ranks).
+conda: An environment file, or the folder of a conda environment, for the programs that the task starts.
+container: An image file or folder, or a URL, in which `tm.shell` and `tm.mpi` run.
+modules: Environment modules to load.
+env: Variables for the task.
+python: An interpreter for the function itself, inside the other software (the job's).
 """
 
 

@@ -4,12 +4,14 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar, Unpack, cast, overload
 
 from teamster.model import fields
 from teamster.model.errors import ConfigError
 from teamster.model.fields import Gpus
 from teamster.model.keywords import ComputedResourceKeys, lists_keys
+from teamster.model.software import SOFTWARE_CHECKS, Software, SoftwareRequest, Variables
 from teamster.model.units import counted, format_memory, format_time, parse_memory
 
 Request = Mapping[str, Any]
@@ -37,6 +39,7 @@ RESOURCE_CHECKS: dict[str, fields.Check] = {
     "job_name": fields.line,
     "options": fields.several(fields.line),
     "echo": fields.flag,
+    **SOFTWARE_CHECKS,
 }
 _ATTRIBUTE = "__teamster_request__"
 
@@ -65,11 +68,24 @@ class Resources:
     max_parallel: int | None = None
     view: int = 0
     """The number of the view that set `max_parallel`. With 0, the tasks of one target or function count together."""
+    conda: str | Path = ""
+    container: str | Path = ""
+    modules: tuple[str, ...] = ()
+    env: Variables = field(default=(), repr=False)
+    python: str | Path = ""
+    software: Software | None = None
+    """What the five keys above come to, once the driver has made it ready."""
 
     def __post_init__(self) -> None:
         for name, plain in (("memory", int), ("duration", float), ("timeout", float)):
             if (amount := getattr(self, name)) is not None:  # `Bytes` and `Seconds` cannot be encoded
                 object.__setattr__(self, name, plain(amount))
+
+    @property
+    def software_request(self) -> SoftwareRequest | None:
+        if not (self.conda or self.container or self.modules or self.env or self.python):
+            return None
+        return SoftwareRequest(self.conda, self.container, self.modules, self.env, self.python)
 
     @property
     def needs_new_process(self) -> bool:
@@ -93,6 +109,11 @@ def check_request(values: Mapping[str, Any], where: str, *, functions: bool = Fa
     computed = {}
     if functions:
         computed = {key: value for key, value in values.items() if key in RESOURCE_CHECKS and callable(value)}
+    if software := sorted(computed.keys() & SOFTWARE_CHECKS.keys()):
+        raise ConfigError(
+            f"{where}: {software[0]}: software is the same for all branches, so it cannot be a function. "
+            "Add a target for each kind"
+        )
     fixed = {key: value for key, value in values.items() if key not in computed}
     return fields.checked(fixed, RESOURCE_CHECKS, where) | computed
 

@@ -16,6 +16,7 @@ from teamster.pipeline.remote.build import Builder
 from teamster.pipeline.run.resources import BranchResources
 from teamster.pipeline.run.specs import SpecFactory
 from teamster.protocol.task_folders import new_attempt_id, output_folder, remove_folder
+from teamster.software.activation import active
 from teamster.store.reading import split_name
 from teamster.store.records import State
 from teamster.worker.context import Context, acting_as
@@ -28,6 +29,11 @@ def debug(pipeline: Pipeline, name: str, step: bool) -> bool:
     plan_context, function = planned.context, planned.definition.function
     if function is None:
         raise ConfigError(f"`{target}` is a list of files, and calls no function")
+    software = plan_context.software.ready(planned.definition)
+    if software and software.python:
+        raise ConfigError(
+            f"`{target}` has its own `python`, and `debug` calls it in this one. To debug it here, leave that key out"
+        )
     position = _position(planned, label)
     specs = SpecFactory(planned, split=False)
     spec, call = specs.target_spec, specs.branch_spec(position)
@@ -46,7 +52,7 @@ def debug(pipeline: Pipeline, name: str, step: bool) -> bool:
     print(f"Replaying `{planned.name_at(position)}`", file=sys.stderr)
     builder = Builder(plan_context.store.layout, plan_context.project, "", plan_context.lag, watched)
     try:
-        with plan_context.in_project(), acting_as(lambda: context):
+        with plan_context.in_project(), acting_as(lambda: context), active.applied(software, bool(resources.gpus)):
             builder.call_function(spec, call)
     finally:
         if not succeeded:

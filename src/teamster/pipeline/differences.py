@@ -11,6 +11,8 @@ _PART_WORDS = {
     PartKind.WATCH: "the value of its `watch`",
     PartKind.ARGUMENT: "argument `{}`",
     PartKind.UPSTREAM: "the value of `{}`",
+    PartKind.PACKAGE: "the package `{}`",
+    PartKind.VARIABLE: "the variable `{}`",
     PartKind.NAMED: "{}",
 }
 _CHANGE_WORDS = {"changed": "changed", "added": "is new", "removed": "is no longer used"}

@@ -289,7 +289,11 @@ class _Explainer:
             return
         if target.definition.function is not None:
             hasher = ArgumentHasher(target.context)
-            target.recipe = own_parts(target, hasher)
+            try:
+                target.recipe = own_parts(target, hasher)
+            except ConfigError as error:  # its software is missing
+                explanation.state, explanation.reasons = "failed", [f"it would fail: {describe_error(error)}"]
+                return
             explanation.untracked = list(hasher.untracked)
             explanation.reasons = self._changes_since_last_run()
         explanation.state = "outdated" if explanation.reasons else "waiting"

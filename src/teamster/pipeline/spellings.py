@@ -16,6 +16,11 @@ VERSION = "its `version`"
 FORMAT = "its `format`"
 RANKS = "its `ranks`"
 WATCH = "the value of its `watch`"
+CONTAINER = "its `container`"
+MODULES = "its `modules`"
+PYTHON = "its `python`"
+_PACKAGE = "the package `"
+_VARIABLE = "the variable `"
 _ARGUMENT = "argument `"
 _UPSTREAM = "the value of `"
 
@@ -58,6 +63,14 @@ def definition_label(name: str) -> str:
     return f"`{storable(name)}`"
 
 
+def package_label(name: str) -> str:
+    return f"{_PACKAGE}{storable(name)}`"
+
+
+def variable_label(name: str) -> str:
+    return f"{_VARIABLE}{name}`"
+
+
 def file_label(path: bytes) -> str:
     return shown_as(path)
 
@@ -68,6 +81,8 @@ class PartKind(enum.Enum):
     WATCH = enum.auto()
     ARGUMENT = enum.auto()
     UPSTREAM = enum.auto()
+    PACKAGE = enum.auto()
+    VARIABLE = enum.auto()
     NAMED = enum.auto()
     """A file, or a definition in the code."""
 
@@ -85,6 +100,9 @@ _FIXED_PARTS = {
     FORMAT: Part(PartKind.OPTION, "format"),
     RANKS: Part(PartKind.OPTION, "ranks"),
     WATCH: Part(PartKind.WATCH),
+    CONTAINER: Part(PartKind.OPTION, "container"),
+    MODULES: Part(PartKind.OPTION, "modules"),
+    PYTHON: Part(PartKind.OPTION, "python"),
 }
 
 
@@ -95,4 +113,8 @@ def decode_label(label: str) -> Part:
         return Part(PartKind.ARGUMENT, label[len(_ARGUMENT) : -1])
     if label.startswith(_UPSTREAM):
         return Part(PartKind.UPSTREAM, label[len(_UPSTREAM) : -1])
+    if label.startswith(_PACKAGE):
+        return Part(PartKind.PACKAGE, label[len(_PACKAGE) : -1])
+    if label.startswith(_VARIABLE):
+        return Part(PartKind.VARIABLE, label[len(_VARIABLE) : -1])
     return Part(PartKind.NAMED, label)

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from teamster.model.errors import Cause
+from teamster.model.software import Software
 from teamster.protocol.task_folders import new_attempt_id
 
 
@@ -95,6 +96,7 @@ class Batch(Struct, tag=True):
     fresh: bool = False
     echo: bool = False
     rank: Rank | None = None
+    software: Software | None = None
     attempt_id: str = msgspec.field(default_factory=new_attempt_id)
     """Names the output folders of these calls. New for each batch, but the same for all ranks of one call."""
 

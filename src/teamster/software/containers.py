@@ -18,7 +18,9 @@ _OF_THE_HOST = ("PYTHONPATH", "PYTHONHOME", "PERL5LIB", "R_HOME", "R_LIBS", "R_L
 _SYSTEM_FOLDERS = ("/bin", "/sbin", "/lib", "/lib64", "/usr", "/etc", "/opt", "/run", "/var/lib")
 _KERNEL_FOLDERS = ("/dev", "/proc", "/sys")
 # Killing Podman's or Docker's client leaves the container running, but closes its input. This then ends it.
-_END_WITH_INPUT = 'exec 3<&0 </dev/null; "$@" 3<&- & job=$!; (read -r _ <&3; kill -KILL $job) >/dev/null 2>&1 & wait $job'
+_END_WITH_INPUT = (
+    'exec 3<&0 </dev/null; "$@" 3<&- & job=$!; (read -r _ <&3; kill -KILL $job) >/dev/null 2>&1 & wait $job'
+)
 
 
 def is_apptainer(runtime: Sequence[str]) -> bool:

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from teamster.model.config import Config, expand_path
 from teamster.model.errors import ConfigError
-from teamster.model.software import SITE_CHECKS, Container, Software, SoftwareRequest, image_url
 from teamster.model.fields import checked
+from teamster.model.software import SITE_CHECKS, Container, Software, SoftwareRequest, image_url
 from teamster.software import packages, scripts
 from teamster.software.cache import Say, default_cache
 from teamster.software.conda import EnvironmentFile

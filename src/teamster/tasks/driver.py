@@ -14,6 +14,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from teamster.backends import open_backend
 from teamster.engine.addresses import hosts_to_listen_on
 from teamster.fleet.providers import provider_of
+from teamster.journal.events import Notice
 from teamster.journal.folder import RunFolder
 from teamster.journal.log import Journal
 from teamster.model.config import Config
@@ -26,6 +27,7 @@ from teamster.protocol.messages import CallInfo
 from teamster.scheduler.blobs import Blobs
 from teamster.scheduler.chunks import ResultHandler, TaskChunk
 from teamster.scheduler.scheduler import Scheduler
+from teamster.software.preparation import SoftwareForTasks
 from teamster.tasks import garbage_collection, shutdown, user_code
 from teamster.tasks.dependencies import after_futures
 from teamster.tasks.futures import TaskHandle
@@ -66,6 +68,7 @@ class Driver:
         self.blobs = Blobs(self._forget_blob)
         self.snapshots = Snapshots(self.blobs)
         self.packer = Packer(self.blobs, self.snapshots)
+        self._software = SoftwareForTasks(config, lambda text: self.journal.write(Notice(text=text)))
         self.next_serial = itertools.count().__next__
         self.session: ClusterSession
         self._dask_settings = dask_config.set_in_code()
@@ -123,6 +126,11 @@ class Driver:
         shutdown.register(self._at_exit)
 
     # Submitting
+
+    def with_software(self, resources: Resources) -> Resources:
+        """The same, with their software ready. The calling thread waits for any build."""
+        request = resources.software_request
+        return resources if request is None else replace(resources, software=self._software.ready(request))
 
     def submit(
         self,
@@ -270,6 +278,8 @@ class Driver:
         _started.add(self)
         self.expect_signals()
         self.record.mention_batch_system()
+        if self.provider.sole_pool:
+            self.record.warn_of_unused_setup(self.pools)
         try:
             then()
             # While the site is being asked about itself. In another thread it could deadlock with the user's imports.

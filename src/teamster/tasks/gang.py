@@ -7,6 +7,7 @@ from typing import Any, Self, TypeVar
 
 from teamster.model.errors import ConfigError
 from teamster.model.resources import Resources, refuse_misplaced_resources, request_of
+from teamster.model.software import SOFTWARE_CHECKS
 from teamster.model.units import counted, format_time
 from teamster.protocol.messages import CallInfo
 from teamster.scheduler.chunks import TaskChunk
@@ -160,6 +161,9 @@ class Gang:
         refuse_misplaced_resources(fn, kwargs, "cluster.gang(n, {})")
         has = self._resources
         needs = Resources(**{key: value for key, value in request_of(fn).items() if not callable(value)})
+        for key in SOFTWARE_CHECKS:
+            if getattr(needs, key) and not getattr(has, key):
+                raise ConfigError(f"the function asks for `{key}`, but this gang has none; give it to gang()")
         sizes = ((needs.cores, has.cores), (needs.gpus.number, has.gpus.number), (needs.memory, has.memory))
         if any(need and have is not None and need > have for need, have in sizes):
             raise ConfigError(f"the function asks for {needs}, but this gang has {has}; ask for more in gang()")

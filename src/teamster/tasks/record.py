@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import warnings
+from collections.abc import Mapping
 from contextlib import suppress
 
 from teamster.journal.events import Event, Notice, RunEnded, RunStarted, TaskLost
@@ -12,6 +13,7 @@ from teamster.journal.folder import RunFolder
 from teamster.journal.log import Journal
 from teamster.model.config import Config
 from teamster.model.errors import TeamsterWarning
+from teamster.model.pool import Pool
 
 logger = logging.getLogger("teamster")
 
@@ -54,6 +56,21 @@ class RunRecord:
             if found := batch_system_on_path():
                 text = f"using this machine, though {found} is installed; `teamster init` sets up the cluster"
                 self.open()[1].write(Notice(text=text))
+
+    def warn_of_unused_setup(self, pools: Mapping[str, Pool]) -> None:
+        """For a backend whose one job stands for every pool, and so is prepared as none of them."""
+        unused = [
+            f"`{key}` of pool {name}"
+            for name, pool in pools.items()
+            for key in ("setup", "env", "python")
+            if getattr(pool, key)
+        ]
+        if unused:
+            text = (
+                f"the backend {self._config.backend} does not apply {', '.join(unused)}. For software that is the "
+                "same on every backend, give tasks `modules`, `conda`, `container`, `env` or `python`"
+            )
+            self.open()[1].write(Notice(text=text, level="warning"))
 
     def close(self, error: BaseException | None) -> None:
         with self._lock:

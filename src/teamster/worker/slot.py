@@ -24,6 +24,7 @@ from teamster.model.errors import TeamsterError
 from teamster.protocol.messages import Batch, Began, Finished, Span, Wrote, encode
 from teamster.protocol.snapshot import Snapshot
 from teamster.protocol.task_folders import output_folder, remove_folder, task_directory
+from teamster.software.activation import active
 from teamster.values import opens, wire
 from teamster.worker.context import Context, RankContext, acting_as
 from teamster.worker.history import history
@@ -252,7 +253,7 @@ class Slot:
     def _function(self) -> Callable[..., Any]:
         """The span's function or, if it cannot be loaded, one that fails every call with the reason."""
         try:
-            if self.span_start == 0 or self.initialized is None:
+            if self.span_start == 0 or self.snapshot_key != self.batch.snapshot:
                 with self._keeping_changes():
                     self._prepare()
             function: Callable[..., Any] = self._load(self.span.function, self.span.reusable)
@@ -267,11 +268,14 @@ class Slot:
         return function
 
     def _prepare(self) -> None:
+        active.use(self.batch.software, bool(self.batch.share.gpus), [self.config.scratch])
         if self.snapshot_key != self.batch.snapshot:
             snapshot = msgspec.msgpack.decode(self._blob(self.batch.snapshot), type=Snapshot)
+            active.restore_variables()  # the software's come on top of the driver's
             self.finder.use(snapshot)
             self.directory = snapshot.directory
             self._enter_directory()
+            active.set_variables()
             if self.initialized is None:
                 self.initialized = _initialize(snapshot.initializer)
             self.snapshot_key = self.batch.snapshot

@@ -6,12 +6,13 @@ import os
 import signal
 import tempfile
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from teamster.journal.folder import RunFolder
 from teamster.model.gpus import VisibleGpus
+from teamster.model.software import Software
 from teamster.protocol.messages import Batch, Death, Echo, Orphan
 from teamster.values.variables import KEPT
 from teamster.worker import environment
@@ -51,6 +52,13 @@ class WorkerConfig:
     warning_signals: Sequence[str] = ()
     scratch: str | None = None
     """`[site] scratch`."""
+
+
+def _fixed_at_start(software: Software | None) -> Software | None:
+    """A slot outside its container enters that for each command, and so can serve calls with other inputs."""
+    if software is None or software.container is None or software.python:
+        return software
+    return replace(software, container=replace(software.container, binds=()))
 
 
 class SlotPool:
@@ -180,7 +188,11 @@ class SlotPool:
     async def _slot_for(self, batch: Batch, gpus: list[str]) -> SlotProcess:
         rank = batch.rank
         kind = SlotKind(
-            0 if rank else batch.epoch, batch.share.cores, tuple(gpus), (rank.gang, rank.rank) if rank else None
+            0 if rank else batch.epoch,
+            batch.share.cores,
+            tuple(gpus),
+            (rank.gang, rank.rank) if rank else None,
+            _fixed_at_start(batch.software),
         )
         for slot in reversed(self._idle):
             if slot.kind == kind and slot.alive and (rank or not batch.fresh):
@@ -201,6 +213,7 @@ class SlotPool:
         slot = SlotProcess(number, kind, self.config.folder.logs / f"{name}.log")
         await slot.start(
             self._environment(batch, gpus),
+            has_gpus=bool(batch.share.gpus),
             name=name,
             job_id=self.config.job_id,
             node=self.config.node,

@@ -16,8 +16,10 @@ from typing import Any, NamedTuple
 import msgspec
 import psutil
 
+from teamster.model.software import Software
 from teamster.protocol.messages import FromSlot
 from teamster.protocol.task_folders import remove_folder
+from teamster.software.interpreter import python_command
 from teamster.worker import result_buffer
 from teamster.worker.leftovers import SLOT_VARIABLE, SlotDescendants, is_alive
 from teamster.worker.memory import ProcessTree
@@ -25,6 +27,7 @@ from teamster.worker.slot import SlotConfig
 
 _DECODER: msgspec.msgpack.Decoder[FromSlot] = msgspec.msgpack.Decoder(FromSlot)
 _TAIL_BYTES = 2000
+_MAIN = "from teamster.worker.slot import main; main()"
 CHILDREN_GRACE = 3.0
 """Between SIGTERM and SIGKILL for what a killed task had started. `srun` needs it to end its program on other nodes."""
 
@@ -36,6 +39,7 @@ class SlotKind(NamedTuple):
     threads: int
     gpus: tuple[str, ...]
     rank: tuple[int, int] | None
+    software: Software | None = None
 
 
 class SlotProcess:
@@ -51,7 +55,7 @@ class SlotProcess:
         self.processes: ProcessTree
         self.process: asyncio.subprocess.Process
 
-    async def start(self, environment: Mapping[str, str], **config: Any) -> None:
+    async def start(self, environment: Mapping[str, str], has_gpus: bool = False, **config: Any) -> None:
         environment = {**environment, SLOT_VARIABLE: os.urandom(8).hex()}
         self._log = os.open(self.log, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
         os.lseek(self._log, 0, os.SEEK_END)
@@ -62,8 +66,9 @@ class SlotProcess:
             self.buffer = result_buffer.ResultBuffer(shared.fileno())
             descriptors: dict[str, Any] = {"channel": theirs.fileno(), "buffer": shared.fileno(), "lifeline": lifeline}
             self.config = SlotConfig(**config, **descriptors)
+            command, environment = self._command(environment, has_gpus)
             self.process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-c", "from teamster.worker.slot import main; main()"),
+                *command,
                 msgspec.json.encode(self.config),
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
@@ -76,6 +81,13 @@ class SlotProcess:
         self._descendants = SlotDescendants(self.process.pid, environment)
         self._reader, self._writer = await asyncio.open_connection(sock=self._socket, limit=2**22)
         self.exited = asyncio.create_task(self._wait_for_exit())
+
+    def _command(self, environment: Mapping[str, str], has_gpus: bool) -> tuple[list[str], Mapping[str, str]]:
+        software, config = self.kind.software, self.config
+        if software is None or not software.python:
+            return [sys.executable, "-P", "-c", _MAIN], environment
+        folders = [config.blob_folder, os.path.dirname(config.scratch)]
+        return python_command(software, _MAIN, environment, folders, has_gpus)
 
     async def _wait_for_exit(self) -> int:
         status = await self.process.wait()

@@ -16,6 +16,7 @@ from teamster.pipeline.digests import combine
 from teamster.pipeline.graph import Graph, TargetDefinition
 from teamster.pipeline.options import DEFAULT_OPTIONS
 from teamster.pipeline.plan.file_cache import FileCache, Unhashed
+from teamster.pipeline.plan.software import TargetSoftware
 from teamster.store.index import Store
 from teamster.store.lag import longest_lag
 from teamster.store.pickling import Project
@@ -54,6 +55,7 @@ class PlanContext:
         self.loader = Loader(store.layout, self.project, self.lag)
         self.fingerprinter = Fingerprinter(graph.root, graph.track)
         self.files = FileCache(store, self.project, hash_everything=config.backend == "local")
+        self.software = TargetSoftware(graph.root, config, self.request)
         root = os.path.relpath(graph.root, store.layout.path)
         self.origin = os.fsencode(root), os.fsencode(graph.file.name if graph.file else "")
         """What a manifest says of where its pipeline is."""

@@ -38,7 +38,7 @@ def own_parts(target: TargetState, hasher: ArgumentHasher) -> Recipe:
     parts[spellings.FORMAT] = hasher.digest(format if isinstance(format, str) else (format.write, format.read))
     if ranks := {**context.config.defaults, **context.request(definition)}.get("ranks"):
         parts[spellings.RANKS] = hasher.digest(ranks)
-    return Recipe(parts, code)
+    return Recipe(parts | context.software.parts(definition), code)
 
 
 def _recipe_of(
@@ -82,6 +82,7 @@ def _released_id(name: str, target: TargetState, targets: dict[str, TargetState]
 
 def expand_call(target: TargetState, targets: dict[str, TargetState]) -> None:
     context, definition = target.context, target.definition
+    context.software.check_known(definition)
     hasher = ArgumentHasher(context)
     recipe, axes, whole = _recipe_of(target, targets, hasher)
     identities = [upstream.identity for upstream in whole]

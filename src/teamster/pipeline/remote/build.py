@@ -23,6 +23,7 @@ from teamster.pipeline.graph import refusal_to_branch
 from teamster.pipeline.remote.calls import BranchSpec, TargetSpec, decode_call, decode_target_spec
 from teamster.pipeline.remote.observation import Observation
 from teamster.pipeline.remote.seeds import Seeded
+from teamster.software.activation import active
 from teamster.store.lag import LAG_VARIABLE, wait_for
 from teamster.store.layout import Layout, inside_work_folder
 from teamster.store.pickling import Project
@@ -135,6 +136,7 @@ class Builder:
             seconds = time.perf_counter() - start
         changed += [file for file in files if look_at(file, self.project) is FileView.CHANGED]
         paths = [file.path for file in changed] + (observation.after_call() if observation else [])
+        paths += active.changed_paths()
         spoiled = f"{shown_as(paths[0])} changed while it was being built" if paths else ""
         used_no_path = bool(files or call.absent) and not path_use.has_happened
         texts, output = _texts_of(caught), take_output_name()

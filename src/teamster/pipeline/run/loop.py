@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from teamster.display import progress
+from teamster.journal.events import Notice
 from teamster.model.config import Config
 from teamster.model.errors import ConfigError, TeamsterError
 from teamster.model.units import format_time
@@ -106,6 +107,7 @@ class PipelineRun:
         self._selection = selection
         self._journal = client.journal
         self._reporter = Reporter(client.journal)
+        context.software.allow_building(lambda text: client.journal.write(Notice(text=text)))
         self._submitter = BranchSubmitter(context, client, self._reporter)
         self._recorder = ResultRecorder(context, self._reporter)
         self._intents = IntentWriter()
@@ -131,6 +133,7 @@ class PipelineRun:
         self._start_plan()
         check_known_destinations(self.planner.targets.values())
         self._refuse_unplaceable()
+        self._prepare_software()
         while True:
             self._dispatch()
             busy = self._running or self._helper_tasks
@@ -178,6 +181,17 @@ class PipelineRun:
                 continue
             if (error := self._submitter.placement_error(target)) and (target.todo or _has_new_code(target)):
                 self._fail_whole(target, error)
+
+    def _prepare_software(self) -> None:
+        """Before any job, so that none waits for a build, and a run that lacks something stops at once."""
+        for target in self.planner.targets.values():
+            if self._stopping or target.finished:
+                continue
+            try:
+                self._context.software.ready(target.definition)
+            except ConfigError as error:
+                if target.options["errors"] == "stop":
+                    self._fail_whole(target, error)
 
     def _fail_whole(self, target: TargetState, error: BaseException) -> None:
         self.failures[target.name] = target.errors[0] = error

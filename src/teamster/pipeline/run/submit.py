@@ -70,6 +70,9 @@ class BranchSubmitter:
                 resources = branch.asked
             else:
                 self._reporter.say(target.name, describe_raised_request(name, branch.asked, resources))
+        if software := self._context.software.ready(target.definition):
+            inputs = [*target.files, *call.files]
+            resources = replace(resources, software=self._context.software.with_inputs(software, inputs))
         call.in_gang = resources.ranks is not None
         # A call that replaces a result must not be mistaken for the one that made it.
         replaced = target.results.get(key)
@@ -96,6 +99,8 @@ class BranchSubmitter:
         resources = Resources(**enough_to_load(request))
         if (need := self._context.store.needs(target.name).get(b"")) and (need.memory or 0) > (resources.memory or 0):
             resources = replace(resources, memory=need.memory)
+        if request.get("python"):  # only that interpreter may have the value's classes
+            resources = replace(resources, software=self._context.software.ready(target.definition))
         code = self._client.prepare(self._builder(target).split)
         arguments = (encode(result), specs.by_driver)
         return self._client.submit(code, arguments, resources, CallInfo(f"{target.name} elements"), on_done=on_done)
