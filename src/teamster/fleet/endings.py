@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,12 @@ from teamster.values.mounts import is_on_local_disk
 LOG_TAIL_BYTES = 2000
 LAUNCH_FAILURE = re.compile(r"^FAILED|^EXIT|^[CFX]$|chdir|open|directory")
 """How batch systems speak of a job that could not open its log or enter its folder."""
+TOO_OLD_PYTHON = "Unknown option: -P"
+"""What a Python before 3.11 says of the worker's command."""
+PYTHON_ADVICE = (
+    f"The job's Python is older than 3.11, but the driver has {sys.version_info.major}.{sys.version_info.minor}. "
+    "Set the pool's `python` to an interpreter of the driver's version, or leave it unset."
+)
 _MOVE_PROJECT = "Move the project to a file system that the nodes share, such as your home folder."
 
 
@@ -45,6 +52,8 @@ class Ending:
 
     def __str__(self) -> str:
         tail = "".join(f"\n    {line}" for line in self.log_tail.splitlines())
+        if TOO_OLD_PYTHON in self.log_tail:
+            tail += f"\n  {PYTHON_ADVICE}"
         return f"the batch system says {self.verdict.words or 'nothing'}" + (
             f"\n  The end of {self.log}:{tail}" if tail else f"\n  It left no output in {self.log}"
         )
@@ -53,7 +62,7 @@ class Ending:
 def shows_end(log_tail: str, python: str) -> bool:
     """Whether a log says that the job's script has stopped, or that its interpreter could not run the worker."""
     last_lines = log_tail.splitlines()[-2:]
-    return STOPS in log_tail or any(f"{python}: " in line for line in last_lines)
+    return STOPS in log_tail or TOO_OLD_PYTHON in log_tail or any(f"{python}: " in line for line in last_lines)
 
 
 def tail_of(log: Path) -> str:

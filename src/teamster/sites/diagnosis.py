@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from teamster.backends.script import STOPS
-from teamster.fleet.endings import LAUNCH_FAILURE
+from teamster.fleet.endings import PYTHON_ADVICE, TOO_OLD_PYTHON, LAUNCH_FAILURE
 from teamster.protocol.run_files import NOT_VISIBLE
 
 STEPS = ("accepted", "started", "environment", "versions", "store visible", "connected", "resources as asked")
@@ -54,6 +54,8 @@ def ended_early(reason: str, worker_reason: str | None, log: str | None, directo
         return Failure("connected", worker_reason.partition(". If the driver")[0], advice)
     if NOT_VISIBLE in tail or re.search(rf"{STOPS}.*: cd '?{re.escape(directory)}'?$", tail):
         return Failure("store visible", tail, SHARED)
+    if TOO_OLD_PYTHON in tail:
+        return Failure("versions", tail, PYTHON_ADVICE)
     if STOPS in tail:
         return Failure("environment", tail, "Correct the pool's `setup`.")
     if "start_timeout" in reason:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from teamster.display.text import harmless
+from teamster.display.text import a_few, harmless
 from teamster.fleet.providers import provider_of
 from teamster.journal.events import Event, JobsChanged, JobsSubmitted
 from teamster.journal.folder import DOCTOR, RunFolder
@@ -21,7 +21,7 @@ from teamster.model.pool import Pool, read_pool
 from teamster.model.routing import DEFAULT_POOL
 from teamster.model.units import format_time
 from teamster.protocol import run_files
-from teamster.sites import cautions, diagnosis
+from teamster.sites import cautions, diagnosis, software_trials
 from teamster.sites.diagnosis import SHARED, STEPS, Failure
 from teamster.sites.probe import ProbeResult, driver_addresses, probe, shortfall, summary
 from teamster.tasks.cluster import Cluster, client_of, cluster_for
@@ -51,6 +51,8 @@ class DoctorReport:
     pools: dict[str, list[Step]] = field(default_factory=dict)
     warnings: dict[str, list[str]] = field(default_factory=dict)
     """For each pool that has any: what does not stop its jobs, but should be looked at."""
+    software: list[Step] = field(default_factory=list)
+    """One for each software of the pipeline, named for the targets that have it."""
 
 
 @dataclass
@@ -126,6 +128,11 @@ def examine(config: Config, names: Sequence[str], timeout: float, say: Callable[
                     lines += [f"  WARNING {harmless(warning)}" for warning in warnings]
                 say("\n".join(lines))
             time.sleep(0.1)
+        if found.ok:
+            found.software = list(_software_steps(config, cluster, names, timeout, say))
+            found.ok = all(step.state != "failed" for step in found.software)
+            if found.software:
+                say("\n".join(["\nsoftware", *map(_lines, found.software)]))
     finally:
         cluster.close()
     found.folder = str(client.folder.path)
@@ -136,6 +143,23 @@ def examine(config: Config, names: Sequence[str], timeout: float, say: Callable[
     else:
         say("\nAll is well.")
     return found
+
+
+def _software_steps(
+    config: Config, cluster: Cluster, pools: Sequence[str], timeout: float, say: Callable[[str], None]
+) -> Iterator[Step]:
+    try:
+        uses = software_trials.software_uses(config)
+    except ConfigError as error:
+        yield Step("the pipeline's", "not reached", str(error))
+        return
+    chosen = [use for use in uses if not pools or software_trials.is_for_these_pools(use, list(pools))]
+    for use, problem in software_trials.try_software(client_of(cluster), chosen, timeout, say):
+        name = a_few(uses[use], 3)
+        if problem is None:
+            yield Step(name, "ok")
+        else:
+            yield Step(name, "failed", problem, "Correct that software, or make it available on the nodes.")
 
 
 def _submit_probe(cluster: Cluster, name: str, pool: Pool) -> PoolTrial:
@@ -237,7 +261,7 @@ def _lines(step: Step) -> str:
         return f"  FAILED  {step.name}\n" + textwrap.indent(harmless(f"{step.detail}\n{step.advice}"), " " * 12)
     if step.state == "ok":
         return f"  ok      {step.name:20}{step.detail}".rstrip()
-    return f"  -       {step.name:20}{step.state}"
+    return f"  -       {step.name:20}{step.state}" + (f": {harmless(step.detail)}" if step.detail else "")
 
 
 def _log(folder: RunFolder, tag: str) -> str | None:
