@@ -18,7 +18,7 @@ from teamster.software.interpreter import NEEDED_PACKAGES
 from support import shim, teamster, wait_until, write
 from support.tools import skip_for_want_of
 
-AWKWARD = "it's $(touch pwned) `id`\n\"$HOME\" \\n"
+AWKWARD = 'it\'s $(touch pwned) `id`\n"$HOME" \\n'
 ONE_JOB = 'backend = "slurm"\n[pools.cpu]\nqueue = "cpu"\ncores = 1\nmemory = "600MB"\nmax_jobs = 1\n'
 
 

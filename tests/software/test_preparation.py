@@ -1,0 +1,195 @@
+"""Building, pulling and fingerprinting software on the driver."""
+
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import teamster as tm
+from teamster.fleet.endings import PYTHON_ADVICE
+from teamster.model.config import load_config
+from teamster.model.software import Container, SoftwareRequest
+from teamster.sites.diagnosis import ended_early
+from teamster.software.cache import finished, make_once
+from teamster.software.containers import binds_for, container_command, paths_in
+from teamster.software.preparation import Preparation
+
+from support import shim, teamster, wait_until, write
+from support.tools import skip_for_want_of
+
+
+def prepare(project, said=None, **request):
+    return Preparation(
+        SoftwareRequest(**request), project, load_config(project), (said if said is not None else []).append
+    )
+
+
+def environment(folder, *packages):
+    for package in packages:
+        write(folder / "conda-meta" / f"{package}.json", "{}")
+    return folder
+
+
+def test_a_second_run_waits_for_the_build_of_the_first(cache):
+    made, may_finish, said = [], threading.Event(), []
+
+    def make(folder):
+        made.append(folder)
+        folder.mkdir()
+        may_finish.wait()
+
+    with ThreadPoolExecutor() as threads:
+        runs = [threads.submit(make_once, cache / "name", make, "it", said.append) for _ in range(2)]
+        wait_until(lambda: said)
+        assert finished(cache / "name") is None
+        may_finish.set()
+    assert [run.result() for run in runs] == made * 2
+
+
+def test_what_a_killed_build_left_is_never_used(cache):
+    killed = (
+        "import os, pathlib, sys; from teamster.software.cache import make_once\n"
+        "make_once(pathlib.Path(sys.argv[1]), lambda folder: (folder.mkdir(), os.kill(os.getpid(), 9)), 'it', print)"
+    )
+    assert subprocess.run([sys.executable, "-c", killed, cache / "name"]).returncode == -9
+    folder = make_once(cache / "name", lambda folder: write(folder / "whole", ""), "it", print)
+    assert (folder / "whole").exists()
+    assert sorted(os.listdir(cache)) == ["name", folder.name]
+
+
+def test_a_failed_build_quotes_the_solver(project, micromamba, cache):
+    write("env.yaml", "channels: [conda-forge, nodefaults]\ndependencies: [tree=0.0.1]\n")
+    with pytest.raises(tm.ConfigError, match=r"(?s)cannot make the conda environment of env.yaml.*tree.*0\.0\.1"):
+        prepare(project, conda="env.yaml").contents(may_build=True)
+    assert not os.listdir(cache / "conda")
+
+
+def test_an_environment_is_built_again_only_for_an_edit_that_matters(project, tmp_path, monkeypatch):
+    shim(tmp_path / "bin", "micromamba", 'mkdir -p "$4/conda-meta"')
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
+    text = "dependencies:\n  - pip:\n    - -r requirements.txt\n"
+
+    def prefix(text, requirements):
+        write("env.yaml", text)
+        write("requirements.txt", requirements)
+        return prepare(project, conda="env.yaml").software.conda
+
+    first = prefix(text, "a==1")
+    assert prefix("\ufeff# why\r\nname: other\r\n" + text.replace("\n", "\r\n"), "a==1") == first
+    assert prefix(text, "a==2") != first
+
+    write("requirements.txt", "a==3")
+    assert "has to be built first" in prepare(project, conda="env.yaml").contents(may_build=False).unknown
+
+
+def test_a_url_is_pulled_once_and_gives_the_same_digest_in_another_cache(project, apptainer, image_folder, cache):
+    if not shutil.which("podman"):
+        skip_for_want_of("Debian's podman")
+    podman = ["podman", "--storage-driver=vfs", "--events-backend=none", f"--root={project}/podman"]
+    podman += [f"--tmpdir={project}/podman-tmp"]
+    subprocess.run([*podman, "import", "-q", shutil.make_archive("files", "tar", image_folder), "tiny"], check=True)
+    subprocess.run([*podman, "save", "-q", "-o", "tiny.tar", "tiny"], check=True)
+    url, said = f"docker-archive:{project}/tiny.tar", []
+
+    assert "has to be pulled" in prepare(project, said, container=url).contents(may_build=False).unknown
+    digests = [prepare(project, said, container=url).contents(may_build=True).image_digest for _ in range(2)]
+    assert said == [f"pulling the image {url}"]
+    shutil.rmtree(cache)
+    assert digests == [prepare(project, container=url).contents(may_build=True).image_digest] * 2
+
+
+def test_why_names_each_change_of_software_and_a_moved_project_has_none(project, tmp_path, modules, monkeypatch):
+    shim(tmp_path / "bin", "apptainer", "exit 1")  # the target starts no command
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
+    environment(project / "env", "tool-1.0-h1_0")
+    write("image/etc/name", "one")
+
+    def pipeline(root=project, **changes):
+        software = {"conda": "env", "container": "image", "modules": "greet/1", "env": {"DATA": root / "data"}}
+        made = tm.Pipeline(root=root)
+        made.add("a", tm.task(**software | changes)(int)).using(version=1)
+        return made
+
+    pipeline().run()
+    shutil.copytree(project, tmp_path / "moved")
+    assert pipeline(tmp_path / "moved").outdated() == []
+    assert pipeline(modules="greet/2").why("a").reasons == ["its `modules` changed"]
+    assert pipeline(env={"DATA": "x"}).why("a").reasons == ["the variable `DATA` changed"]
+    assert pipeline(conda=False).why("a").reasons == ["the package `tool` is no longer used"]
+    write("image/etc/name", "two")
+    write("env/lib/python3.11/site-packages/By_Pip-2.0.dist-info/INSTALLER", "pip")
+    assert set(pipeline().why("a").reasons) == {"its `container` changed", "the package `by-pip` is new"}
+
+
+def test_a_result_is_not_kept_if_its_environment_changed_meanwhile(project):
+    environment(project / "env", "tool-1.0-h1_0")
+    pipeline = tm.Pipeline(root=project)
+    pipeline.add("a", tm.shell, "touch env/conda-meta/more-1-0.json").using(conda="env")
+    pipeline.run()
+    Path("env/conda-meta/more-1-0.json").unlink()
+    assert "changed while it was being built" in str(pipeline.why("a"))
+
+
+def test_doctor_tries_the_software_in_a_job(project, modules):
+    write("broken/etc/conda/activate.d/fail.sh", "echo this node lacks a library; exit 1")
+    environment(project / "broken", "tool-1-0")
+    write(
+        "pipeline.py",
+        """
+        import teamster as tm
+
+        pipeline = tm.Pipeline()
+        pipeline.add("good", int).using(modules="greet/1")
+        pipeline.add("bad", int).using(conda="broken")
+        """,
+    )
+    done = teamster("doctor", check=False)
+    assert done.returncode == 1
+    assert all(text in done.stdout for text in ("ok      good", "FAILED  bad", "this node lacks a library"))
+
+
+@pytest.mark.quick
+def test_a_pools_old_python_is_explained():
+    assert ended_early("FAILED", None, "Unknown option: -P\nusage: python3.10 [option]", "/p").advice == PYTHON_ADVICE
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("software", "message"),
+    [
+        ({"env": "TOKEN=hunter2"}, "write a table"),
+        ({"env": {"TOKEN": b"hunter2"}}, "the value of TOKEN must be"),
+        ({"env": {"A B": "1"}}, "cannot name a variable"),
+        ({"modules": "module load gcc"}, "write only names"),
+        ({"conda": lambda: "x"}, "cannot be a function"),
+    ],
+)
+def test_bad_settings_are_refused_without_showing_a_value(software, message):
+    with pytest.raises(tm.ConfigError, match=message) as refusal:
+        tm.task(**software)
+    assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.quick
+def test_default_paths_start_from_the_settings_file(project):
+    write("teamster.toml", '[defaults]\nconda = "env.yaml"\ncontainer = "ubuntu:24.04"\npython = "python"\n')
+    (project / "below").mkdir()
+    expected = {"conda": project / "env.yaml", "container": "ubuntu:24.04", "python": "python"}
+    assert load_config(project / "below").defaults == expected
+
+
+@pytest.mark.quick
+def test_a_container_gets_the_commands_folders_and_gpus_but_no_value_in_its_arguments(tmp_path):
+    data = write(tmp_path / "data" / "a.fq", "")
+    binds = binds_for(paths_in(f"/usr/bin/tool --in={data} >/dev/null | sed 's/a/b/' /no/such/file"))
+    for runtime, gpu_option in [("singularity", "--nv"), ("podman", "nvidia.com/gpu=all"), ("docker", "--gpus")]:
+        argv, _ = container_command(Container("id", (runtime,)), binds, True, "export TOKEN=hunter2", {}, "/")
+        line = " ".join(argv)
+        assert gpu_option in argv
+        assert str(data.parent) in line
+        assert not any(text in line for text in ("hunter2", "/usr/bin", "/no/such"))
