@@ -46,10 +46,7 @@ def micromamba(monkeypatch):
 
 @pytest.fixture
 def apptainer(tmp_path, monkeypatch):
-    folder = tmp_path / "runtime"
-    folder.mkdir()
-    (folder / "apptainer").symlink_to(tool_prefix("apptainer") / "bin" / "apptainer")
-    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{tool_prefix('apptainer') / 'bin'}")
     monkeypatch.setenv("APPTAINER_CACHEDIR", str(tmp_path / "apptainer-cache"))
     monkeypatch.setenv("APPTAINER_CONFIGDIR", str(tmp_path / "apptainer-config"))
 

@@ -47,7 +47,7 @@ class EnvironmentFile:
         def make(prefix: Path) -> None:
             say(f"building the conda environment of {self._shown}")
             began = time.monotonic()
-            self._create(prefix, "--quiet")
+            self._create(prefix)
             if not (prefix / "conda-meta").is_dir():
                 raise ConfigError(f"{self._shown} names no packages; list them under `dependencies`")
             say(f"built the conda environment of {self._shown} in {format_time(time.monotonic() - began)}")

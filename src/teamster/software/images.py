@@ -64,7 +64,10 @@ class Images:
         return self._run(f"the image {path} is gone", "image", "inspect", "--format", "{{.Id}}", loaded).strip()
 
     def _link(self, url: str) -> Path:
-        return self._cache / "images" / xxh3_64_hexdigest(os.fsencode(f"{os.uname().machine} {url}"))
+        name = f"{os.uname().machine} {url}"
+        if archive := archive_in(url):  # unlike a registry, a file can be looked at each time
+            name += image_digest(Path(archive), self._cache)
+        return self._cache / "images" / xxh3_64_hexdigest(os.fsencode(name))
 
     def _pull_file(self, url: str, folder: Path) -> None:
         self._say(f"pulling the image {url}")
@@ -82,6 +85,12 @@ class Images:
 
     def _run(self, failure: str, *arguments: str) -> str:
         return output_of([*self._runtime, *arguments], failure, self._variables)
+
+
+def archive_in(url: str) -> str:
+    """The file that a URL such as `docker-archive:image.tar` names, if it names one."""
+    scheme, _, path = url.partition(":")
+    return path if scheme.endswith("-archive") else ""
 
 
 def _with_digest(answer: str) -> tuple[str, str]:

@@ -17,7 +17,7 @@ from teamster.software import packages, scripts
 from teamster.software.cache import Say, default_cache
 from teamster.software.conda import EnvironmentFile
 from teamster.software.containers import binds_for, find_runtime
-from teamster.software.images import Images, image_digest
+from teamster.software.images import Images, archive_in, image_digest
 from teamster.software.interpreter import DESCRIBE, python_command
 from teamster.software.programs import output_of
 
@@ -49,7 +49,6 @@ class Preparation:
         self._cache = config.software_cache or default_cache()
         given = {key: value for key, value in config.site.items() if key in SITE_CHECKS}
         self._site = checked(given, SITE_CHECKS, "[site]")
-        self._url = image_url(request.container)
 
     @cached_property
     def software(self) -> Software:
@@ -160,6 +159,13 @@ class Preparation:
         found.variables = packages.file_variables(prefix)
 
     # Containers
+
+    @cached_property
+    def _url(self) -> str | None:
+        url = image_url(self.request.container)
+        if url and (archive := archive_in(url)):
+            return url.removesuffix(archive) + str(self._existing("container", archive, "the path of an archive"))
+        return url
 
     @cached_property
     def _image_path(self) -> Path:
