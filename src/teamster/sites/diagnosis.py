@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from teamster.backends.script import STOPS
-from teamster.fleet.endings import PYTHON_ADVICE, TOO_OLD_PYTHON, LAUNCH_FAILURE
+from teamster.fleet.endings import LAUNCH_FAILURE, PYTHON_ADVICE, TOO_OLD_PYTHON
 from teamster.protocol.run_files import NOT_VISIBLE
 
 STEPS = ("accepted", "started", "environment", "versions", "store visible", "connected", "resources as asked")

@@ -13,14 +13,11 @@ from collections import deque
 from typing import IO, Any
 
 from teamster.model.errors import ConfigError, TeamsterError
+from teamster.software.activation import active
+from teamster.software.scripts import FIND_MODULE, bash
 from teamster.worker.context import RankContext, context
 from teamster.worker.placeholders import substitute
 
-# `module` is a shell function, which a job's environment may not carry.
-_FIND_MODULE = (
-    'if ! type module >/dev/null 2>&1; then for f in "${MODULESHOME:-}/init/bash" /etc/profile.d/lmod.sh '
-    '/etc/profile.d/modules.sh; do if [ -r "$f" ]; then . "$f" >/dev/null 2>&1 || true; break; fi; done; fi; '
-)
 _ERROR_LINES = 20
 _BROKEN_PIPE = (
     "Status 141 means that a program wrote to a pipe whose reader had stopped, as `head` does. Commands run with "
@@ -53,7 +50,11 @@ def shell(command: str, /, **values: object) -> str:
         >>> tm.shell("cat {files} | wc -l", files=["a.txt", "my notes.txt"])
         >>> tm.shell("bowtie2 -x genome -1 {unit[r1]} -2 {unit[r2]}", unit={"r1": "a_1.fq", "r2": "a_2.fq"})
     """
-    return _run(substitute(command, values))
+    line = substitute(command, values)
+    if not active.needs_container:
+        return _run(line, _in_bash(line))
+    with active.shell_in_container(line, values.values()) as (argv, options):
+        return _run(line, argv, **options)
 
 
 def mpi(command: str, /, **values: object) -> str:
@@ -82,18 +83,27 @@ def mpi(command: str, /, **values: object) -> str:
 
     with mpi_launch.guarded() as (preamble, options):
         launcher = shlex.join(mpi_launch.launcher_argv(here))
+        variables, container = mpi_launch.launcher_environment(here), list[str]()
+        if active.needs_container:
+            container, variables = active.rank_in_container(line, values.values(), variables)
+        script = f"{preamble}{launcher} {shlex.join(container)} {line.lstrip()}"
         try:
-            return _run(f"{launcher} {line.lstrip()}", preamble, env=mpi_launch.launcher_environment(here), **options)
+            return _run(f"{launcher} {line.lstrip()}", _in_bash(script), env=variables, **options)
         except ShellFailed as error:
             if mpi_launch.NO_PLUGIN.search(error.stderr):
                 error.add_note(mpi_launch.NO_PLUGIN_ADVICE)
             raise
 
 
-def _run(line: str, preamble: str = "", **options: Any) -> str:
+def _in_bash(script: str) -> list[str]:
+    return [bash(), "-e", "-o", "pipefail", "-c", FIND_MODULE + script]
+
+
+def _run(line: str, argv: list[str], stdin: int = subprocess.DEVNULL, **options: Any) -> str:
+    """`line` is the command as the user is shown it."""
     with subprocess.Popen(
-        ["bash", "-e", "-o", "pipefail", "-c", _FIND_MODULE + preamble + line],
-        stdin=subprocess.DEVNULL,
+        argv,
+        stdin=stdin,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
