@@ -1,11 +1,12 @@
 import os
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
 
-from support import write
+from support import shim, write
 from support.tools import TOOLS, skip_for_want_of, tool_prefix
 
 
@@ -72,3 +73,25 @@ def image_folder(tmp_path):
 def image_file(apptainer, image_folder, tmp_path):
     subprocess.run(["apptainer", "--silent", "build", tmp_path / "tiny.sif", image_folder], check=True)
     return tmp_path / "tiny.sif"
+
+
+@pytest.fixture
+def podman(image_folder, monkeypatch):
+    """Podman, for an ordinary user who has the image `localhost/tiny:1` and can write the working directory."""
+    if not (shutil.which("podman") and shutil.which("runc")):
+        skip_for_want_of("Debian's podman and runc")
+    with tempfile.TemporaryDirectory(prefix="teamster-podman-", dir="/var/tmp") as name:
+        home = Path(name)
+        as_user = ""
+        for folder in (home, home / "run", home / "project"):
+            folder.mkdir(exist_ok=True)
+            if os.geteuid() == 0:
+                as_user = "setpriv --reuid=nobody --regid=nogroup --clear-groups"
+                shutil.chown(folder, "nobody")
+        options = "--runtime=runc --cgroup-manager=cgroupfs --storage-driver=vfs --events-backend=none"
+        command = shim(home, "podman", f'HOME={home} XDG_RUNTIME_DIR={home}/run exec {as_user} podman {options} "$@"')
+        monkeypatch.chdir(home / "project")
+        archive = shutil.make_archive(home / "files", "tar", image_folder)
+        subprocess.run([command, "import", "--quiet", archive, "localhost/tiny:1"], check=True)
+        yield command
+        subprocess.run([command, "system", "migrate"])  # this ends the process that holds the user's namespace

@@ -201,14 +201,8 @@ def test_a_function_and_mpi_ranks_run_inside_an_image(project, apptainer, image_
             inside.submit(tm.shell, "cat /etc/nothing | cat").result()
 
 
-def test_podman_runs_a_command_and_ends_it_with_its_task(project, image_folder, tmp_path):
-    if not (shutil.which("podman") and shutil.which("runc")):
-        skip_for_want_of("Debian's podman and runc")
-    runtime = ["podman", "--runtime=runc", "--cgroup-manager=cgroupfs", "--storage-driver=vfs", "--events-backend=none"]
-    runtime += [f"--root={tmp_path}/podman", f"--tmpdir={tmp_path}/podman-tmp"]
-    archive = shutil.make_archive(tmp_path / "files", "tar", image_folder)
-    subprocess.run([*runtime, "import", "--quiet", archive, "localhost/tiny:1"], check=True)
-    site = {"container_runtime": runtime, "container_options": "--network=none --cgroups=disabled"}
+def test_podman_runs_a_command_and_ends_it_with_its_task(podman):
+    site = {"container_runtime": [podman], "container_options": "--network=none"}
     write("input.txt", "from the project\n")
     seconds = str(10**6 + os.getpid())
 

@@ -20,7 +20,6 @@ from teamster.software.containers import binds_for, container_command, paths_in
 from teamster.software.preparation import Preparation
 
 from support import shim, teamster, wait_until, write
-from support.tools import skip_for_want_of
 
 
 def prepare(project, said=None, **request):
@@ -87,13 +86,9 @@ def test_an_environment_is_built_again_only_for_an_edit_that_matters(project, tm
     assert "has to be built first" in prepare(project, conda="env.yaml").contents(may_build=False).unknown
 
 
-def test_a_url_is_pulled_once_and_gives_the_same_digest_in_another_cache(project, apptainer, image_folder, cache):
-    if not shutil.which("podman"):
-        skip_for_want_of("Debian's podman")
-    podman = ["podman", "--storage-driver=vfs", "--events-backend=none", f"--root={project}/podman"]
-    podman += [f"--tmpdir={project}/podman-tmp"]
-    subprocess.run([*podman, "import", "-q", shutil.make_archive("files", "tar", image_folder), "tiny"], check=True)
-    subprocess.run([*podman, "save", "-q", "-o", "tiny.tar", "tiny"], check=True)
+def test_a_url_is_pulled_once_and_gives_the_same_digest_in_another_cache(podman, apptainer, cache):
+    subprocess.run([podman, "save", "--quiet", "--output", "tiny.tar", "localhost/tiny:1"], check=True)
+    project = Path.cwd()
     url, said = f"docker-archive:{project}/tiny.tar", []
 
     assert "has to be pulled" in prepare(project, said, container=url).contents(may_build=False).unknown

@@ -73,13 +73,15 @@ class Images:
         self._say(f"pulling the image {url}")
         folder.mkdir()
         image = folder / "image.sif"
-        self._run(f"the image {url} cannot be pulled", "pull", str(image), url)
+        failure = f"the image {url} cannot be pulled"
         if url.startswith(("docker", "oci")):  # each conversion gives other bytes, so the files in it count
             with tempfile.TemporaryDirectory(prefix="teamster-", ignore_cleanup_errors=True) as temporary:
                 unpacked = Path(temporary, "image")
-                self._run(f"the image {url} cannot be unpacked", "build", "--sandbox", str(unpacked), str(image))
+                self._run(failure, "build", "--fix-perms", "--sandbox", str(unpacked), url)
                 digest = _hash(unpacked, _entries(unpacked))
+                self._run(failure, "build", str(image), str(unpacked))
         else:
+            self._run(failure, "pull", str(image), url)
             digest = _hash(image, _entries(image))
         (folder / "digest").write_text(digest)
 
