@@ -90,8 +90,8 @@ def test_slurms_limits_and_usable_sizes_are_read_and_accounting_is_optional():
         ),
     }
     accounting = {
-        "sacctmgr -nP show qos": says("small|5|02:00:00\nnormal|40|\nlong||\n"),
-        "sacctmgr -nP show assoc": says("c||70|normal,long|lab\nother||900|long|lab\n"),
+        "sacctmgr -nP show qos": says("small|5|02:00:00\nnormal|40|1-00:00:00\nlong||\n"),
+        "sacctmgr -nP show assoc": says("c||70|normal,long|lab|3-00:00:00\nother||900|long|lab|10\n"),
     }
     site = replaying("slurm", replies | accounting)[0].describe()
     [node] = site.queue(None).nodes
@@ -107,7 +107,7 @@ def test_slurms_limits_and_usable_sizes_are_read_and_accounting_is_optional():
         1800,
         None,
     )
-    assert site.max_array == 50
+    assert site.max_array == 50 and site.walltime_limits == (86400, 3 * 86400)
     assert site.limits == (Limit(5, queues={"a"}), Limit(70, queues={"b"}))
     assert replaying("slurm", replies)[0].describe().limits == ()
 

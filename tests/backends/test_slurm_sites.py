@@ -24,7 +24,7 @@ def described(partitions, config="", memory=16384, **site):
         "sinfo": says(rows),
         "scontrol -a": says("\n".join([lines[0] + " Default=YES", *lines[1:]])),
         "scontrol show config": says(f"ClusterName = c\n{config}\n"),
-        "sacctmgr -nP show assoc": says("c|||normal|lab\n"),
+        "sacctmgr -nP show assoc": says("c|||normal|lab|\n"),
         "id -Gn": says("users lab\n"),
     }
     backend = replaying("slurm", replies)[0]

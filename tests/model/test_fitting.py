@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 import teamster as tm
+from teamster.backends.batch import mebibytes
 from teamster.backends.slurm_options import effects_of
 from teamster.model.pool import read_pool
 from teamster.model.resources import Resources, check_request
@@ -93,7 +94,7 @@ def test_a_job_that_holds_a_whole_node_is_filled(pool, asked, size, at_once):
 
 
 def test_a_job_is_never_smaller_than_its_queue_takes():
-    job = shape(tm.Pool(queue="wide"), duration="1m")
+    job = shape(tm.Pool(queue="wide"), duration="1m", memory="100MB")
     assert (str(job), job.walltime, job.tasks_at_once(ask())) == ("2 nodes of 4 cores, 2GB", 2 * HOUR, 8)
     with pytest.raises(tm.NoPoolFits, match="max_cores = 2, but its queue takes no job under 4"):
         shape(tm.Pool(queue="wide", max_cores=2))
@@ -140,3 +141,41 @@ def test_no_more_memory_is_promised_than_options_fix(option):
     assert alone.stretch(ask(), "memory", 2 * GIB, 4 * GIB) is None
     assert "`options` fix the memory of its jobs at 2GB" in alone.route(ask(memory="4GB")).warning
     assert [job.pool for job in beside.route(ask(memory="4GB")).shapes] == ["free"]
+
+
+def test_filling_a_node_leaves_each_task_the_memory_that_its_pool_gives_it():
+    job = shape(tm.Pool(queue="whole", cores=1, memory="8GB"))
+    assert job.tasks_at_once(ask()) == 2 and job.memory_for(ask()) > 7.5 * GIB
+    assert shape(tm.Pool(queue="whole", cores=1, memory="8GB"), memory="1GB").tasks_at_once(ask(memory="1GB")) == 8
+
+
+@pytest.mark.parametrize("option", ["--mem=4G", "--mem-per-cpu=512M"])
+def test_a_node_is_not_filled_beyond_the_memory_that_options_fix(option):
+    assert shape(tm.Pool(queue="whole", options=option), memory="1GB").tasks_at_once(ask(memory="1GB")) == 3
+
+
+def test_a_whole_nodes_memory_can_be_asked_for_by_the_core():
+    site = Site({"": Queue((Node(48, 191000 * MIB),), whole_nodes=True)})
+    (job,) = router(site, p=tm.Pool()).route(ask()).shapes
+    assert 190000 < mebibytes(job.memory, job.cores) * job.cores <= 191000
+
+
+def test_a_queues_minimum_does_not_replace_a_default_that_may_be_larger():
+    site = Site({"": Queue((SMALL,), minimum=Minimum(memory=MIB, walltime=MINUTE))})
+    (job,) = router(site, p=tm.Pool()).route(ask()).shapes
+    assert (job.memory, job.walltime) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("pool", "duration", "walltime"),
+    [
+        (tm.Pool(), "40h", 2 * DAY),
+        (tm.Pool(), "48h", 2 * DAY),
+        (tm.Pool(), "50h", 4 * DAY),
+        (tm.Pool(), "20h", 32 * HOUR),
+        (tm.Pool(options="--partition=big"), "20h", DAY),
+    ],
+)
+def test_the_margin_alone_takes_no_job_over_a_limit_that_may_apply(pool, duration, walltime):
+    (job,) = router(replace(SITE, walltime_limits=(2 * DAY,)), p=pool).route(ask(duration=duration)).shapes
+    assert job.walltime == walltime

@@ -30,7 +30,7 @@ def grant(variables, pool=None, backend=Slurm, **shape):
 
 def test_a_worker_takes_the_cores_memory_and_gpus_that_it_was_given():
     assert grant(NODE, memory=100 * MIB, gpus=Gpus(1)) == Grant(8, 800 * MIB, 3)
-    assert grant(NODE) == Grant(8, None, 0)
+    assert grant(NODE) == grant({"NCPUS": "8", "PBS_JOBID": "1"}) == Grant(8, None, 0)
     assert grant({"NSLOTS": "8", "NHOSTS": "1"}, memory=100 * MIB) == Grant(8, 100 * MIB, 0)
 
 
@@ -52,6 +52,7 @@ def test_other_kinds_of_job_keep_their_size(job):
     [
         {},
         {"SLURM_CPUS_ON_NODE": "2"},  # the second thread of one core
+        {"NCPUS": "8"},
         {"NSLOTS": "8", "NHOSTS": "2"},
         {"LSB_DJOB_NUMPROC": "8", "LSB_MCPU_HOSTS": "a 1 b 7"},
     ],

@@ -30,14 +30,14 @@ def describe(commands: Commands) -> Site:
         ]
         qos_rows = threads.submit(accounting, "qos", "format=Name,MaxSubmitPU,MaxWall")
         association_rows = threads.submit(
-            accounting, "assoc", f"user={commands.user}", "format=Cluster,Partition,MaxSubmit,QOS,Account"
+            accounting, "assoc", f"user={commands.user}", "format=Cluster,Partition,MaxSubmit,QOS,Account,MaxWall"
         )
         groups = threads.submit(commands.optional, "id", "-Gn")
     partitions, nodes = _records(asked[0].result(), "PartitionName"), _records(asked[1].result(), "NodeName")
     config = dict(re.findall(r"^(\w+) *= *(.*)$", asked[2].result(), re.M))
     enforced = re.search("limits|safe|all", config.get("AccountingStorageEnforce", ""))
     qos = {row[0]: row for row in qos_rows.result() if len(row) == 3 and enforced}
-    associations = [row for row in association_rows.result() if len(row) == 5 and row[0] == config.get("ClusterName")]
+    associations = [row for row in association_rows.result() if len(row) == 6 and row[0] == config.get("ClusterName")]
     memberships = {
         "Accounts": {row[4] for row in associations},
         "Qos": {name for row in associations for name in row[3].split(",") if name},
@@ -69,12 +69,15 @@ def describe(commands: Commands) -> Site:
         *re.findall(r"max_array_tasks=(\d+)", config.get("SchedulerParameters", "")),
     ]
     caps = {name: int(row[1]) for name, row in qos.items() if row[1].isdigit()}
+    walltimes = [row[2] for name, row in qos.items() if name in memberships["Qos"]]
+    walltimes += [row[5] for row in associations if enforced]
     return Site(
         queues=queues,
         default_queue=os.environ.get("SBATCH_PARTITION") or default,
         max_array=min((max(int(size), 1) for size in sizes if size.isdigit()), default=None),
         limits=tuple(_limits(partitions, caps, associations if enforced else [])),
         routes_jobs=config.get("JobSubmitPlugins", "(null)") != "(null)",
+        walltime_limits=tuple(sorted(set(filter(None, map(read_time, walltimes))))),
     )
 
 

@@ -81,7 +81,8 @@ class Fitter:
         raise Lacks(f"fits no destination of the routing queue {routing!r}: {'; '.join(reasons)}")
 
     def _fit_in(self, queue: Queue, place: str, name: str, pool: Pool, task: Resources) -> Shape:
-        fixed_walltime = self.effects(pool, task).walltime
+        effects = self.effects(pool, task)
+        fixed_walltime = effects.walltime
         lacks = _pool_lacks(pool, task, queue, fixed_walltime)
         if lacks:
             raise Lacks(" and ".join(lacks))
@@ -93,13 +94,15 @@ class Fitter:
                 reasons.append(str(lack))
                 continue
             if queue.whole_nodes and not (shape.dedicated or isinstance(pool, ExactPool)):
-                shape = _filling(node, shape, pool, self.overhead)
+                shape = _filling(node, shape, pool, task, effects, self.overhead)
             shapes.append(shape)
         if not shapes:
             raise Lacks(f"{reasons[-1]} in {place}")
         # The smallest node is the likeliest to be free, unless it takes more of them or leaves the worker no room.
         shape = min(shapes, key=lambda shape: (shape.nodes, -shape.overhead))
-        shape = shape._replace(walltime=fixed_walltime or _walltime(pool, task, queue))
+        shape = shape._replace(
+            walltime=fixed_walltime or _walltime(pool, task, queue, self._time_limits(pool, effects))
+        )
         if not isinstance(pool, ExactPool):
             shape = _at_least(queue.minimum, shape, pool, queue)
             shape = shape._replace(walltime=fixed_walltime or shape.walltime)
@@ -111,6 +114,13 @@ class Fitter:
             walltime=shape.walltime and float(shape.walltime),
             shortened=bool(is_fitted and (shape.walltime or 0) < (queue.default_walltime or math.inf)),
         )
+
+    def _time_limits(self, pool: Pool, effects: OptionEffects) -> list[float]:
+        """The limits that may apply to the pool's jobs, besides that of the queue which they are known to go to."""
+        limits = list(self.site.walltime_limits)
+        if pool.template or effects.changes_queue:
+            limits += [queue.max_walltime for queue in self.site.queues.values() if queue.max_walltime]
+        return limits
 
     def _place(self, pool: Pool, routed: bool) -> str:
         name = pool.queue or self.site.default_queue
@@ -164,12 +174,14 @@ def _gpu_bound(pool: Pool) -> Gpus | None:
     return pool.gpus if pool.gpus is not None else pool.max_gpus
 
 
-def _walltime(pool: Pool, task: Resources, queue: Queue) -> float | None:
+def _walltime(pool: Pool, task: Resources, queue: Queue, possible_limits: Sequence[float]) -> float | None:
     """A job that states its time can be backfilled, and need not wait until after a maintenance."""
     if pool.walltime or not task.duration:
         return pool.walltime
     needed = task.duration * WALLTIME_FACTOR + WALLTIME_MARGIN
-    walltime = min(round_up(needed / WALLTIME_STEP) * WALLTIME_STEP, queue.max_walltime or math.inf)
+    # The margin alone must not get a job refused.
+    limits = [limit for limit in possible_limits if limit >= task.duration]
+    walltime = _least(round_up(needed / WALLTIME_STEP) * WALLTIME_STEP, queue.max_walltime or None, *limits)
     if queue.default_walltime and needed <= queue.default_walltime:
         return min(walltime, queue.default_walltime)
     return walltime
@@ -240,7 +252,7 @@ def _shared_job(shape: Shape, pool: Pool, task: Resources, node: Node, model: st
     return shape._replace(memory=total, overhead=min(split * overhead, total - split * task.memory))
 
 
-def _filling(node: Node, shape: Shape, pool: Pool, overhead: int) -> Shape:
+def _filling(node: Node, shape: Shape, pool: Pool, task: Resources, effects: OptionEffects, overhead: int) -> Shape:
     """The job holds the whole node anyway, so it asks for all of it, up to the pool's `max_` bounds."""
     asked = shape
     for_tasks = (shape.memory or 0) - shape.overhead
@@ -250,7 +262,13 @@ def _filling(node: Node, shape: Shape, pool: Pool, overhead: int) -> Shape:
         gpus = int(_least(node.gpus, pool.max_gpus.number if pool.max_gpus else None))
         shape = shape._replace(gpus=shape.gpus._replace(number=gpus - gpus % shape.processes))
     if node.memory:
-        memory = int(_least(node.memory, pool.max_memory))
+        memory = int(_least(node.memory, pool.max_memory, effects.memory_of(shape.cores)))
+        if pool.cores and pool.memory and not task.memory:  # such a task counts on its cores' share of `memory`
+            cores = min(shape.cores, memory * pool.cores // pool.memory)
+            shape = shape._replace(cores=max(cores, pool.cores))
+        # Some sites take memory by the core, and rounding that up would ask for more than the node has.
+        per_core = max(memory // (shape.cores * MIB), 1)
+        memory = max(per_core * shape.cores * MIB, for_tasks)
         return shape._replace(memory=memory, overhead=min(shape.processes * overhead, memory - for_tasks))
     if for_tasks:  # the node's memory is unknown, so memory grows with the cores
         memory = for_tasks * shape.cores // asked.cores + shape.overhead
@@ -259,7 +277,7 @@ def _filling(node: Node, shape: Shape, pool: Pool, overhead: int) -> Shape:
 
 
 def _at_least(minimum: Minimum, shape: Shape, pool: Pool, queue: Queue) -> Shape:
-    """Enlarge a job that the queue would refuse as too small."""
+    """Enlarge a job that the queue would refuse as too small. A size that it does not state is left to the site."""
     if pool.max_cores and pool.max_cores < minimum.cores:
         raise Lacks(f"has max_cores = {pool.max_cores}, but its queue takes no job under {minimum.cores}")
     if pool.max_memory and minimum.memory and pool.max_memory < minimum.memory:
@@ -267,9 +285,9 @@ def _at_least(minimum: Minimum, shape: Shape, pool: Pool, queue: Queue) -> Shape
     shape = shape._replace(nodes=max(shape.nodes, minimum.nodes), cores=max(shape.cores, minimum.cores))
     if shape.gpus and shape.gpus.number < minimum.gpus:
         shape = shape._replace(gpus=shape.gpus._replace(number=minimum.gpus))
-    if minimum.memory and (shape.memory or 0) < minimum.memory:
+    if minimum.memory and shape.memory and shape.memory < minimum.memory:
         shape = shape._replace(memory=minimum.memory)
-    if minimum.walltime and (shape.walltime or queue.default_walltime or 0) < minimum.walltime:
+    if minimum.walltime and (shape.walltime or queue.default_walltime or math.inf) < minimum.walltime:
         shape = shape._replace(walltime=minimum.walltime)
     return shape
 

@@ -99,6 +99,8 @@ class Site:
     limits: tuple[Limit, ...] = ()
     routes_jobs: bool = False
     """Whether the site is known to choose a queue for jobs that name none, such as by a submit plugin."""
+    walltime_limits: tuple[float, ...] = ()
+    """Those of the user's accounts and QOS. Which of them applies to a job is not known."""
 
     def queue(self, name: str | None) -> Queue:
         """What a job that names this queue can get. Several names with commas, and routing queues, add up."""

@@ -7,7 +7,7 @@ from teamster.model.units import MIB
 from teamster.protocol.messages import Grant
 from teamster.protocol.run_files import JobSpec
 
-_CORE_COUNTS = ("SLURM_CPUS_ON_NODE", "NSLOTS", "NCPUS", "PBS_NUM_PPN", "LSB_DJOB_NUMPROC")
+_CORE_COUNTS = ("SLURM_CPUS_ON_NODE", "NSLOTS", "PBS_NUM_PPN", "LSB_DJOB_NUMPROC")
 
 
 def grant_for(spec: JobSpec) -> Grant | None:
@@ -34,7 +34,9 @@ def granted_cores() -> int | None:
     # Grid Engine and LSF count the slots of all of a job's hosts together. LSF lists each host with its number.
     if _number_in("NHOSTS") > 1 or len(os.environ.get("LSB_MCPU_HOSTS", "").split()) > 2:
         return None
-    return min(filter(None, map(_number_in, _CORE_COUNTS)), default=None)
+    # Outside PBS, NCPUS is a variable of the user's own.
+    names = (*_CORE_COUNTS, "NCPUS") if "PBS_JOBID" in os.environ else _CORE_COUNTS
+    return min(filter(None, map(_number_in, names)), default=None)
 
 
 def granted_memory() -> int | None:
