@@ -12,6 +12,7 @@ from unittest import mock
 
 import cloudpickle
 
+from teamster.model.resources import DRIVER_POOL
 from teamster.pipeline.definition import graph_of
 from teamster.pipeline.plan.selection import select
 from teamster.pipeline.run import loop
@@ -34,7 +35,8 @@ class _Call(Future):
 class Bench:
     """`before_call(bench)` may raise, or change things. `choose` picks the next among the waiting calls."""
 
-    def __init__(self, seed=None, before_call=None, choose=None, **settings):
+    def __init__(self, seed=None, before_call=None, choose=None, pool=DRIVER_POOL, **settings):
+        self.pool = pool
         self.settings = settings
         self.before_call = before_call
         self.choose = choose or (random.Random(seed).choice if seed is not None else lambda calls: calls[0])
@@ -83,7 +85,7 @@ class Bench:
         call.set_running_or_notify_cancel()
         directory = call.info.directory or "."
         output = output_folder(directory, new_attempt_id())
-        context = Context(_seed=call.info.seed or 0, _directory=directory, _output=output)
+        context = Context(pool=self.pool, _seed=call.info.seed or 0, _directory=directory, _output=output)
         try:
             with acting_as(lambda: context, f"slot{len(self.ran) % 3}"):
                 result = pickle.loads(call.code)(*call.args)
