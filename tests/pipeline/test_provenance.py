@@ -243,6 +243,7 @@ class Login:
 
 def fetch(url, login, api_key, phrase):
     tm.shell("true {a} {b} {c} {d}", a=login.password, b=api_key, c=phrase, d=os.environ["SITE_TOKEN"])
+    tm.shell("true {token}", token="hidden0")
     tm.shell('true "{e}" --token hidden5 --threads 4; DB_PASS=hidden6 true "$SITE_TOKEN"', e=os.environ["SITE_TOKEN"])
 
 
@@ -257,7 +258,7 @@ def test_secrets_reach_no_file_of_the_store(monkeypatch):
     result = only("fetch")
     assert result.parameters == {"db.secret": "<secret>", "min_reads": "5"}
     assert result.arguments["login"] == "Login(user='me', password=<secret>)"
-    assert result.commands[1].line.endswith('--token <secret> --threads 4; DB_PASS=<secret> true "$SITE_TOKEN"')
+    assert result.commands[2].line.endswith('--token <secret> --threads 4; DB_PASS=<secret> true "$SITE_TOKEN"')
 
 
 def import_gadget():
@@ -270,7 +271,8 @@ def test_why_tells_of_changed_packages(tmp_path, monkeypatch):
     write(folder / "gadget.py", "")
     write(folder / "Fine_Gadget-1.0.dist-info" / "RECORD", "gadget.py,,\n")
     monkeypatch.syspath_prepend(folder)
-    monkeypatch.setattr(in_slot.placements, "_imported", in_slot.ImportedPackages())
+    for name, value in vars(in_slot.Placements()).items():
+        monkeypatch.setattr(in_slot.placements, name, value)
     pipeline = tm.Pipeline()
     pipeline.add("uses", import_gadget)
     run(pipeline)

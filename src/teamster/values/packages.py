@@ -82,7 +82,7 @@ def _installed_in(module: object) -> str | None:
         path = next(iter(variables.get("__path__") or ()), None) or variables.get("__file__")
     except Exception:  # anything can be put into `sys.modules`
         return None
-    return os.path.dirname(path) if isinstance(path, str) and is_installed(path) else None
+    return os.path.dirname(path) if isinstance(path, str) and is_installed(path) and path.isprintable() else None
 
 
 def _top_level_names(metadata: str) -> set[str]:

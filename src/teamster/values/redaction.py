@@ -2,13 +2,18 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from functools import lru_cache
+from itertools import islice, zip_longest
+from types import ModuleType
+from typing import Any
 
 HIDDEN = "<secret>"
 _SHORTEST = 4
 """Hiding a shorter value wherever it occurs would garble the text. Beside its name it is still hidden."""
-_MAX_DEPTH = 4
-_MAX_SEARCHED = 1000
+_MAX_SEARCHED = (200, 200, 50, 20)
+"""How many parts of a value are searched, at each depth."""
 _SWITCHES = frozenset({"true", "false", "none"})
 _SECRET_NAME = re.compile(
     r"(?i:password|passwd|passphrase|(?<![a-z])secrets?(?![a-z])|token(?![a-z])|credential|authorization"
@@ -32,21 +37,32 @@ def looks_secret(name: str) -> bool:
 
 
 def secrets_in(value: object, depth: int = 0) -> set[str]:
-    """The values under names that look secret, in nested mappings and lists."""
+    """The values under names that look secret, in a mapping and the dicts, lists and objects that it holds."""
     found: set[str] = set()
-    if depth > _MAX_DEPTH:
-        return found
-    if isinstance(value, Mapping) and len(value) <= _MAX_SEARCHED * (1 if depth else 100):
-        for name, inner in value.items():
-            if isinstance(name, str) and type(inner) in (str, int) and looks_secret(name):
+    for name, inner in _parts_of(value, depth):
+        if type(inner) in (str, int):
+            if isinstance(name, str) and looks_secret(name):
                 found.add(str(inner))
-            elif isinstance(inner, dict | list | tuple):
-                found |= secrets_in(inner, depth + 1)
-    elif isinstance(value, list | tuple):
-        for inner in value[:_MAX_SEARCHED]:
-            if isinstance(inner, dict | list | tuple):
-                found |= secrets_in(inner, depth + 1)
+        elif depth + 1 < len(_MAX_SEARCHED) and type(inner) is not float:
+            found |= secrets_in(inner, depth + 1)
     return found
+
+
+def _parts_of(value: Any, depth: int) -> Iterable[tuple[object, object]]:
+    """With their names. Deep inside a large value there is data rather than settings, so less is searched there."""
+    if depth == 0 and isinstance(value, Mapping):
+        return value.items()
+    parts: Iterable[tuple[object, object]] = ()
+    if isinstance(value, dict):
+        parts = dict.items(value)
+    elif isinstance(value, list | tuple):
+        parts = zip_longest(getattr(type(value), "_fields", ()), value)
+    elif is_dataclass(type(value)):
+        parts = ((field.name, getattr(value, field.name, None)) for field in fields(value))
+    elif not isinstance(value, type | ModuleType):
+        with suppress(AttributeError):
+            parts = object.__getattribute__(value, "__dict__").items()
+    return islice(parts, _MAX_SEARCHED[depth])
 
 
 class Redactor:

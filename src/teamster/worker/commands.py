@@ -3,7 +3,10 @@
 import os
 import subprocess
 import sys
+from collections.abc import Mapping
 from typing import Any, NamedTuple
+
+from teamster.values.redaction import secrets_in
 
 _MAX_KEPT = 1000
 
@@ -21,6 +24,11 @@ class CommandLog:
     def __init__(self) -> None:
         self._commands: list[FinishedCommand] = []
         self._left_out = 0
+        self._secrets: set[str] = set()
+
+    def note_values(self, values: Mapping[str, object]) -> None:
+        """Those of a command's placeholders, whose names tell which are secret."""
+        self._secrets |= secrets_in(values)
 
     def wait(self, process: "subprocess.Popen[Any]", line: str) -> None:
         """Wait for a command's process to end, and note it."""
@@ -35,10 +43,10 @@ class CommandLog:
         else:
             self._left_out += 1
 
-    def take(self) -> tuple[list[FinishedCommand], int]:
-        """The commands, and how many more there were."""
-        taken = self._commands, self._left_out
-        self._commands, self._left_out = [], 0
+    def take(self) -> tuple[list[FinishedCommand], int, set[str]]:
+        """The commands, how many more there were, and the secrets that were put into them."""
+        taken = self._commands, self._left_out, self._secrets
+        self._commands, self._left_out, self._secrets = [], 0, set()
         return taken
 
 

@@ -13,6 +13,7 @@ from teamster.pipeline.graph import Placeholder, TargetDefinition
 from teamster.store.provenance import PoolSetup
 from teamster.store.records import storable
 from teamster.values import overrides
+from teamster.values.names import SCRIPT, code_name
 from teamster.values.redaction import HIDDEN, Redactor, looks_secret, secrets_in
 
 _MAX_PARTS = 200
@@ -49,7 +50,10 @@ class Describer:
 
     def text(self, value: object, name: str = "") -> str:
         self._room = _MAX_PARTS
-        return storable(self._named(name, value, 0))
+        try:
+            return storable(self._named(name, value, 0))
+        except Exception:  # a value that cannot be described can still be used
+            return f"<{type(value).__name__}>"
 
     def _named(self, name: object, value: object, depth: int) -> str:
         if isinstance(name, str) and type(value) in (str, bytes, int) and looks_secret(name):
@@ -78,7 +82,7 @@ class Describer:
             bound += [f"{name}={self._named(name, part, depth)}" for name, part in value.keywords.items()]
             return f"partial({', '.join(bound)})"
         if inspect.isroutine(value) or inspect.isclass(value):
-            return f"{getattr(value, '__module__', None) or 'builtins'}.{value.__qualname__}"
+            return code_name(value).removeprefix(f"{SCRIPT}:").replace(":", ".")
         if isinstance(value, bytes | bytearray) and len(value) > _LARGEST_WRITTEN_OUT:
             return f"<{len(value):,} bytes>"
         try:

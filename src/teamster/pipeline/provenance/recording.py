@@ -93,7 +93,7 @@ class TargetRecorder:
             if self._upstream[name].listing is not None:
                 files += self._upstream[name].files
         return TargetRecord(
-            function=self._describer.text(function).removeprefix("__main__."),
+            function=self._describer.text(function),
             code=target.recipe.code,
             version="" if version is None else storable(str(version)),
             arguments={name: self._argument(value, name) for name, value in arguments.items()},

@@ -161,6 +161,8 @@ class _ResultReader:
         if len(taken) != 1:
             return f"<{counted(len(taken), 'branch')} of {axis.upstream}>" if taken else f"<{axis.upstream or '?'}>"
         name = self._finder.name_of(taken[0])
+        if axis.upstream.startswith(f"{taken[0].target}.pick("):
+            name += axis.upstream.removeprefix(taken[0].target)
         if not axis.is_part:
             return f"<{name}>"
         part = self._shared.part_of(taken[0], digest)

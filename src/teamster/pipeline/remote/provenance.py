@@ -38,14 +38,14 @@ class Meter:
         self._call = Call(spec.elements)
 
     def finish(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        commands, left_out = command_log.take()
+        commands, left_out, secrets = command_log.take()
         if not commands and time.perf_counter() - self._began < SHORTEST_MEASURED:
             return
         cpu_seconds = round(_cpu_seconds() - self._cpu, 3)
         peak_memory = max([_own_peak_memory(), *(command.peak_memory for command in commands)])
         kept: list[tuple[str, int]] = []
         if commands:
-            secrets = secrets_in(os.environ) | _secret_arguments(function, args, kwargs)
+            secrets |= secrets_in(os.environ) | _secret_arguments(function, args, kwargs)
             redactor = Redactor(secrets.union(self._spec.secrets))
             room = _MAX_COMMAND_BYTES
             for command in commands:
@@ -66,7 +66,7 @@ def _secret_arguments(function: Callable[..., Any], args: tuple[Any, ...], kwarg
     try:
         bound = inspect.signature(function).bind(*args, **kwargs)
     except (TypeError, ValueError):
-        return secrets_in([args, kwargs])
+        return secrets_in({**dict(enumerate(args)), **kwargs})
     bound.apply_defaults()
     return secrets_in(bound.arguments)
 
