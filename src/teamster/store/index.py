@@ -101,6 +101,8 @@ class Store:
         self._tables: dict[tuple[str, str], dict[bytes, Any]] = {}
         self._new_rows: dict[tuple[str, str], list[Any]] = defaultdict(list)
         self._new_singles: dict[tuple[str, str], None] = {}
+        self._last_shared: tuple[bytes, ...] = ()
+        """Results come in batches that have the same ones."""
         self._sizes: dict[str, int] = {}
         self._value_files: set[str] | None = None
         self._progress: dict[str, list[bytes | Raw]] = defaultdict(list)
@@ -147,8 +149,10 @@ class Store:
         self._add_row("results", target, result.key, result)
 
     def _without_shared(self, result: Result) -> Result:
-        for record in result.shared:
-            self.share(record)
+        if result.shared != self._last_shared:
+            for record in result.shared:
+                self.share(record)
+            self._last_shared = result.shared
         return replace(result, shared=())
 
     def share(self, record: bytes) -> bytes:
@@ -162,6 +166,7 @@ class Store:
         return self.single(_SHARED, identity.hex(), expected)
 
     def keep_shared(self, wanted: set[bytes]) -> None:
+        self._last_shared = ()
         for name in self.names(_SHARED):
             if bytes.fromhex(name) not in wanted:
                 self.drop(_SHARED, name)

@@ -49,6 +49,8 @@ class Describer:
         self._room = 0
 
     def text(self, value: object, name: str = "") -> str:
+        if type(value) is float or (type(value) is int and abs(value) < 2**64 and not looks_secret(name)):
+            return repr(value)
         self._room = _MAX_PARTS
         try:
             return storable(self._named(name, value, 0))

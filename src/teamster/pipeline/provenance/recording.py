@@ -1,6 +1,5 @@
 """The driver's part in a result's provenance: the run, the target, and what each branch takes."""
 
-import dataclasses
 import os
 import sys
 from collections.abc import Iterable
@@ -73,18 +72,18 @@ class TargetRecorder:
         self._describer = Describer(self._redactor)
         # A slot knows its variables and its arguments, but a parameter may reach it without its name.
         self._secrets = tuple(sorted(secrets_in(overrides.state.values)))
-        self._asked: dict[Resources, bytes] = {}
+        self._asked: Resources | None = None
+        self._encoded_asked = b""
         self._whole_links: dict[str, bytes] = {}
         self._literals: dict[AxisSource, list[Any]] = {}
-        self._axes = [self._axis(source) for source in target.sources]
+        self._axes = {source: self._axis(source) for source in target.sources}
         self._id = target.context.store.share(encode(self._record(arguments)))
 
     def spec(self, position: int, asked: Resources) -> ProvenanceSpec:
-        if (encoded := self._asked.get(asked)) is None:
-            encoded = self._asked[asked] = encode(_plain_request(asked))
-        sources = zip(self._target.sources, self._axes, strict=True)
-        elements = tuple([self._element(source, axis, position) for source, axis in sources])
-        return ProvenanceSpec(self._run_id, self._id, encoded, elements, self._secrets)
+        if asked is not self._asked:
+            self._asked, self._encoded_asked = asked, encode(_plain_request(asked))
+        elements = tuple([self._element(source, axis, position) for source, axis in self._axes.items()])
+        return ProvenanceSpec(self._run_id, self._id, self._encoded_asked, elements, self._secrets)
 
     def _record(self, arguments: dict[str, Any]) -> TargetRecord:
         target, function = self._target, self._target.definition.function
@@ -97,7 +96,7 @@ class TargetRecorder:
             code=target.recipe.code,
             version="" if version is None else storable(str(version)),
             arguments={name: self._argument(value, name) for name, value in arguments.items()},
-            axes=self._axes,
+            axes=list(self._axes.values()),
             files=list(dict.fromkeys((file.path, file.digest) for file in files)),
             software={},
         )
@@ -173,6 +172,6 @@ def _links(target: TargetState, positions: Iterable[int]) -> bytes:
 
 
 def _plain_request(asked: Resources) -> dict[str, Any]:
-    request = {field.name: getattr(asked, field.name) for field in dataclasses.fields(asked) if field.name in _ASKED}
+    request = {key: getattr(asked, key) for key in _ASKED}
     request |= {"gpus": str(asked.gpus) if asked.gpus else None, "tags": dict(asked.tags)}
     return {key: value for key, value in request.items() if value}

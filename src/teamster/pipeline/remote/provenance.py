@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from msgspec import msgpack
@@ -23,6 +24,7 @@ from teamster.worker.context import context
 
 SHORTEST_MEASURED = 0.05
 """Measuring a shorter call would cost more time and bytes than the figures are worth."""
+_CPU_CLOCK_STEP = 0.005
 _LONGEST_COMMAND = 20_000
 _MAX_COMMAND_BYTES = 200_000
 _MAX_REMEMBERED = 1000
@@ -34,7 +36,8 @@ class Meter:
     def __init__(self, spec: ProvenanceSpec) -> None:
         self._spec = spec
         command_log.take()  # forget those of earlier calls
-        self._began, self._cpu = time.perf_counter(), _cpu_seconds()
+        self._began = time.perf_counter()
+        self._cpu = _recent_cpu_seconds(int(self._began / _CPU_CLOCK_STEP))
         self._call = Call(spec.elements)
 
     def finish(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -69,6 +72,12 @@ def _secret_arguments(function: Callable[..., Any], args: tuple[Any, ...], kwarg
         return secrets_in({**dict(enumerate(args)), **kwargs})
     bound.apply_defaults()
     return secrets_in(bound.arguments)
+
+
+@lru_cache(maxsize=1)
+def _recent_cpu_seconds(_step: int) -> float:
+    """Reading the clocks takes system calls, so calls that start in the same moment share one reading."""
+    return _cpu_seconds()
 
 
 def _cpu_seconds() -> float:
