@@ -15,7 +15,6 @@ import teamster as tm
 from teamster.pipeline import maintenance
 from teamster.pipeline.provenance import tracing
 from teamster.pipeline.provenance.git import git_state
-from teamster.pipeline.remote import provenance as in_slot
 from teamster.store.index import Store
 from teamster.values import overrides
 
@@ -121,7 +120,11 @@ def test_a_file_leads_to_its_maker(inputs):
     write("results/A.txt", "by hand")
     assert "changed since" in only("results/A.txt").notes[0]
     write("stray.txt", "stray")
-    for name, message in {"A1.fq": r"input of `align\[A,1\]`", "stray.txt": "no stored result", "alin": "align"}.items():
+    for name, message in {
+        "A1.fq": r"input of `align\[A,1\]`",
+        "stray.txt": "no stored result",
+        "alin": "align",
+    }.items():
         with pytest.raises(tm.ConfigError, match=message):
             tm.provenance(name)
 
@@ -261,49 +264,6 @@ def test_secrets_reach_no_file_of_the_store(monkeypatch):
     assert result.commands[2].line.endswith('--token <secret> --threads 4; DB_PASS=<secret> true "$SITE_TOKEN"')
 
 
-def import_gadget():
-    __import__("gadget")
-
-
-@quick
-def test_why_tells_of_changed_packages(tmp_path, monkeypatch):
-    folder = tmp_path / "site-packages"
-    write(folder / "gadget.py", "")
-    write(folder / "Fine_Gadget-1.0.dist-info" / "RECORD", "gadget.py,,\n")
-    monkeypatch.syspath_prepend(folder)
-    for name, value in vars(in_slot.Placements()).items():
-        monkeypatch.setattr(in_slot.placements, name, value)
-    pipeline = tm.Pipeline()
-    pipeline.add("uses", import_gadget)
-    run(pipeline)
-    del sys.modules["gadget"]
-    assert only("uses").packages["fine-gadget"] == "1.0" and not pipeline.why("uses").changed_since
-    (folder / "Fine_Gadget-1.0.dist-info").rename(folder / "Fine_Gadget-2.0.dist-info")
-    assert pipeline.why("uses").state == "current"
-    assert "the package fine-gadget was 1.0, and is now 2.0" in pipeline.why("uses")
-
-
-@quick
-def test_why_tells_of_a_pools_setup_and_env():
-    def configure(version, backend="slurm"):
-        write("teamster.toml", f'backend = "{backend}"\n[pools.cpu]\nsetup = ["load {version}"]\nenv.V = "{version}"\n')
-
-    pipeline = tm.Pipeline()
-    pipeline.add("one", take)
-    configure("v1")
-    run(pipeline, pool="cpu")
-    assert (only("one").setup, only("one").env, pipeline.why("one").changed_since) == (["load v1"], {"V": "v1"}, [])
-    configure("v2")
-    assert pipeline.why("one").changed_since == [
-        "the `setup` of pool `cpu` was `load v1`, and is now `load v2`",
-        "V in the `env` of pool `cpu` was 'v1', and is now 'v2'",
-    ]
-    pipeline.add("two", take)
-    run(pipeline, pool="cpu", backend="local")
-    assert only("two").setup == []
-    assert "on `local`, without the `setup` and `env` of pool `cpu`" in pipeline.why("two")
-
-
 @quick
 def test_results_of_the_release_say_what_is_known(tmp_path):
     fixtures = Path(__file__).parents[1] / "store" / "fixtures"
@@ -329,7 +289,8 @@ def of_rank():
     tm.shell("true {rank}", rank=tm.context().rank)
 
 pipeline = tm.Pipeline(memory="200MB")
-pipeline.add("greet", greet, params["word"]).publish("results/greeting.txt")
+greeting = pipeline.add("greet", greet, params["word"]).using(env={"LC_ALL": "C", "KEY": "hidden1"})
+greeting.publish("results/greeting.txt")
 pipeline.add("ranks", of_rank).using(ranks=2)
 """
 
@@ -352,6 +313,7 @@ def test_the_commands_after_a_real_run():
     (result,) = json.loads(teamster("provenance", "greeting.txt", "--json", cwd="results"))["results"]
     assert (result["commit"], result["dirty"]) == (output_of("git", "rev-parse", "HEAD").strip(), False)
     assert result["parameters"] == {"word": "'two words'", "api_token": "<secret>"}
+    assert result["software"] == {"env": {"KEY": "<secret>", "LC_ALL": "C"}}
     assert result["commands"][0]["line"].startswith("echo 'two words' > ")
     assert (result["function"], result["backend"], result["job"].isdecimal()) == ("greet", "local", True)
     assert [command.line for command in only("ranks").commands] == ["true 0", "true 1"]

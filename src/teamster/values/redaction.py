@@ -16,10 +16,10 @@ _MAX_SEARCHED = (200, 200, 50, 20)
 """How many parts of a value are searched, at each depth."""
 _SWITCHES = frozenset({"true", "false", "none"})
 _SECRET_NAME = re.compile(
-    r"(?i:password|passwd|passphrase|(?<![a-z])secrets?(?![a-z])|token(?![a-z])|credential|authorization"
+    r"(?i:password|passwd|passphrase|(?<![a-z])secrets?(?![a-z])|token(?![a-z])|credential|authorization|cookie"
     r"|(api|access|private|license|licence|auth)[-_.]?key)"
     # In lower case these are ordinary words of a program.
-    r"|_(KEY|PASS|PWD|PAT|AUTH)$"
+    r"|(^|_)(KEY|PASS|PW|PAT|AUTH)(_|$)|[A-Z]KEY$|_PWD$"
 )
 _NAME_OF_A_PLACE = re.compile(r"(?i)[-_.](file|path|dir|sock|url)$")
 _WORD = r"""(?:'[^']*'|"(?:[^"\\]|\\.)*"|\\.|[^\s;&|()'"\\])+"""

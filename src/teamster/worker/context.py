@@ -7,7 +7,7 @@ name `Context` and its fields. Moving or renaming them would outdate users' resu
 import atexit
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -138,6 +138,7 @@ class _Running:
     describe: Callable[[], Context] = Context
     slot_name: str | None = None
     make_scratch: Callable[[], str] = _scratch_of_process
+    identify_batch: Callable[[], Hashable] = lambda: None
     load_key: Callable[[], Any] = lambda: None
     output_name: str = ""
 
@@ -159,11 +160,14 @@ def context() -> Context:
 
 @contextmanager
 def acting_as(
-    describe: Callable[[], Context], slot: str | None = None, make_scratch: Callable[[], str] = _scratch_of_process
+    describe: Callable[[], Context],
+    slot: str | None = None,
+    make_scratch: Callable[[], str] = _scratch_of_process,
+    identify_batch: Callable[[], Hashable] = lambda: None,
 ) -> Iterator[None]:
     """Have `context()` answer with `describe()`. Most tasks never ask, so nothing is worked out beforehand."""
     global _running
-    before, _running = _running, _Running(describe, slot, make_scratch)
+    before, _running = _running, _Running(describe, slot, make_scratch, identify_batch)
     try:
         yield
     finally:
@@ -184,6 +188,11 @@ def take_output_name() -> str:
     """The name of the output folder that was asked for since the last call of this, if any."""
     name, _running.output_name = _running.output_name, ""
     return name
+
+
+def batch_identity() -> Hashable:
+    """Equal for calls of one target only if they have the same pool, reservation and attempt. None if unknown."""
+    return _running.identify_batch()
 
 
 def slot_name() -> str:

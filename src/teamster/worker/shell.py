@@ -15,6 +15,7 @@ from typing import IO, Any
 from teamster.model.errors import ConfigError, TeamsterError
 from teamster.software.activation import active
 from teamster.software.scripts import FIND_MODULE, bash
+from teamster.worker.commands import command_log
 from teamster.worker.context import RankContext, context
 from teamster.worker.placeholders import substitute
 
@@ -50,6 +51,7 @@ def shell(command: str, /, **values: object) -> str:
         >>> tm.shell("cat {files} | wc -l", files=["a.txt", "my notes.txt"])
         >>> tm.shell("bowtie2 -x genome -1 {unit[r1]} -2 {unit[r2]}", unit={"r1": "a_1.fq", "r2": "a_2.fq"})
     """
+    command_log.note_values(values)
     line = substitute(command, values)
     if not active.needs_container:
         return _run(line, _in_bash(line))
@@ -74,6 +76,7 @@ def mpi(command: str, /, **values: object) -> str:
         >>> cluster.using(ranks=64).submit(tm.mpi, "./simulate {config}", config="run.toml")
     """
     here = context()
+    command_log.note_values(values)
     line = substitute(command, values)
     if here.rank:
         return ""
@@ -116,6 +119,7 @@ def _run(line: str, argv: list[str], stdin: int = subprocess.DEVNULL, **options:
         copier.start()
         output: str = process.stdout.read()
         copier.join()
+        command_log.wait(process, line)
     if process.returncode:
         raise ShellFailed(process.returncode, line, output, "".join(last_errors))
     return output

@@ -103,7 +103,9 @@ class Slot:
         os.register_at_fork(after_in_child=self._clean_up_after_this_call)
         if self.isolation:
             self.isolation.keep_effects_of_imports()
-        with acting_as(self._describe, self.config.name, self._make_scratch):
+        with acting_as(
+            self._describe, self.config.name, self._make_scratch, lambda: (self.batch.id, self.span.attempt)
+        ):
             while header := self.channel.read(8):
                 self.batch = decode(self.channel.read(int.from_bytes(header, "big")))
                 self._run_batch()

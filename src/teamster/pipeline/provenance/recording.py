@@ -6,6 +6,9 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
+from msgspec import to_builtins
+from msgspec.structs import replace
+
 from teamster.model.resources import Resources
 from teamster.model.version import VERSION
 from teamster.pipeline.graph import Placeholder, TargetDefinition, substitute
@@ -20,7 +23,7 @@ from teamster.store.records import State, branch_of, encode, storable
 from teamster.tasks.client import TaskClient
 from teamster.values import overrides
 from teamster.values.project import is_installed
-from teamster.values.redaction import Redactor, secrets_in
+from teamster.values.redaction import HIDDEN, Redactor, secrets_in
 
 _MAX_PARAMETERS = 1000
 _ASKED = ("cores", "memory", "gpus", "duration", "timeout", "ranks", "tags", "pool")
@@ -67,7 +70,8 @@ class TargetRecorder:
         self._upstream = {upstream.name: upstream for upstream in target.upstream}
         self._run_id = run.id
         arguments = target.definition.named_arguments()
-        own_secrets = secrets_in(arguments)
+        software = target.context.software.request(target.definition)
+        own_secrets = secrets_in(arguments) | secrets_in(dict(software.env if software else ()))
         self._redactor = Redactor(run.redactor.secrets | own_secrets) if own_secrets else run.redactor
         self._describer = Describer(self._redactor)
         # A slot knows its variables and its arguments, but a parameter may reach it without its name.
@@ -98,8 +102,15 @@ class TargetRecorder:
             arguments={name: self._argument(value, name) for name, value in arguments.items()},
             axes=list(self._axes.values()),
             files=list(dict.fromkeys((file.path, file.digest) for file in files)),
-            software={},
+            software=self._software(),
         )
+
+    def _software(self) -> dict[str, Any]:
+        record = self._target.context.software.record(self._target.definition)
+        if record is None:
+            return {}
+        env = {name: HIDDEN if value is None else self._redactor.text(value) for name, value in record.env.items()}
+        return dict(to_builtins(replace(record, env=env)))
 
     def _argument(self, value: object, name: str) -> Argument:
         links: dict[str, bytes] = {}

@@ -22,6 +22,7 @@ from teamster.pipeline.digests import combine, digest_of, id_of, labels_of_eleme
 from teamster.pipeline.graph import refusal_to_branch
 from teamster.pipeline.remote.calls import BranchSpec, TargetSpec, decode_call, decode_target_spec
 from teamster.pipeline.remote.observation import Observation
+from teamster.pipeline.remote.provenance import SHORTEST_MEASURED, Meter, placements
 from teamster.pipeline.remote.seeds import Seeded
 from teamster.software.activation import active
 from teamster.store.lag import LAG_VARIABLE, wait_for
@@ -63,6 +64,7 @@ class Outcome(NamedTuple):
     output: str = ""
     used_no_path: bool = False
     started: float = 0.0
+    meter: Meter | None = None
 
 
 @dataclass
@@ -119,6 +121,7 @@ class Builder:
         seed = (call.seed + context().rank) % 2**32 if call.in_gang else call.seed
         key, skipped = _KeyReader(call.branch_key, self.project), ""
         take_output_name()  # forget that of an earlier call which failed
+        meter = Meter(call.provenance) if call.provenance else None
         with warnings.catch_warnings(record=True) as caught, Seeded(seed) as seeded, with_key(key):
             started, start = time.time(), time.perf_counter()
             try:
@@ -134,13 +137,17 @@ class Builder:
                     error.add_note(f"Before this, it warned: {text}")
                 raise
             seconds = time.perf_counter() - start
+        if meter:
+            meter.finish(self.function, args, kwargs)
         changed += [file for file in files if look_at(file, self.project) is FileView.CHANGED]
         paths = [file.path for file in changed] + (observation.after_call() if observation else [])
         paths += active.changed_paths()
         spoiled = f"{shown_as(paths[0])} changed while it was being built" if paths else ""
         used_no_path = bool(files or call.absent) and not path_use.has_happened
         texts, output = _texts_of(caught), take_output_name()
-        return Outcome(value, seconds, seeded.used, texts, spoiled, skipped, key.digest, output, used_no_path, started)
+        return Outcome(
+            value, seconds, seeded.used, texts, spoiled, skipped, key.digest, output, used_no_path, started, meter
+        )
 
     def store_value(self, spec: TargetSpec, call: BranchSpec, outcome: Outcome, observation: Observation) -> bytes:
         with self._writer() as writer:
@@ -149,6 +156,7 @@ class Builder:
                 absent = [file for file in (*spec.files, *call.files) if file.path in call.absent]
                 encoder.files = {file.path: replace(file, temporary=True) for file in absent}
             value, as_read = encoder.keep(outcome.value, PICKLE if outcome.skipped else self.format)
+            provenance, shared = outcome.meter.record() if outcome.meter else (b"", ())
             result = Result(
                 key=call.key,
                 value=value,
@@ -163,15 +171,20 @@ class Builder:
                 key_read=outcome.key_read,
                 output=outcome.output,
                 used_no_path=outcome.used_no_path,
-                started=outcome.started if value.files else 0.0,
+                started=outcome.started if value.files or outcome.seconds >= SHORTEST_MEASURED else 0.0,
+                provenance=provenance,
                 reads=observation.keep(value.files, None if spec.by_driver else writer),
                 targets_read=observation.targets_read(),
                 root_as_text=root_named_in(as_read, self.project),
             )
-            encoded = encode(result)
+            encoded = encode(replace(result, shared=shared))
+            # A segment is read from its start, so a result need not repeat the shared records of the one before it.
+            written = self.token, slot_name(), shared
             if not (spec.by_driver or call.in_gang):
-                writer.record(spec.target, encoded)
-            return encoded
+                writer.record(spec.target, encode(result) if written == placements.last_written else encoded)
+        if not (spec.by_driver or call.in_gang):  # only now is it known to be in the file
+            placements.last_written = written
+        return encoded
 
     def split(self, encoded_result: bytes, by_driver: bool) -> bytes:
         """Add the elements to a result that was built before anything branched over it."""

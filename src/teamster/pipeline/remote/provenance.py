@@ -20,7 +20,7 @@ from teamster.values import opens
 from teamster.values.packages import ImportedPackages
 from teamster.values.redaction import Redactor, secrets_in
 from teamster.worker.commands import command_log
-from teamster.worker.context import context
+from teamster.worker.context import batch_identity, context
 
 SHORTEST_MEASURED = 0.05
 """Measuring a shorter call would cost more time and bytes than the figures are worth."""
@@ -69,7 +69,7 @@ def _secret_arguments(function: Callable[..., Any], args: tuple[Any, ...], kwarg
     try:
         bound = inspect.signature(function).bind(*args, **kwargs)
     except (TypeError, ValueError):
-        return secrets_in({**dict(enumerate(args)), **kwargs})
+        return secrets_in(args) | secrets_in(kwargs)
     bound.apply_defaults()
     return secrets_in(bound.arguments)
 
@@ -100,13 +100,25 @@ class Placements:
         self._imported = ImportedPackages()
         self._packages = encode({})
         self._known: dict[tuple[object, ...], tuple[bytes, tuple[bytes, ...]]] = {}
-        self._written: tuple[str, bytes] = ("", b"")
+        self._last_call: tuple[object, ...] | None = None
+        self._last: tuple[bytes, tuple[bytes, ...]] = b"", ()
+        self.last_written: tuple[str, str, tuple[bytes, ...]] | None = None
+        """The run, the slot's name and the records of the last result that went into a segment."""
 
     def current(self, spec: ProvenanceSpec) -> tuple[bytes, tuple[bytes, ...]]:
         """The id of the running call's placement, and the records that the store needs for it."""
         if self._imported.update():
             self._packages = msgpack.encode(self._imported.by_folder, order="sorted")
             self._known.clear()
+            self._last_call = None
+        # Asking for the context would take a tenth of a trivial call's time.
+        batch = batch_identity()
+        this_call = batch, spec.run, spec.target, spec.asked
+        if batch is None or this_call != self._last_call:
+            self._last_call, self._last = this_call, self._look_up(spec)
+        return self._last
+
+    def _look_up(self, spec: ProvenanceSpec) -> tuple[bytes, tuple[bytes, ...]]:
         here = context()
         key = (spec.run, spec.target, spec.asked, here.pool, here.attempt, here.cores, here.memory, *here.gpus)
         key += (here.job_id, *here.hosts)
@@ -130,15 +142,6 @@ class Placements:
             record = encode(placement)
             self._known[key] = shared_id(record), (record, self._packages)
         return self._known[key]
-
-    def for_segment(self, segment: str, result: Result) -> Result:
-        """A segment is read from its start, so a result need not repeat the shared records of the one before it."""
-        if self._written == (segment, result.shared[0]):
-            return replace(result, shared=())
-        return result
-
-    def note_written(self, segment: str, result: Result) -> None:
-        self._written = segment, result.shared[0]
 
 
 placements = Placements()

@@ -15,6 +15,7 @@ from teamster.model.resources import Request, Resources, name_of
 from teamster.pipeline.digests import combine
 from teamster.pipeline.plan.context import PlanContext, enough_to_load
 from teamster.pipeline.plan.state import InFlightBranch, TargetState
+from teamster.pipeline.provenance.recording import RunRecorder, TargetRecorder
 from teamster.pipeline.remote.build import Builder, hash_file
 from teamster.pipeline.run.progress import Reporter
 from teamster.pipeline.run.resources import BranchResources, describe_raised_request
@@ -35,6 +36,7 @@ class _PreparedTarget:
     specs: SpecFactory
     requests: BranchResources
     code: Code
+    provenance: TargetRecorder
 
 
 class BranchSubmitter:
@@ -46,6 +48,7 @@ class BranchSubmitter:
         self._reporter = reporter
         self._prepared: dict[str, _PreparedTarget | tuple[TargetState, Exception]] = {}
         self._builders: dict[tuple[int, object], Builder] = {}
+        self._run_recorder = RunRecorder(context, client)
         self._fitting: set[Resources] = set()
         self._codes: dict[int, Code] = {}
 
@@ -73,6 +76,7 @@ class BranchSubmitter:
         if software := self._context.software.ready(target.definition):
             inputs = [*target.files, *call.files]
             resources = replace(resources, software=self._context.software.with_inputs(software, inputs))
+        call.provenance = prepared.provenance.spec(position, branch.asked)
         call.in_gang = resources.ranks is not None
         # A call that replaces a result must not be mistaken for the one that made it.
         replaced = target.results.get(key)
@@ -137,14 +141,15 @@ class BranchSubmitter:
         specs = SpecFactory(target, split=target.name in self._context.split_targets)
         requests = BranchResources(target, self._client.config.defaults)
         builder = self._builder(target)
+        provenance = TargetRecorder(target, self._run_recorder)
         if target.branched or target.functions:
             own = replace(
                 builder, target_spec=encode(specs.target_spec) if target.branched else b"", companions=target.functions
             )
-            return _PreparedTarget(target, specs, requests, self._client.prepare(own))
+            return _PreparedTarget(target, specs, requests, self._client.prepare(own), provenance)
         if id(builder) not in self._codes:
             self._codes[id(builder)] = self._client.prepare(builder)
-        return _PreparedTarget(target, specs, requests, self._codes[id(builder)])
+        return _PreparedTarget(target, specs, requests, self._codes[id(builder)], provenance)
 
     def _builder(self, target: TargetState) -> Builder:
         context, function, format = self._context, target.definition.function, target.options["format"]
