@@ -112,7 +112,7 @@ def test_an_image_and_a_module_give_the_same_on_slurm_and_here(project, image_fi
         said = teamster("run", "--backend", backend).stderr
         assert tm.read("inside", project) == (f"{AWKWARD} 1", "tiny\nlinked\nAcgt\n")
         assert tm.read("greeting", project) == "hello 1\n"
-        assert ("does not apply `setup` of pool cpu" in said) == (backend == "local")
+        assert ("does not apply `setup` of [pools.cpu]" in said) == (backend == "local")
         kept = [file for file in (project / ".teamster").rglob("*") if file.is_file()]
         assert not [file for file in kept if b"hunter222222222" in file.read_bytes()]
         shutil.rmtree(".teamster")

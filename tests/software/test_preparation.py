@@ -188,3 +188,14 @@ def test_a_container_gets_the_commands_folders_and_gpus_but_no_value_in_its_argu
         assert gpu_option in argv
         assert str(data.parent) in line
         assert not any(text in line for text in ("hunter2", "/usr/bin", "/no/such"))
+
+
+@pytest.mark.quick
+def test_another_backend_keeps_the_container_settings_if_their_runtime_is_here(project):
+    runtime = project / "apptainer"
+    site = {"container_runtime": str(runtime), "container_options": "--bind /reference"}
+    lines = [f'{key} = "{value}"' for key, value in site.items()]
+    write("teamster.toml", "\n".join(['backend = "slurm"', "[site]", 'scratch = "/local"', *lines]))
+    assert load_config(project, {"backend": "local"}).site == {}
+    shim(project, "apptainer", "")
+    assert load_config(project, {"backend": "local"}).site == site

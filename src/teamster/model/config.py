@@ -14,7 +14,7 @@ from teamster.model import fields
 from teamster.model.errors import ConfigError, TeamsterWarning
 from teamster.model.pool import POOL_CHECKS, Pool, read_pool
 from teamster.model.resources import RESOURCE_CHECKS, Request, check_request
-from teamster.model.software import image_url
+from teamster.model.software import container_settings_for_this_machine, image_url
 from teamster.model.units import format_memory, parse_time
 
 CONFIG_NAME = "teamster.toml"
@@ -107,7 +107,9 @@ def load_config(base: Path, arguments: Mapping[str, Any] | None = None, where: s
         meant_for |= dict.fromkeys(layer.keys() & {"site", "submit_via"}, settings.get("backend"))
     for key, backend in meant_for.items():
         if backend not in (None, settings.get("backend")):  # it describes a batch system that has been overridden
-            del settings[key]
+            dropped = settings.pop(key)
+            if key == "site" and (kept := container_settings_for_this_machine(dropped)):
+                settings[key] = kept
     for folder in (base, settings["directory"]):
         if re.search(r"[\n\ud800-\udfff]", str(folder)):  # Dask cannot read keys from there, nor a message name it
             raise ConfigError(f"the path {str(folder)!a} holds a line break or is not UTF-8; rename that folder")

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -82,6 +83,15 @@ SITE_CHECKS: dict[str, fields.Check] = {
     "container_options": _options,
     "check_modules": fields.flag,
 }
+
+
+def container_settings_for_this_machine(site: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of another backend's `[site]`. They hold on its login node, but not on a laptop with another runtime."""
+    given = {key: site[key] for key in ("container_runtime", "container_options") if key in site}
+    runtime = fields.checked(given, SITE_CHECKS, "[site]").get("container_runtime")
+    if runtime and not shutil.which(os.path.expanduser(os.path.expandvars(runtime[0]))):
+        return {}
+    return given
 
 
 class SoftwareRequest(NamedTuple):

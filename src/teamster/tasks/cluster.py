@@ -44,6 +44,7 @@ class Cluster(Executor, DaskClusterInterface):
         submit_via: A prefix for batch commands, such as "ssh login1".
         initializer: A function, or "module:function", that runs once in each process that runs tasks.
         dashboard: Whether to serve Dask's dashboard on this machine.
+        software_cache: Where conda environments and images are kept ("~/.cache/teamster/software"). Jobs must see it.
 
     Example:
         with tm.Cluster("slurm", pools={"gpu": tm.Pool(queue="gpu", gpus=1)}) as cluster:
@@ -67,6 +68,7 @@ class Cluster(Executor, DaskClusterInterface):
         submit_via: str | None = None,
         initializer: Callable[[], object] | str | None = None,
         dashboard: bool | None = None,
+        software_cache: str | os.PathLike[str] | None = None,
         **unknown: Never,
     ) -> None:
         settings = {name: value for name, value in locals().items() if name not in ("self", "unknown", "__class__")}

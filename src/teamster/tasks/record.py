@@ -60,7 +60,7 @@ class RunRecord:
     def warn_of_unused_setup(self, pools: Mapping[str, Pool]) -> None:
         """For a backend whose one job stands for every pool, and so is prepared as none of them."""
         unused = [
-            f"`{key}` of pool {name}"
+            f"`{key}` of [pools.{name}]"
             for name, pool in pools.items()
             for key in ("setup", "env", "python")
             if getattr(pool, key)
