@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import teamster as tm
+from teamster.pipeline.debug import debug
 from teamster.pipeline.run import loop, temporary_files
 
 from support import write
@@ -94,6 +95,18 @@ def test_a_function_that_looks_at_a_file_after_all_never_finds_it_missing():
     run(define("A1 B1", by_sample))
     run(define("A1 B1", those_that_exist))
     assert tm.read("merge") == {"A": "A1", "B": "B1"}
+
+
+def test_why_and_debug_tell_of_files_that_were_deleted():
+    def with_total(lanes):
+        pipeline = define(lanes)
+        pipeline.add("total", merge, pipeline["align"])
+        return pipeline
+
+    run(with_total("A1 B1"))
+    assert "the temporary files of `align` are made again first" in with_total("A1 B1 C1").why("total")
+    with pytest.raises(tm.TeamsterError, match=r"`merge\[A\]` takes temporary files of `align`, which were deleted"):
+        debug(with_total("A1 B1"), "merge[A]", step=False)
 
 
 def elsewhere(how):

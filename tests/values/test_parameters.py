@@ -125,6 +125,7 @@ SETTINGS = """
         return tm.params(b=1)["b"]
 """
 PIPELINE = """
+    import node
     import teamster as tm
     from settings import in_a_child, in_a_task, params, uses_a, uses_b
 
@@ -133,6 +134,7 @@ PIPELINE = """
         return settings.TWICE
 
     pipeline = tm.Pipeline()
+    pipeline.add("pid", node.pid)
     pipeline.add("a", uses_a)
     pipeline.add("b", uses_b)
     pipeline.add("lazy", lazily)
@@ -151,10 +153,13 @@ def outdated(*flags):
 
 
 def test_slots_see_the_drivers_parameters_and_later_commands_those_of_the_last_run():
+    write("node.py", "import os, teamster as tm\nparams = tm.params(pid=os.getpid())\ndef pid(): return params['pid']")
     write("settings.py", SETTINGS), write("pipeline.py", PIPELINE), write("params.toml", "a = 1\nc = [1]")
     teamster("run", "--set", "b=5")
     assert [tm.read(name) for name in ("a", "b", "whole")] == [1, 10, {"b": 5, "a": 1, "c": [1]}]
-    assert json.loads(teamster("status", "--json").stdout)["parameters"] == {"b": "5", "a": "1", "c": "[1]"}
+    status = json.loads(teamster("status", "--json").stdout)
+    assert status["parameters"] == {"pid": str(status["pid"]), "b": "5", "a": "1", "c": "[1]"}
+    assert tm.read("pid") == status["pid"]
     assert outdated() == ["b", "lazy", "whole"]
     write("params.toml", "a = 1\nc = [2]")
     assert outdated("--set", "b=5") == ["lazy", "whole"]

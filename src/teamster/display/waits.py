@@ -94,7 +94,7 @@ class Chains:
         """The roots come last, where the eye is."""
         targets = self.unfinished()
         lines = [line for target in reversed(targets) for line in self._lines(target)]
-        is_waiting = any(target.waiting or target.state != "running" for target in targets)
+        is_waiting = self._run.waits or any(target.waiting or target.state != "running" for target in targets)
         return self._with_warnings(lines if is_waiting or self._run.standing_warnings else [NOTHING, *lines])
 
     def _lines(self, target: TargetSummary) -> list[str]:

@@ -25,7 +25,8 @@ from teamster.worker.context import Context, acting_as
 def debug(pipeline: Pipeline, name: str, step: bool) -> bool:
     """Call the function with its real inputs, and open pdb where it raises. Returns whether it succeeded."""
     target, label = split_name(name)
-    planned = plan_only(graph_of(pipeline), [target]).targets[target]
+    planner = plan_only(graph_of(pipeline), [target])
+    planned = planner.targets[target]
     plan_context, function = planned.context, planned.definition.function
     if function is None:
         raise ConfigError(f"`{target}` is a list of files, and calls no function")
@@ -35,6 +36,11 @@ def debug(pipeline: Pipeline, name: str, step: bool) -> bool:
             f"`{target}` has its own `python`, and `debug` calls it in this one. To debug it here, leave that key out"
         )
     position = _position(planned, label)
+    if maker := planner.temporary_files.maker_of_deleted([*planned.files, *planned.element_files(position)]):
+        raise TeamsterError(
+            f"`{planned.name_at(position)}` takes temporary files of `{maker}`, which were deleted. "
+            "To make and keep them, run the pipeline without `temporary=True`"
+        )
     specs = SpecFactory(planned, split=False)
     spec, call = specs.target_spec, specs.branch_spec(position)
     resources = BranchResources(planned, plan_context.config.defaults).asked_by(position)

@@ -156,6 +156,9 @@ def plan_only(
         if not context.plan_again:
             if planner.demand is not None:
                 planner.demand.check_matches()
+            for target in planner.targets.values():
+                if not target.expanded and target.outcome is None:
+                    planner.temporary_files.note_for_unexpanded(target)
             return planner
 
 
@@ -298,6 +301,7 @@ class _Explainer:
             explanation.reasons = self._changes_since_last_run()
         explanation.state = "outdated" if explanation.reasons else "waiting"
         explanation.reasons += [target.postponed] if target.postponed else self._waits([], of=0)
+        explanation.reasons += target.notes.values()
 
     def _waits(self, positions: list[int], of: int) -> list[str]:
         """What the branches at these positions wait for. They are named, unless they are all that there are."""

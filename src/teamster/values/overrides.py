@@ -14,6 +14,9 @@ _FOR_CHILDREN = "TEAMSTER_PARAMETERS"
 _LARGEST_VARIABLE = 100_000
 
 
+Plain = bool | int | float | str
+
+
 class Overrides(Struct, frozen=True, array_like=True):
     """What `--params` and `--set` gave. Stores keep this, so fields may only be added at the end, with defaults."""
 
@@ -38,6 +41,8 @@ class DriverParameters(Struct, frozen=True, array_like=True):
     overrides: Overrides = Overrides()
     folders: dict[str, str] = {}
     """For each module that called `tm.params` on import, the folder that its relative path started from."""
+    defaults: dict[str, dict[str, Plain]] = {}
+    """The plain defaults of each call, by its place. A node might work out others, from its clock or its cores."""
 
 
 class ParameterState:
@@ -46,6 +51,7 @@ class ParameterState:
     def __init__(self) -> None:
         self.overrides = Overrides()
         self.folders: dict[str, str] = {}
+        self.defaults: dict[str, dict[str, Plain]] = {}
         self.is_slot = False
         self.values: dict[str, Any] = {}
         """Of all calls, by dotted name."""
@@ -60,10 +66,11 @@ class ParameterState:
         os.environ.pop(_FOR_CHILDREN, None)  # a task may run a pipeline of its own
 
     def for_slots(self) -> DriverParameters:
-        return DriverParameters(self.overrides, dict(self.folders))
+        return DriverParameters(self.overrides, dict(self.folders), dict(self.defaults))
 
     def follow(self, driver: DriverParameters) -> None:
         self.overrides, self.folders, self.is_slot = driver.overrides, driver.folders, True
+        self.defaults = driver.defaults
         if driver.overrides:
             text = json.encode(driver)
             os.environb[_FOR_CHILDREN.encode()] = text if len(text) <= _LARGEST_VARIABLE else b""
@@ -77,6 +84,15 @@ class ParameterState:
             raise ConfigError("--params is too large to reach a process that a task starts; pass it the values")
         driver = json.decode(text, type=DriverParameters)
         return driver if module in driver.folders else None
+
+    def with_drivers_defaults(self, place: str, defaults: dict[str, Any]) -> dict[str, Any]:
+        if self.is_slot:
+            return defaults | self.defaults.get(place, {})
+        plain = {name: value for name, value in defaults.items() if _is_plain(value)}
+        # Calls in a loop share their place, so only what they agree on can be sent.
+        before = self.defaults.get(place, plain)
+        self.defaults[place] = {name: value for name, value in plain.items() if repr(before.get(name)) == repr(value)}
+        return defaults
 
     def note_given(self, flag: str, name: str, is_known: bool) -> None:
         self.given[flag, name] = self.given.get((flag, name), False) or is_known
@@ -92,6 +108,13 @@ class ParameterState:
     def _suggest(self, name: str) -> str:
         in_a_table = [known for known in self.values if known.endswith(f".{name}")]
         return f"did you mean {in_a_table[0]!r}?" if in_a_table else suggest(name, self.values)
+
+
+def _is_plain(value: object) -> bool:
+    """Whether JSON and MessagePack give it back unchanged."""
+    if type(value) is str:
+        return value.isprintable()
+    return isinstance(value, int | float) and type(value) in (bool, int, float) and abs(value) < 2**63
 
 
 state = ParameterState()

@@ -56,7 +56,8 @@ def params(file: str | os.PathLike[str] | None = None, **defaults: Any) -> Param
     frames = list(_module_frames())
     module = str(frames[0].f_globals.get("__name__")) if frames else ""
     folder, overrides = _folder_and_overrides(module, frames)
-    values = _copied(defaults)
+    place = f"{module}:{frames[0].f_lasti if frames else 0}"
+    values = _copied(state.with_drivers_defaults(place, defaults))
     if file is not None:
         path = Path(folder, expand_path(os.fspath(file), "tm.params"))
         from_file = parse_file(str(path), read_text(path))

@@ -1,11 +1,13 @@
 """Which files are temporary, which of them are gone, and what must be built again because a branch needs them."""
 
+import os
 from collections.abc import Iterable, Mapping
 
 from teamster.pipeline.plan.branching import UNMATCHED
 from teamster.pipeline.plan.context import PlanContext
 from teamster.pipeline.plan.file_cache import Postponed
 from teamster.pipeline.plan.state import TargetState
+from teamster.store.layout import inside_work_folder
 from teamster.store.records import Result, State, TrackedFile, branch_of
 from teamster.store.tracking import shown_as
 
@@ -54,9 +56,9 @@ class TemporaryFiles:
         if not (file.temporary or target.options["temporary"] or inputs):
             return f"{shown_as(file.path)}, which it returned, is missing"
         if result.key in self._context.needed:
-            return f"its temporary file {shown_as(file.path)} was deleted, and outdated work needs it"
+            return f"its temporary file {_short_name(file.path)} was deleted, and outdated work needs it"
         if target.definition.publications and not file.temporary:
-            return f"its temporary file {shown_as(file.path)} was deleted, and is to be published"
+            return f"its temporary file {_short_name(file.path)} was deleted, and is to be published"
         self._note_gone(file, result, inputs)
         return None
 
@@ -95,7 +97,7 @@ class TemporaryFiles:
         if gone and self._only_passes_along(target):
             self._context.absent[key] = gone
         elif self._ask_for(gone, key):
-            raise Postponed(f"it needs the temporary file {shown_as(gone[0])}, which was deleted")
+            raise Postponed(f"it needs the temporary file {_short_name(gone[0])}, which was deleted")
 
     def look_ahead(self, target: TargetState, position: int) -> None:
         """For a branch that waits. With a new input it will be built, so its other inputs can be made meanwhile."""
@@ -118,7 +120,22 @@ class TemporaryFiles:
         if has_new_input:
             self._ask_for(gone, b"")
         else:
-            target.notes[position] = f"if it is built, the temporary file {shown_as(gone[0])} is made again first"
+            target.notes[position] = f"if it is built, the temporary file {_short_name(gone[0])} is made again first"
+
+    def note_for_unexpanded(self, target: TargetState) -> None:
+        """For a target that waits to take others whole."""
+        if not self._holders or target.definition.function is None or self._only_passes_along(target):
+            return
+        for name in sorted(target.definition.needed_whole()):
+            upstream = self._targets[name]
+            done = [position for position, state in enumerate(upstream.states) if state == State.DONE]
+            if self._gone_among(file for position in done for file in upstream.result_at(position).value.files):
+                target.notes[0] = f"if it is built, the temporary files of `{name}` are made again first"
+
+    def maker_of_deleted(self, files: Iterable[TrackedFile]) -> str | None:
+        """The first target that names one of these files, if any of them is a temporary file that is gone."""
+        keys = {key for path in self._gone_among(files) for key in self._holders[path]}
+        return next((name for name, target in self._targets.items() if not keys.isdisjoint(target.result_keys)), None)
 
     def _gone_among(self, files: Iterable[TrackedFile]) -> list[bytes]:
         return [file.path for file in files if file.path in self._holders]
@@ -147,3 +164,8 @@ class TemporaryFiles:
             last_keys = target.last_manifest.keys if target.last_manifest else []
             self._known_branches[target.name] = {*target.earlier, *map(branch_of, last_keys)}
         return target.branch_at(position) not in self._known_branches[target.name]
+
+
+def _short_name(path: bytes) -> str:
+    """Without the folder of its branch, whose name tells a reader nothing."""
+    return shown_as(os.fsencode(inside_work_folder(os.fsdecode(path)) or path))

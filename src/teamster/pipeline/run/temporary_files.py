@@ -116,14 +116,17 @@ class TemporaryFileRemover:
         if result.used_no_path or (result.key, result.built) in self._searched:
             return
         self._searched.add((result.key, result.built))
-        own_files = tuple(file for file in result.value.files if file.path not in self._candidates)
+        passed, others = FolderNames(), []
+        for file in result.value.files:
+            # One that is gone may be made again under the same path.
+            if file.path in self._candidates or not os.path.lexists(self._context.project.absolute(file.path)):
+                passed.in_path(file.path)
+            else:
+                others.append(file)
+        own_files = tuple(others)
         value = replace(result.value, files=own_files)
         if value.place and value.place.size > _LARGEST_SEARCHED:
             value = Value(b"", files=own_files)
-        passed = FolderNames()
-        for file in result.value.files:
-            if file.path in self._candidates:
-                passed.in_path(file.path)
         named = folders_named_by(replace(result, value=value), self._context.loader) - passed.found
         named -= {result.output, work_folder_name(result.key)}
         named.update(os.path.realpath(self._context.project.absolute(file.path)) for file in own_files)
