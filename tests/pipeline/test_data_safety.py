@@ -59,6 +59,24 @@ def test_projects_that_share_a_directory_keep_apart(name):
 
 
 @quick
+@pytest.mark.parametrize(("link", "directory"), [(".teamster", ".teamster"), ("big", "big/tm")])
+def test_a_copy_of_a_project_whose_store_is_behind_a_link_gets_a_store_of_its_own(link, directory, tmp_path):
+    os.mkdir("scratch")
+    write("one/teamster.toml", f'directory = "{directory}"')
+    os.symlink(tmp_path / "scratch", f"one/{link}")
+    run(one := project("one"))
+    shutil.copytree("one", "two", symlinks=True)
+    run(two := project("two"))
+    clean(two)
+    assert run(one) == []
+    assert [tm.read("model", folder).read_text() for folder in ("one", "two")] == ["one", "two"]
+
+    shutil.copytree("one", "moved", symlinks=True)
+    shutil.rmtree("one")
+    assert run(project("moved", "one")) == []
+
+
+@quick
 def test_projects_that_shared_a_store_in_the_release_go_on_with_it(monkeypatch):
     write("teamster.toml", 'directory = "scratch"')
     with monkeypatch.context() as patch:

@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import teamster as tm
+
 from support import teamster, write
 
 PIPELINE = """
@@ -49,3 +51,25 @@ def test_one_sample_first_and_then_the_rest_with_a_skip_and_a_failed_lane(monkey
     teamster("report")
     page = Path("report.html").read_text()
     assert "&lt;B&gt; is too short" in page and "its group lacks `align[C,2]`" in page
+
+
+def test_skips_picks_and_flatten_with_ranks():
+    def simulate(sample):
+        rank = tm.context().rank
+        if sample == f"skipped by {rank}":
+            raise tm.Skip(sample)
+        return {"rank": rank, "sample": sample}
+
+    pipeline = tm.Pipeline()
+    gangs = pipeline.add("gangs", simulate, tm.each({"A": "a", "B": "skipped by 0", "C": "skipped by 1"})).using(
+        ranks=2
+    )
+    parts = pipeline.add("parts", lambda part: part["sample"] * (part["rank"] + 1), tm.flatten(gangs))
+    pipeline.add("joined", lambda parts: "-".join(parts.values()), tm.group(parts, by=0))
+    pipeline.add("last", lambda part: part["rank"], tm.each(gangs.pick(1)))
+    with tm.Cluster("local", site={"cores": 2}) as cluster:
+        pipeline.run(cluster=cluster)
+    assert pipeline.read("parts") == {("A", 0): "a", ("A", 1): "aa"}
+    assert (pipeline.read("joined"), pipeline.read("last")) == ({"A": "a-aa"}, {"A": 1})
+    assert "skipped by 1" in pipeline.why("joined[C]")
+    assert pipeline.outdated() == []

@@ -62,7 +62,7 @@ def leased_store(config: Config) -> Iterator[Store]:
     """Open the project's store for writing, and record that it is this project's."""
     layout = layout_for(config)
     with Store.leased(layout) as store:
-        if not _is_default(config):
+        if not _has_own_directory(config):
             _register(config, layout)
         yield store
 
@@ -83,10 +83,15 @@ def _is_default(config: Config) -> bool:
     return config.directory == config.base / DEFAULT_DIRECTORY
 
 
+def _has_own_directory(config: Config) -> bool:
+    """A `.teamster` that is a link is shared with every copy of the project."""
+    return _is_default(config) and not config.directory.is_symlink()
+
+
 def _find(config: Config) -> tuple[Layout, Owner | None]:
     """The store, and the entry that it has for the project."""
     first = Layout.under(config.directory)
-    if _is_default(config):
+    if _has_own_directory(config):
         return first, None
     stores: dict[Layout, list[Owner]] = {}
     for layout in _stores_in(config.directory):
@@ -116,6 +121,8 @@ def _was_moved(owner: Owner, layout: Layout, config: Config) -> bool:
         return False
     if not owner.absolute:  # the release recorded nothing more to go by
         return True
+    if is_same_folder(_folder_from(layout, owner), config.base):  # it has moved with its link to the store
+        return True
     return owner.inode == config.base.stat().st_ino or Path(owner.absolute).name == config.base.name
 
 
@@ -136,8 +143,16 @@ def _still_uses(owner: Owner, layout: Layout) -> bool:
 
 
 def _folders_of(owner: Owner, layout: Layout) -> list[Path]:
-    relative = Path(os.path.normpath(layout.path / owner.root))
-    return [relative, Path(owner.absolute)] if owner.absolute else [relative]
+    relative = _folder_from(layout, owner)
+    if not owner.absolute:
+        return [relative]
+    # Back through a link, the relative path leads to whichever copy of the project is asking.
+    crosses_link = not is_same_folder(relative, layout.path / owner.root)
+    return [Path(owner.absolute)] if crosses_link else [relative, Path(owner.absolute)]
+
+
+def _folder_from(layout: Layout, owner: Owner) -> Path:
+    return Path(os.path.normpath(layout.path / owner.root))
 
 
 def _stores_in(directory: Path) -> list[Layout]:
