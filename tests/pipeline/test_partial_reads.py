@@ -62,6 +62,26 @@ def test_after_a_kill_a_result_that_was_to_be_replaced_does_not_count():
         assert pipeline.read("texts") == ["1", "2"]
 
 
+@pytest.mark.filterwarnings("error::teamster.TeamsterWarning")
+@pytest.mark.parametrize("errors", ["stop", "continue"])
+def test_an_earlier_value_is_read_with_a_warning_after_a_run_that_could_not_build_it(errors):
+    def with_total(numbers):
+        pipeline = define(numbers)
+        pipeline.add("total", len, pipeline["sizes"])
+        return pipeline
+
+    run(with_total({"a": 1, "b": 2}))
+    with pytest.raises(tm.PipelineFailed):
+        run(with_total({"a": 0, "b": 2}), errors=errors)
+    for name, value in [("total", 2), ("sizes", {"a": -1, "b": -2}), ("sizes[a]", -1), ("parts[a,x]", 1)]:
+        with pytest.warns(tm.TeamsterWarning, match="an earlier run left it.*depends on failed") as caught:
+            assert tm.read(name) == value
+        assert caught[0].filename == __file__
+    assert tm.read("sizes[b]") == -2
+    assert run(with_total({"a": 1, "b": 2})) == []
+    assert tm.read("total") == 2
+
+
 def test_beside_a_failure():
     with pytest.raises(tm.PipelineFailed):
         run(pipeline := define({"a": 0, "b": 2}), errors="continue")

@@ -27,7 +27,7 @@ from teamster.pipeline.plan.selection import Selection
 from teamster.pipeline.plan.state import InFlightBranch, TargetState
 from teamster.pipeline.remote.build import MissingInput
 from teamster.pipeline.run.destinations import check_known_destinations
-from teamster.pipeline.run.intents import IntentWriter
+from teamster.pipeline.run.intents import IntentWriter, record_outcome
 from teamster.pipeline.run.parameters import record_parameters
 from teamster.pipeline.run.progress import Reporter, failure_of
 from teamster.pipeline.run.publish import Publisher
@@ -323,7 +323,6 @@ class PipelineRun:
         if error is not None:
             self._retire(branch)
             return self._branch_failed(branch, error)
-        self._recorder.warn_of_shared_outputs(target, branch.position, result)
         for warning in result.warnings:
             self._reporter.warned(target.name, target.name_at(branch.position), warning)
         if result.spoiled:
@@ -412,8 +411,7 @@ class PipelineRun:
             self._reporter.warned(
                 target.name, target.name, f"no file matches {patterns} in {self._context.project.root}"
             )
-        if manifest := target.manifest(self._selection.is_partial):
-            self._store.set_manifest(target.name, manifest)
+        record_outcome(target, self._selection.is_partial)
 
 
 def _has_new_code(target: TargetState) -> bool:

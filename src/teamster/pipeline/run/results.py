@@ -33,9 +33,6 @@ class ResultRecorder:
         self._lost: set[bytes] = set()
         """The checksums and paths of what is being built again."""
         self._retried: set[tuple[bytes, bytes]] = set()
-        self._began_ns = time.time_ns() - 10**9  # some file systems keep whole seconds
-        self._returned_by: dict[bytes, tuple[str, Result]] = {}
-        """For each output, the branch of this run that returned it last."""
         self.segments: set[str] = set()
         """Those of this run that hold values."""
 
@@ -94,25 +91,6 @@ class ResultRecorder:
                     "this machine's own disk, so jobs probably cannot see it. Write to tm.context().output instead"
                 )
                 self._reporter.warned(target.name, target.name_at(position), problem)
-
-    def warn_of_shared_outputs(self, target: TargetState, position: int, result: Result) -> None:
-        """Two tasks that write one path at the same time both find its last content, so no digest tells of it."""
-        for file in result.value.files:
-            name = target.name_at(position)
-            other, earlier = self._returned_by.get(file.path, (name, result))
-            self._returned_by[file.path] = name, result
-            # A task that is passed the file, or writes it later, starts after the other has ended.
-            start = max(each.built - each.seconds for each in (earlier, result))
-            overlapped = start < min(earlier.built, result.built)
-            is_new = file.changed_ns >= self._began_ns
-            if other == name or not (overlapped and is_new):
-                continue
-            if all(given.path != file.path for given in (*target.files, *target.element_files(position))):
-                problem = (
-                    f"`{other}` ran at the same time and returns {shown_as(file.path)} too. If both write it, one "
-                    "result is wrong: give each its own path"
-                )
-                self._reporter.warned(target.name, name, problem)
 
     def repair(self, key: bytes, upstream: list[TargetState], error: BaseException) -> bool:
         """Have whatever made a damaged value or a deleted file built again, once. True if the task `key` may retry."""
