@@ -16,7 +16,7 @@ def git_state(root: Path, file: Path | None) -> tuple[str, bool | None]:
 
     A file that git does not know counts only if it is code of this run, since results are such files too.
     """
-    if not any(os.path.exists(folder / ".git") for folder in (root, *root.resolve().parents)):
+    if not any(map(_is_repository, (root, *root.resolve().parents))):
         return "", None
     commit = (_git(root, "rev-parse", "--verify", "HEAD") or "").strip()
     if not re.fullmatch(r"[0-9a-f]+", commit):
@@ -29,6 +29,11 @@ def git_state(root: Path, file: Path | None) -> tuple[str, bool | None]:
     inside = [str(path.relative_to(root.resolve())) for path in sources if path.is_relative_to(root.resolve())]
     unknown = _git(root, "ls-files", "--others", "--", *inside) if inside else ""
     return commit, None if unknown is None else bool(unknown)
+
+
+def _is_repository(folder: Path) -> bool:
+    """In a linked worktree or a submodule, `.git` is a file."""
+    return os.path.isfile(folder / ".git" / "HEAD") or os.path.isfile(folder / ".git")
 
 
 def _git(root: Path, *arguments: str) -> str | None:
