@@ -89,3 +89,11 @@ def test_beside_a_failure():
     assert tm.read(pipeline["pairs"].pick("x"), partial=True) == {"b": 0.5}
     with pytest.raises(tm.TeamsterError, match="ZeroDivisionError"):
         tm.read("pairs[a]", partial=True)
+
+
+def test_a_value_whose_input_changed_under_it_is_read_with_a_warning():
+    pipeline = tm.Pipeline()
+    pipeline.add("edits", lambda file: write(file.path, "edited").read_text(), tm.File(write("input", "as it was")))
+    run(pipeline)
+    with pytest.warns(tm.TeamsterWarning, match="`edits` may be wrong.*`input` changed"):
+        tm.read("edits")

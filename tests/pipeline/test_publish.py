@@ -7,6 +7,7 @@ import pytest
 import teamster as tm
 from teamster.pipeline import maintenance
 from teamster.pipeline.definition import graph_of
+from teamster.pipeline.explain import explain_all
 from teamster.pipeline.run import published_files
 
 from support import write
@@ -143,6 +144,8 @@ def test_one_destination_for_two_branches_is_refused_before_anything_runs():
     with pytest.raises(tm.ConfigError, match=r"`make\[A,1\]` and `make\[A,2\]` would both be .* `results/A`"):
         bench.run(define({("A", 1): "1", ("A", 2): "2"}, "results/{key[0]}"))
     assert bench.built == []
+    with pytest.raises(tm.ConfigError, match="would both be"):
+        explain_all(graph_of(define({"a": "1", "b": "2"}, "results/x")), preview=True)
     with pytest.raises(tm.PipelineFailed, match=r"`make\[a\]` and `make\[b\]` would both be"):
         run(define({"a": "1", "b": "2"}, "results/{name}"))
 

@@ -79,3 +79,15 @@ def test_a_wrong_name_changes_nothing(old, new, problem):
     with pytest.raises(tm.ConfigError, match=problem):
         rename(pipeline, old, new)
     assert pipeline.outdated() == []
+
+
+def test_results_that_the_new_name_had_long_ago_do_not_hide_the_renamed_ones():
+    def named(name, number):
+        pipeline = tm.Pipeline(rerun="never")
+        pipeline.add(name, abs, number)
+        return pipeline
+
+    run(named("new", 1))
+    run(named("old", 2))
+    maintenance.rename(layout_of(pipeline := named("new", 2)), pipeline, "old", "new")
+    assert (run(pipeline), tm.read("new")) == ([], 2)

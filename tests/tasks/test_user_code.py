@@ -1,5 +1,6 @@
 """A user's code never runs on the scheduler's thread, and an error on that thread is never silent."""
 
+import errno
 import gc
 import logging
 import sys
@@ -12,6 +13,7 @@ import pytest
 
 import teamster as tm
 from teamster.tasks.cluster import client_of
+from teamster.tasks.loop import SchedulerLoop
 
 from support import PATIENCE, wait_until
 from support.results import Noted, NotedError, Unpicklable, raise_error, threads_seen
@@ -110,3 +112,11 @@ def test_an_error_on_the_loop_fails_the_waiting_calls_with_its_traceback(error):
         assert "in raise_error" in "".join(traceback.format_exception(found))
         with pytest.raises(tm.TeamsterError, match="driver failed"):
             cluster.submit(int)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("number", [errno.ENOSPC, errno.EDQUOT])
+def test_a_driver_that_fails_on_a_full_disk_names_the_remedy(number):
+    loop = SchedulerLoop()
+    loop.fail(OSError(number, "no room", "runs/contact.json"))
+    assert "runs/contact.json" in str(loop.stopped.result()) and "teamster clean" in str(loop.stopped.result())

@@ -25,6 +25,7 @@ from teamster.pipeline.plan.renames import likely_former_name
 from teamster.pipeline.plan.reuse import Accept
 from teamster.pipeline.plan.selection import select
 from teamster.pipeline.plan.state import UP_TO_DATE, TargetState, describe_error, shown_names
+from teamster.pipeline.run.destinations import check_known_destinations
 from teamster.pipeline.run.progress import MAX_LISTED
 from teamster.pipeline.spellings import Part, PartKind, file_label
 from teamster.store.index import Store
@@ -96,11 +97,13 @@ def explain_all(
 ) -> list[Explanation]:
     """What a run with these names would take part in, each target after its dependencies.
 
-    With `preview`, branches are also counted for the targets that wait for the whole value of another.
+    With `preview`, branches are also counted for the targets that wait for the whole value of another, and
+    published paths that collide are refused, as a run would refuse them.
     """
     planner = plan_only(graph, names, config, first=first)
     if preview:
         preview_branches(planner)
+        check_known_destinations(planner.targets.values())
     explanations = []
     for target in planner.targets.values():
         positions = target.positions()

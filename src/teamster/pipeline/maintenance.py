@@ -179,13 +179,14 @@ def rename(layout: Layout, pipeline: Pipeline | None, old: str, new: str) -> Ren
 
 
 def _move_records(store: Store, old: str, new: str) -> None:
-    """What `new` has already is newer, and stays."""
+    """What `new` has already stays, and still counts as its last run if it is the newer."""
     manifest = latest_manifest(store, old)
+    is_newer = store.manifest(new) is None or _last_built(store, old) > _last_built(store, new)
     for key, result in store.results(old).items():
         store.results(new).setdefault(key, result)
     for branch, need in store.needs(old).items():
         store.needs(new).setdefault(branch, need)
-    if manifest is not None and store.manifest(new) is None:
+    if manifest is not None and is_newer:
         store.set_manifest(new, replace(manifest, replaces=None))
         if unreached := store.unreached(old):
             store.set_unreached(new, unreached)
@@ -195,6 +196,10 @@ def _move_records(store: Store, old: str, new: str) -> None:
         store.note_published(replace(record, target=new))
     for kind in ("results", "manifest", "intent", "unreached", "needs", "former"):
         store.drop(kind, old)
+
+
+def _last_built(store: Store, target: str) -> float:
+    return max((result.built for result in store.results(target).values()), default=0.0)
 
 
 def _check_new_name(store: Store, pipeline: Pipeline, old: str, new: str) -> None:

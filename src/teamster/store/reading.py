@@ -25,7 +25,7 @@ from teamster.values import opens
 
 VALUE_READ = "teamster.read"
 """The event by which a task's recording learns the store, the name and the digest of what `tm.read` gave."""
-_MAX_GAP_WARNINGS = 10
+_MAX_WARNINGS = 10
 _UNBUILT = {
     State.WAITING: "was not reached by the last run",
     State.OUTDATED: "was not finished by the last run",
@@ -189,6 +189,7 @@ def _read(store: Store, name: str, script: dict[str, Any], partial: bool, may_wa
     results, lag = store.results(target), longest_lag()
     positions, several = _select(manifest, target, label)
     roots_as_text: set[bytes] = set()
+    spoiled: list[str] = []
 
     def name_at(position: int) -> str:
         return branch_name(target, manifest.labels, position) if manifest.branched else target
@@ -213,6 +214,8 @@ def _read(store: Store, name: str, script: dict[str, Any], partial: bool, may_wa
     def value_at(position: int) -> Any:
         if (result := result_at(position)) is None:
             raise StoreError(refusal(position))
+        if result.spoiled:
+            spoiled.append(f"`{name_at(position)}` may be wrong, and the next run builds it again: {result.spoiled}")
         if result.root_as_text:
             roots_as_text.add(result.root_as_text)
         loader.timeout = lag_left(result.built, lag) if may_wait else 0
@@ -236,7 +239,9 @@ def _read(store: Store, name: str, script: dict[str, Any], partial: bool, may_wa
         problem = f"`{name}` is as an earlier run left it, and may be out of date: {doubt}"
         warnings.warn(problem, TeamsterWarning, stacklevel=5)
     gaps = manifest.gaps or {}
-    _warn_of_gaps([f"`{name_at(position)}`: {gaps[position]}" for position in positions if position in gaps])
+    lacking = [f"`{name_at(position)}`: {gaps[position]}" for position in positions if position in gaps]
+    _warn_of_each(lacking, "more groups lack members")
+    _warn_of_each(spoiled, "more branches may be wrong")
     for other in roots_as_text:
         if not loader.project.is_at(other):
             problem = f"`{name}` holds paths in {os.fsdecode(other)} as text, and the project is now in {root}"
@@ -259,9 +264,9 @@ def _why_maybe_outdated(store: Store, target: str, manifest: Manifest, position:
     return None
 
 
-def _warn_of_gaps(sentences: list[str]) -> None:
-    if len(sentences) > _MAX_GAP_WARNINGS:
-        sentences[_MAX_GAP_WARNINGS:] = [f"{len(sentences) - _MAX_GAP_WARNINGS:,} more groups lack members"]
+def _warn_of_each(sentences: list[str], of_the_rest: str) -> None:
+    if len(sentences) > _MAX_WARNINGS:
+        sentences[_MAX_WARNINGS:] = [f"{len(sentences) - _MAX_WARNINGS:,} {of_the_rest}"]
     for sentence in sentences:
         warnings.warn(sentence, TeamsterWarning, stacklevel=6)  # the line that called `read`
 
