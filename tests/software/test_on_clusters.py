@@ -176,7 +176,7 @@ def test_an_unfit_interpreter_is_refused_with_the_remedy(project):
     (packages / "msgspec").unlink()
     older = shim(project, "older", f'exec {sys.executable} -c "import sys; sys.version_info = (3, 9, 0)\n$2"')
     with tm.Cluster() as cluster:
-        with pytest.raises(tm.ConfigError, match=r"lacks msgspec\. Install it there: .* --no-deps teamster=="):
+        with pytest.raises(tm.ConfigError, match=r"lacks msgspec\. Add Teamster .* --no-deps teamster=="):
             cluster.using(python="bare/bin/python").submit(int)
         with pytest.raises(tm.ConfigError, match=r"is Python 3\.9, but the driver has 3\.1"):
             cluster.using(python=older).submit(int)
@@ -201,7 +201,7 @@ def test_a_function_and_mpi_ranks_run_inside_an_image(project, apptainer, image_
             inside.submit(tm.shell, "cat /etc/nothing | cat").result()
 
 
-def test_podman_runs_a_command_and_ends_it_with_its_task(podman):
+def test_podman_runs_a_command_and_ends_it_with_its_task(podman, image_folder):
     site = {"container_runtime": [podman], "container_options": "--network=none"}
     write("input.txt", "from the project\n")
     seconds = str(10**6 + os.getpid())
@@ -213,6 +213,10 @@ def test_podman_runs_a_command_and_ends_it_with_its_task(podman):
         inside = cluster.using(container="localhost/tiny:1", env={"GIVEN": AWKWARD})
         said = inside.submit(tm.shell, 'cat /etc/name input.txt; printf %s "$GIVEN"').result()
         assert said == f"tiny\nfrom the project\n{AWKWARD}"
+        subprocess.run([podman, "save", "--quiet", "--output", "tiny.tar", "localhost/tiny:1"], check=True)
+        assert cluster.using(container="tiny.tar").submit(tm.shell, "cat /etc/name").result() == "tiny\n"
+        shutil.copytree(image_folder, "folder", symlinks=True)
+        assert cluster.using(container="folder").submit(tm.shell, "cat /etc/name").result() == "tiny\n"
         endless = inside.submit(tm.shell, f"trap '' TERM; sleep {seconds}; true")
         wait_until(sleepers)
         endless.abort()

@@ -87,7 +87,8 @@ class ActiveSoftware:
             for name, value in os.environ.items()
             if name in _RANK_VARIABLES or name.endswith(_SHARE_ENDINGS) or self._after.get(name) != value
         }
-        passed.pop("PATH", None)  # a function that has changed it means the host's
+        # A function that has changed PATH means the host's.
+        passed = {name: value for name, value in passed.items() if name.isidentifier() and name != "PATH"}
         argv, variables = self._enter(line, values, passed, os.environ)
         argv += ["sh", "-c", _SHELL_IN_IMAGE, "sh", line]
         if is_apptainer(argv):

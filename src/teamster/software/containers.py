@@ -113,7 +113,9 @@ def paths_in(line: str) -> list[str]:
         for word in lexer:
             words += [word, word.partition("=")[2]]
     paths = [word for word in words if "\0" not in word and ("/" in word or os.path.islink(word))]
-    return [path for path in paths if not _is_within(os.path.abspath(path), _SYSTEM_FOLDERS)]
+    paths = [path for path in paths if not _is_within(os.path.abspath(path), _SYSTEM_FOLDERS)]
+    # One that can be neither read nor made here must mean the image's, too.
+    return [path for path in paths if os.path.exists(path) or os.access(os.path.dirname(path), os.W_OK)]
 
 
 def _would_hide_the_image(folder: str) -> bool:

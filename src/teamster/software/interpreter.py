@@ -12,7 +12,9 @@ from teamster.software.activation import setup_in_container
 from teamster.software.containers import RUN_SETUP, SETUP, container_command, is_apptainer
 from teamster.values.project import is_installed
 
-NEEDED_PACKAGES = ("cloudpickle", "msgspec", "psutil", "xxhash")
+NEEDED_PACKAGES = ("cloudpickle", "msgspec", "xxhash")
+_ADVISED_PACKAGES = (*NEEDED_PACKAGES, "psutil")
+"""Without psutil, a slot cannot look for processes that a task has left, and is replaced if there may be any."""
 
 # Any Python must be able to parse this, so that a wrong one can say so.
 _CHECK = """\
@@ -23,7 +25,8 @@ if sys.version_info[:2] != {python!r}:
              "versions, so give `python` an interpreter of {python[0]}.{python[1]}"
              % ((sys.executable,) + tuple(sys.version_info[:2])))
 from importlib.util import find_spec
-remedy = "Install it there: %s -m pip install --no-deps teamster=={version} {packages}" % sys.executable
+remedy = ("Add Teamster {version} to the file that this environment is built from, or run: "
+          "%s -m pip install --no-deps teamster=={version} {packages}" % sys.executable)
 missing = [name for name in ("teamster",) + {needed!r} if not find_spec(name)]
 if missing:
     sys.exit("%s lacks %s. %s" % (sys.executable, ", ".join(missing), remedy))
@@ -40,7 +43,7 @@ def python_command(
 ) -> tuple[list[str], dict[str, str]]:
     """The arguments and variables with which the software's interpreter checks itself, and then runs `code`."""
     check = _CHECK.format(
-        python=sys.version_info[:2], version=VERSION, needed=NEEDED_PACKAGES, packages=" ".join(NEEDED_PACKAGES)
+        python=sys.version_info[:2], version=VERSION, needed=NEEDED_PACKAGES, packages=" ".join(_ADVISED_PACKAGES)
     )
     argv = [software.python, "-c", check + code]
     variables = _without_installed_packages(variables) | scripts.first_variables(software)
