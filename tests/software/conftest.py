@@ -87,7 +87,7 @@ def podman(image_folder, monkeypatch):
             folder.mkdir(exist_ok=True)
             if os.geteuid() == 0:
                 as_user = "setpriv --reuid=nobody --regid=nogroup --clear-groups"
-                shutil.chown(folder, "nobody")
+                shutil.chown(folder, "nobody", "nogroup")
         options = "--runtime=runc --cgroup-manager=cgroupfs --storage-driver=vfs --events-backend=none"
         command = shim(home, "podman", f'HOME={home} XDG_RUNTIME_DIR={home}/run exec {as_user} podman {options} "$@"')
         monkeypatch.chdir(home / "project")

@@ -216,6 +216,7 @@ def test_podman_runs_a_command_and_ends_it_with_its_task(podman, image_folder):
         subprocess.run([podman, "save", "--quiet", "--output", "tiny.tar", "localhost/tiny:1"], check=True)
         assert cluster.using(container="tiny.tar").submit(tm.shell, "cat /etc/name").result() == "tiny\n"
         shutil.copytree(image_folder, "folder", symlinks=True)
+        subprocess.run(["chown", "-hR", f"{os.stat('.').st_uid}:{os.stat('.').st_gid}", "folder"], check=True)
         assert cluster.using(container="folder").submit(tm.shell, "cat /etc/name").result() == "tiny\n"
         endless = inside.submit(tm.shell, f"trap '' TERM; sleep {seconds}; true")
         wait_until(sleepers)
