@@ -32,6 +32,7 @@ class TargetSoftware:
     def __init__(self, root: Path, config: Config, request_of: Callable[[TargetDefinition], Request]) -> None:
         self._root, self._config, self._request_of = root, config, request_of
         self._say: Callable[[str], None] | None = None
+        self._requests: dict[str, SoftwareRequest | None] = {}
         self._preparations: dict[SoftwareRequest, Preparation] = {}
         self._contents: dict[SoftwareRequest, Contents | ConfigError] = {}
         self._ready: dict[SoftwareRequest, Software | ConfigError] = {}
@@ -43,7 +44,9 @@ class TargetSoftware:
     def request(self, definition: TargetDefinition) -> SoftwareRequest | None:
         if definition.function is None or definition.picked_from is not None:
             return None
-        return software_in({**self._config.defaults, **self._request_of(definition)})
+        if definition.name not in self._requests:  # this is asked for each branch
+            self._requests[definition.name] = software_in({**self._config.defaults, **self._request_of(definition)})
+        return self._requests[definition.name]
 
     def parts(self, definition: TargetDefinition) -> dict[str, bytes]:
         """For its recipe, as far as they are known. No path counts, so that they are the same on another machine."""
