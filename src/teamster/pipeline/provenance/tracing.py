@@ -227,7 +227,8 @@ class _ResultReader:
                 self._report.notes.append("The list of the files that it read is damaged.")
                 continue
             for file in reads.files:
-                files.setdefault((file.path, file.digest), True)
+                # `teamster accept` writes the present digests over those of the files as they were read.
+                files.setdefault((file.path, file.digest if self._call.sources is None else UNKNOWN_DIGEST), True)
         for (path, digest), observed in files.items():
             maker = passed.get((path, digest))
             if maker is None and (maker := self._finder.maker_of(path, digest)):
