@@ -2,7 +2,7 @@
 
 import os
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 from teamster.cli.output import print_json, remark
@@ -87,7 +87,12 @@ def _of_pipeline(answer: Answer, runs: Runs) -> None:
     explanations = explain_all(graph_of(pipeline))
     answer.explained(explanations)
     outdated, ending = overview(explanations)
-    answer.paragraphs.append("\n".join([*outdated, f"{idle} {ending}"]))
+    changed = [
+        str(replace(each, untracked=[], warnings=[]))
+        for each in explanations
+        if each.state == "current" and each.changed_since
+    ]
+    answer.paragraphs.append("\n".join([*outdated, *changed, f"{idle} {ending}"]))
 
 
 def _of_name(answer: Answer, runs: Runs, live: list[RunState], name: str) -> None:

@@ -10,7 +10,7 @@ _MAX_ROWS_UP_TO_DATE = 50
 def dry_run_table(explanations: list[Explanation]) -> str:
     """For each target, how many branches would be built and why, or what that depends on."""
     outdated, ending = overview(explanations)
-    if not outdated and not any(each.skipped or each.incomplete for each in explanations):
+    if not outdated and not any(each.skipped or each.incomplete or each.changed_since for each in explanations):
         return ending
     if len(explanations) - len(outdated) > _MAX_ROWS_UP_TO_DATE:
         explanations = [each for each in explanations if each.state != "current"]
@@ -46,4 +46,4 @@ def _amount(explanation: Explanation) -> str:
 
 def _why(explanation: Explanation) -> list[str]:
     reasons = ["up to date"] if explanation.state == "current" else explanation.reasons
-    return [*reasons, *explanation.skipped, *explanation.incomplete]
+    return [*reasons, *explanation.skipped, *explanation.incomplete, *explanation.changed_since]

@@ -25,6 +25,7 @@ from teamster.pipeline.plan.renames import likely_former_name
 from teamster.pipeline.plan.reuse import Accept
 from teamster.pipeline.plan.selection import select
 from teamster.pipeline.plan.state import UP_TO_DATE, TargetState, describe_error, shown_names
+from teamster.pipeline.provenance.changes import ChangeFinder
 from teamster.pipeline.run.destinations import check_known_destinations
 from teamster.pipeline.run.progress import MAX_LISTED
 from teamster.pipeline.spellings import Part, PartKind, file_label
@@ -63,6 +64,8 @@ class Explanation:
     """A sentence about each branch that has no value because of `tm.Skip`."""
     incomplete: list[str] = field(default_factory=list)
     """A sentence about each branch whose group lacks members that failed."""
+    changed_since: list[str] = field(default_factory=list)
+    """A sentence about each package or pool that has changed since a result was built. These outdate nothing."""
 
     def _headline(self) -> str:
         if self.state == "current":
@@ -76,6 +79,8 @@ class Explanation:
     def __str__(self) -> str:
         lines = [self._headline() + (":" if self.reasons else "."), *(f"  {reason}" for reason in self.reasons)]
         lines += [*self.skipped, *self.incomplete]
+        if self.changed_since:
+            lines += ["These changes do not outdate it:", *(f"  {sentence}" for sentence in self.changed_since)]
         if self.warnings:
             lines += ["It was built with warnings:", *(f"  {warning}" for warning in self.warnings)]
         if self.untracked:
@@ -105,6 +110,7 @@ def explain_all(
         preview_branches(planner)
         check_known_destinations(planner.targets.values())
     explanations = []
+    changes = ChangeFinder(planner.context.store, planner.context.config.pools)
     for target in planner.targets.values():
         positions = target.positions()
         if planner.demand is not None and target.branched:
@@ -112,7 +118,7 @@ def explain_all(
             positions = [position for position in positions if position in needed]
         # A pick is worth a mention only if it takes a task of its own, or would fail.
         if target.definition.picked_from is None or target.todo or target.errors:
-            explanations.append(_Explainer(target, inherited_skips=False).of_branches(target.name, positions))
+            explanations.append(_Explainer(target, changes, inherited_skips=False).of_branches(target.name, positions))
     return explanations
 
 
@@ -129,7 +135,7 @@ def explain(graph: Graph, name: str) -> Explanation:
     # What comes after it may need its temporary files, so the whole pipeline is planned.
     names = [target_name, *(definition.name for definition in graph.select(()))]
     target = plan_only(graph, names).targets[target_name]
-    explainer = _Explainer(target)
+    explainer = _Explainer(target, ChangeFinder(target.context.store, target.context.config.pools))
     if label is not None and not target.branched:
         raise ConfigError(f"`{target_name}` has no branches; leave out [{label}]")
     if label is None or not target.expanded:
@@ -166,9 +172,10 @@ def plan_only(
 
 
 class _Explainer:
-    def __init__(self, target: TargetState, inherited_skips: bool = True) -> None:
+    def __init__(self, target: TargetState, changes: ChangeFinder, inherited_skips: bool = True) -> None:
         """Where all targets are explained, a skip is told once, for the branch that raised it."""
         self._inherited_skips = inherited_skips
+        self._changes = changes
         self._target = target
         self._store = target.context.store
         self._last = target.last_manifest
@@ -265,6 +272,10 @@ class _Explainer:
         explanation.skipped = _limited(sentences, len(skipped))
         gaps = self._gaps(positions)
         explanation.incomplete = _limited(gaps, len(gaps))
+        pools = {**target.context.config.defaults, **target.context.request(target.definition)}.get("pool", ())
+        results = (target.result_at(position) for position in positions if target.states[position] == done)
+        changes = self._changes.changes_since(results, () if callable(pools) else pools)
+        explanation.changed_since = _limited(changes, len(changes))
         return explanation
 
     def _gaps(self, positions: Sequence[int]) -> list[str]:

@@ -33,7 +33,7 @@ def git_state(root: Path, file: Path | None) -> tuple[str, bool | None]:
 
 def _is_repository(folder: Path) -> bool:
     """In a linked worktree or a submodule, `.git` is a file."""
-    return os.path.isfile(folder / ".git" / "HEAD") or os.path.isfile(folder / ".git")
+    return os.path.isdir(folder / ".git" / "objects") or os.path.isfile(folder / ".git")
 
 
 def _git(root: Path, *arguments: str) -> str | None:
