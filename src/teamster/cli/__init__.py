@@ -5,11 +5,11 @@ import io
 import os
 import sys
 
-from teamster.cli import cancelling, inspecting, pipelines, sites
+from teamster.cli import cancelling, each, inspecting, pipelines, sites
 from teamster.cli.app import EXIT_FAILED, EXIT_INTERRUPTED, EXIT_USAGE, app
 from teamster.model.errors import ConfigError, TeamsterError
 
-__all__ = ["cancelling", "inspecting", "main", "pipelines", "sites"]
+__all__ = ["cancelling", "each", "inspecting", "main", "pipelines", "sites"]
 
 _ABOUT_A_PATH: dict[int | None, str] = {
     errno.ENAMETOOLONG: "Check that path",

@@ -91,6 +91,10 @@ def logs(
     from teamster.cli.logs import show_logs
     from teamster.cli.runs import Runs
 
+    if ":" in name:
+        from teamster.pipeline.command_file import branch_named
+
+        name = branch_named(name)
     show_logs(Runs(file, directory), name, run, follow, as_json)
 
 

@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from teamster.model.errors import ConfigError
@@ -96,6 +97,13 @@ def text(value: object) -> str:
     if "\0" in value:
         raise ConfigError(f"{value!r} holds a NUL character; remove it")
     return value
+
+
+def path(value: object) -> str | Path:
+    """Text stays text, since only that has its variables filled in."""
+    if not (written := text(value)):
+        raise ConfigError("it is empty; write a path, or leave it out")
+    return written if isinstance(value, str) else Path(written)
 
 
 def line(value: object) -> str:

@@ -167,6 +167,9 @@ def _pool_lacks(pool: Pool, task: Resources, queue: Queue, fixed_walltime: float
         lacks.append(f"has a walltime of {format_time(pool.walltime)}, but its queue allows {format_time(longest)}")
     elif task.duration and (longest := pool.walltime or longest) and task.duration > longest:
         lacks.append(f"has jobs of at most {format_time(longest)}")
+    longest = fixed_walltime or pool.walltime or queue.max_walltime
+    if task.notice and longest and task.notice >= longest:
+        lacks.append(f"has jobs of at most {format_time(longest)}, which `notice` would use up")
     return lacks
 
 
@@ -178,7 +181,7 @@ def _walltime(pool: Pool, task: Resources, queue: Queue, possible_limits: Sequen
     """A job that states its time can be backfilled, and need not wait until after a maintenance."""
     if pool.walltime or not task.duration:
         return pool.walltime
-    needed = task.duration * WALLTIME_FACTOR + WALLTIME_MARGIN
+    needed = task.duration * WALLTIME_FACTOR + WALLTIME_MARGIN + (task.notice or 0)
     # The margin alone must not get a job refused.
     limits = [limit for limit in possible_limits if limit >= task.duration]
     walltime = _least(round_up(needed / WALLTIME_STEP) * WALLTIME_STEP, queue.max_walltime or None, *limits)

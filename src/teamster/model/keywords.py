@@ -41,6 +41,8 @@ class ResourceKeys(TypedDict, Generic[Computed], total=False):
     job_name: str | Computed | None
     options: Lines | Computed | None
     echo: bool | Computed | None
+    checkpoint: str | os.PathLike[str] | Callable[..., str | os.PathLike[str] | None] | None
+    notice: Time | Computed | None
     conda: Place | None
     container: Place | None
     modules: Lines | None
@@ -74,6 +76,8 @@ dedicated: Whether to run in a job of its own, exactly its size (False).
 job_name: A name for its job.
 options: Raw directives for its job.
 echo: Whether its output also goes to the driver (True for ranks).
+checkpoint: Its own folder or file of checkpoints, or a function of its arguments. A change there is progress.
+notice: How long before its job's walltime it gets SIGTERM (2 minutes, or a tenth of a short walltime).
 conda: An environment file, or the folder of a conda environment, for the programs that the task starts.
 container: An image file or folder, or a URL, in which `tm.shell` and `tm.mpi` run.
 modules: Environment modules to load.

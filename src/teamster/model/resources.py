@@ -39,6 +39,8 @@ RESOURCE_CHECKS: dict[str, fields.Check] = {
     "job_name": fields.line,
     "options": fields.several(fields.line),
     "echo": fields.flag,
+    "checkpoint": lambda value: value if callable(value) else fields.path(value),
+    "notice": fields.positive_time,
     **SOFTWARE_CHECKS,
 }
 _ATTRIBUTE = "__teamster_request__"
@@ -68,6 +70,9 @@ class Resources:
     max_parallel: int | None = None
     view: int = 0
     """The number of the view that set `max_parallel`. With 0, the tasks of one target or function count together."""
+    checkpoint: str | Path | Callable[..., Any] | None = None
+    """As it was given. Each call has its own path in its `CallInfo`."""
+    notice: float | None = None
     conda: str | Path = ""
     container: str | Path = ""
     modules: tuple[str, ...] = ()
@@ -77,7 +82,7 @@ class Resources:
     """What the five keys above come to, once the driver has made it ready."""
 
     def __post_init__(self) -> None:
-        for name, plain in (("memory", int), ("duration", float), ("timeout", float)):
+        for name, plain in (("memory", int), ("duration", float), ("timeout", float), ("notice", float)):
             if (amount := getattr(self, name)) is not None:  # `Bytes` and `Seconds` cannot be encoded
                 object.__setattr__(self, name, plain(amount))
 
@@ -100,6 +105,8 @@ class Resources:
             parts.append(counted(self.gpus.number, f"{self.gpus.model or ''} GPU".lstrip()))
         if self.duration:
             parts.append(format_time(self.duration))
+        if self.notice:
+            parts.append(f"a notice of {format_time(self.notice)}")
         parts += [f"{name}={amount:g}" for name, amount in self.tags]
         return (f"{counted(self.ranks, 'rank')} of " if self.ranks else "") + ", ".join(parts)
 

@@ -22,6 +22,8 @@ class CallInfo(Struct, frozen=True, array_like=True, gc=False):
     directory: str | None = None
     depth: int = 0
     """How many calls lead up to this one. Deeper ones go first, which finishes the chains that were started."""
+    checkpoint: str | None = None
+    """An absolute path. A change there is progress, as one in its directory is."""
 
 
 class Span(Struct, array_like=True, gc=False):
@@ -97,6 +99,7 @@ class Batch(Struct, tag=True):
     echo: bool = False
     rank: Rank | None = None
     software: Software | None = None
+    notice: float | None = None
     attempt_id: str = msgspec.field(default_factory=new_attempt_id)
     """Names the output folders of these calls. New for each batch, but the same for all ranks of one call."""
 
@@ -257,5 +260,5 @@ encode = msgspec.msgpack.encode
 
 
 def warning_time(walltime: float) -> float:
-    """How long before its job's end a task gets SIGTERM."""
+    """How long before its job's end a task without `notice` gets SIGTERM."""
     return min(120.0, walltime / 10)

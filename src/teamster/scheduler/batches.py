@@ -138,6 +138,7 @@ def _message_for(batch: RunningBatch, task: Resources, timeouts: Timeouts, rank:
         fresh=task.needs_new_process,
         echo=bool(rank) if task.echo is None else task.echo,
         rank=rank,
+        notice=task.notice,
         software=task.software,
         attempt_id=batch.attempt_id,
     )

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
@@ -57,7 +57,7 @@ class FailureHandler:
     async def call_died(self, chunk: TaskChunk, label: str, diagnosis: Diagnosis) -> list[TaskChunk]:
         """Returns the call if it is to be queued again, perhaps with more resources."""
         directory = task_directory(chunk.info.directory, self._folder.tasks, chunk.serial, chunk.first)
-        state = await in_thread(_state_of, directory)
+        state = await in_thread(_state_of, directory, chunk.info.checkpoint)
         progressed = state is not None and state != chunk.progress
         chunk.progress = state
         decision = decide_retry(chunk, diagnosis, progressed, self._routes.stretch)
@@ -154,13 +154,21 @@ async def diagnose(batch: RunningBatch, task: Resources, death: Death | None, re
     )
 
 
-def _state_of(directory: str) -> int | None:
+def _state_of(directory: str, checkpoint: str | None) -> int | None:
     """Differs after any write. Comparing states needs no agreement between the clocks of machines."""
+    paths = list(_files_in(directory))
+    if checkpoint:
+        paths += _files_in(checkpoint) if os.path.isdir(checkpoint) else [checkpoint]
     files = set()
-    for folder, _, names in os.walk(directory):
-        for name in names:
-            path = os.path.join(folder, name)
-            with suppress(OSError):
-                status = os.stat(path)
-                files.add((path, status.st_size, status.st_mtime_ns))
+    for path in paths:
+        with suppress(OSError):
+            status = os.stat(path)
+            files.add((path, status.st_size, status.st_mtime_ns))
     return hash(frozenset(files)) if files else None
+
+
+def _files_in(top: str) -> Iterator[str]:
+    for folder, subfolders, names in os.walk(top):
+        if ".teamster" in subfolders:  # our own logs are no progress
+            subfolders.remove(".teamster")
+        yield from (os.path.join(folder, name) for name in names)

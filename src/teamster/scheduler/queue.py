@@ -55,7 +55,8 @@ class TaskQueue:
     @property
     def time_needed(self) -> float:
         """How long a job must have left to take one of its calls."""
-        return (self.route.task.duration or 1.2 * self.timing.longest) + 2
+        task = self.route.task
+        return (task.duration or 1.2 * self.timing.longest) + (task.notice or 0) + 2
 
 
 class ReadyQueues:

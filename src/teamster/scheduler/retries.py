@@ -61,14 +61,17 @@ def decide_retry(chunk: TaskChunk, diagnosis: Diagnosis, progressed: bool, stret
     task, cause = chunk.resources, diagnosis.cause
     losses = 0 if progressed else chunk.losses
     if cause == "walltime" and progressed:
-        return RetryDecision(task, "it wrote to its directory, so it goes on in another job", "loss")
+        saved = "it saved a checkpoint" if chunk.info.checkpoint else "it wrote to its directory"
+        return RetryDecision(task, f"{saved}, so it goes on in another job", "loss")
     if cause == "walltime":
         had = diagnosis.whole_job or diagnosis.seconds
         longer = stretch(task, "duration", had, max(2 * had, task.duration or 0))
         if longer and longer.duration and losses < MAX_LOSSES:
             return RetryDecision(longer, f"it runs again on a job with {format_time(longer.duration)} left", "loss")
-        advice = "No pool has longer jobs. Raise a pool's `walltime`, or save checkpoints in tm.context().directory"
-        return RetryDecision(None, advice)
+        advice = "save checkpoints in tm.context().directory, or name its own folder of them with `checkpoint`"
+        if chunk.info.checkpoint:
+            advice = f"save sooner: this attempt changed nothing in {chunk.info.checkpoint}, its `checkpoint`"
+        return RetryDecision(None, f"No pool has longer jobs. Raise a pool's `walltime`, or {advice}")
     if cause == "memory" and not (diagnosis.blameless and losses < MAX_UNEXPLAINED_LOSSES):
         return _more_memory(task, diagnosis, stretch)
     if diagnosis.blameless:

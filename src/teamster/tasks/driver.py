@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from teamster.backends import open_backend
 from teamster.engine.addresses import hosts_to_listen_on
@@ -51,7 +51,21 @@ def _after_fork() -> None:
         _started.pop().disown()
 
 
+def _before_unwinding() -> None:
+    for driver in list(_started):
+        driver.note_signal()
+
+
 os.register_at_fork(after_in_child=_after_fork)
+shutdown.before_unwinding.append(_before_unwinding)
+
+
+class OpenCalls(ResultHandler, Protocol):
+    """A future or a map."""
+
+    @property
+    def calls_wanted(self) -> int:
+        """How many calls have neither finished nor been cancelled."""
 
 
 class Driver:
@@ -90,9 +104,10 @@ class Driver:
         self._refusal: BaseException | None = None
         """Why it takes no more tasks."""
         self._lock = threading.RLock()
-        self._unsettled: set[ResultHandler] = set()
+        self._unsettled: set[OpenCalls] = set()
         self._all_settled = threading.Event()
         self._ended_by: BaseException | None = None
+        self._unfinished_at_signal = self._unfinished_at_close = 0
 
     def disown(self) -> None:
         """In a forked child, which has no event loop, and whose parent still has the jobs."""
@@ -195,7 +210,7 @@ class Driver:
 
     # For futures and maps
 
-    def opened(self, handler: ResultHandler) -> None:
+    def opened(self, handler: OpenCalls) -> None:
         self._unsettled.add(handler)
         if len(self._unsettled) == MANY_CALLS:
             garbage_collection.relax(self)
@@ -324,18 +339,35 @@ class Driver:
             if not self._unsettled:
                 return
 
-    def close(self, error: BaseException | None = None) -> None:
+    def note_signal(self) -> None:
+        """Unwinding cancels the calls of maps, views and pipelines before `close` could count them."""
+        self._unfinished_at_signal = max(self._unfinished_at_signal, self._count_calls_to_cancel())
+
+    def _count_calls_to_cancel(self) -> int:
+        count = 0
+        for handler in list(self._unsettled):
+            # In a job that is kept, a target that has begun goes on and stores its result.
+            chunk = handler.chunk if isinstance(handler, TaskHandle) and handler.running() else None
+            if not (self.config.keep and chunk and chunk.info.key):
+                count += handler.calls_wanted
+        return count
+
+    def close(self, error: BaseException | None = None, is_exiting: bool = False) -> None:
         """Cancel all tasks and jobs. `error` is what ends the run, for its record."""
         self._ended_by = self._ended_by or error  # a second Ctrl-C leaves the rest to the program's end
         with shutdown.terminations_deferred():
             with self._lock:
+                if not self.has_ended:
+                    self._unfinished_at_close = self._count_calls_to_cancel()
                 self.loop.stop(None)
             if self.is_started:
                 self.loop.wait_until_ended()
             self._abandon_all()
             self.result_threads.close()
             self.callback_thread.close()
-            self.record.close(self._ended_by or self.loop.stopped.result())
+            is_exiting = is_exiting or isinstance(self._ended_by, SystemExit)
+            cancelled = max(self._unfinished_at_close, self._unfinished_at_signal if is_exiting else 0)
+            self.record.close(self._ended_by or self.loop.stopped.result(), cancelled, is_exiting)
             shutdown.unregister(self._at_exit)
 
     def _at_exit(self) -> None:
@@ -343,4 +375,4 @@ class Driver:
             if self.finish_at_exit:
                 self.wait_for_tasks()
         finally:
-            self.close()
+            self.close(is_exiting=True)

@@ -15,6 +15,7 @@ from teamster.model.errors import ConfigError
 from teamster.model.keywords import FixedResourceKeys, lists_keys
 from teamster.model.resources import Request, Resources, check_request, refuse_misplaced_resources, request_of
 from teamster.protocol.messages import CallInfo
+from teamster.tasks.checkpoints import checkpoint_of
 from teamster.tasks.driver import Driver
 from teamster.tasks.futures import TaskFuture, TaskHandle
 from teamster.tasks.mapping import MapCalls
@@ -88,7 +89,10 @@ class Executor(futures.Executor):
         self._refuse_if_shut_down()
         resources, driver = self._resources_for(fn), self._driver
         code = driver.packer.code_for_one_call(fn)
-        future = driver.submit(code, args, kwargs, resources, _info_for(code.name))
+        info = _info_for(code.name)
+        if resources.checkpoint:
+            info = CallInfo(code.name, checkpoint=checkpoint_of(resources, fn, args, kwargs))
+        future = driver.submit(code, args, kwargs, resources, info)
         self._track_future(future)
         return future
 
@@ -152,7 +156,7 @@ class Executor(futures.Executor):
             return self._driver.with_software(self._usual_resources)
         merged = {**self._driver.config.defaults, **own, **self._request}
         for key, value in merged.items():
-            if callable(value):
+            if callable(value) and key != "checkpoint":
                 raise ConfigError(f"{key} is a function, which only a pipeline can call; set it with using({key}=...)")
         return self._driver.with_software(Resources(**merged))
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from concurrent.futures._base import CANCELLED, FINISHED, PENDING, RUNNING
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 from teamster.model.resources import Resources
 from teamster.scheduler.chunks import ResultHandler, TaskChunk
@@ -93,6 +93,16 @@ class TaskHandle(TaskFuture[Result]):
         """What its latest attempt asked for. This is the submitted object itself, unless a retry asked for more."""
         self.on_done = on_done
         self.chunk: TaskChunk | None = None
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a future cannot be saved, since its task ends with this program. "
+            "For work that goes on and is collected later, use pipeline.run(detach=True) and tm.read"
+        )
+
+    @property
+    def calls_wanted(self) -> int:
+        return 0 if self.done() else 1
 
     def withdraw(self) -> None:
         """Cancel the task, now or when its batch hands it back, unless it has really begun."""

@@ -33,6 +33,8 @@ class Gang:
     """
 
     def __init__(self, driver: Driver, resources: Resources, wait: float | None) -> None:
+        if resources.checkpoint != driver.config.defaults.get("checkpoint"):
+            raise ConfigError("gang(): checkpoint: a gang ends with its job. To go on in another, use using(ranks=N)")
         self._driver, self._resources, self._wait = driver, resources, wait
         self._calls: GangCallQueue | None = None
         self._opening: TaskHandle[list[str]] | None = None

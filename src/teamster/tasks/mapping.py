@@ -13,6 +13,7 @@ from teamster.model.resources import Resources
 from teamster.protocol.messages import CallInfo
 from teamster.scheduler.chunks import TaskChunk
 from teamster.scheduler.unopened import Failure, Unopened, open_result
+from teamster.tasks.checkpoints import checkpoint_of
 from teamster.tasks.driver import Driver
 from teamster.tasks.serialization import LARGEST_ROW, References, size_of_atoms
 from teamster.values.wire import Raised
@@ -33,7 +34,7 @@ class MapCalls:
     def __init__(
         self, driver: Driver, function: Callable[..., Any], iterables: tuple[Iterable[Any], ...], resources: Resources
     ) -> None:
-        self._driver, self._resources = driver, resources
+        self._driver, self._function, self._resources = driver, function, resources
         self._code = driver.packer.code(function)
         self._info = CallInfo(self._code.name)
         self._serial = driver.next_serial()
@@ -100,6 +101,16 @@ class MapCalls:
 
     def _submit(self, items: list[Any]) -> int:
         """Returns their size in bytes."""
+        if not self._resources.checkpoint:
+            return self._submit_alike(items)
+        size = 0
+        for item in items:
+            args = item if self._items_are_tuples else (item,)
+            self._info = CallInfo(self._code.name, checkpoint=checkpoint_of(self._resources, self._function, args, {}))
+            size += self._submit_alike([item])
+        return size
+
+    def _submit_alike(self, items: list[Any]) -> int:
         size = size_of_atoms(items, nested=self._items_are_tuples)
         if size is not None and size <= LARGEST_ROW * len(items):
             self._enqueue(items, size)
@@ -136,6 +147,11 @@ class MapCalls:
     def progress(self) -> tuple[str, int, int | None]:
         """The function's name, how many calls have finished, and of how many if that is known."""
         return self._code.name, self._submitted - self._unfinished, self._submitted if self._items is None else None
+
+    @property
+    def calls_wanted(self) -> int:
+        """How many have neither finished nor been cancelled."""
+        return 0 if self._ending else self._unfinished
 
     def wait(self) -> None:
         with self._changed:

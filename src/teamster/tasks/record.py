@@ -14,6 +14,7 @@ from teamster.journal.log import Journal
 from teamster.model.config import Config
 from teamster.model.errors import TeamsterWarning
 from teamster.model.pool import Pool
+from teamster.model.units import counted
 
 logger = logging.getLogger("teamster")
 
@@ -72,10 +73,18 @@ class RunRecord:
             )
             self.open()[1].write(Notice(text=text, level="warning"))
 
-    def close(self, error: BaseException | None) -> None:
+    def close(self, error: BaseException | None, cancelled: int = 0, is_exiting: bool = False) -> None:
+        """`cancelled` counts the calls that were unfinished."""
         with self._lock:
             was_closed, self._closed = self._closed, True
         if self._opened and not was_closed:
-            interrupted = isinstance(error, KeyboardInterrupt | SystemExit)
+            if cancelled and is_exiting:
+                text = (
+                    f"the program ended with {counted(cancelled, 'call')} unfinished, which "
+                    f"{'was' if cancelled == 1 else 'were'} cancelled. For work that outlives the program, "
+                    "use `teamster run --detach` or pipeline.run(detach=True)"
+                )
+                self._opened[1].write(Notice(text=text, level="warning"))
+            interrupted = isinstance(error, KeyboardInterrupt | SystemExit) or (cancelled and not error)
             self._opened[1].write(RunEnded(outcome="interrupted" if interrupted else "failed" if error else "finished"))
             self._opened[1].close()

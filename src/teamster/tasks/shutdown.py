@@ -10,6 +10,8 @@ from types import FrameType
 
 _SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 _closers: list[Callable[[], None]] = []
+before_unwinding: list[Callable[[], None]] = []
+"""These are called when SIGTERM or SIGHUP arrives."""
 _owner = os.getpid()
 _deferred: list[int] | None = None
 
@@ -81,6 +83,8 @@ def _exit(number: int, frame: FrameType | None) -> None:
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
     if _deferred is None:
+        for listener in before_unwinding:
+            listener()
         raise SystemExit(128 + number)
     _deferred.append(number)
 

@@ -237,7 +237,11 @@ class Slot:
             end_forked_child(error)
         self._clean_up_after_this_call()
         if self.buffer.cells[INTERRUPTED]:
-            traceback.print_exception(error)
+            if not isinstance(error, SystemExit):  # exiting is what a task should do once it has saved
+                traceback.print_exception(error)
+            elif isinstance(error.code, str):
+                print(error.code, file=sys.stderr)
+            flush_streams()
             os._exit(1)
         if not self.batch.rank:  # other ranks may still be writing there, so the driver removes a gang's
             remove_folder(output_folder(self._task_directory(), self.batch.attempt_id))

@@ -18,6 +18,7 @@ from teamster.values.variables import KEPT
 from teamster.worker import environment
 from teamster.worker.execution import Execution, Reporter, SlotFate
 from teamster.worker.memory_watch import MemoryWatch
+from teamster.worker.notices import Notices
 from teamster.worker.scratch import ScratchSpace
 from teamster.worker.slot_process import SlotKind, SlotProcess
 
@@ -86,6 +87,7 @@ class SlotPool:
         self._aborted_early: set[int] = set()
         self._orphan_ids = itertools.count(-1, -1)
         self._ending = False
+        self.notices = Notices()
         self._background: set[asyncio.Task[Any]] = set()
         self.scratch = ScratchSpace(config.scratch)
         self._memory = MemoryWatch(config.memory, self.executions, self._idle, self._close_idle)
@@ -104,9 +106,13 @@ class SlotPool:
         if self._ending or batch.id in self._aborted_early:
             execution.end_unstarted(None)
             return
+        if refusal := self.notices.refusal(batch.notice):
+            execution.end_unstarted(refusal)
+            return
         self.executions[batch.id] = execution
         try:
-            await self._run(execution, self.device_ids(batch.share.devices))
+            with self.notices.watching(execution):
+                await self._run(execution, self.device_ids(batch.share.devices))
         finally:
             del self.executions[batch.id]
 
@@ -311,7 +317,12 @@ class SlotPool:
         """Send running calls SIGTERM, and kill those that are left after `grace`."""
         self._ending = True
         for execution in self.executions.values():
-            execution.kill(death, signal.SIGTERM)
+            if execution not in self.notices:
+                execution.kill(death, signal.SIGTERM)
+        if death.cause == "walltime":  # each of those has its own time
+            grace = max(grace, self.notices.time_needed())
+        else:
+            self.notices.give_now(death)
         asyncio.get_running_loop().call_later(grace, self.kill_all)
         while self.executions:
             await asyncio.sleep(0.02)

@@ -76,6 +76,8 @@ class BranchSpec(Struct, array_like=True, gc=False):
     absent: frozenset[bytes] = frozenset()
     """Temporary files among its inputs that were deleted. The function is expected only to pass them along."""
     provenance: ProvenanceSpec | None = None
+    checkpoint: str | None = None
+    """An absolute path. What the function reads there is its own earlier work, and so no dependency."""
 
 
 decode_call = msgpack.Decoder(BranchSpec).decode

@@ -82,7 +82,7 @@ class Observation:
 
     @cached_property
     def _scope(self) -> Scope:
-        return Scope(self._project, self._layout, self._spec.untracked, lambda: self._called)
+        return Scope(self._project, self._layout, self._spec.untracked, lambda: self._called, self._call.checkpoint)
 
     def _started(self) -> Recording:
         with _starting:  # the first events of two threads may come together

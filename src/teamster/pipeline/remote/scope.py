@@ -27,13 +27,19 @@ class Scope:
     """For one call: the project's folder and the paths among the arguments, without the store and environments."""
 
     def __init__(
-        self, project: Project, layout: Layout, untracked: Sequence[str], arguments: Callable[[], object]
+        self,
+        project: Project,
+        layout: Layout,
+        untracked: Sequence[str],
+        arguments: Callable[[], object],
+        checkpoint: str | None = None,
     ) -> None:
         """`arguments` gives None until they are loaded."""
         self.project = project
         self.layout = layout
         self._untracked = untracked
         self._arguments = arguments
+        self._checkpoint = {checkpoint, os.path.realpath(checkpoint)} if checkpoint else set()
         self.used_patterns: set[str] = set()
 
     def name_of(self, path: str) -> bytes | None:
@@ -44,6 +50,8 @@ class Scope:
                 return None
             name = self._name_outside(path)
         if not name or self.is_in_store(path) or any(folder in f"/{name}" for folder in _TOOL_FOLDERS):
+            return None
+        if self._checkpoint and not self._checkpoint.isdisjoint(folders_of(path)):
             return None
         if os.path.basename(path) == CONFIG_NAME:  # `tm.read` looks there for the store
             return None

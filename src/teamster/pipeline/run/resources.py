@@ -1,18 +1,17 @@
 """The resources of each branch: what was asked for, what functions of its arguments say, and what it needed before."""
 
-import inspect
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from teamster.model.arguments import arguments_for, checkpoint_path
 from teamster.model.errors import ConfigError
-from teamster.model.resources import Request, Resources, check_request, name_of
+from teamster.model.resources import Request, Resources, check_request
 from teamster.model.units import format_memory, format_time
 from teamster.pipeline.graph import Placeholder, TargetDefinition, substitute
 from teamster.pipeline.plan.state import TargetState
 from teamster.store.records import Need
-
-_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
 class BranchResources:
@@ -21,23 +20,41 @@ class BranchResources:
     def __init__(self, target: TargetState, defaults: Request) -> None:
         self._target = target
         request = {**defaults, **target.context.request(target.definition)}
+        self._checkpoint = request.pop("checkpoint", None)
         self._late = {key: value for key, value in request.items() if callable(value)}
         self._fixed = {key: value for key, value in request.items() if key not in self._late}
         self.common = None if self._late else Resources(**self._fixed)
         self._shared: dict[Resources, Resources] = {}
         self._whole: dict[str, Any] = {}
         self._wanted = {key: self._arguments_for(key, function) for key, function in self._late.items()}
+        if callable(self._checkpoint):
+            self._wanted["checkpoint"] = self._arguments_for("checkpoint", self._checkpoint)
 
     def asked_by(self, position: int) -> Resources:
         if self.common is not None:
             return self.common
-        values = {}
-        for key, function in self._late.items():
-            args, kwargs = substitute(self._wanted[key], lambda part: self._fill(part, position))
-            with self._target.context.in_project():
-                values[key] = function(*args, **kwargs)
+        values = {key: self._computed(key, function, position) for key, function in self._late.items()}
         resources = Resources(**self._fixed, **check_request(values, f"`{self._target.name_at(position)}`"))
         return self._shared.setdefault(resources, resources)
+
+    def checkpoint_of(self, position: int) -> str | None:
+        if self._checkpoint is None:
+            return None
+        is_computed = callable(self._checkpoint)
+        given = self._computed("checkpoint", self._checkpoint, position) if is_computed else self._checkpoint
+        root = self._target.context.project.root
+        path = checkpoint_path(given, root, is_computed)
+        if path and root.resolve().is_relative_to(os.path.realpath(path)):
+            raise ConfigError(
+                f"checkpoint: {path} holds the whole project, whose files would then be no dependencies. "
+                "Name a folder that has only this target's checkpoints"
+            )
+        return path
+
+    def _computed(self, key: str, function: Callable[..., Any], position: int) -> Any:
+        args, kwargs = substitute(self._wanted[key], lambda part: self._fill(part, position))
+        with self._target.context.in_project():
+            return function(*args, **kwargs)
 
     def remembered(self, position: int, asked: Resources) -> Resources:
         """Start where the last attempt ended, unless the user has since asked for less than they did then."""
@@ -52,26 +69,10 @@ class BranchResources:
         return asked if resources is asked else self._shared.setdefault(resources, resources)
 
     def _arguments_for(self, key: str, function: Callable[..., Any]) -> tuple[list[Any], dict[str, Any]]:
-        """Those that it names, or else the leading ones. No others are loaded."""
+        """No others are loaded."""
         definition = self._target.definition
         assert definition.function is not None
-        arguments = _defaults_of(definition.function) | definition.kwargs | definition.named_arguments()
-        parameters = inspect.signature(function).parameters.values()
-        if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters):
-            named = {p.name for p in parameters}
-            everything = any(p.kind is p.VAR_KEYWORD for p in parameters)
-            kwargs = {name: value for name, value in definition.kwargs.items() if everything or name in named}
-            return list(definition.args), kwargs
-        required = [p for p in parameters if p.default is p.empty]
-        if all(p.name in arguments and p.kind is not p.POSITIONAL_ONLY for p in required):
-            return [], {p.name: arguments[p.name] for p in parameters if p.name in arguments}
-        given = [*definition.args, *definition.kwargs.values()]
-        if len(required) <= len(given) and all(p.kind in _POSITIONAL and p.name not in arguments for p in required):
-            return given[: len(required)], {}
-        raise ConfigError(
-            f"the function given for `{key}` takes ({', '.join(p.name for p in required)}). "
-            f"Name its parameters after those of {name_of(definition.function)}(): {', '.join(arguments) or 'none'}"
-        )
+        return arguments_for(key, function, definition.function, definition.args, definition.kwargs)
 
     def _fill(self, part: object, position: int) -> object:
         if type(part) is not Placeholder:
@@ -84,14 +85,6 @@ class BranchResources:
             upstream = next(upstream for upstream in target.upstream if upstream.name == part.source.name)
             self._whole[upstream.name] = upstream.argument_ref().load(target.context.loader)
         return self._whole[part.source.name]
-
-
-def _defaults_of(function: Callable[..., Any]) -> dict[str, Any]:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        return {}
-    return {parameter.name: parameter.default for parameter in parameters if parameter.default is not parameter.empty}
 
 
 def need_of(branch: bytes, asked: Resources, used: Resources) -> Need | None:

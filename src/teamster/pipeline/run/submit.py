@@ -77,6 +77,7 @@ class BranchSubmitter:
             inputs = [*target.files, *call.files]
             resources = replace(resources, software=self._context.software.with_inputs(software, inputs))
         call.provenance = prepared.provenance.spec(position, branch.asked)
+        call.checkpoint = prepared.requests.checkpoint_of(position)
         call.in_gang = resources.ranks is not None
         # A call that replaces a result must not be mistaken for the one that made it.
         replaced = target.results.get(key)
@@ -85,7 +86,9 @@ class BranchSubmitter:
             shutil.rmtree(prepared.specs.directory(key), ignore_errors=True)
             self._context.store.add(target.name, structs.replace(replaced, spoiled=change, reads=(), targets_read=()))
         durable = combine(key, replaced and replaced.built).hex()
-        info = CallInfo(target.name, name, durable, call.seed, prepared.specs.directory(key), target.depth)
+        info = CallInfo(
+            target.name, name, durable, call.seed, prepared.specs.directory(key), target.depth, call.checkpoint
+        )
         return self._client.submit(prepared.code, (encode(call),), resources, info, on_done=on_done)
 
     def forget(self, target: TargetState) -> None:

@@ -158,7 +158,7 @@ async def _run_one_call(reservation: GangReservation, chunk: TaskChunk) -> GangE
         await reservation.renew()
         # A large job may have waited for days, so a retry stays in it if there is time.
         now = time.monotonic()
-        time_needed = chunk.resources.duration or 2 * (now - began)
+        time_needed = (chunk.resources.duration or 2 * (now - began)) + (chunk.resources.notice or 0)
         if reservation.is_lost or reservation.connected.time_left(now) < time_needed:
             return "queue again"
         if not chunk.handler.begin(chunk):
