@@ -103,3 +103,30 @@ def test_a_crashed_node_is_named_and_holds_up_neither_the_next_job_nor_the_exit(
     assert f"was lost with its node (cause: node): {node_of(first)} " in output
     assert "may still be in the queue" not in output and dead_job in site.queue()
     assert len(attempts(site)) == 2
+
+
+def test_a_job_that_starts_during_a_cut_waits_for_its_driver(site):
+    site.write("teamster.toml", 'backend = "slurm"\n[pools.p]\nmemory = "400MB"\nsetup = "source ./setup.sh"\n')
+    # The second job stays in its setup until there is a file `release`.
+    hold = "if [[ $(ls) == *hold* ]]; then touch held; until [[ $(ls) == *release* ]]; do sleep 0.1; done; fi"
+    site.write("setup.sh", hold)
+    site.write(
+        "calls.py",
+        """
+        import pathlib, teamster as tm
+
+        with tm.Cluster() as cluster:
+            alone = cluster.using(dedicated=True)
+            alone.submit(int).result()
+            pathlib.Path("hold").touch()
+            alone.submit(int).result()
+        """,
+    )
+    driver = site.start("exec python calls.py")
+    wait_until((site.disk / "held").exists)
+    site.cut("login")
+    site.write("release", "")
+    wait_until(lambda: "does not answer yet" in logs(site))
+    site.mend("login")
+    site.finish(driver)
+    assert len(list(site.disk.glob(".teamster/runs/*/jobs/*.record.json"))) == 2

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from distributed import Client
 
 import teamster as tm
 
@@ -105,3 +106,25 @@ def test_a_suspended_job_is_shown_so_and_is_waited_for_beyond_its_lease(slurm):
         Path("release").touch()
         assert driver.wait(PATIENCE) == 0
     assert len(lines("started")) == 1 and len(slurm.calls("sbatch")) == 1
+
+
+def test_a_killed_supervisor_is_noticed_though_a_fork_of_it_lives_on():
+    def fork():
+        if child := os.fork():
+            return child
+        try:
+            for connection in psutil.Process().net_connections():  # so the driver need not wait for silence
+                os.close(connection.fd)
+            time.sleep(2 * PATIENCE)
+        finally:
+            os._exit(0)
+
+    with tm.Cluster("local", site=SITE | {"reconnect_timeout": "1h"}) as cluster, Client(cluster) as client:
+        child = client.submit(fork).result()
+        try:
+            future = cluster.submit(attempt)
+            wait_until(lambda: lines("started"))
+            os.kill(int(lines("supervisor")[0]), signal.SIGKILL)
+            assert future.result(PATIENCE) == []
+        finally:
+            os.kill(child, signal.SIGKILL)

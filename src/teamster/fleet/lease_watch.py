@@ -5,9 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from teamster.fleet.threads import in_thread
-from teamster.journal.processes import still_runs
+from teamster.journal.processes import process_table, still_runs
 from teamster.protocol import run_files
-from teamster.protocol.worker_lease import LeaseTimes, WorkerRecord, process_table, revocation_file
+from teamster.protocol.worker_lease import LeaseTimes, WorkerRecord, revocation_file
 
 
 class LeaseWatch:

@@ -7,12 +7,11 @@ import os
 import socket
 import tempfile
 import time
-import zlib
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from teamster.journal.processes import birth_of, still_runs
+from teamster.journal.processes import birth_of, process_table, still_runs
 
 EXPIRY = 120.0
 """A holder whose process cannot be looked for is dead once it has not touched its lease for so many seconds."""
@@ -29,7 +28,7 @@ class Holder(NamedTuple):
 
     @classmethod
     def this_process(cls) -> Self:
-        return cls(os.getpid(), birth_of(os.getpid()) or 0, f"{socket.gethostname()}+{_process_table()}")
+        return cls(os.getpid(), birth_of(os.getpid()) or 0, f"{socket.gethostname()}+{process_table()}")
 
     @property
     def host(self) -> str:
@@ -39,7 +38,7 @@ class Holder(NamedTuple):
     def is_here(self) -> bool:
         """Whether its pid means the same process to us."""
         host, _, table = self.place.partition("+")
-        return host == socket.gethostname() and table in ("", _process_table())
+        return host == socket.gethostname() and table in ("", process_table())
 
 
 def time_left(lease: Path, holder: Holder) -> float | None:
@@ -63,11 +62,3 @@ def clock_of(folder: Path) -> float:
     with suppress(OSError), tempfile.TemporaryFile(dir=folder, prefix=".clock") as file:
         return os.fstat(file.fileno()).st_mtime
     return time.time()
-
-
-def _process_table() -> str:
-    try:
-        identity = Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
-    except OSError:
-        identity = ""
-    return f"{zlib.crc32(identity.encode()):08x}"

@@ -94,6 +94,11 @@ def spec_file(folder: RunFolder, tag: str) -> Path:
     return folder.jobs / f"{tag}.spec.json"
 
 
+def reached_file(folder: RunFolder, pool: str) -> Path:
+    """Exists once a worker of the pool has reached the run's driver from another host."""
+    return folder.jobs / f"{pool}.reached"
+
+
 def exit_file(folder: RunFolder, job: str) -> Path:
     return folder.jobs / f"{job}.exit.json"
 

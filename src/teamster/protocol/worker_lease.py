@@ -7,8 +7,6 @@ the driver is dead or stopped. They are killed when the lease is revoked, or whe
 The watchdog imports this module, so it must stay light.
 """
 
-import os
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -67,10 +65,3 @@ def record_file(jobs_folder: Path, worker: str) -> Path:
 
 def revocation_file(record: Path) -> Path:
     return record.with_suffix(".revoked")
-
-
-def process_table() -> str:
-    """Equal in two processes only if they see the same process ids. A container may have its host's name."""
-    with suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
-    return os.uname().nodename

@@ -6,6 +6,7 @@ import signal
 import ssl
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from teamster.journal.folder import RunFolder
@@ -187,7 +188,8 @@ class Supervisor:
             raise Unreachable(f"its keys are gone ({error})") from None
         except OSError as error:
             raise _UnreadableKeys(f"{driver.keys}: {error}") from None
-        route = await find_route(contact.addresses, tls)
+        reached = run_files.reached_file(driver, self.spec.pool)
+        route = await self._first_route(contact, tls, reached)
         gpus = self.spec.gpus // self.spec.processes
         connection = DriverConnection(
             route,
@@ -214,6 +216,32 @@ class Supervisor:
         if not self._exit.done():
             self._orphans = await self._slots.orphan()
             self._tell_orphans()
+
+    async def _first_route(self, contact: Contact, tls: ssl.SSLContext, reached: Path) -> Route:
+        """Where the pool's workers have got through before, silence is a network cut, and is waited out.
+
+        Otherwise it is more likely a firewall, of which the user should hear at once.
+        """
+        deadline = time.monotonic() + self._times.reconnect_timeout
+        has_told = False
+        while True:
+            try:
+                route = await find_route(contact.addresses, tls)
+                break
+            except Unreachable as error:
+                await self._contact_file.refresh()
+                if error.refused or self._contact_file.contact != contact or time.monotonic() > deadline:
+                    raise
+                if not await asyncio.to_thread(os.path.exists, reached):
+                    raise
+                if not has_told:
+                    has_told = True
+                    _log(f"the driver does not answer yet ({error}), and is tried again")
+            await asyncio.sleep(LONGEST_PAUSE)
+        if not route.is_local:
+            with suppress(OSError):
+                await asyncio.to_thread(reached.touch)
+        return route
 
     def _greet(self, link: DriverLink, route: Route) -> None:
         config = self.config

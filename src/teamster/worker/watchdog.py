@@ -18,9 +18,9 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from teamster.journal.processes import birth_of
+from teamster.journal.processes import birth_of, process_table
 from teamster.protocol.task_folders import remove_folder
-from teamster.protocol.worker_lease import LeaseTimes, WorkerRecord, process_table, revocation_file
+from teamster.protocol.worker_lease import LeaseTimes, WorkerRecord, revocation_file
 
 MARK = "TEAMSTER_WORKER"
 """A variable that the tasks' processes inherit, by which those that have left their parent are still found."""
@@ -115,6 +115,7 @@ class Watchdog:
 
     def __init__(self, setting: Setting) -> None:
         self._processes = TaskProcesses(setting.supervisor, setting.mark)
+        self._supervisor = setting.supervisor
         self._path, self._record = Path(setting.record_file), setting.record
         self._record.process_table = process_table()
         self._record.processes = [(pid, birth_of(pid) or 0) for pid in (setting.supervisor, os.getpid())]
@@ -149,9 +150,10 @@ class Watchdog:
         return lease_clock() - max(self._confirmed, self._renewed_by_file)
 
     def _read_updates(self) -> bool:
-        """Wait a moment for the supervisor's lines. False once it has closed the pipe."""
+        """Wait a moment for the supervisor's lines. False once it has closed the pipe or died."""
         if not select.select([0], [], [], self._times.ping / 5)[0]:
-            return True
+            # A child that a plain Dask task has forked keeps the pipe open.
+            return os.getppid() == self._supervisor and not self._leaves_cleanly
         data = os.read(0, 2**16)
         *lines, self._unread = (self._unread + data).split(b"\n")
         for line in lines:
