@@ -1,5 +1,7 @@
 """The whole scheduler, in virtual time."""
 
+import asyncio
+
 import pytest
 
 from teamster import Pool, TaskDied
@@ -39,3 +41,14 @@ def test_a_task_whose_jobs_are_all_preempted_is_given_up_with_the_cause():
     (error,) = world.errors
     assert isinstance(error, TaskDied) and error.cause == "preempted"
     assert world.interrupted["preempted"] == MAX_LOSSES + 1
+
+
+def test_waits_for_workers_that_overlap_leave_no_job_behind():
+    async def story(world):
+        world.count_running_workers = lambda: len(world.workers)
+        waits = [world.scheduler._waiter.for_workers(count, "p", 600) for count in (1, 120)]
+        await asyncio.gather(*waits)
+        await world.until(lambda: not world.workers, 600)
+
+    pool = Pool(cores=1)
+    assert simulate(story, {"p": pool}).most_connected == 120 and pool.min_jobs == 0

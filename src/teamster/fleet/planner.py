@@ -222,8 +222,9 @@ def _max_jobs_caps(state: FleetState, groups: list[_Group]) -> list[_Cap]:
     for name, members in by_pool.items():
         most = state.pools[name].max_jobs
         if most is None:
-            held = sum(group.target.jobs for group in members if group.target.held)
-            most = state.max_jobs or max(DEFAULT_MAX_JOBS, state.pools[name].min_jobs, held)
+            # The default bounds what tasks call for, not a number that the user has asked for.
+            asked = sum(group.target.jobs for group in members if group.target.held or not group.target.for_tasks)
+            most = state.max_jobs or max(DEFAULT_MAX_JOBS, state.pools[name].min_jobs, asked)
         caps.append(cap_on(members, most, f"it is at its max_jobs of {most}"))
     if state.max_jobs:
         caps.append(cap_on(groups, state.max_jobs, f"all pools together are at the max_jobs of {state.max_jobs}"))

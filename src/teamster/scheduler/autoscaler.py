@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 
@@ -41,6 +42,8 @@ class Autoscaler:
         self._fleets, self._routes, self._defaults = fleets, routes, defaults
         self.held: dict[str, int] = {}
         """By pool, the job counts that `scale` has set."""
+        self._awaited: defaultdict[str, list[int]] = defaultdict(list)
+        """By pool, the job count that each running `wait_for_workers` needs."""
         self.loads: dict[Shape, list[tuple[str, Load]]] = {}
         """At the last review, each with the name of its group."""
         self.limited: dict[TaskQueue, tuple[int, str]] = {}
@@ -58,7 +61,16 @@ class Autoscaler:
 
     def kept_jobs(self, pool: str) -> int:
         """How many jobs a pool has with nothing to do."""
-        return self.held.get(pool, self._fleets.of(pool).pools[pool].min_jobs)
+        return self.held.get(pool, max([self._fleets.of(pool).pools[pool].min_jobs, *self._awaited[pool]]))
+
+    @contextmanager
+    def keeping_at_least(self, pool: str, jobs: int) -> Iterator[None]:
+        """Inside, the pool acts as if its `min_jobs` were at least `jobs`."""
+        self._awaited[pool].append(jobs)
+        try:
+            yield
+        finally:
+            self._awaited[pool].remove(jobs)
 
     def hold(self, pool: str, jobs: int) -> str | None:
         """Keep so many jobs in a pool, whatever the demand. Returns a warning if the settings allow fewer."""
@@ -187,7 +199,7 @@ class Autoscaler:
                     ]
                 wanted[shape] = jobs_wanted(granted, loads, busy, stalled, max_tasks, expiring)
         for pool in fleet.pools:
-            if pool in self.held or fleet.pools[pool].min_jobs:
+            if pool in self.held or self.kept_jobs(pool):
                 self._keep_jobs(pool, wanted, review)
         return wanted
 

@@ -55,14 +55,13 @@ class JobWaiter:
             )
 
     async def for_workers(self, count: int, usual_pool: str, timeout: float | None) -> None:
-        """Unless `scale` holds jobs, the `min_jobs` of `usual_pool` is raised meanwhile to as many as are needed."""
+        """Unless `scale` holds jobs, `usual_pool` meanwhile keeps as many as are needed."""
         autoscaler, running = self._autoscaler, self._engine.count_running_workers
         shapes = [autoscaler.plain_shape(name) for name, jobs in autoscaler.held.items() if jobs]
-        pool = self._fleets.pools[usual_pool]
-        usual_min_jobs, is_raised = pool.min_jobs, False
+        needed = 0
         if not shapes and usual_pool not in autoscaler.held and running() < count:
             shapes = [autoscaler.plain_shape(usual_pool)]
-            pool.min_jobs, is_raised = max(pool.min_jobs, self._jobs_for_workers(count, shapes[0])), True
+            needed = self._jobs_for_workers(count, shapes[0])
 
         def have_connected() -> bool:
             if running() >= count:
@@ -71,15 +70,12 @@ class JobWaiter:
                 raise refusal
             return False
 
-        try:
+        with autoscaler.keeping_at_least(usual_pool, needed):
             if not await until(have_connected, timeout or None):
                 raise TimeoutError(
                     f"{running()} of {counted(count, 'worker')} connected after {format_time(timeout or 0)}; "
                     + self._explainer.why_missing(shapes)
                 )
-        finally:
-            if is_raised and usual_pool not in autoscaler.held:
-                pool.min_jobs = usual_min_jobs
 
     def _jobs_for_workers(self, count: int, shape: Shape) -> int:
         elsewhere = sum(
