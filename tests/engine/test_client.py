@@ -262,7 +262,7 @@ def test_a_script_finds_its_modules_and_ends_without_noise_or_leftovers(ending):
     wait_until(lambda: not is_running(worker))
 
 
-def test_a_dashboard_link_with_an_unset_variable_gives_way_to_the_plain_one():
-    template = "/user/{NO_SUCH_VARIABLE}/proxy/{port}/status"
+@pytest.mark.parametrize("template", ["/user/{NO_SUCH_VARIABLE}/proxy/{port}/status", "/proxy/{0}/{"])
+def test_a_dashboard_link_that_cannot_be_filled_in_gives_way_to_the_plain_one(template):
     with dask.config.set({"distributed.dashboard.link": template}), tm.Cluster("local", dashboard=True) as cluster:
         assert re.fullmatch(r"http://127\.0\.0\.1:\d+/status", cluster.dashboard_link)

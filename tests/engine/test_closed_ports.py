@@ -1,5 +1,7 @@
 """Plain Dask where workers accept no connections. They keep their own connection to the driver."""
 
+import asyncio
+
 import distributed
 import pytest
 from distributed import Client
@@ -7,7 +9,7 @@ from distributed import Client
 import teamster as tm
 from teamster.jobqueue import SLURMCluster
 
-from support import wait_until
+from support import teamster, wait_until
 
 
 def shorten_the_wait(client):
@@ -41,3 +43,15 @@ def test_a_task_fails_whose_input_is_on_a_worker_that_its_own_cannot_reach(slurm
         with pytest.raises(tm.TeamsterError, match=r"the worker on 127\.0\.0\.1 cannot connect to"):
             stuck.result()
         assert client.submit(abs, -1, workers=["SLURMCluster-0-1"]).result() == 1
+
+
+@pytest.mark.filterwarnings("ignore:plain Dask waits")
+def test_why_tells_of_the_wait_while_it_lasts():
+    with tm.Cluster("local") as cluster, Client(cluster) as client:
+        close_port = client.submit(lambda: [each.stop() for each in distributed.get_worker().listeners])
+        distributed.wait(close_port)
+        gathering = asyncio.run_coroutine_threadsafe(
+            client.scheduler.gather(keys=[close_port.key]), client.loop.asyncio_loop
+        )
+        wait_until(lambda: "Dask waits, for up to" in teamster("why").stdout)
+        gathering.cancel()

@@ -77,7 +77,7 @@ class _NoPlainDask:
     def loads(self, *_):
         return []
 
-    take_notices = capacity_changed = loads
+    take_notices = standing_warnings = capacity_changed = loads
 
     async def retire(self, *_, **__):
         return True

@@ -49,9 +49,10 @@ class Answer:
 
 def show_why(runs: Runs, name: str | None, as_json: bool) -> None:
     answer, live = Answer(), runs.live()
+    with_chains = [(run, Chains(run, time.time())) for run in live]
     if name is not None:
         _of_name(answer, runs, live, name)
-    elif busy := [(run, chains) for run in live if (chains := Chains(run, time.time())).unfinished()]:
+    elif busy := [(run, chains) for run, chains in with_chains if chains.unfinished() or run.standing_warnings]:
         for run, chains in busy:
             answer.of_run(run, chains.unfinished())
             answer.paragraphs.append(_title(run, len(busy)) + chains.of_everything())

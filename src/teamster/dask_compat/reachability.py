@@ -30,6 +30,8 @@ class ConnectionCheckingScheduler(BaseScheduler):
 
     def __init__(self, **options: Any) -> None:
         self.on_warning: Callable[[str], None] = lambda text: None
+        self._waits: dict[Link, str] = {}
+        """The warning that each link's latest check has given."""
         self._open_links: set[Link] = set()
         self._closed_links: set[Link] = set()
         self._checks: dict[Link, asyncio.Task[None]] = {}
@@ -41,6 +43,10 @@ class ConnectionCheckingScheduler(BaseScheduler):
         self.stream_handlers[peer_check.TRY_PEER] = self._peer_answered
         self.worker_plugins[peer_check.TRY_PEER] = pickle.dumps(peer_check.AnswersPeerChecks())
         asyncio.get_running_loop().call_soon(self._watch_transfers)
+
+    def waits_for_links(self) -> list[str]:
+        """The warnings of the checks that are still going on."""
+        return [text for link, text in self._waits.items() if not self._checks[link].done()]
 
     # From the driver to workers
 
@@ -69,6 +75,7 @@ class ConnectionCheckingScheduler(BaseScheduler):
             link = (source.host if source else DRIVER, target.host)
             if link not in self._open_links:
                 if link not in self._checks or self._checks[link].done():
+                    self._waits.pop(link, None)
                     self._checks[link] = asyncio.create_task(self._check(link, source, target))
                 checks.add(self._checks[link])
         await asyncio.gather(*map(asyncio.shield, checks))
@@ -77,7 +84,6 @@ class ConnectionCheckingScheduler(BaseScheduler):
         """A worker that has gone silent is not behind a firewall: it comes back, or Dask removes it."""
         involved = [worker for worker in (source, target) if worker]
         deadline = time.monotonic() + (0 if link in self._closed_links else self._timeout)
-        has_warned = link in self._closed_links
         while all(self.workers.get(worker.address) is worker for worker in involved):
             seen_before = [worker.last_seen for worker in involved]
             failure = await self._try(source, target.address)
@@ -90,9 +96,9 @@ class ConnectionCheckingScheduler(BaseScheduler):
                 continue
             who = f"the worker on {source.host}" if source else DRIVER
             what = f"{who} cannot connect to {target.address} ({failure})"
-            if not has_warned:
-                has_warned = True
-                self.on_warning(f"plain Dask waits, for up to {format_time(self._timeout)}: {what}")
+            if link not in self._waits and link not in self._closed_links:
+                self._waits[link] = f"plain Dask waits, for up to {format_time(self._timeout)}: {what}"
+                self.on_warning(self._waits[link])
             if time.monotonic() > deadline:
                 self._closed_links.add(link)
                 raise TeamsterError(

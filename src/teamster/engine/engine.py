@@ -29,6 +29,7 @@ from teamster.protocol.messages import ToWorker
 from teamster.protocol.run_files import security
 
 DASHBOARD_PORT = 8787
+_PLAIN_LINK = "{scheme}://{host}:{port}/status"
 OPEN_FILES = 65_536
 
 
@@ -84,7 +85,9 @@ class Engine:
         self.scheduler.on_shutdown = lambda: self._on_error(TeamsterError("the cluster was shut down through Dask"))
         messages.serve_workers(self.scheduler, self._receive, lambda key: self._listener.blob(key))
         try:
-            await self.scheduler
+            # Dask logs the dashboard's link, and a malformed template would stop its start.
+            with dask.config.set({"distributed.dashboard.link": _PLAIN_LINK} if dashboard else {}):
+                await self.scheduler
         except RuntimeError as error:
             if not (port and isinstance(error.__cause__, OSError)):
                 raise
@@ -183,8 +186,8 @@ def _dashboard_link(port: int) -> str:
         values["scheme"] = "https"
     try:
         return str(dask.config.get("distributed.dashboard.link").format_map(values))
-    except (LookupError, ValueError, AttributeError):
-        return "{scheme}://{host}:{port}/status".format_map(values)
+    except (LookupError, ValueError, AttributeError, TypeError):
+        return _PLAIN_LINK.format_map(values)
 
 
 def _allow_many_connections() -> None:

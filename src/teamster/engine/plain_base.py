@@ -76,6 +76,9 @@ class PlainDask:
         notices, self._engine.notices = self._engine.notices, []
         return notices
 
+    def standing_warnings(self) -> list[str]:
+        return []
+
     def usual_pool(self, route: Router) -> str:
         """Where tasks go that ask for nothing."""
         return self._find_route((), route, Resources()).shapes[0].pool

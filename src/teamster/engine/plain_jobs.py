@@ -75,6 +75,9 @@ class PooledPlainDask(PlainDask):
     def capacity_changed(self) -> None:
         self._scheduler.admit_soon()
 
+    def standing_warnings(self) -> list[str]:
+        return self._scheduler.waits_for_links()
+
     # Demand
 
     def loads(self, route: Router, defaults: Resources) -> list[DaskLoad]:

@@ -42,6 +42,9 @@ class PlainTasks(Protocol):
 
     def take_notices(self) -> Sequence[tuple[str, Literal["info", "warning"]]]: ...
 
+    def standing_warnings(self) -> list[str]:
+        """What they wait for besides jobs. Each has been a notice already."""
+
     def usual_pool(self, route: FindRoute) -> str:
         """Where tasks go that ask for nothing."""
 

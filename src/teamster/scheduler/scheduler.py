@@ -544,7 +544,8 @@ class Scheduler:
             await asyncio.sleep(WAITS_INTERVAL)
             self._status.record_waits(self._explainer.waits())
             warnings = self._silent.warnings(time.monotonic()) + self.earlier_attempts.warnings()
-            self._status.record_standing_warnings(warnings)
+            plain = self._engine.plain
+            self._status.record_standing_warnings(warnings, plain.standing_warnings() if plain else [])
 
     async def _follow_earlier_attempts(self) -> None:
         while True:

@@ -24,9 +24,11 @@ class StatusRecorder:
             self._waits = waits
             self._journal.write(Waiting(waits=waits))
 
-    def record_standing_warnings(self, texts: list[str]) -> None:
+    def record_standing_warnings(self, unannounced: list[str], announced: list[str]) -> None:
+        """Each new one also becomes a notice, unless its source has `announced` it."""
+        texts = unannounced + announced
         if texts != self._standing_warnings:
-            for text in texts:
+            for text in unannounced:
                 if text not in self._standing_warnings:
                     self._journal.write(Notice(text=text))
             self._standing_warnings = texts
