@@ -30,7 +30,7 @@ class Block:
     @property
     def file(self):
         named = re.match(r"# ([\w./-]+\.(?:py|toml|txt))(?![\w./-])", self.text)
-        return named[1] if named and self.language in ("python", "toml") else None
+        return named[1] if named and self.language in ("python", "toml", "bash") else None
 
 
 def blocks_of(text):

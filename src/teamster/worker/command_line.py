@@ -3,6 +3,7 @@
 This module's path and the function's parameters are stored spellings. Changing them would outdate users' results.
 """
 
+import os
 import signal
 import subprocess
 
@@ -18,6 +19,7 @@ class CommandFailed(TeamsterError):
 
 def run_command(command: str, folder: str) -> None:
     """`folder` tells apart equal commands in different folders of one project. The task is in that folder already."""
+    command = os.fsdecode(command.encode())  # bash is to get the file's bytes, whatever the job's locale
     try:
         shell(f"exec >&2; {command}")  # the log gets what `shell` would return
     except subprocess.CalledProcessError as error:
