@@ -175,11 +175,23 @@ def test_at_the_walltime_a_task_resumes_from_its_checkpoint_moves_to_longer_jobs
     def long():
         return tm.context().pool if tm.context().attempt > 1 else time.sleep(1000)
 
+    def training_in_its_own_folder(name):
+        began, saved = time.monotonic(), Path(name, "seconds")
+        if saved.exists():
+            return float(saved.read_text())
+        saved.parent.mkdir()
+        signal.signal(signal.SIGTERM, lambda *_: saved.write_text(str(time.monotonic() - began)) and sys.exit())
+        time.sleep(1000)
+
     pools = {"minute": tm.Pool(cores=1, memory="400MB", walltime="1m"), "hour": tm.Pool(memory="1GB", walltime="1h")}
     with tm.Cluster("slurm", pools=pools) as cluster:
         resumed = cluster.using(pool="minute").submit(training)
         endless = cluster.using(pool="minute").submit(time.sleep, 1000)
         moved = cluster.submit(long)
+        early = cluster.using(pool="minute", checkpoint=lambda name: name, notice="30s")
+        (seconds_until_signal,) = early.map(training_in_its_own_folder, ["own"])
+    assert seconds_until_signal < 40
+    assert not [log for log in Path(".teamster/runs").glob("*/logs/*") if "SystemExit" in log.read_text()]
     assert resumed.result() and moved.result() == "hour"
     assert died(endless).cause == "walltime" and "No pool has longer jobs" in str(endless.exception())
     assert slurm.queue() == {}

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from teamster.display.text import shortened
 from teamster.model.config import load_config
-from teamster.model.errors import ConfigError, PipelineFailed
+from teamster.model.errors import ConfigError, NoPoolFits, PipelineFailed
 from teamster.model.resources import Request
 from teamster.model.units import counted
 from teamster.pipeline.graph import BranchAxis, Graph, Placeholder, TargetDefinition
@@ -74,6 +74,9 @@ class CommandFile:
         commands = {f"{self.target}[{label}]": command for label, command in self.commands.items()}
         if not failed.failures.keys() <= commands.keys():
             return failed
+        if isinstance(failed, NoPoolFits):  # all ask for the same, so one message says it all
+            name, error = next(iter(failed.failures.items()))
+            return PipelineFailed(str(error).replace(name, "each command"), failed.failures)
         names = sorted(failed.failures, key=commands.__getitem__)
         lines = [f"{len(names):,} of {counted(len(commands), 'command')} failed:"]
         for name in names[:_MAX_DESCRIBED]:

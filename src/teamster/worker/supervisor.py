@@ -116,6 +116,8 @@ class Supervisor:
             self._exit.set_result((record, grace))
         elif not grace:
             self._slots.kill_all()
+        else:
+            self._slots.notices.give_now(Death(record.cause, record.reason, blameless=True))
 
     async def _follow_watchdog(self) -> ExitRecord:
         await self._watchdog.exited()
@@ -346,6 +348,7 @@ class Supervisor:
         walltime = time.time() - self.started + seconds
         warning = warning_time(walltime)
         self._end_of_job = self._loop.time() + seconds
+        self._slots.notices.set_end_of_job(self._end_of_job)
         if self._walltime_timer:
             self._walltime_timer.cancel()
         record = ExitRecord(f"the job neared its walltime of {format_time(walltime)}", "walltime")
