@@ -129,13 +129,13 @@ def test_the_next_task_starts_as_the_last_one_did(one_slot, kind):
 def test_calls_of_one_map_do_not_harm_each_other(one_slot):
     def call(number):
         found = os.environ.get("LEFT"), os.getcwd()
-        if number in (57, 20_000):
+        if number in (57, 5_000):
             os.environ["LEFT"] = "1"
+        if number in (57, 10_000):
             os.chdir("/")
-            time.sleep(0.01 if number > 1000 else 0)
-        if number == 300:
+        if number in (300, 20_000):
             sys.stdout.close()
-        return number, found, sys.stdout.closed and number != 300
+        return number, found, sys.stdout.closed and number not in (300, 20_000)
 
     home = one_slot.submit(os.getcwd).result()
     assert list(one_slot.map(call, range(21_000))) == [(number, (None, home), False) for number in range(21_000)]

@@ -21,8 +21,8 @@ Computed = TypeVar("Computed")
 Documented = TypeVar("Documented", bound=Callable[..., Any])
 
 
-class ResourceKeys(TypedDict, Generic[Computed], total=False):
-    """What a task can ask for. `Computed` is what else may stand for a value. None leaves a key unset."""
+class KeysBesidesPool(TypedDict, Generic[Computed], total=False):
+    """What a task can ask of a given pool. `Computed` is what else may stand for a value. None leaves a key unset."""
 
     cores: int | Computed | None
     memory: Size | Computed | None
@@ -30,7 +30,6 @@ class ResourceKeys(TypedDict, Generic[Computed], total=False):
     duration: Time | Computed | None
     timeout: Time | Computed | None
     tags: Mapping[str, float] | Computed | None
-    pool: Lines | Computed | None
     ranks: int | Computed | None
     retries: int | Computed | None
     grow: bool | Computed | None
@@ -48,6 +47,12 @@ class ResourceKeys(TypedDict, Generic[Computed], total=False):
     modules: Lines | None
     env: Mapping[str, str | float | os.PathLike[str]] | None
     python: Place | None
+
+
+class ResourceKeys(KeysBesidesPool[Computed], total=False):
+    """All that a task can ask for."""
+
+    pool: Lines | Computed | None
 
 
 class FixedResourceKeys(ResourceKeys[Never], total=False):

@@ -12,7 +12,7 @@ from typing import Any, Never, Self, Unpack
 from teamster.model import fields
 from teamster.model.config import Config, anchored, find_config, load_config
 from teamster.model.errors import ConfigError
-from teamster.model.keywords import FixedResourceKeys, PoolKeys, lists_keys
+from teamster.model.keywords import FixedResourceKeys, KeysBesidesPool, PoolKeys, lists_keys
 from teamster.model.pool import Pool, read_pool
 from teamster.model.resources import Resources, check_request
 from teamster.model.units import parse_timeout
@@ -190,7 +190,7 @@ class Cluster(Executor, DaskClusterInterface):
         return self.task_client.why()
 
     @lists_keys
-    def script(self, pool: str | None = None, **resources: Any) -> str:
+    def script(self, pool: str | None = None, **resources: Unpack[KeysBesidesPool[Never]]) -> str:
         """The script that would be submitted for one job. A fitted pool's job is sized for a task with the resources.
 
         Args:

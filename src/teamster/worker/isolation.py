@@ -25,6 +25,18 @@ if TYPE_CHECKING:
 
 _ENDING_GRACE = 0.2
 """How long a thread or process that the task has just told to stop may take to end."""
+_CHANGING_EVENTS = frozenset(
+    {
+        *("os.chdir", "os.putenv", "os.unsetenv", "resource.setrlimit", "sys.settrace", "sys.setprofile"),
+        *(
+            "subprocess.Popen",
+            "os.system",
+            "os.posix_spawn",
+            "_thread.start_new_thread",
+            "_thread.start_joinable_thread",
+        ),
+    }
+)
 
 
 class Isolation:
@@ -138,6 +150,16 @@ def _process_activity() -> object:
     with suppress(OSError):
         return ended, Path("/proc/loadavg").read_bytes().split()[-1]  # the id of the machine's newest process
     return time.monotonic()
+
+
+def notify_of_changes(notify: Callable[[], None]) -> None:
+    """From now on, call `notify` when Python reports a change that may outlast a task. It reports no signals."""
+
+    def hook(event: str, arguments: tuple[object, ...]) -> None:
+        if event in _CHANGING_EVENTS:
+            notify()
+
+    sys.addaudithook(hook)
 
 
 def call_ending_forks(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

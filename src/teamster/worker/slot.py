@@ -28,7 +28,7 @@ from teamster.software.activation import active
 from teamster.values import opens, wire
 from teamster.worker.context import Context, RankContext, acting_as
 from teamster.worker.history import history
-from teamster.worker.isolation import Isolation, end_forked_child
+from teamster.worker.isolation import Isolation, end_forked_child, notify_of_changes
 from teamster.worker.process_state import flush_streams
 from teamster.worker.result_buffer import INTERRUPTED, OUTPUT_START, PROGRESS, SIZE, STOP, USED_SCRATCH, ResultBuffer
 from teamster.worker.snapshot_import import SnapshotFinder
@@ -36,7 +36,8 @@ from teamster.worker.snapshot_import import SnapshotFinder
 _SPANS = msgspec.msgpack.Decoder(list[Span])
 _SMALL_VALUES = 64
 # Looking at what a call has left behind costs as much as fifty trivial calls. So a function that has left nothing in
-# `_TRUSTED_AFTER` calls is looked at only every `_CLEAN_UP_INTERVAL` seconds, and before another function runs.
+# `_TRUSTED_AFTER` calls is looked at only every `_CLEAN_UP_INTERVAL` seconds, before another function runs,
+# and after a call for which Python reports a change.
 _TRUSTED_AFTER = 1000
 _CLEAN_UP_INTERVAL = 0.002
 
@@ -93,6 +94,8 @@ class Slot:
         self.clean_calls: Counter[str] = Counter()
         """For each group, how many of its latest calls were found to have left nothing behind."""
         self.clean_up_at = 0.0
+        self.hears_of_changes = False
+        self.stdout = getattr(sys.stdout.buffer, "raw", sys.stdout.buffer)
         self.is_new = True
         self.must_retire = False
 
@@ -158,6 +161,7 @@ class Slot:
         """The inner loop. It can run a million times a second, so keep it free of system calls."""
         cells, memory, atoms, now = self.buffer.cells, self.buffer.memory, wire.ATOMS, time.perf_counter
         done, end = self.buffer.progress()
+        stdout = self.stdout
         for row in rows:
             if cells[STOP] and done:
                 raise _BatchCutShort
@@ -182,7 +186,7 @@ class Slot:
                 raise
             except BaseException as error:
                 outcome = _buffer_entry(wire.FAILED, self._failure(error), end)
-            if now() >= self.clean_up_at:
+            if now() >= self.clean_up_at or stdout.closed:
                 self._clean_up()
             start, end = end, end + len(outcome)
             memory[start:end] = outcome
@@ -204,6 +208,9 @@ class Slot:
             self.buffer.cells[USED_SCRATCH] = 0
             remove_folder(self.config.scratch)
         is_trusted = self.clean_calls[self.group] > _TRUSTED_AFTER
+        if is_trusted and not self.hears_of_changes:
+            self.hears_of_changes = True
+            notify_of_changes(self._clean_up_after_this_call)
         self.clean_up_at = time.perf_counter() + _CLEAN_UP_INTERVAL if is_trusted else 0.0
 
     def _undo_changes(self, isolation: Isolation) -> str | None:
