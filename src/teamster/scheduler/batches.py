@@ -56,6 +56,9 @@ class BatchLauncher:
         batch = RunningBatch(number, number, worker, share, now, first.label, chunks=deque(chunks))
         batch.calls = sum(len(chunk.rows) for chunk in chunks)
         batch.rank = rank.rank if rank else None
+        if rank is None:  # the ranks of a gang share theirs
+            for chunk in chunks:
+                chunk.job_id, chunk.outputs = worker.connected.job.id, None
         batch.attempt_id = attempt_id or new_attempt_id()
         batch.on_new_job = worker.connected.is_new(now)
         worker.connected.has_run_nothing = False

@@ -10,6 +10,9 @@ from teamster.protocol.messages import CallInfo
 from teamster.scheduler.blobs import Blob
 from teamster.scheduler.unopened import Failure
 
+LogRanges = dict[tuple[str, int], int | None]
+"""For each log and start of a call's output, its end. That is None while the call runs."""
+
 
 @dataclass(frozen=True, eq=False)
 class PickledSnapshot:
@@ -86,6 +89,9 @@ class TaskChunk:
     batch_limit: int | None = None
     """After a batch was lost whole, its calls go in smaller ones until the call at fault is alone."""
     is_queued: bool = False
+    job_id: str | None = None
+    """Of the latest attempt, as is `outputs`."""
+    outputs: LogRanges | None = None
 
     @property
     def label(self) -> str:

@@ -35,6 +35,9 @@ def _is_failure(value: object) -> bool:
 
 def settle(batch: RunningBatch, values: list[Any], any_failed: bool) -> list[TaskChunk]:
     """Give outcomes to their handlers. Returns the calls that raised and are to be retried."""
+    if values and batch.rank is None and (outputs := batch.chunks[0].outputs):
+        # A call that ends with its range still open wrote nothing. What follows in the log is another call's.
+        batch.chunks[0].outputs = {start: end for start, end in outputs.items() if end is not None}
     retries, position = [], 0
     while position < len(values):
         if any_failed and _is_failure(values[position]):
@@ -94,12 +97,18 @@ def learn_timing(batch: RunningBatch, report: Report) -> bool:
 
 
 def outputs_of(batch: RunningBatch, report: Report) -> OutputWritten:
+    """For the journal. Each call is told too, for the `output` of its future."""
     starts = list(itertools.accumulate((len(chunk.rows) for chunk in batch.chunks), initial=batch.done + batch.failed))
     labels = [chunk.label for chunk in batch.chunks] or [batch.label]
     outputs = []
     for position, start, end in report.outputs:
         index = min(max(bisect_right(starts, position) - 1, 0), len(labels) - 1)
         outputs.append(Output(labels[index], report.log, start, end))
+        if starts[0] <= position < starts[-1]:
+            chunk = batch.chunks[index]
+            if chunk.outputs is None:
+                chunk.outputs = {}
+            chunk.outputs[report.log, start] = end
     return OutputWritten(batch=batch.number, outputs=outputs)
 
 

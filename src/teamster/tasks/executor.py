@@ -104,6 +104,8 @@ class Executor(futures.Executor):
         chunksize: int = 1,
         buffersize: int | None = None,
         progress: bool = False,
+        ordered: bool = True,
+        return_exceptions: bool = False,
     ) -> Iterator[Result]:
         """As the built-in `map`, in parallel. The calls start at once, and their results come in order.
 
@@ -114,9 +116,12 @@ class Executor(futures.Executor):
             chunksize: Not needed, since calls are batched by how long they take.
             buffersize: Read no more than so many items ahead of the results that have been taken.
             progress: Whether to show how many calls have finished.
+            ordered: With False, results come as their calls finish.
+            return_exceptions: Whether a call's exception takes the place of its result, so that the others go on.
 
         Returns:
-            An iterator over the results. It raises the first exception, and the calls not yet begun are cancelled.
+            An iterator over the results. It raises the first exception, which has a note that names its item, and
+            the calls not yet begun are cancelled.
 
         Example:
             squares = list(cluster.map(pow, range(1000), [2] * 1000))
@@ -125,7 +130,7 @@ class Executor(futures.Executor):
             raise ValueError(f"buffersize must be None or a whole number above 0, not {buffersize!r}")
         self._driver.raise_if_closed()
         self._refuse_if_shut_down()
-        calls = MapCalls(self._driver, fn, iterables, self._resources_for(fn))
+        calls = MapCalls(self._driver, fn, iterables, self._resources_for(fn), ordered, return_exceptions)
         self._track_map(calls)
         if not progress:
             return calls.start(timeout, buffersize)

@@ -1,15 +1,16 @@
 """The future of one call."""
 
 import _thread
+import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from concurrent.futures._base import CANCELLED, FINISHED, PENDING, RUNNING
 from functools import partial
 from typing import Any, NoReturn, Protocol, TypeVar
 
 from teamster.model.resources import Resources
-from teamster.scheduler.chunks import ResultHandler, TaskChunk
+from teamster.scheduler.chunks import LogRanges, ResultHandler, TaskChunk
 from teamster.scheduler.unopened import Failure, Unopened, wrapped
 from teamster.tasks.user_code import CallbackThread, FreedElsewhere, ResultThreads
 from teamster.values.wire import Raised
@@ -45,14 +46,19 @@ class _LazyCondition(_thread.RLock):  # type: ignore[misc]
 class TaskFuture(Future[Result]):
     """The `concurrent.futures.Future` of one task, which can also be stopped while it runs.
 
-    It works with `concurrent.futures.wait` and `as_completed`, and as an argument of another task. Callbacks run in
-    one thread of their own, in order.
+    It works with `concurrent.futures.wait` and `as_completed`, with `await`, and as an argument of another task.
+    Callbacks run in one thread of their own, in order.
 
     Example:
         future = cluster.submit(simulate, 42)
         summary = cluster.submit(summarise, future)
         print(summary.result(timeout=600))
     """
+
+    chunk: TaskChunk | None = None
+    """Its call, until that has ended. The next two are then what is kept of it."""
+    _job_id: str | None = None
+    _outputs: LogRanges | None = None
 
     def cancel(self) -> bool:
         """Cancel the task unless it has started. Returns False if it has."""
@@ -66,6 +72,31 @@ class TaskFuture(Future[Result]):
                 future.abort()
         """
         return self._cancel(kill=True)
+
+    @property
+    def job_id(self) -> str | None:
+        """The job of its latest attempt, as `tm.context().job_id` gives it there. None until it has one."""
+        chunk = self.chunk
+        return chunk.job_id if chunk else self._job_id
+
+    def output(self) -> str:
+        """What its latest attempt has written to standard output and standard error so far.
+
+        Example:
+            if future.exception():
+                print(future.job_id, future.output())
+        """
+        chunk = self.chunk
+        ranges = dict((chunk.outputs if chunk else self._outputs) or {})
+        parts = []
+        for (log, start), end in sorted(ranges.items()):
+            with open(log, "rb") as file:
+                file.seek(start)
+                parts.append(file.read(None if end is None else end - start))
+        return b"".join(parts).decode(errors="replace")
+
+    def __await__(self) -> Generator[Any, None, Result]:
+        return asyncio.wrap_future(self).__await__()
 
     def _cancel(self, kill: bool) -> bool:
         return super().cancel()
@@ -92,7 +123,7 @@ class TaskHandle(TaskFuture[Result]):
         self.resources = resources
         """What its latest attempt asked for. This is the submitted object itself, unless a retry asked for more."""
         self.on_done = on_done
-        self.chunk: TaskChunk | None = None
+        self.chunk = None
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -201,6 +232,8 @@ class TaskHandle(TaskFuture[Result]):
         return True
 
     def _invoke_callbacks(self) -> None:
+        if chunk := self.chunk:
+            self._job_id, self._outputs = chunk.job_id, chunk.outputs
         self.chunk = None
         if self._followers:
             followers, self._followers = self._followers, None

@@ -5,16 +5,18 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.msgpack import Ext
 
+from teamster.model.errors import TaskDied
 from teamster.model.resources import Resources
 from teamster.protocol.messages import CallInfo
 from teamster.scheduler.chunks import TaskChunk
 from teamster.scheduler.unopened import Failure, Unopened, open_result
 from teamster.tasks.checkpoints import checkpoint_of
 from teamster.tasks.driver import Driver
+from teamster.tasks.items import NOT_KEPT, name_item
 from teamster.tasks.serialization import LARGEST_ROW, References, size_of_atoms
 from teamster.values.wire import Raised
 
@@ -25,6 +27,11 @@ CHUNK_BYTES = 2**22
 _PICKLED = frozenset({Ext, Unopened})
 
 
+class _FailedCalls(NamedTuple):
+    error: Failure
+    chunk: TaskChunk
+
+
 class MapCalls:
     """Owns the calls of one `map`, and the outcomes that have not been taken.
 
@@ -32,8 +39,15 @@ class MapCalls:
     """
 
     def __init__(
-        self, driver: Driver, function: Callable[..., Any], iterables: tuple[Iterable[Any], ...], resources: Resources
+        self,
+        driver: Driver,
+        function: Callable[..., Any],
+        iterables: tuple[Iterable[Any], ...],
+        resources: Resources,
+        ordered: bool,
+        return_exceptions: bool,
     ) -> None:
+        self._is_ordered, self._returns_exceptions = ordered, return_exceptions
         self._driver, self._function, self._resources = driver, function, resources
         self._code = driver.packer.code(function)
         self._info = CallInfo(self._code.name)
@@ -43,7 +57,7 @@ class MapCalls:
         self._items = zip(*iterables, strict=False) if self._items_are_tuples else iter(iterables[0])
         self._chunk_size = 1
         self._submitted = self._unfinished = 0
-        self._outcomes: dict[int, list[Any] | Raised] = {}
+        self._outcomes: dict[int, list[Any] | _FailedCalls] = {}
         """Those that have not been yielded, by the position of the first in each list."""
         self._changed = threading.Condition()
         self._ending: BaseException | None = None
@@ -61,14 +75,16 @@ class MapCalls:
         return self._results(deadline, buffersize)
 
     def _results(self, deadline: float | None, buffersize: int | None) -> Iterator[Any]:
-        position = 0
+        taken = 0
         try:
-            while position < self._submitted:
-                values = self._wait_for_outcomes(position, deadline)
-                for value in values:
-                    yield _opened(value) if type(value) in _PICKLED else value
-                position += len(values)
-                self._submit_items(buffersize and position + buffersize)
+            while taken < self._submitted:
+                first, values = self._wait_for_outcomes(taken, deadline)
+                if isinstance(values, _FailedCalls):
+                    values = self._errors_of(values)
+                for position, value in enumerate(values, first):
+                    yield self._opened(value, position) if type(value) in _PICKLED else value
+                taken += len(values)
+                self._submit_items(buffersize and taken + buffersize)
         except KeyboardInterrupt:  # a notebook goes on, and would have no way to stop the calls
             self.abort()
             raise
@@ -76,15 +92,40 @@ class MapCalls:
             self._items = None  # here, so that the user's iterator is not freed on the scheduler's thread
             self.cancel()
 
-    def _wait_for_outcomes(self, position: int, deadline: float | None) -> list[Any]:
+    def _wait_for_outcomes(self, taken: int, deadline: float | None) -> tuple[int, list[Any] | _FailedCalls]:
+        """The next outcomes, and the position of their first."""
+
+        def are_there() -> bool:
+            return taken in self._outcomes if self._is_ordered else bool(self._outcomes)
+
         with self._changed:
             timeout = None if deadline is None else deadline - time.monotonic()
-            if not self._changed.wait_for(lambda: position in self._outcomes or self._is_abandoned, timeout):
-                raise TimeoutError(f"result {position} of map({self._code.name}) did not come in time")
-            outcomes = self._outcomes.pop(position, None) or Raised(self._ending or CancelledError())
-        if isinstance(outcomes, Raised):
-            raise outcomes.error
-        return outcomes
+            if not self._changed.wait_for(lambda: are_there() or self._is_abandoned, timeout):
+                raise TimeoutError(f"result {taken} of map({self._code.name}) did not come in time")
+            if not are_there():
+                raise self._ending or CancelledError()
+            first = taken if self._is_ordered else next(iter(self._outcomes))
+            return first, self._outcomes.pop(first)
+
+    def _errors_of(self, failed: _FailedCalls) -> list[Any]:
+        error, chunk = failed
+        is_own = isinstance(error, Unopened | TaskDied)  # any other may be shared with other calls
+        if isinstance(error, Unopened):
+            error = error.open().error
+        if is_own and len(chunk.rows) == 1:
+            name_item(error, self._code.name, chunk.first, chunk.rows[0])
+        if not self._returns_exceptions:
+            raise error
+        return [error] * len(chunk.rows)
+
+    def _opened(self, outcome: Any, position: int) -> Any:
+        value = outcome.open() if type(outcome) is Unopened else open_result(outcome)
+        if type(value) is not Raised:
+            return value
+        name_item(value.error, self._code.name, position, NOT_KEPT)
+        if not self._returns_exceptions:
+            raise value.error
+        return value.error
 
     def _submit_items(self, up_to: int | None) -> None:
         while self._items is not None and (up_to is None or self._submitted < up_to):
@@ -186,9 +227,9 @@ class MapCalls:
         self._keep(chunk, values)
 
     def fail(self, chunk: TaskChunk, error: Failure) -> None:
-        self._keep(chunk, [error] if isinstance(error, Unopened) else Raised(error))
+        self._keep(chunk, _FailedCalls(error, chunk))
 
-    def _keep(self, chunk: TaskChunk, outcomes: list[Any] | Raised) -> None:
+    def _keep(self, chunk: TaskChunk, outcomes: list[Any] | _FailedCalls) -> None:
         with self._changed:
             self._outcomes[chunk.first] = outcomes
             self._unfinished -= len(chunk.rows)
@@ -203,10 +244,3 @@ class MapCalls:
             self._is_abandoned = True
             self._changed.notify_all()
         self._driver.settled(self)
-
-
-def _opened(outcome: Any) -> Any:
-    value = outcome.open() if type(outcome) is Unopened else open_result(outcome)
-    if type(value) is Raised:
-        raise value.error
-    return value

@@ -185,6 +185,7 @@ class GangReservation:
         call = GangCall(chunk, ranks)
         self.calls.append(call)
         on_new_job = self.connected.is_new(time.monotonic())
+        chunk.job_id, chunk.outputs = self.connected.job.id, {}
         for rank in ranks:
             worker = self.ranks[rank].worker
             own = replace(chunk, handler=_RankHandler(self, call, rank))
