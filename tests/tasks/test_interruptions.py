@@ -152,7 +152,7 @@ def test_an_aborted_tasks_children_may_tidy_up_before_they_are_killed(cluster):
 def test_signals_to_end_wait_until_the_cluster_has_closed(monkeypatch):
     unused, closed = tm.Cluster(), []
 
-    def hang_up(error):
+    def hang_up(error, *_):
         for _ in range(2):
             shutdown._exit(signal.SIGHUP, None)
         closed.append(error)
