@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from teamster.pipeline.targets import each as each
     from teamster.pipeline.targets import flatten as flatten
     from teamster.pipeline.targets import group as group
+    from teamster.runs.handle import Run as Run
     from teamster.tasks.cluster import Cluster as Cluster
     from teamster.values.files import File as File
     from teamster.values.formats import Format as Format
@@ -46,6 +47,7 @@ _HOMES = {
     "PipelineFailed": "model.errors",
     "Pool": "model.pool",
     "PoolFailed": "model.errors",
+    "Run": "runs.handle",
     "Skip": "model.errors",
     "Target": "pipeline.targets",
     "TaskDied": "model.errors",

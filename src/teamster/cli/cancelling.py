@@ -25,6 +25,9 @@ def cancel(
     from teamster.fleet import cancelling, leases
     from teamster.journal.folder import CONFORMANCE, DOCTOR, RunFolder
     from teamster.model.units import counted
+    from teamster.runs.claim import claimed_runs
+    from teamster.runs.ending import cancel_detached
+    from teamster.runs.liveness import detached_run_lives
 
     runs = Runs(file, directory)
     check_directories = [runs.directory / DOCTOR, runs.directory / CONFORMANCE]
@@ -33,8 +36,21 @@ def cancel(
 
     cancelled: dict[str, list[str]] = {}
     spared, of_others, failures = set(), [], []
+    detached = [folder for folder in claimed_runs(runs.directory) if folder.is_mine and not folder.is_copy]
+    for folder in detached:
+        if folder not in named and (named or runs.is_of_another_project(folder)):
+            continue
+        if not named and detached_run_lives(folder):
+            spared.add(folder.name)
+            continue
+        try:
+            cancelled[folder.name] = cancel_detached(folder)
+        except (NoAnswer, ConfigError) as error:
+            failures.append(f"the jobs of run {folder.name} may still be there: {error}. Try again later")
     for folder, held in [lease for place in (runs.directory, *check_directories) for lease in leases.leases_in(place)]:
         if not named and (folder.is_copy or runs.is_of_another_project(folder)):
+            continue
+        if folder in detached or leases.driver_of(folder) in detached:
             continue
         live = leases.is_live(held)
         driver = leases.driver_of(folder) if live else folder

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from teamster.cli.output import print_json, remark
-from teamster.cli.runs import Runs, read_run, refresh
+from teamster.cli.runs import Runs
 from teamster.display.text import a_few, harmless
 from teamster.journal.folder import cannot_read, key_of
 from teamster.journal.outputs import LogRange, log_ranges_of, names_run_in
@@ -17,6 +17,7 @@ from teamster.journal.summary import summarize_targets
 from teamster.model.config import load_config
 from teamster.model.errors import ConfigError, TeamsterError
 from teamster.model.fields import suggest
+from teamster.runs.liveness import read_run, refresh
 from teamster.store.index import Store
 from teamster.store.layout import Layout
 from teamster.store.patterns import BranchPattern

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from teamster.cli.app import DEFAULT_FILE, EXIT_FAILED, AsJson, BackendName, PipelineFile, app
+from teamster.cli.app import DEFAULT_FILE, EXIT_FAILED, AsJson, BackendName, Directory, PipelineFile, app
 from teamster.cli.completion import complete_name
 from teamster.cli.output import remark
 from teamster.cli.parameters import Assignments, GivenParameters, ParameterFiles
@@ -52,6 +52,7 @@ def run(
     first: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Build only the first N branches, and what they need.")
     ] = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Return once it is under way, and leave it going.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", "-n", help="Say what would be built, and why.")] = False,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the dry run as JSON.")] = False,
@@ -80,13 +81,34 @@ def run(
     from teamster.pipeline.run.loop import run_pipeline
     from teamster.pipeline.run.progress import traceback_of
 
+    selection = select(graph, targets or (), first)
     try:
-        run_pipeline(graph, select(graph, targets or (), first), config, errors=errors, quiet=quiet)
+        if detach:
+            from teamster.cli.attach import announce
+            from teamster.pipeline.detach.launch import launch
+
+            announce(launch(graph, selection, config, errors))
+        else:
+            run_pipeline(graph, selection, config, errors=errors, quiet=quiet)
     except PipelineFailed as failed:
         name, error = next(iter(failed.failures.items()))
         if trace := traceback_of(error):
             print(harmless(f"In `{name}`:\n{trace}"), file=sys.stderr)
         raise
+
+
+@app.command()
+def attach(
+    name: Annotated[str | None, typer.Argument(metavar="[RUN]", help="A run that `teamster history` lists.")] = None,
+    file: PipelineFile = DEFAULT_FILE,
+    directory: Directory = None,
+    as_json: AsJson = False,
+) -> None:
+    """Follow a run to its end, and exit as it does. Ctrl-C leaves it going."""
+    from teamster.cli.attach import attach_to
+    from teamster.cli.runs import Runs
+
+    raise typer.Exit(attach_to(Runs(file, directory), name, as_json))
 
 
 @app.command()

@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 from teamster.cli.output import print_json, remark
-from teamster.cli.runs import Runs, read_run
+from teamster.cli.runs import Runs
 from teamster.display.text import harmless
 from teamster.journal.folder import write_atomically
 from teamster.journal.state import RunState
@@ -12,6 +12,7 @@ from teamster.journal.summary import summarize_targets
 from teamster.model.errors import ConfigError, TeamsterError
 from teamster.model.fields import suggest
 from teamster.report.graph import Vertex, as_dot, as_mermaid, vertices_of_run, vertices_of_survey
+from teamster.runs.liveness import read_run
 
 DEFAULT_REPORT = Path("report.html")
 _LANGUAGES = {"mermaid": as_mermaid, "dot": as_dot}

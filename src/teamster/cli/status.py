@@ -7,13 +7,14 @@ from itertools import islice
 from msgspec import Struct
 
 from teamster.cli.output import print_json, print_lines, remark
-from teamster.cli.runs import Runs, refresh
+from teamster.cli.runs import Runs
 from teamster.display.tables import command_of, status_lines
 from teamster.display.text import Line, Style, a_few, is_terminal, moment, shortened
 from teamster.journal.folder import key_of
 from teamster.journal.state import Outcome, RunState
 from teamster.journal.summary import Summary, summarize
 from teamster.model.units import format_time
+from teamster.runs.liveness import refresh
 
 WATCH_INTERVAL = 1.0
 _NUMERIC_COLUMNS = ("took", "done", "skipped", "failed", "jobs")
@@ -48,6 +49,10 @@ def show_status(runs: Runs, name: str | None, watch: bool, as_json: bool) -> Non
         return
     if len(live) > 1:
         remark(f"also running: {a_few([key_of(other.name) for other in live[1:]], 10)}. Choose one with --run")
+    follow_run(run, watch, as_json)
+
+
+def follow_run(run: RunState, watch: bool, as_json: bool) -> None:
     if watch and is_terminal(sys.stdout) and not as_json:
         _watch_in_place(run)
         return

@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import shutil
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -27,6 +28,7 @@ def make_keys(folder: RunFolder) -> None:
         certificate.public_bytes(pem),
         key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()),
     )
+    shutil.rmtree(folder.keys, ignore_errors=True)  # those of an earlier driver of a detached run
     folder.keys.mkdir(mode=0o700)
     for path, content in zip(key_files(folder), contents, strict=True):
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:

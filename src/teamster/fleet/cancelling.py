@@ -32,6 +32,12 @@ def note_access(folder: RunFolder, config: Config) -> None:
     write_atomically(folder.jobs / _ACCESS, msgspec.json.encode(access, enc_hook=str))
 
 
+def backend_of(folder: RunFolder) -> Backend | None:
+    """The batch system as the run reached it, if that was noted."""
+    access = run_files.load_if_readable(folder.jobs / _ACCESS, _Access)
+    return backend_class(access.backend)(access.site, access.submit_via) if access else None
+
+
 def cancel_run(folder: RunFolder) -> list[str]:
     """Cancel what is left of a run's jobs, see that they have gone, and return their ids. Raises `NoAnswer`."""
     records, access = submissions_of(folder), run_files.load_if_readable(folder.jobs / _ACCESS, _Access)

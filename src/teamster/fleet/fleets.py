@@ -11,6 +11,7 @@ from teamster.fleet.client import QueueClient
 from teamster.fleet.fleet import Fleet
 from teamster.fleet.jobs import Job
 from teamster.fleet.providers import Provider, providers_of
+from teamster.fleet.records import next_serial
 from teamster.fleet.state import FleetState
 from teamster.fleet.threads import in_thread
 from teamster.journal.events import Notice
@@ -51,7 +52,7 @@ class Fleets:
         journal: Journal,
         on_change: Callable[[list[Job]], None],
     ) -> None:
-        serials = itertools.count(1)  # shared, since a tag names files in the run's folder
+        serials = itertools.count(next_serial(folder))  # shared, since a tag names files in the run's folder
 
         def build(provider: Provider, router: Router, most: int | None) -> Fleet:
             backend = provider.backend

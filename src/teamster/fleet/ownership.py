@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Collection
 from typing import Any
 
-from teamster.fleet import leases
+from teamster.fleet import leases, timing
 from teamster.fleet.cancelling import cancel_unlisted, note_access
 from teamster.fleet.fleets import Fleets
 from teamster.fleet.leases import RunLease
@@ -15,6 +15,9 @@ from teamster.journal.folder import RunFolder
 from teamster.model.config import Config
 from teamster.model.errors import TeamsterError
 from teamster.protocol import run_files
+
+SUCCESSOR_WAIT = 1800.0
+"""How long a worker with nothing to do waits for the next driver job of a detached run."""
 
 
 class OwnedRuns:
@@ -26,9 +29,12 @@ class OwnedRuns:
 
     def begin(self) -> None:
         """Prepare the run's folder for jobs, and take its lease."""
-        self._folder.jobs.mkdir(mode=0o700)  # a job's script may hold the values of secret variables
-        self._folder.logs.mkdir()
+        self._folder.jobs.mkdir(mode=0o700, exist_ok=True)  # a job's script may hold the values of secret variables
+        self._folder.logs.mkdir(exist_ok=True)
         note_access(self._folder, self._config)
+        if self._awaits_own_jobs():
+            run_files.save(self._folder.contact, self._contact(starting=True))
+            return
         lease = RunLease(self._folder)
         self._leases.append(lease)
         lease.take_new()
@@ -36,6 +42,20 @@ class OwnedRuns:
 
     async def adopt(self, fleets: Fleets) -> int:
         """Take over the runs that have no driver, and enter their jobs in the fleets. Counts those that are of use."""
+        adopted = await self._adopt_once(fleets)
+        while self._awaits_own_jobs():  # the queue could not be listed
+            await asyncio.sleep(timing.POLL_INTERVAL)
+            adopted += await self._adopt_once(fleets)
+        return adopted
+
+    def _awaits_own_jobs(self) -> bool:
+        """Whether an earlier driver of this same run has left its lease, so that its jobs are to be adopted."""
+        return not self._leases_own_run() and (self._folder.path / leases.FREE).exists()
+
+    def _leases_own_run(self) -> bool:
+        return any(lease.folder == self._folder for lease in self._leases)
+
+    async def _adopt_once(self, fleets: Fleets) -> int:
         claimed = await in_thread(self._claim_abandoned, {fleet.backend.name for fleet in fleets})
         adopted = 0
         try:
@@ -80,10 +100,16 @@ class OwnedRuns:
 
     def write_contact(self, **state: Any) -> None:
         """Tell the jobs of every owned run how to reach this driver. `state` has fields of `Contact`."""
-        contact = run_files.Contact(str(self._folder.path), keep=self._config.keep, **state)
+        contact = self._contact(**state)
         for lease in self._leases:
             if not lease.is_lost():
                 run_files.save(lease.folder.contact, contact)
+
+    def _contact(self, **state: Any) -> run_files.Contact:
+        keep = self._config.keep
+        if self._folder.has_driver_jobs and "closed" not in state:
+            keep = max(keep, SUCCESSOR_WAIT)
+        return run_files.Contact(str(self._folder.path), keep=keep, **state)
 
     async def keep(self) -> None:
         """Renew the leases, until this is cancelled. Raises `TeamsterError` if one is lost."""

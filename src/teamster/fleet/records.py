@@ -33,6 +33,12 @@ def submissions_of(folder: RunFolder) -> list[SubmissionRecord]:
     return [record for record in records if record]
 
 
+def next_serial(folder: RunFolder) -> int:
+    """The number of the next tag. An earlier driver of the run may have used some."""
+    tags = (path.name.partition(".")[0] for path in folder.jobs.glob("*.record.json"))
+    return max((int(tag.rpartition("-")[2]) for tag in tags), default=0) + 1
+
+
 def queued_by_tag(listing: Iterable[JobStatus]) -> defaultdict[str | None, dict[int, str]]:
     """The ids of live jobs, by index. Jobs are known by their tag alone: an id may have gone to someone else since."""
     by_tag: defaultdict[str | None, dict[int, str]] = defaultdict(dict)

@@ -35,6 +35,15 @@ class RunStarted(Event, kw_only=True):
     command: list[str]
 
 
+class DriverChanged(Event, kw_only=True):
+    """Another process drives a detached run from here on. It announces the jobs and batches that it adopts."""
+
+    host: str
+    pid: int
+    job: str | None = None
+    """The batch system's id of its job, if it is in one."""
+
+
 class RunEnded(Event, kw_only=True):
     outcome: Literal["finished", "failed", "interrupted"]
 

@@ -85,6 +85,14 @@ class RunFolder:
         except (OSError, ValueError):
             return False
 
+    @property
+    def has_driver_jobs(self) -> bool:
+        """Whether it is a detached run whose drivers are batch jobs."""
+        return os.path.exists(self.path / "chained")
+
+    def mark_driver_jobs(self) -> None:
+        (self.path / "chained").touch()
+
     def is_of_another_project(self, project: Path) -> bool:
         """A script in a folder above or below counts as the same project, unless both folders have a pipeline."""
         theirs, ours = self.project, Path(os.path.realpath(project))

@@ -1,5 +1,6 @@
 """Writing and reading a journal: one JSON object a line, appended by the driver alone."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -31,6 +32,13 @@ class Journal:
                 self._file.write(msgspec.json.encode(event) + b"\n")
             for listener in tuple(self.listeners):
                 listener(event)
+
+    def end_torn_line(self) -> None:
+        """A driver that was killed may have left half a line, which would swallow the next one."""
+        with self._lock, suppress(OSError), self.path.open("rb") as file:
+            file.seek(-1, os.SEEK_END)
+            if file.read() != b"\n":
+                self._file.write(b"\n")
 
     def close(self) -> None:
         with self._lock:

@@ -4,7 +4,7 @@ from collections import deque
 from pathlib import Path
 from typing import Literal
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 from teamster.journal import events
 from teamster.journal.events import JobState, Output, Size, TargetProgress, Wait
@@ -91,6 +91,8 @@ class RunState:
         self.journal = journal
         self.start = events.RunStarted(backend="", host="", pid=0, command=[])
         self.outcome: Outcome = "running"
+        self.is_detached = False
+        self.driver_job: str | None = None
         self.last_heard = self.start.time
         self.groups: dict[str, Group] = {}
         self.plan: list[str] = []
@@ -159,9 +161,10 @@ class RunState:
             case events.JobsSubmitted():
                 for index, id in event.jobs.items():
                     token = f"{event.tag}.{index}"
-                    self.jobs[token] = self.open_jobs[token] = JobRecord(
-                        id, event.pool, event.size, event.nodes, event.time
-                    )
+                    if token not in self.jobs or not event.adopted:
+                        self.jobs[token] = JobRecord(id, event.pool, event.size, event.nodes, event.time)
+                    self.open_jobs[token] = self.jobs[token]
+                    self.jobs[token].ended = None
             case events.JobGrew() if event.job in self.jobs:
                 self.jobs[event.job].size = event.size
             case events.JobsChanged():
@@ -182,8 +185,21 @@ class RunState:
                 self.notices.append(event)
             case events.RunStarted():
                 self.start = event
+            case events.DriverChanged():
+                self._change_driver(event)
             case events.RunEnded():
                 self.end(event.outcome)
+
+    def _change_driver(self, event: events.DriverChanged) -> None:
+        self.start = structs.replace(self.start, host=event.host, pid=event.pid)
+        self.is_detached, self.driver_job = True, event.job
+        self.waits, self.standing_warnings = [], []
+        for batch in self.running.values():
+            self._end_batch(batch, events.BatchEnded(batch=batch.start.batch, done=0, time=event.time))
+        self.running.clear()
+        for job in self.open_jobs.values():
+            job.ended = event.time
+        self.open_jobs.clear()
 
     def _group(self, name: str) -> Group:
         if name not in self.groups:
@@ -218,6 +234,8 @@ class RunState:
             self.failures[event.label] = loss
 
     def _plan(self, targets: dict[str, list[str]]) -> None:
+        if self.is_detached and self.plan:  # each of its drivers plans the same targets
+            return
         self.plan, self.planned_at = list(targets), self.last_heard
         self.failures = {name: failure for name, failure in self.failures.items() if failure.target not in targets}
         self.notes = {key: note for key, note in self.notes.items() if note.target not in targets}

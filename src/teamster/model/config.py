@@ -46,6 +46,12 @@ CLUSTER_CHECKS: dict[str, fields.Check] = {
     "dashboard": fields.flag,
     "software_cache": fields.text,
 }
+_RUN_CHECKS: dict[str, fields.Check] = {"driver": fields.table, "notify": fields.text}
+"""Keys that only `teamster.toml` has."""
+_DRIVER_KEYS = (
+    *("queue", "account", "cores", "memory", "gpus", "walltime"),
+    *("setup", "env", "python", "options", "skip_options", "job_name", "template"),
+)
 _PATH_VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\}|\$)", re.ASCII)
 _VARIABLES = {"TEAMSTER_BACKEND": "backend", "TEAMSTER_HOST": "host", "TEAMSTER_SOFTWARE_CACHE": "software_cache"}
 
@@ -74,6 +80,9 @@ class Config:
     submit_via: str | None = None
     initializer: Callable[[], object] | str | None = None
     dashboard: bool = False
+    driver: Pool | None = None
+    """The job that holds a detached run's driver."""
+    notify: str | None = None
     software_cache: Path | None = None
     """Holds the conda environments that were built, and the images that were pulled."""
     origins: Mapping[str, str] = field(default_factory=dict)
@@ -104,7 +113,7 @@ def load_config(base: Path, arguments: Mapping[str, Any] | None = None, where: s
             layer["limits"] = settings.get("limits", {}) | layer["limits"]
         settings |= layer
         origins |= dict.fromkeys(layer, origin)
-        meant_for |= dict.fromkeys(layer.keys() & {"site", "submit_via"}, settings.get("backend"))
+        meant_for |= dict.fromkeys(layer.keys() & {"site", "submit_via", "driver"}, settings.get("backend"))
     for key, backend in meant_for.items():
         if backend not in (None, settings.get("backend")):  # it describes a batch system that has been overridden
             dropped = settings.pop(key)
@@ -117,11 +126,13 @@ def load_config(base: Path, arguments: Mapping[str, Any] | None = None, where: s
 
 
 def _check_layer(values: Mapping[str, Any], origin: str, folder: Path) -> dict[str, Any]:
-    for key in values.keys() - {*CLUSTER_CHECKS, "pool"}:  # that one is likelier to mean `pools`
+    for key in values.keys() - {*CLUSTER_CHECKS, *_RUN_CHECKS, "pool"}:  # that one is likelier to mean `pools`
         homes = {"a pool, under `pools`": POOL_CHECKS, "tasks, under `defaults`": RESOURCE_CHECKS}
         if fitting := [home for home, checks in homes.items() if key in checks]:
             raise ConfigError(f"{origin}: unknown key {key!r} at the top level; set it for {', or for '.join(fitting)}")
-    layer = fields.checked(values, CLUSTER_CHECKS, origin)
+    layer = fields.checked(values, CLUSTER_CHECKS | _RUN_CHECKS, origin)
+    if "driver" in layer:
+        layer["driver"] = anchored(_driver_pool(layer["driver"], f"{origin}: [driver]"), folder)
     if "defaults" in layer:
         given, where = layer["defaults"], f"{origin}: [defaults]"
         for_targets = {key: given.pop(key) for key in TARGET_DEFAULT_CHECKS if key in given}
@@ -147,6 +158,13 @@ def _with_software_anchored(defaults: Request, folder: Path, where: str) -> Requ
     if "python" in paths and "/" not in str(paths["python"]) and not (folder / paths["python"] / "pyvenv.cfg").exists():
         del paths["python"]
     return {**defaults, **{key: folder / expand_path(path, f"{where}: {key}") for key, path in paths.items()}}
+
+
+def _driver_pool(settings: Mapping[str, Any], where: str) -> Pool:
+    for key in settings:
+        if key in POOL_CHECKS and key not in _DRIVER_KEYS:
+            raise ConfigError(f"{where}: {key} has no meaning for the driver's one job; remove it")
+    return read_pool("job", settings, where)
 
 
 def _directory(given: str | os.PathLike[str], folder: Path, where: str) -> Path:

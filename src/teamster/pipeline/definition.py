@@ -28,6 +28,7 @@ from teamster.values.project import is_project_file
 if TYPE_CHECKING:
     from teamster.pipeline.explain import Explanation
     from teamster.pipeline.provenance.report import Provenance
+    from teamster.runs.handle import Run
     from teamster.tasks.cluster import Cluster
 
 _LONGEST_NAME = 200
@@ -129,7 +130,8 @@ class Pipeline:
         cluster: Cluster | None = None,
         errors: ErrorPolicy | None = None,
         first: int | None = None,
-    ) -> None:
+        detach: bool = False,
+    ) -> Run | None:
         """Build what is outdated. Raises `PipelineFailed` if anything fails.
 
         Args:
@@ -137,6 +139,7 @@ class Pipeline:
             cluster: An open `tm.Cluster` to run on. Without it, one is opened for this run.
             errors: "stop", "continue" or "omit", for the targets that do not set their own.
             first: Build only so many branches of each of those targets, and what they need.
+            detach: Leave the run to a driver of its own, and return a `tm.Run` once it is under way.
 
         Example:
             pipeline.run("summary", errors="continue")
@@ -150,11 +153,21 @@ class Pipeline:
         from teamster.pipeline.plan.selection import select
         from teamster.pipeline.run.loop import run_pipeline
 
-        checks = {"errors": check_errors, "first": fields.at_least(1)}
-        given = fields.checked({"errors": errors, "first": first}, checks, "run()")
+        checks = {"errors": check_errors, "first": fields.at_least(1), "detach": fields.flag}
+        given = fields.checked({"errors": errors, "first": first, "detach": detach}, checks, "run()")
         graph = graph_of(self)
         selection = select(graph, map(_name_of, names), given.get("first"))
-        run_pipeline(graph, selection, graph.config(), cluster=cluster, errors=given.get("errors"))
+        if not detach:
+            run_pipeline(graph, selection, graph.config(), cluster=cluster, errors=given.get("errors"))
+            return None
+        if cluster is not None:
+            raise ConfigError(
+                "run(): a detached run cannot use `cluster`, which ends with this process. "
+                "Leave it out, and put its settings in teamster.toml"
+            )
+        from teamster.pipeline.detach.launch import launch
+
+        return launch(graph, selection, graph.config(), given.get("errors"))
 
     def outdated(self, *names: str | Target) -> list[str]:
         """The targets that a run would build, or might once those before them are built, in the order of building.

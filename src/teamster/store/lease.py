@@ -8,6 +8,7 @@ import os
 import random
 import threading
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -89,3 +90,12 @@ class StoreLease:
         while not self._released.wait(HEARTBEAT_SECONDS):
             with suppress(OSError):
                 os.utime(self._file)
+
+
+def revoke_leases(layout: Layout, holders: Collection[Holder]) -> None:
+    """End the leases of processes that are known to be gone, without waiting for them to run out."""
+    for name in names_in(layout.path):
+        with suppress(FileNotFoundError, ValueError):
+            kind, _, pid, birth, _, place = name.split(".", 5)
+            if kind == "lease" and Holder(int(pid), int(birth), unquote(place)) in holders:
+                (layout.path / name).unlink()

@@ -20,6 +20,7 @@ from teamster.scheduler.routes import without_limited_tags
 from teamster.scheduler.scheduler import Scheduler
 from teamster.tasks.driver import Driver
 from teamster.tasks.futures import TaskHandle
+from teamster.tasks.joined_record import JoinedRecord
 from teamster.tasks.serialization import Code
 
 if TYPE_CHECKING:
@@ -66,6 +67,15 @@ class TaskClient:
     @property
     def is_started(self) -> bool:
         return self.driver.is_started
+
+    def join_run(self, folder: RunFolder, journal: Journal) -> None:
+        """Work in a detached run's folder and journal, and leave its end to the caller. Call this first."""
+        self.driver.record = JoinedRecord(self.config, folder, journal)
+
+    def wait_for_adopted_jobs(self) -> None:
+        """Start the cluster, and wait until the jobs of earlier drivers have told what they are running."""
+        self.engine()
+        self.driver.wait_for(lambda scheduler: scheduler.wait_for_adopted_jobs())
 
     def raise_if_closed(self) -> None:
         """Raise the reason for which the cluster takes no more tasks, if there is one."""

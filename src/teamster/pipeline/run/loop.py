@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, Protocol
 
 from teamster.display import progress
 from teamster.journal.events import Notice
@@ -35,6 +35,7 @@ from teamster.pipeline.run.resources import need_of
 from teamster.pipeline.run.results import REPAIRABLE, ResultRecorder
 from teamster.pipeline.run.submit import BranchSubmitter
 from teamster.pipeline.run.temporary_files import TemporaryFileRemover
+from teamster.runs.liveness import refuse_beside_detached_run
 from teamster.store.compaction import close_run
 from teamster.store.index import Store
 from teamster.store.lag import LAG_VARIABLE, refresh
@@ -53,6 +54,16 @@ _REST_BETWEEN_PLANS = 5
 """As a multiple of the time that a plan takes."""
 
 
+class RunObserver(Protocol):
+    """What a detached driver does at two points of a run."""
+
+    def before_planning(self, context: PlanContext) -> None:
+        """The store has taken in what jobs built after their driver had gone."""
+
+    def before_building(self) -> None:
+        """The plan has passed its checks, and has work for the cluster. It may be called again."""
+
+
 def run_pipeline(
     graph: Graph,
     selection: Selection,
@@ -64,6 +75,7 @@ def run_pipeline(
 ) -> None:
     if cluster is not None and not isinstance(cluster, Cluster):
         raise ConfigError(f"run(): cluster: a {type(cluster).__name__} is not a tm.Cluster")
+    refuse_beside_detached_run(config)
     with leased_store(config) as store, ExitStack() as stack:
         client = client_of(stack.enter_context(cluster_for(config)) if cluster is None else cluster)
         client.raise_if_closed()
@@ -78,13 +90,14 @@ def run_on(
     store: Store,
     errors: str | None,
     borrowed: bool = False,
+    observer: RunObserver | None = None,
 ) -> None:
     run = PipelineRun(PlanContext(graph, client.config, store, errors), selection, client)
     # Each full collection reads every table of branches, so at the usual rate a run's time would be quadratic.
     garbage_collection.relax(run)
     try:
         with unchanging():
-            run.run()
+            run.run(observer)
     except (Exception, KeyboardInterrupt, SystemExit):
         # A cluster of the run's own is about to be closed, which ends its calls or keeps them as it should.
         run.abandon(abort=borrowed and not client.config.keep)
@@ -125,16 +138,20 @@ class PipelineRun:
         self._recorded: set[str] = set()
         self._next_tick = self._next_plan = 0.0
 
-    def run(self) -> None:
+    def run(self, observer: RunObserver | None = None) -> None:
         context = self._context
         self._reporter.planned(self.planner.targets.values())
         record_parameters(context, self.planner.targets, self._journal)
         self._recorder.take_in()
+        if observer:
+            observer.before_planning(context)
         self._start_plan()
         check_known_destinations(self.planner.targets.values())
         self._refuse_unplaceable()
         self._prepare_software()
         while True:
+            if observer and not self._stopping and (self.planner.outdated or context.files.wanted or context.splits):
+                observer.before_building()
             self._dispatch()
             busy = self._running or self._helper_tasks
             if context.plan_again and not self._stopping and (not busy or time.monotonic() >= self._next_plan):
