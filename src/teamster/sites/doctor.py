@@ -98,6 +98,7 @@ def examine(config: Config, names: Sequence[str], timeout: float, say: Callable[
         max_jobs=None,
         defaults={},
         initializer=None,
+        notify=None,
     )
     cluster = cluster_for(own)
     client = client_of(cluster)

@@ -7,6 +7,7 @@ import threading
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from teamster.journal.events import Event, Notice, RunEnded, RunStarted, TaskLost
 from teamster.journal.folder import RunFolder
@@ -15,6 +16,9 @@ from teamster.model.config import Config
 from teamster.model.errors import TeamsterWarning
 from teamster.model.pool import Pool
 from teamster.model.units import counted
+
+if TYPE_CHECKING:
+    from teamster.runs.notify import Notifier
 
 logger = logging.getLogger("teamster")
 
@@ -25,6 +29,7 @@ class RunRecord:
         self._opened: tuple[RunFolder, Journal] | None = None
         self._lock = threading.Lock()
         self._closed = False
+        self._notifier: Notifier | None = None
 
     def open(self) -> tuple[RunFolder, Journal]:
         with self._lock:
@@ -33,11 +38,17 @@ class RunRecord:
                 journal = Journal(folder.journal)
                 host, backend = os.uname().nodename, self._config.backend
                 journal.write(RunStarted(backend=backend, host=host, pid=os.getpid(), command=list(sys.argv)))
+                if self._config.notify:
+                    from teamster.runs.notify import Notifier
+
+                    self._notifier = Notifier(self._config, folder, journal)
                 journal.listeners.append(self._tell_user)
                 self._opened = folder, journal
             return self._opened
 
     def _tell_user(self, event: Event) -> None:
+        if self._notifier:
+            self._notifier.on_event(event)
         if not isinstance(event, Notice | TaskLost) or len(self.open()[1].listeners) > 1:
             return
         if isinstance(event, TaskLost):
@@ -86,5 +97,8 @@ class RunRecord:
                 )
                 self._opened[1].write(Notice(text=text, level="warning"))
             interrupted = isinstance(error, KeyboardInterrupt | SystemExit) or (cancelled and not error)
-            self._opened[1].write(RunEnded(outcome="interrupted" if interrupted else "failed" if error else "finished"))
+            ended = RunEnded(outcome="interrupted" if interrupted else "failed" if error else "finished")
+            if self._notifier:
+                self._notifier.run_ended(ended.outcome)
+            self._opened[1].write(ended)
             self._opened[1].close()

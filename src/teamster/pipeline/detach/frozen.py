@@ -4,6 +4,7 @@ The graph is pickled with the script's functions, and the project's modules go a
 makes its own fingerprints from what it has loaded, so a result is always stored under what it was made from.
 """
 
+import ast
 import copyreg
 import importlib
 import inspect
@@ -23,6 +24,7 @@ import msgspec
 
 from teamster.display.text import a_few
 from teamster.fingerprint import Fingerprinter
+from teamster.fingerprint.sources import Sources
 from teamster.model.errors import ConfigError
 from teamster.pipeline.graph import BranchAxis, Graph, Placeholder, TargetDefinition, substitute
 from teamster.protocol.snapshot import Snapshot
@@ -63,7 +65,7 @@ def freeze(graph: Graph, targets: list[TargetDefinition], modules: list[str]) ->
         digests = _digests(graph, targets)
         pickler = _GraphPickler(file := io.BytesIO(), graph)
         try:
-            pickler.dump(graph)
+            pickler.dump_all(graph)
         except Exception as error:
             raise ConfigError(
                 f"{_unpicklable_part(graph)} cannot be handed to a detached driver: {error}. "
@@ -90,7 +92,11 @@ def thaw(frozen: FrozenPipeline) -> Graph:
         project.remember(path, source)
     linecache.cache.update(frozen.cells)
     try:
-        graph: Graph = pickle.loads(frozen.graph)
+        unpickler = pickle.Unpickler(io.BytesIO(frozen.graph))
+        graph: Graph = unpickler.load()
+        while more_globals := unpickler.load():
+            for function, names in more_globals:
+                function.__globals__.update(names)
         overrides.state.values = pickle.loads(frozen.parameters)
     except Exception as error:
         raise ConfigError(f"the detached driver cannot load the pipeline: {type(error).__name__}: {error}") from error
@@ -162,6 +168,18 @@ class _GraphPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._graph = graph
         self.files: set[str] = set()
         self.imports: set[str] = set()
+        self._functions: list[FunctionType] = []
+
+    def dump_all(self, graph: Graph) -> None:
+        """The graph, and then lists of functions with further globals of theirs, the last of which is empty."""
+        self.dump(graph)
+        sources = Sources()
+        while True:
+            functions, self._functions = self._functions, []
+            more_globals = [(each, names) for each in functions if (names := _globals_in_header(each, sources))]
+            self.dump(more_globals)
+            if not more_globals:
+                return
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -169,6 +187,8 @@ class _GraphPickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.files.add(value.co_filename)
             self.imports.update(imports_in_code(value))
             return marshal.loads, (marshal.dumps(value),)  # cloudpickle would drop the name of its file
+        elif kind is FunctionType and is_script(str(value.__globals__.get("__name__"))):
+            self._functions.append(value)
         elif kind is Placeholder:
             return Placeholder, (value.index, value.source if self._graph else None)
         elif kind is BranchAxis:
@@ -180,6 +200,26 @@ class _GraphPickler(cloudpickle.Pickler):  # type: ignore[misc]
             bare = replace(value, namespace={}, request={}, options={}, targets=dict.fromkeys(value.targets))
             return _with_state(Graph, vars(bare))
         return super().reducer_override(value)
+
+
+def _globals_in_header(function: FunctionType, sources: Sources) -> dict[str, Any]:
+    """Those that decorators, defaults and annotations name. Fingerprints count them, and cloudpickle drops them."""
+    syntax = sources.syntax_of(function.__code__)
+    if syntax is None:
+        return {}
+    parts: list[ast.AST | None] = [
+        syntax.args,
+        *getattr(syntax, "decorator_list", ()),
+        getattr(syntax, "returns", None),
+    ]
+    parts += [node.annotation for node in ast.walk(syntax) if isinstance(node, ast.AnnAssign)]
+    names = {node.id for part in parts if part for node in ast.walk(part) if isinstance(node, ast.Name)}
+    found = {}
+    for name in sorted(names & function.__globals__.keys()):
+        with suppress(Exception):  # no task can need one that does not pickle
+            cloudpickle.dumps(function.__globals__[name])
+            found[name] = function.__globals__[name]
+    return found
 
 
 def _with_state(kind: type, state: dict[str, Any]) -> tuple[Any, ...]:
