@@ -53,6 +53,11 @@ def find_branch(target: str, label: str, labels: Sequence[str] | None, count: in
     tidy = tidy_label(label)
     for spelling in (label, tidy, os.path.normpath(tidy)):
         if labels is not None and spelling in labels:
+            if (equal := labels.count(spelling)) > 1:
+                remedy = "Name the whole target, or give them keys that print differently"
+                raise ConfigError(
+                    f"`{target}` has {equal} branches called {spelling!r}. {remedy if keyed else 'Give a position'}"
+                )
             return labels.index(spelling)
     if not keyed and tidy.isdecimal() and len(tidy) < 20 and int(tidy) < count:
         return int(tidy)
@@ -81,7 +86,7 @@ def find_branches(
             if pattern.may_match(candidate):
                 found.append(position)
         elif candidate == label:
-            return FoundBranches([position], by_pattern=False)
+            return FoundBranches([find_branch(target, label, labels, count, keyed)], by_pattern=False)
         elif pattern.matches(candidate):
             found.append(position)
     if not found:

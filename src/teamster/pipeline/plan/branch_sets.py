@@ -115,6 +115,8 @@ class GrowingSet(BranchSet):
     labels: list[str] = field(default_factory=list)
     keys: list[Any] = field(default_factory=list)
     expected_key_length: int = 1
+    origin: BranchSet | None = None
+    """The branches, known from the start, whose keys lead all of these keys. None if there are no such."""
     _order: list[Any] = field(default_factory=list)
     _stand_ins: set[int] = field(default_factory=set)
     _replacements: dict[int, Sequence[int]] = field(default_factory=dict)
@@ -160,6 +162,10 @@ class GrowingSet(BranchSet):
             return
         for replacement in self._replacements[position]:
             yield from self.current(replacement)
+
+
+def origin_of(branches: BranchSet) -> BranchSet | None:
+    return branches.origin if isinstance(branches, GrowingSet) else branches
 
 
 class KeyIndex:

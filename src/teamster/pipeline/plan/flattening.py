@@ -6,7 +6,7 @@ from typing import Any
 from xxhash import xxh3_64_digest
 
 from teamster.model.errors import TeamsterError
-from teamster.pipeline.plan.branch_sets import UNKNOWN_LABEL, GrowingSet, as_tuple, distinct
+from teamster.pipeline.plan.branch_sets import UNKNOWN_LABEL, GrowingSet, as_tuple, distinct, origin_of
 from teamster.pipeline.plan.branching import SkipCause
 from teamster.pipeline.plan.context import PlanContext
 from teamster.pipeline.plan.file_cache import Postponed
@@ -25,7 +25,9 @@ class FlattenSource(StoredSource):
         super().__init__(target, context)
         assert target.branches is not None
         self.streams_from = target.name
-        self.branches = GrowingSet(product=True, expected_key_length=target.branches.key_length + 1)
+        self.branches = GrowingSet(
+            product=True, expected_key_length=target.branches.key_length + 1, origin=origin_of(target.branches)
+        )
         self._outer = target.branches
         self._outer_of: list[int] = []
         self._values: list[Value | None] = []

@@ -7,7 +7,7 @@ from typing import Any
 from xxhash import xxh3_64_digest
 
 from teamster.model.errors import ConfigError
-from teamster.pipeline.plan.branch_sets import GrowingSet, KeyIndex, parts_of_key
+from teamster.pipeline.plan.branch_sets import GrowingSet, KeyIndex, origin_of, parts_of_key
 from teamster.pipeline.plan.branching import (
     UNMATCHED,
     Axis,
@@ -62,6 +62,20 @@ class _JoinedAxis:
         self._own_index = KeyIndex(self.branches)
         self._surplus: dict[tuple[AxisSource, tuple[Any, ...]], Any] = {}
         """For a source and the leading parts of keys, a key that only that source has, or None."""
+        for source in self.looked_up:
+            self._check_outer_keys(source)
+
+    def _check_outer_keys(self, source: AxisSource) -> None:
+        """No branch would ever look up the elements of an outer branch that the lead does not have."""
+        if not source.branches.grows or source.branches.key_length != self.branches.key_length:
+            return
+        own, other = origin_of(self.branches), origin_of(source.branches)
+        if own is None or other is None or own is other or own.key_length != other.key_length:
+            return
+        index = KeyIndex(own)
+        for key in map(other.key_at, range(len(other))):
+            if index.find(key) is None:
+                raise self._only_in(source, key)
 
     def check_none_is_dropped(self, source: AxisSource, element: int, key: Any) -> None:
         """Two flattened values that advance together must have the same elements, as two lists or dicts must."""
@@ -75,10 +89,13 @@ class _JoinedAxis:
             keys = map(source.branches.key_at, self.looked_up[source].siblings_of(key))
             self._surplus[family] = next(filter(self._lacks, keys), None)
         if (surplus := self._surplus[family]) is not None:
-            raise ConfigError(
-                f"`{source.argument}` has the key {surplus!r}, which `{self.lead.argument}` lacks. They advance "
-                "together, so give both the same keys; for every combination, use tm.cross"
-            )
+            raise self._only_in(source, surplus)
+
+    def _only_in(self, source: AxisSource, key: Any) -> ConfigError:
+        return ConfigError(
+            f"`{source.argument}` has the key {key!r}, which `{self.lead.argument}` lacks. They advance "
+            "together, so give both the same keys; for every combination, use tm.cross"
+        )
 
     def _lacks(self, key: Any) -> bool:
         return self._own_index.find(key) is None and next(self._own_index.stand_ins_for(key), None) is None
@@ -101,6 +118,7 @@ class GrowingJoin:
         self.branches = GrowingSet(
             product=len(self._axes) > 1 or self._axes[0].branches.product,
             expected_key_length=sum(axis.branches.key_length for axis in self._axes),
+            origin=origin_of(self._axes[0].branches),
         )
         self._add_all([axis.branches.in_order() for axis in self._axes])
 

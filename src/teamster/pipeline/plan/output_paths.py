@@ -17,6 +17,14 @@ class OutputConflict(TeamsterError):
     """One branch has overwritten another's output."""
 
 
+class Conflict(NamedTuple):
+    """The error, and the branch that had returned the path before."""
+
+    error: OutputConflict
+    target: TargetState
+    position: int
+
+
 class _Output(NamedTuple):
     target: TargetState
     position: int
@@ -39,7 +47,7 @@ class OutputPaths:
     def __init__(self) -> None:
         self._first: dict[bytes, _Output] = {}
 
-    def claim(self, target: TargetState, position: int, result: Result) -> OutputConflict | None:
+    def claim(self, target: TargetState, position: int, result: Result) -> Conflict | None:
         built = target.context.built
         # These two kinds do not promise that their files stay as they were.
         if result.spoiled or (target.options["rerun"] == "never" and result.key not in built):
@@ -77,8 +85,9 @@ def _was_written_while_both_ran(one: _Output, other: _Output) -> bool:
     return not (each_saw_its_own or one.was_given or other.was_given)
 
 
-def _conflict(first: _Output, second: _Output, problem: str, other_remedy: str = "") -> OutputConflict:
-    return OutputConflict(
+def _conflict(first: _Output, second: _Output, problem: str, other_remedy: str = "") -> Conflict:
+    error = OutputConflict(
         f"`{first.branch}` and `{second.branch}` both return {shown_as(second.file.path)}, {problem}. "
         f"Give each its own path, for example in tm.context().output{other_remedy}"
     )
+    return Conflict(error, first.target, first.position)

@@ -80,8 +80,9 @@ class Planner:
         result = target.results[key]
         if result.value.files and (conflict := self._output_paths.claim(target, position, result)):
             # Never left out: what takes the other branches would get the overwritten file.
-            target.errors[position] = conflict
+            target.errors[position] = conflict.error
             self.failures.append((target, position))
+            self._take_back(conflict.target, conflict.position, conflict.error)
             return self._settle(target, position, _FAILED)
         if result.value.files:
             self.temporary_files.note_result(target, position, result)
@@ -98,6 +99,17 @@ class Planner:
         target.errors[position] = error
         self.failures.append((target, position))
         self._settle(target, position, _LEFT_OUT if target.branched and target.options["errors"] == "omit" else _FAILED)
+
+    def _take_back(self, target: TargetState, position: int, error: BaseException) -> None:
+        """Fail a branch that was done, so that it is neither read, published nor passed on any more."""
+        if target.states[position] != _DONE:
+            return
+        target.states[position] = _FAILED
+        target.errors[position] = error
+        if target.result_keys[position] in self.context.built:
+            target.built -= 1
+        self.failures.append((target, position))
+        self.touched[target.name] = target
 
     def _skip(self, target: TargetState, position: int, cause: SkipCause) -> None:
         target.skips[position] = cause

@@ -110,7 +110,7 @@ class TargetState:
     def finished(self) -> bool:
         return self.outcome is not None or (self.expanded and not self.unsettled)
 
-    @cached_property
+    @property
     def usable(self) -> bool:
         """Whether a finished target has a value to pass on, or was skipped."""
         if self.outcome is not None:
