@@ -130,3 +130,28 @@ def test_a_job_that_starts_during_a_cut_waits_for_its_driver(site):
     site.mend("login")
     site.finish(driver)
     assert len(list(site.disk.glob(".teamster/runs/*/jobs/*.record.json"))) == 2
+
+
+MPI_PIPELINE = """
+    import teamster as tm
+
+    # The program's last rank notes its name ten times a second, and each rank runs until there is a file `release`.
+    BEAT = '[ $SLURM_PROCID = 0 ] || echo $(hostname)-$$ >>beats'
+    with open("program", "w") as program:
+        program.write(f"until ls | grep -q release; do {BEAT}; sleep 0.1; done")
+
+    pipeline = tm.Pipeline(memory="400MB", ranks=2, cores=2)
+    pipeline.add("beat", tm.mpi, "sh program")
+"""
+
+
+def test_an_mpi_rank_on_a_node_that_is_cut_off_is_dead_before_the_second_attempt_starts(site):
+    driver = start(site, "4s", MPI_PIPELINE)
+    (first,) = wait_until(lambda: attempts(site))
+    site.cut(node_of(first))
+    wait_until(lambda: len(attempts(site)) > 1)
+    count = len(beats(site))
+    wait_until(lambda: len(beats(site)) > count + 10)
+    site.write("release", "")
+    site.finish(driver)
+    assert len(attempts(site)) == 2

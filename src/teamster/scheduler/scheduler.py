@@ -307,6 +307,7 @@ class Scheduler:
     def worker_reachability(self, address: str, reachability: Reachability) -> None:
         if worker := self.registry.workers.get(address):
             self._silent.changed(worker, reachability, time.monotonic())
+            self._gangs.wake(worker)
             self._visit(worker)
             self._demand_changed.set()
 

@@ -54,11 +54,26 @@ def lease_clock() -> float:
     return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
+def new_mark(job: str) -> str:
+    return f"{job}/{process_table()}/{os.urandom(8).hex()}"
+
+
+def _is_from_another_node(mark: str, own_mark: str) -> bool:
+    """Whether `mark` is that of a worker of the same job on another machine."""
+    job, table, _ = own_mark.split("/")
+    return mark.startswith(f"{job}/") and not mark.startswith(f"{job}/{table}/")
+
+
 class TaskProcesses:
-    """All that a supervisor has started, however far removed, except the watchdog."""
+    """All that a supervisor has started, however far removed, except the watchdog.
+
+    They include what tasks on the job's other nodes have launched here, such as MPI ranks. Across a cut, those tasks
+    cannot end them.
+    """
 
     def __init__(self, supervisor: int, mark: str) -> None:
         self._mark = mark
+        self.includes_launched = True
         self.supervisor: psutil.Process | None = None
         if os.getppid() == supervisor:  # otherwise it has died already
             with suppress(psutil.Error):
@@ -84,7 +99,9 @@ class TaskProcesses:
         variables = process.environ()
         # A batch job that a task has submitted inherits the mark, and may run on this node.
         is_other_job = any(name in variables and variables[name] != os.environ.get(name) for name in _JOB_IDS)
-        return variables.get(MARK) == self._mark and not is_other_job
+        mark = variables.get(MARK, "")
+        was_launched = self.includes_launched and _is_from_another_node(mark, self._mark)
+        return (mark == self._mark or was_launched) and not is_other_job
 
     def pause(self) -> list[psutil.Process]:
         """Stop them, and the supervisor too, so that none starts another. Returns those that were not stopped yet."""
@@ -143,6 +160,7 @@ class Watchdog:
                 self._start_writing(self._renew)
         if not self._leaves_cleanly:
             self._processes.supervisor = None  # it is dead, or waits for this process to end
+            self._processes.includes_launched = False  # their tasks can reach them, and may be healthy
             self._processes.kill()
         return self._record_end()
 

@@ -138,17 +138,32 @@ class GangManager:
             (gang or reservation).abort(handler)
 
 
+def _has_lost_a_node(reservation: GangReservation) -> bool:
+    """This ends a call even if that node's ranks have returned, since rank 0 may have started an MPI program there."""
+    present = reservation.connected.workers
+    return any(worker.reachability.silent and worker not in present for worker in reservation.workers)
+
+
+def _has_a_worker_out_of_reach(reservation: GangReservation) -> bool:
+    """Such a program may still be running on its node, so no other attempt may start yet."""
+    present = reservation.connected.workers
+    return any(not worker.reachability.is_normal and worker in present for worker in reservation.workers)
+
+
 async def _run_one_call(reservation: GangReservation, chunk: TaskChunk) -> GangEnd:
     while True:
         began = time.monotonic()
         call = reservation.start(chunk, range(len(reservation.ranks)))
-        await reservation.wait_while(lambda: reservation.is_running and not reservation.has_failed)
+        await reservation.wait_while(
+            lambda: reservation.is_running and not reservation.has_failed and not _has_lost_a_node(reservation)
+        )
         await reservation.stop()
         if call.succeeded:
             chunk.handler.deliver(chunk, [call.result(by_rank=True)])
             return "finished"
         if reservation.aborted:
             return "finished"
+        await reservation.wait_while(lambda: _has_a_worker_out_of_reach(reservation))
         if reservation.losses or reservation.is_lost or not call.error:
             return RankDied(*await reservation.diagnose(chunk))
         if not chunk.has_retry_left:
