@@ -222,6 +222,7 @@ class PipelineRun:
         for target, position in planner.failures:
             name, error = target.name if target.outcome else target.name_at(position), target.errors[position]
             self.failures[name] = error
+            self._recorded.discard(target.name)  # a branch that was done fails if another overwrites its file
             self._reporter.failed(target.name, name, error)
             if target.options["errors"] == "stop" and not self._stopping:
                 self._stop()
