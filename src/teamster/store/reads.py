@@ -1,7 +1,9 @@
 """What a task was seen to read. Like those in `records`, these are arrays to which fields may only be added."""
 
+import bisect
 import os
-from collections.abc import Collection, Iterable
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 
 from msgspec import msgpack
@@ -17,15 +19,19 @@ UNKNOWN_DIGEST = b"?"
 """For a file that changed while it was in use. It equals no file's digest."""
 FOLDER_SUFFIX = b"/"
 _LARGEST_IN_THE_INDEX = 512
+WILDCARD = re.compile(rb"[*?[]")
 _LITTER = frozenset({b"__pycache__"})
 
 
 class Listing(Record, frozen=True):
-    """A folder that a task listed, and then read files from. Only names with the suffixes of those files count."""
+    """The names in a folder that mattered to a task."""
 
     path: bytes
     suffixes: tuple[bytes, ...]
+    """Those of the files that it read after it had listed the whole folder."""
     digest: bytes
+    patterns: tuple[bytes, ...] = ()
+    """What it searched the folder for. One that ends in a slash matches only folders."""
 
 
 class Reads(Record, frozen=True):
@@ -55,11 +61,11 @@ def store_of(read: TargetRead, project: Project) -> Store:
 
 
 def names_in_folder(folder: str) -> list[bytes]:
-    """Folders end in a slash. Hidden names are left out, since editors and file systems add those."""
+    """Sorted. Folders end in a slash. Hidden names are left out, since editors and file systems add those."""
     try:
         with os.scandir(os.fsencode(folder)) as entries:
             shown = [entry for entry in entries if not entry.name.startswith(b".") and entry.name not in _LITTER]
-            return [entry.name + FOLDER_SUFFIX if entry.is_dir() else entry.name for entry in shown]
+            return sorted([entry.name + FOLDER_SUFFIX if entry.is_dir() else entry.name for entry in shown])
     except OSError:
         return []
 
@@ -68,8 +74,23 @@ def suffix_of(name: bytes) -> bytes:
     return FOLDER_SUFFIX if name.endswith(FOLDER_SUFFIX) else os.path.splitext(name)[1]
 
 
-def listing_digest(names: Iterable[bytes], suffixes: Collection[bytes]) -> bytes:
-    return xxh3_128_digest(encode(sorted({name for name in names if suffix_of(name) in suffixes})))
+def names_matching(names: Sequence[bytes], pattern: bytes) -> Iterator[bytes]:
+    """The names are sorted, so that each of many branches can look for its own few in a large folder."""
+    prefix = WILDCARD.split(pattern)[0]
+    for position in range(bisect.bisect_left(names, prefix), len(names)):
+        name = names[position]
+        if not name.startswith(prefix):
+            return
+        if fnmatchcase(name if pattern.endswith(FOLDER_SUFFIX) else name.rstrip(FOLDER_SUFFIX), pattern):
+            yield name
+
+
+def listing_digest(names: Sequence[bytes], suffixes: Sequence[bytes], patterns: Sequence[bytes]) -> bytes:
+    """Of those among the sorted names that have one of the suffixes, or match one of the patterns."""
+    counted = {name for pattern in patterns for name in names_matching(names, pattern)}
+    if suffixes:
+        counted.update(name for name in names if suffix_of(name) in suffixes)
+    return xxh3_128_digest(encode(sorted(counted)))
 
 
 def matching_pattern(path: bytes, patterns: Iterable[str]) -> str | None:

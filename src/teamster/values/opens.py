@@ -16,9 +16,14 @@ from typing import Any, NamedTuple
 
 OPEN = "open"
 LISTINGS = frozenset({"os.listdir", "os.scandir"})
-_EVENTS = frozenset({OPEN, *LISTINGS, "os.remove", "os.rename", "os.link", "shutil.rmtree", "sqlite3.connect"})
+SEARCHES = frozenset({"glob.glob/2", "pathlib.Path.glob", "pathlib.Path.rglob"})
+NEW_PROCESSES = frozenset({"subprocess.Popen", "os.system", "os.posix_spawn", "os.fork"})
+_CHANGES = frozenset({"os.remove", "os.rename", "os.link", "shutil.rmtree"})
+_EVENTS = frozenset({OPEN, "sqlite3.connect"}) | LISTINGS | SEARCHES | NEW_PROCESSES | _CHANGES
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _OF_THE_MACHINE = ("/proc/", "/sys/", "/dev/pts/", "/etc/", "/run/")
+_MOUNTED_DISKS = "/run/media/"
+_CODE_SUFFIXES = (".py", ".pyc", ".pyw", ".pyx", ".so", ".zip", ".egg", ".whl")
 # These open source files to import them or to show their lines. Code counts through its fingerprint.
 _SOURCE_READERS = ("importlib", "_frozen_importlib", "zipimport", "linecache", "tokenize", "teamster.values.project")
 _LARGEST_KEPT = 256 * 1024
@@ -159,11 +164,14 @@ def _hook(event: str, arguments: tuple[Any, ...]) -> None:
 
 def _dispatch(event: str, arguments: tuple[Any, ...], caller: FrameType | None) -> None:
     if event != OPEN:
-        if _listeners and not _reads_source(caller):
+        if _listeners and not (event in LISTINGS and (_reads_source(caller) or _is_searching(caller))):
             _listeners[-1](event, arguments)
         return
     path = absolute(arguments[0])
-    if path is None or path.startswith(_OF_THE_MACHINE) or (_is_library and _is_library(path)) or _reads_source(caller):
+    if path is None or _is_of_the_machine(path) or (_is_library and _is_library(path)):
+        return
+    # `linecache.getline` and `pkgutil.get_data` also read data.
+    if _reads_source(caller) and (path.endswith(_CODE_SUFFIXES) or "/__pycache__/" in path):
         return
     flags = arguments[2]
     if record := _import_under_way(caller):
@@ -193,6 +201,20 @@ def working_directory() -> str:
         return os.getcwd()
     except OSError:
         return ""
+
+
+def _is_of_the_machine(path: str) -> bool:
+    return path.startswith(_OF_THE_MACHINE) and not path.startswith(_MOUNTED_DISKS)
+
+
+def _is_searching(caller: FrameType | None) -> bool:
+    """Whether a folder is listed for a `glob`, whose own event tells which names matter."""
+    if caller is None:
+        return False
+    module = str(caller.f_globals.get("__name__"))
+    if module == "pathlib" and caller.f_code.co_name == "_scandir":  # before Python 3.13
+        return caller.f_back is not None and caller.f_back.f_code.co_name != "walk"
+    return module == "glob"
 
 
 def _reads_source(caller: FrameType | None) -> bool:

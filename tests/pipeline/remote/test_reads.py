@@ -1,9 +1,12 @@
 """Files and values that a task reads without being given them. The calls run in this process."""
 
+import glob
 import json
+import linecache
 import os
 import shutil
 import sqlite3
+import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -63,8 +66,21 @@ def through_a_copy():
         return int(text(shutil.copy("data/2024.csv", folder)))
 
 
+def by_line_number():
+    linecache.clearcache()
+    return int(linecache.getline("data/2024.csv", 1))
+
+
+def through_a_link_in_its_folder():
+    (link := tm.context().output / "input").symlink_to(Path("data/2024.csv").absolute())
+    return int(text(link))
+
+
+READERS = [with_pandas, in_a_thread, after_chdir, by_descriptor, for_update, through_a_copy, by_line_number]
+
+
 @pytest.mark.parametrize("storage", ["worker", "driver"])
-@pytest.mark.parametrize("reader", [with_pandas, in_a_thread, after_chdir, by_descriptor, for_update, through_a_copy])
+@pytest.mark.parametrize("reader", [*READERS, through_a_link_in_its_folder])
 def test_a_file_that_was_read_counts_by_its_content(reader, storage):
     write("data/2024.csv", "1")
     pipeline = one(reader, storage=storage)
@@ -214,6 +230,79 @@ def test_a_folder_that_was_searched_counts_by_its_files_of_the_same_kind(pattern
     write(new, "2")
     assert "which it listed" in pipeline.why("t")
     assert (run(pipeline), pipeline.read("t"), run(pipeline)) == (["t"], 3, [])
+
+
+def lanes_of(sample):
+    return [text(path) for path in sorted(glob.glob(f"data/{sample}_*.fq"))]
+
+
+def test_a_search_counts_only_by_the_names_that_match_it():
+    write("data/a_1.fq", "1"), write("data/b_1.fq", "2")
+    pipeline = tm.Pipeline()
+    lanes = pipeline.add("t", lanes_of, tm.each({"a": "a", "b": "b", "c": "c"}))
+    pipeline.add("merged", lambda every: tm.File(write("data/merged.fq", str(every))), lanes)
+    run(pipeline)
+    write("data/d_1.fq", "3"), write("data/a_1.fq~", "")
+    assert run(pipeline) == []
+    write("data/b_2.fq", "4"), write("data/c_1.fq", "5")
+    assert run(pipeline) == ["merged", "t[b]", "t[c]"]
+
+
+SEARCHES = {
+    "glob": lambda: glob.glob("data/*/x.nc"),
+    "recursive glob": lambda: glob.glob("**/*.nc", root_dir="data", recursive=True),
+    "absolute glob": lambda: glob.glob(os.path.abspath("data/[ab]/?.nc")),
+    "Path.glob": lambda: Path("data").glob("*/*.nc"),
+    "Path.rglob": lambda: Path().rglob("*.nc"),
+}
+
+
+@pytest.mark.parametrize("search", SEARCHES)
+def test_a_search_counts_though_it_finds_nothing_or_nothing_is_read(search):
+    find = SEARCHES[search]
+    run(pipeline := one(lambda: len(list(find()))))
+    for count, path in enumerate(["data/a/x.nc", "data/b/x.nc"], 1):
+        write(path, "")
+        assert (run(pipeline), pipeline.read("t")) == (["t"], count)
+        write("data/a/notes.txt", "")
+        assert run(pipeline) == []
+
+
+def test_a_walk_counts_by_the_kinds_of_files_that_were_read():
+    write("data/a/1.csv", "1"), write("data/b/notes.txt", "")
+    found = lambda: [f"{folder}/{name}" for folder, _, names in os.walk("data") for name in names]  # noqa: E731
+    run(pipeline := one(lambda: sum(int(text(path)) for path in found() if path.endswith(".csv"))))
+    write("data/a/run.log", "")
+    assert pipeline.outdated() == []
+    write("data/b/2.csv", "2")
+    assert (run(pipeline), pipeline.read("t")) == (["t"], 3)
+
+
+def iterates():
+    for step in "1", "22":
+        subprocess.run(f"echo {step} > energy.out; touch part{step}.tmp", shell=True)
+        energy = text("energy.out")
+    return energy, len(glob.glob("*.tmp"))
+
+
+def test_what_its_programs_write_in_a_loop_does_not_outdate_a_task():
+    run(pipeline := one(iterates))
+    os.remove("part1.tmp")
+    assert pipeline.outdated() == []
+
+
+def copies(kind):
+    return kind(write(tm.context().directory / "copy", text("x")))
+
+
+@pytest.mark.parametrize("kind", [str, Path])
+def test_a_plain_path_into_the_directory_of_a_rebuilt_target_counts_by_its_content(kind):
+    write("x", "1")
+    pipeline = tm.Pipeline()
+    pipeline.add("t", text, pipeline.add("copy", copies, kind))
+    run(pipeline)
+    write("x", "2")
+    assert (run(pipeline), pipeline.read("t"), run(pipeline)) == (["copy", "t"], "2", [])
 
 
 def query(statement):

@@ -26,6 +26,8 @@ class ReadChecker:
         self._targets = targets
         self._verdicts: dict[tuple[bytes, Sequence[str]], str | None] = {}
         self._digests: dict[tuple[bytes, str], bytes] = {}
+        self._names: dict[bytes, list[bytes]] = {}
+        self._listings: dict[Listing, Listing] = {}
         self._generation = context.files.generation
 
     def change_in(self, result: Result, untracked: Sequence[str]) -> str | None:
@@ -34,6 +36,8 @@ class ReadChecker:
             self._generation = self._context.files.generation
             self._verdicts.clear()
             self._digests.clear()
+            self._names.clear()
+            self._listings.clear()
         for read in result.targets_read:
             if self._digest_of(read) != read.digest:
                 return f"the value of `{read.name}`, which it read with tm.read, changed"
@@ -78,8 +82,12 @@ class ReadChecker:
             return TrackedFile(file.path)
 
     def _relisted(self, listing: Listing) -> Listing:
-        names = names_in_folder(self._context.project.absolute(listing.path))
-        return replace(listing, digest=listing_digest(names, listing.suffixes))
+        if listing.path not in self._names:
+            self._names[listing.path] = names_in_folder(self._context.project.absolute(listing.path))
+        if listing not in self._listings:
+            digest = listing_digest(self._names[listing.path], listing.suffixes, listing.patterns)
+            self._listings[listing] = replace(listing, digest=digest)
+        return self._listings[listing]
 
     def _digest_of(self, read: TargetRead) -> bytes:
         key = (read.store, read.name)

@@ -150,7 +150,7 @@ class Observation:
 
     def _is_current(self, key: str, read: Read) -> bool:
         if isinstance(read, Listing):
-            return listing_digest(names_in_folder(key), read.suffixes) == read.digest
+            return listing_digest(names_in_folder(key), read.suffixes, read.patterns) == read.digest
         if isinstance(read, TargetRead):
             return digest_of_stored(store_of(read, self._project), read.name) == read.digest
         if not is_unchanged(key, read):

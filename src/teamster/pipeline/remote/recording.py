@@ -3,6 +3,7 @@
 import inspect
 import os
 import stat
+import time
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -12,9 +13,10 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from teamster.journal.folder import write_atomically
+from teamster.pipeline.remote.listings import ListedFolders
 from teamster.pipeline.remote.scope import Scope, folders_of
 from teamster.store.reading import VALUE_READ
-from teamster.store.reads import FOLDER_SUFFIX, UNKNOWN_DIGEST, Listing, listing_digest, names_in_folder, suffix_of
+from teamster.store.reads import UNKNOWN_DIGEST, Listing
 from teamster.store.records import DIGEST_SIZE, StoreError, TargetRead, TrackedFile
 from teamster.store.tracking import stamp_at, track
 from teamster.values import opens
@@ -67,11 +69,12 @@ class Recording:
         self._inputs = {os.path.normpath(scope.project.absolute(file.path)) for file in inputs}
         self._input_versions: dict[str, Version] = {}
         self._found: Found = {}
-        self._listed: dict[str, list[bytes]] = {}
+        self._listed = ListedFolders(self._name_of_folder)
         self._written: set[str] = set()
         self._removed_folders: set[str] = set()
         self._updatable: set[str] = set()
         self._began_ns = began_ns
+        self._first_child_ns: int | None = None
 
     def listen(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == opens.OPEN:
@@ -82,11 +85,15 @@ class Recording:
             read = TargetRead(os.fsencode(self._scope.project.relative(store)), name, digest)
             if self._found.setdefault(key, read) != read:
                 self._found[key] = replace(read, digest=UNKNOWN_DIGEST)
+        elif event in opens.NEW_PROCESSES:
+            self._first_child_ns = self._first_child_ns or time.time_ns() - _CLOCK_SLACK_NS
+        elif event in opens.SEARCHES:
+            for folder in self._listed.note_search(event, arguments):
+                self._note_callers(f"{folder}/")
         elif (path := opens.absolute(arguments[0] or ".")) is None:
             return
         elif event in opens.LISTINGS:
-            if path not in self._listed and not self._is_input(path) and self._scope.name_of(path):
-                self._listed[path] = names_in_folder(path)
+            self._listed.note_listing(path)
             self._note_callers(f"{path}/")
         elif event == "sqlite3.connect":
             if os.path.isfile(
@@ -102,6 +109,8 @@ class Recording:
             self._written.update([path, new] if event == "os.rename" else [new])
 
     def _opened(self, path: str, mode: str | None, flags: int) -> None:
+        if self._scope.is_in_store(path) and not self._is_input(path):
+            path = self._followed_out_of_the_store(path)
         if opens.is_for_writing(flags):
             self._written.add(path)
         if path in self._written:
@@ -109,8 +118,8 @@ class Recording:
         if self._is_input(path):
             self._input_versions.setdefault(path, Version.of(os.stat(path)))
             return
-        if path not in self._found:
-            if (name := self._scope.name_of(path)) is None:
+        if path not in self._found or self._was_rewritten_by_a_child(path):
+            if (name := self._name_of(path)) is None:
                 self._note_output(path)
                 return
             if (read := self._look_at(path, name, may_be_missing=mode is not None)) is None:
@@ -119,6 +128,26 @@ class Recording:
         if flags & os.O_RDWR:
             self._updatable.add(path)
         self._note_callers(path)
+
+    def _followed_out_of_the_store(self, path: str) -> str:
+        """A task may link its inputs into its own folder, and read them there."""
+        real = os.path.realpath(path)
+        return path if self._scope.is_in_store(real) else real
+
+    def _name_of(self, path: str) -> bytes | None:
+        if path.startswith(f"{self._own_folder}/"):
+            return None
+        return self._scope.name_of(path) or self._scope.name_in_a_given_folder(path)
+
+    def _name_of_folder(self, path: str) -> bytes | None:
+        return None if self._is_input(path) else self._name_of(path)
+
+    def _was_rewritten_by_a_child(self, path: str) -> bool:
+        """As when a task runs a program and reads its output in a loop. Then the content that it read last counts."""
+        read = self._found[path]
+        if self._first_child_ns is None or not isinstance(read, FileRead) or is_unchanged(path, read):
+            return False
+        return read.version is None or read.version.changed_ns > self._first_child_ns
 
     def _is_input(self, path: str) -> bool:
         """Whether it is a `tm.File` among the arguments, or in one. Those are part of the result's key."""
@@ -169,41 +198,13 @@ class Recording:
         for path, version in list(self._input_versions.items()):
             if path not in self._written and os.path.isfile(path) and not version.still_holds(path):
                 self.changed.append(os.fsencode(self._scope.project.relative(path)))
-        if self._listed:
-            found |= self._listings(found)
-        return found
+        files = [path for path, read in found.items() if isinstance(read, FileRead) and read.version]
+        return found | self._listed.listings(files, self._written, self._first_child_ns)
 
     def _is_own_change(self, path: str, read: FileRead) -> bool:
         """SQLite may have updated it. Or a program that the task started has made it, and removed it again."""
         is_new = read.version is not None and read.version.changed_ns > self._began_ns - _CLOCK_SLACK_NS
         return path in self._updatable or (is_new and not os.path.exists(path))
-
-    def _listings(self, found: Found) -> Found:
-        suffixes: dict[str, set[bytes]] = defaultdict(set)
-        for path, read in found.items():
-            if isinstance(read, FileRead) and read.version:
-                suffix = suffix_of(os.fsencode(os.path.basename(path)))
-                for folder in folders_of(os.path.dirname(path)):
-                    if folder in self._listed:
-                        suffixes[folder].add(suffix)
-                    suffix = FOLDER_SUFFIX
-        # A recursive search also lists folders in which it finds nothing yet.
-        of_files = {suffix for each in suffixes.values() for suffix in each}
-        for folder in self._listed:
-            if any(above in suffixes for above in folders_of(os.path.dirname(folder))):
-                suffixes[folder] |= of_files
-        own = {folder for path in self._written for folder in folders_of(path)}
-        listings: Found = {}
-        for folder, counted in suffixes.items():
-
-            def is_own(name: bytes, folder: str = folder) -> bool:
-                return os.path.join(folder, os.fsdecode(name.rstrip(FOLDER_SUFFIX))) in own
-
-            names = [name for name in self._listed[folder] if not is_own(name)]
-            names += filter(is_own, names_in_folder(folder) if own else [])
-            if name := self._scope.name_of(folder):
-                listings[f"{folder}/"] = Listing(name, tuple(sorted(counted)), listing_digest(names, counted))
-        return listings
 
 
 def is_unchanged(path: str, read: FileRead) -> bool:

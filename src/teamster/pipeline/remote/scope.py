@@ -57,6 +57,23 @@ class Scope:
             return None
         if _is_in_environment(os.path.dirname(path), str(self.project.root)):
             return None
+        return self._unless_untracked(name)
+
+    def name_in_a_given_folder(self, path: str) -> bytes | None:
+        """The name of a file in the `directory` of another branch, if a plain path among the arguments leads to it.
+
+        That branch may be rebuilt in the same folder and return the same path. Each `output` has a path of its own.
+        """
+        if not path.startswith(work := f"{self.layout.work}/") or self._arguments() is None:
+            return None
+        _, _, inside_target = path.removeprefix(work).partition("/")
+        is_output = "." in inside_target.partition("/")[0]
+        given = self._argument_paths.intersection(folders_of(path))
+        if is_output or not any(each.startswith(work) for each in given):
+            return None
+        return self._unless_untracked(self.project.relative(path))
+
+    def _unless_untracked(self, name: str) -> bytes | None:
         if pattern := matching_pattern(stored := os.fsencode(name), self._untracked):
             self.used_patterns.add(pattern)
             return None
