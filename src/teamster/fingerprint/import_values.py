@@ -71,8 +71,13 @@ class ImportValueHasher:
             self._rely_on_inputs(origins)
         if origins.volatile or origins.varies_by_node or hasher.met_the_environment:
             self._rely_on_files(origins)
-        else:
-            self._comparable += [label, digest]
+            return
+        if hasher.met_a_lazy_attribute:
+            self._rely_on_files(origins)
+            hasher = LiveHasher(self._follower, CodeNode(), label, reimported=True, opened=opened)
+            hasher.skips_lazy_attributes = True
+            digest = hasher.digest(value)
+        self._comparable += [label, digest]
 
     def _rely_on_files(self, origins: Origins) -> None:
         if origins.may_read_settings:

@@ -13,6 +13,7 @@ from types import FunctionType, MappingProxyType, ModuleType
 from typing import Any, Protocol
 
 from teamster.fingerprint.graph import CodeNode
+from teamster.fingerprint.lazy_attributes import is_filled_on_first_use
 from teamster.fingerprint.lookup import Lookup
 from teamster.fingerprint.objects import declarations_of, members_of, wrapped_by
 from teamster.values.files import File
@@ -60,6 +61,9 @@ class LiveHasher(Hasher):
         self.as_released = follower.lookup.as_released
         self.left_something_out = False
         self.met_the_environment = False
+        self.met_a_lazy_attribute = False
+        self.skips_lazy_attributes = False
+        self._lazy: dict[tuple[type, str], bool] = {}
 
     def _note_file(self, file: File) -> bytes:
         self._node.files.add(file)
@@ -174,6 +178,11 @@ class LiveHasher(Hasher):
         if _CACHE.fullmatch(name) and isinstance(value, dict | None):
             self.left_something_out |= bool(value)
             return False
+        if (key := (type(owner), name)) not in self._lazy:
+            self._lazy[key] = is_filled_on_first_use(type(owner), name, self._follower.lookup)
+        if self._lazy[key]:
+            self.met_a_lazy_attribute = True
+            return not self.skips_lazy_attributes
         return True
 
     def unhashable(self, value: object, error: Exception) -> Parts:

@@ -25,7 +25,7 @@ _PURE = re.compile(
 # These differ from process to process or from machine to machine. A slot has its own, whatever the driver's are.
 _VOLATILE = re.compile(
     r"time\.(time|monotonic|perf_counter|process_time)(_ns)?|time\.(strftime|ctime|asctime)"
-    r"|(datetime\.(datetime|date)|pandas\.Timestamp)\.(now|utcnow|today)"
+    r"|timeit\.default_timer|(datetime\.(datetime|date)|pandas\.Timestamp)\.(now|utcnow|today)"
     r"|os\.(getpid|getppid|getuid|getlogin|uname|urandom|cpu_count|process_cpu_count|sched_getaffinity)"
     r"|multiprocessing\.cpu_count|socket\.(gethostname|getfqdn)|getpass\.getuser|uuid\.uuid[14]|builtins\.(id|hash)"
     r"|sys\.(argv|executable|prefix|version|version_info|hexversion)(\..*)?|(tempfile|secrets|platform|psutil)\..*"
@@ -38,10 +38,21 @@ _VOLATILE_VARIABLE = re.compile(r"(SLURM|PBS|SGE|LSB|_CONDOR)_[A-Z_]+|JOB_ID|NSL
 _BY_NODE = re.compile(
     r".*\.\w*(cpu_count|num_threads|devices?|device_\w+|is_available|isatty)|(mpi4py|socket|resource|ctypes)\..*"
     r"|shutil\.(which|disk_usage|get_terminal_size)|os\.(sysconf|get_terminal_size|getloadavg)|sys\.(path|platform)"
+    r"|threading\.(get_ident|get_native_id|current_thread).*|multiprocessing\.current_process.*|teamster\.context.*"
     # Processors round these differently.
     r"|(numpy|math|torch|jax\.numpy)\.(exp\w*|log\w*|geomspace|(arc|a)?(sin|cos|tan)[h2]?|power|dot|matmul|polyfit)"
     r"|(numpy|torch)\.(linalg|fft)\..*|scipy\..*"
 )
+# Unless a function returns one of these outright, it is not known whether its result holds it.
+_OF_THE_MOMENT = re.compile(
+    r"time\.(strftime|ctime|asctime|localtime|gmtime)|(datetime|pandas|arrow|pendulum)\.(.*\.)?(now|utcnow|today)"
+    r"|os\.(getpid|getppid|uname|urandom|sched_getaffinity)|uuid\.uuid[14]|(tempfile|secrets|platform|psutil)\..*"
+)
+_CLOCKS = re.compile(r"time\.(time|monotonic|perf_counter|process_time)(_ns)?|timeit\.default_timer")
+_PARSES_TIMES = re.compile(r"numpy\.datetime64|pandas\.(Timestamp|to_datetime)")
+_RUNS_PROGRAMS = re.compile(r"subprocess\..*|os\.popen")
+_ASKS_THE_NODE = re.compile(r"(date|df|free|hostname|lscpu|mktemp|nproc|nvidia-smi|uname)( .*)?")
+_FOLDER_OF_THE_JOB = re.compile(r"[A-Z_]*(SCRATCH|TMP|TEMP_?DIR|JOBFS)[A-Z_]*")
 _READS_NOTHING = re.compile(rf"{_PURE.pattern}|{_BY_NODE.pattern}|(numpy\.)?random\..*")
 _PARAMS = "teamster.params"
 _FILES_OF_THE_NODE = ("/proc/", "/sys/", "/etc/")
@@ -58,6 +69,7 @@ class Origins:
     volatile: set[str] = field(default_factory=set)
     reads_files: bool = False
     makes_sets: bool = False
+    keeps_the_time: bool = False  # in an attribute or an entry
     scans_environment: bool = False  # it reads variables whose names it does not spell out
     statements: list[Statement] = field(default_factory=list)
 
@@ -78,11 +90,19 @@ class Origins:
 
     @property
     def varies_by_node(self) -> bool:
+        """Whether a slot may rightly come to another value than the driver, whose own value still counts."""
         return (
-            any(map(_BY_NODE.fullmatch, self.calls))
-            or any(map(belongs_to_the_job, self.variables))
+            self._calls(_BY_NODE)
+            or self._calls(_OF_THE_MOMENT)
+            or self.keeps_the_time
+            or (self._calls(_PARSES_TIMES) and not self.texts.isdisjoint({"now", "today"}))
+            or (self._calls(_RUNS_PROGRAMS) and any(map(_ASKS_THE_NODE.fullmatch, self.texts)))
+            or any(belongs_to_the_job(name) or _FOLDER_OF_THE_JOB.fullmatch(name) for name in self.variables)
             or any(text.startswith(_FILES_OF_THE_NODE) for text in self.texts)
         )
+
+    def _calls(self, pattern: re.Pattern[str]) -> bool:
+        return any(map(pattern.fullmatch, self.calls))
 
     @property
     def has_unnamed_inputs(self) -> bool:
@@ -127,6 +147,8 @@ def origins_of(statements: Iterable[Statement], lookup: Lookup) -> Origins:
             for place in lookup.places(statement.module, use):
                 if not isinstance(place, Symbol):
                     _note(origins, place.dotted if isinstance(place, External) else place.name, use, reading, counts)
+                    if isinstance(place, External) and _CLOCKS.fullmatch(place.dotted):
+                        origins.keeps_the_time |= _is_stored(use, statement)
                 elif (key := (place, use.arguments is None, counts)) not in seen:
                     seen.add(key)
                     waiting += [(each, each.reading, counts) for each in _run_by(place, use, origins)]
@@ -167,6 +189,12 @@ def _entries_in(statement: ast.stmt) -> Iterator[tuple[str, ast.expr]]:
                 yield chain[-1].strip("[]'\""), value
             case ast.AnnAssign(ast.Name(name), value=ast.expr() as value):
                 yield name, value
+
+
+def _is_stored(use: Use, statement: Statement) -> bool:
+    """Whether a name is used in the value of a key, a keyword or an attribute."""
+    nodes = [node for _, value in _entries_in(statement.node) for node in ast.walk(value)]
+    return any(chain_of(node) == use.chain for node in nodes if isinstance(node, ast.expr))
 
 
 def _run_by(symbol: Symbol, use: Use, origins: Origins) -> Iterator[Statement]:

@@ -89,7 +89,7 @@ class Cleaner:
         with self._layout.writing():
             for path in self._values:
                 path.unlink(missing_ok=True)
-        for path in self._work + self._runs:
+        for path in [*self._work, *self._runs, self._layout.digests]:
             remove_folder(str(path))
         for name in names_in(self._layout.work):
             with suppress(OSError):

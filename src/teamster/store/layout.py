@@ -61,6 +61,11 @@ class Layout:
     def work(self) -> Path:
         return self.path / "work"
 
+    @property
+    def digests(self) -> Path:
+        """Where a slot that has hashed a huge file leaves the digest for other slots. It may be deleted at any time."""
+        return self.path / "digests"
+
     def file_of(self, place: Place) -> str:
         if place.segment:
             return f"{self.path}/segments/{place.segment}"

@@ -108,6 +108,11 @@ def test_a_slot_whose_value_a_task_changed_is_replaced(cluster, module):
         ("K = {'a': os.environ['LAB_TOKEN'] + str(vars(os)['getpid']())}\ndef f(): return K['a']", "`lab.K['a']`"),
         ("K = getattr(os, 'get' + 'pid'.lower())()\nclass f:\n def m(self): return K", "`lab.K`"),
         ("K = 1\ndef f(): return K", "`lab.K`"),
+        (
+            "class C:\n a = None\n def get(s, a=1):\n  if s.a is None: s.a = a\n  return s.a\n"
+            "K = C()\ndef f(): return K.get()",
+            "`lab.K`",
+        ),
     ],
 )
 def test_a_value_that_still_differs_fails_the_target_and_no_secret_is_written(
@@ -117,6 +122,8 @@ def test_a_value_that_still_differs_fails_the_target_and_no_secret_is_written(
     lab = module(f"import os\n{source}")
     if lab.K == 1:
         lab.K = 2
+    elif hasattr(lab, "C"):
+        lab.K.get(2)
     with pytest.raises(tm.PipelineFailed) as raised:
         build(cluster, lab.f)
     assert f"{name}" in str(raised.value.__cause__) and "differs between the driver and a job" in str(raised.value)
@@ -146,6 +153,35 @@ def test_ordinary_values_and_those_of_the_job_pass(cluster, module):
     assert build(cluster, lab.f) == (2, "1", 26, "1")
 
 
+def test_values_of_the_moment_and_what_the_driver_loaded_on_first_use_pass(cluster, module):
+    write("k.txt", "1")
+    lab = module("""
+        import dataclasses, datetime, multiprocessing, numpy, subprocess, time, timeit, teamster as tm
+        class Sheet:
+            def __init__(self): self._rows, self.tables = None, {}
+            @property
+            def rows(self):
+                if self._rows is None: self._rows = open("k.txt").read()
+                return self._rows
+            def table(self, name):
+                if name not in self.tables: self.tables[name] = open(name).read()
+                return self.tables[name]
+        class Timer:
+            def __init__(self): self.began = time.time()
+        @dataclasses.dataclass
+        class Run: at: datetime.datetime = dataclasses.field(default_factory=datetime.datetime.now)
+        def name():
+            now = datetime.datetime.now()
+            return f"run-{now}"
+        SHEET = Sheet(); A = Timer(); B = Run(); C = name(); D = timeit.default_timer(); E = tm.context().job_id
+        F = numpy.datetime64("now", "ns"); G = subprocess.getoutput("date +%N")
+        H = multiprocessing.current_process().pid
+        def f(): return SHEET.rows + SHEET.table("k.txt"), len([A, B, C, D, E, F, G, H])""")
+    assert lab.f() == build(cluster, lab.f) == ("11", 8)
+    write("k.txt", "2")
+    assert build(cluster, lab.f) == ("22", 8)
+
+
 @pytest.mark.parametrize(
     "source",
     [
@@ -171,6 +207,21 @@ def test_a_slot_whose_late_import_read_an_old_variable_is_replaced(cluster, modu
     for value in ["1", "2", None]:
         monkeypatch.setenv("LAB_A", value) if value else monkeypatch.delenv("LAB_A")
         assert build(cluster, lab.f) == value
+
+
+def test_what_its_programs_write_in_a_loop_does_not_outdate_a_task(cluster, module):
+    lab = module("""
+        import glob, subprocess
+        def f():
+            for step in "1", "22":
+                subprocess.run(f"echo {step} > energy.out; touch part{step}.tmp", shell=True)
+                energy = open("energy.out").read()
+            return energy, len(glob.glob("*.tmp"))""")
+    pipeline = tm.Pipeline()
+    pipeline.add("t", lab.f)
+    pipeline.run(cluster=cluster)
+    os.remove("part1.tmp")
+    assert pipeline.outdated() == []
 
 
 def test_each_rank_of_a_gang_adds_its_reads(cluster, module):

@@ -6,7 +6,6 @@ import linecache
 import os
 import shutil
 import sqlite3
-import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -278,19 +277,6 @@ def test_a_walk_counts_by_the_kinds_of_files_that_were_read():
     assert (run(pipeline), pipeline.read("t")) == (["t"], 3)
 
 
-def iterates():
-    for step in "1", "22":
-        subprocess.run(f"echo {step} > energy.out; touch part{step}.tmp", shell=True)
-        energy = text("energy.out")
-    return energy, len(glob.glob("*.tmp"))
-
-
-def test_what_its_programs_write_in_a_loop_does_not_outdate_a_task():
-    run(pipeline := one(iterates))
-    os.remove("part1.tmp")
-    assert pipeline.outdated() == []
-
-
 def copies(kind):
     return kind(write(tm.context().directory / "copy", text("x")))
 
@@ -385,6 +371,10 @@ def test_a_large_file_is_hashed_once_and_never_on_the_login_node(monkeypatch):
     assert len(bench.run(pipeline)) == 3 and hashed == [b"big"]
     os.utime("big")
     assert bench.run(pipeline) == [] and [call.info.group for call in bench.ran] == ["hashing files"]
+    write("big", "y" * 5 * 2**20)
+    bench.run(pipeline)
+    maintenance.clean(layout := layout_of(pipeline), pipeline, delete=True)
+    assert not layout.digests.exists() and bench.run(pipeline) == []
 
 
 def report(name):

@@ -81,13 +81,14 @@ class ListedFolders:
         if not self._names:
             return {}
         suffixes = self._suffixes(files_read)
-        read_from = {folder for path in files_read for folder in folders_of(path)}
         own = {folder for path in list(written) for folder in folders_of(path)}
         listings = {}
         for folder, before in list(self._names.items()):
-            patterns = tuple(sorted(self._patterns.get(folder, ())))
-            if patterns and folder not in read_from and self._finds_own_files(folder, patterns, own, children_since_ns):
-                patterns = ()
+            patterns = tuple(
+                pattern
+                for pattern in sorted(self._patterns.get(folder, ()))
+                if not self._finds_only_for_itself(folder, pattern, files_read, own, children_since_ns)
+            )
             counted = tuple(sorted(suffixes.get(folder, ())))
             if (counted or patterns) and (name := self._name_of(folder)):
                 names = _with_own_as_now(folder, before, own) if folder in own else before
@@ -110,17 +111,18 @@ class ListedFolders:
                 suffixes[folder] |= of_files
         return suffixes
 
-    def _finds_own_files(
-        self, folder: str, patterns: Iterable[bytes], own: Collection[str], children_since_ns: int | None
+    def _finds_only_for_itself(
+        self, folder: str, pattern: bytes, files_read: Collection[str], own: Collection[str], since_ns: int | None
     ) -> bool:
-        """Whether it searched for files that it makes or removes, or that a program which it started may have made."""
-        now = names_in_folder(folder)
-        for pattern in patterns:
-            for name in {*names_matching(self._names[folder], pattern), *names_matching(now, pattern)}:
-                path = _path_in(folder, name)
-                if not name.endswith(FOLDER_SUFFIX) and (path in own or _changed_since(path, children_since_ns)):
-                    return True
-        return False
+        """Whether a search led to no read, and found files that the call or its programs may have made or removed."""
+        paths = [
+            _path_in(folder, name)
+            for name in names_matching(self._names[folder], pattern)
+            if not name.endswith(FOLDER_SUFFIX)
+        ]
+        if any(path in files_read for path in paths):
+            return False
+        return any(path in own or _changed_since(path, since_ns) for path in paths)
 
 
 def _path_in(folder: str, name: bytes) -> str:

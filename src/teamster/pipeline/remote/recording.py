@@ -198,7 +198,7 @@ class Recording:
         for path, version in list(self._input_versions.items()):
             if path not in self._written and os.path.isfile(path) and not version.still_holds(path):
                 self.changed.append(os.fsencode(self._scope.project.relative(path)))
-        files = [path for path, read in found.items() if isinstance(read, FileRead) and read.version]
+        files = {path for path, read in found.items() if isinstance(read, FileRead) and read.version}
         return found | self._listed.listings(files, self._written, self._first_child_ns)
 
     def _is_own_change(self, path: str, read: FileRead) -> bool:
@@ -227,7 +227,7 @@ def _hash_large(name: bytes, scope: Scope, found: Stamp) -> TrackedFile:
     """A task may need only a little of a huge file, so the slot that has hashed it tells the others."""
     if found.size < _HUGE:
         return track(name, scope.project, found)
-    note = scope.layout.path / "digests" / found.marks.hex()
+    note = scope.layout.digests / found.marks.hex()
     with suppress(OSError):
         if len(digest := note.read_bytes()) == DIGEST_SIZE:
             return TrackedFile(name, digest, found.size, found.marks)
