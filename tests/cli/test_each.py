@@ -29,7 +29,8 @@ def test_a_second_run_repeats_only_the_lines_that_failed_or_are_new():
         """echo '{command} {{x}} "$HOME"' {a,b} | tee -a ran""",
     ]
     Path("jobs.txt").write_text("\r\n".join(lines), encoding="utf-8-sig")
-    first = teamster("each", "jobs.txt", "--retries", "1", "--memory", "100MB", check=False)
+    teamster("each", "jobs.txt", "--retries", "1", "--memory", "100MB", "--detach")
+    first = teamster("attach", check=False)
     assert first.returncode == 1 and "Traceback" not in first.stderr
     assert f"1 of 4 commands failed:\n  line 4: {lines[3]}\n    exit status 1\n    no flag yet" in first.stderr
     assert ran() == ["tried", "tried", "twice", "twice", '{command} {{x}} "$HOME" a b']

@@ -5,7 +5,6 @@ from typing import Annotated
 import typer
 
 from teamster.cli.app import BackendName, app
-from teamster.model.errors import PipelineFailed
 
 
 @app.command()
@@ -17,6 +16,7 @@ def each(
     duration: Annotated[str | None, typer.Option(metavar="TIME", help="How long each may need, such as 2h.")] = None,
     pool: Annotated[str | None, typer.Option(metavar="NAME", help="The pool to run in.")] = None,
     retries: Annotated[int | None, typer.Option(metavar="N", help="Further attempts after a failure.")] = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Return once it is under way, and leave it going.")] = False,
     backend: BackendName = None,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
 ) -> None:
@@ -28,10 +28,13 @@ def each(
 
     asked = {"cores": cores, "memory": memory, "gpus": gpus, "duration": duration, "pool": pool, "retries": retries}
     request = check_request(asked, "teamster each")
-    commands = CommandFile.read(file)
-    graph = commands.graph(request)
+    graph = CommandFile.read(file).graph(request)
     config = graph.config({"backend": backend}, "teamster each")
-    try:
-        run_pipeline(graph, select(graph, (), None), config, quiet=quiet)
-    except PipelineFailed as failed:
-        raise commands.by_line_number(failed) from None
+    selection = select(graph, (), None)
+    if detach:
+        from teamster.cli.attach import announce
+        from teamster.pipeline.detach.launch import launch
+
+        announce(launch(graph, selection, config))
+    else:
+        run_pipeline(graph, selection, config, quiet=quiet)

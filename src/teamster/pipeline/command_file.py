@@ -57,7 +57,7 @@ class CommandFile:
     def graph(self, request: Request) -> Graph:
         """Its commands run in the working directory, and a failure stops no other."""
         root = Path.cwd()
-        graph = Graph(root, None, {}, (), request, {"errors": "continue"})
+        graph = Graph(root, None, {}, (), request, {"errors": "continue"}, reword_failure=self.by_line_number)
         lines = Placeholder(0, BranchAxis({label: command.text for label, command in self.commands.items()}))
         folder = os.path.relpath(root, load_config(root).base)
         graph.targets[self.target] = TargetDefinition(self.target, graph, run_command, (lines, folder), {}, [lines])

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from teamster.model import fields
 from teamster.model.config import Config, load_config
-from teamster.model.errors import ConfigError
+from teamster.model.errors import ConfigError, PipelineFailed
 from teamster.model.resources import Request
 from teamster.pipeline import spellings
 from teamster.pipeline.picks import pick_entry
@@ -147,6 +147,8 @@ class Graph:
     request: Request
     options: dict[str, Any]
     targets: dict[str, TargetDefinition] = field(default_factory=dict)
+    reword_failure: Callable[[PipelineFailed], PipelineFailed] | None = None
+    """For a graph that the user did not write as one, and whose branches they know by other names."""
 
     def config(self, arguments: dict[str, Any] | None = None, where: str = "Pipeline()") -> Config:
         return load_config(self.root, arguments, where)

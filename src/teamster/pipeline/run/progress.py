@@ -4,7 +4,7 @@ import re
 import shlex
 import traceback
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Literal
 
@@ -136,6 +136,14 @@ def traceback_of(error: BaseException) -> str:
 
 
 def failure_of(
+    targets: Collection[TargetState], failures: dict[str, BaseException], demand: Demand | None
+) -> PipelineFailed:
+    failure = _failure_by_name(targets, failures, demand)
+    reword = next(iter(targets)).definition.graph.reword_failure
+    return reword(failure) if reword else failure
+
+
+def _failure_by_name(
     targets: Iterable[TargetState], failures: dict[str, BaseException], demand: Demand | None
 ) -> PipelineFailed:
     first = next(iter(failures))
