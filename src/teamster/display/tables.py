@@ -59,7 +59,7 @@ def pool_words(pool: PoolSummary) -> Line:
         parts.append((f"{counted(pool.running, 'job')} running", "cyan"))
         parts.append((f"{pool.busy_cores:,} of {counted(pool.cores, 'core')} busy", ""))
     if pool.gpus:
-        parts.append((f"{pool.busy_gpus:,} of {counted(pool.gpus, 'GPU')} busy", ""))
+        parts.append((f"{round(pool.busy_gpus, 3):,g} of {counted(pool.gpus, 'GPU')} busy", ""))
     if pool.pending:
         words = f"{counted(pool.pending, 'job')} pending" + (f" ({a_few(pool.reasons)})" if pool.reasons else "")
         if pool.expected_start:

@@ -12,4 +12,4 @@ def open_plain_dask(engine: Engine, scheduler: Scheduler) -> PlainDask:
         return PlainDask(engine)
     from teamster.engine.plain_jobs import PooledPlainDask
 
-    return PooledPlainDask(engine, PlainRoom(scheduler))
+    return PooledPlainDask(engine, PlainRoom(scheduler, engine.tell))

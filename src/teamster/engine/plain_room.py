@@ -1,12 +1,12 @@
 """Reserves for plain Dask tasks from the scheduler's account of each worker."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
 from teamster.dask_compat.needs import GPU, POOL, Need
-from teamster.protocol.messages import Share
+from teamster.protocol.messages import ReleaseGpus, Share, ToWorker
 from teamster.scheduler.scheduler import Scheduler
 from teamster.scheduler.workers import WorkerState
 
@@ -14,7 +14,8 @@ from teamster.scheduler.workers import WorkerState
 class PlainRoom:
     """Owns the reservations of the plain tasks that ask for resources. It runs on the driver's event loop."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, tell: Callable[[str, ToWorker], None]) -> None:
+        self._tell = tell
         self._scheduler, self._workers = scheduler, scheduler.registry.workers
         self._reserved: dict[object, tuple[WorkerState, Share]] = {}
         self._awaited: set[WorkerState] = set()
@@ -26,7 +27,10 @@ class PlainRoom:
 
     def reserve(self, task: object, address: str, need: Need) -> None:
         worker = self._workers[address]
-        self._reserved[task] = worker, worker.capacity.reserve(_share_of(need, worker), "plain")
+        share = worker.capacity.reserve(_share_of(need, worker), "plain")
+        self._reserved[task] = worker, share
+        if share.gpus and worker.capacity.forget_kept_slots():
+            self._tell(address, ReleaseGpus())
         self._scheduler.capacity_changed(worker)
 
     def release_cores(self, task: object) -> None:

@@ -24,7 +24,7 @@ class Size(Struct, frozen=True, omit_defaults=True):
 
     cores: int = 1
     memory: int | None = None
-    gpus: int = 0
+    gpus: int | float = 0
     seconds: float | None = None
 
 

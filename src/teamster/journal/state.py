@@ -34,7 +34,7 @@ class JobRecord(Struct, eq=False):
 
     @property
     def gpus(self) -> int:
-        return self.size.gpus * self.nodes
+        return int(self.size.gpus) * self.nodes
 
 
 class BatchRecord(Struct, eq=False, gc=False):

@@ -46,7 +46,7 @@ class PoolSummary(Struct):
     cores: int = 0
     busy_cores: int = 0
     gpus: int = 0
-    busy_gpus: int = 0
+    busy_gpus: float = 0
     reasons: list[str] = field(default_factory=list)
     """Why jobs are pending, in the batch system's words."""
     expected_start: float | None = None

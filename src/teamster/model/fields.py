@@ -1,9 +1,12 @@
 """Checks for the values of settings. Each returns the value in its settled form or raises `ConfigError`."""
 
 import difflib
+import math
+import numbers
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,18 +15,31 @@ from teamster.model.units import Seconds, parse_time
 
 Check = Callable[[Any], Any]
 
+_DECIMAL_GPUS = re.compile(r"(?:([\w.+-]+)\s*:\s*)?(\d*\.\d+)", re.ASCII)
+
 # What other tools call our keys, where spelling alone would not find them.
 _ALSO_CALLED = {
     "queue": ("partition",),
     "account": ("project",),
     "cores": ("cpus", "cpu", "ncpus", "threads", "cpus_per_task"),
-    "memory": ("mem", "ram"),
-    "gpus": ("gres", "ngpus"),
+    "memory": ("mem", "ram", "mem_gb"),
+    "gpus": ("gres", "ngpus", "gpus_per_node", "gpus_per_task"),
     "walltime": ("time", "time_limit", "duration"),
     "duration": ("time", "walltime", "runtime"),
     "pool": ("queue", "partition"),
     "setup": ("modules", "job_script_prologue"),
     "backend": ("scheduler",),
+}
+# What other tools call the settings that only a pool has.
+_POOL_KEYS = {
+    "partition": "queue",
+    "queue": "queue",
+    "account": "account",
+    "project": "account",
+    "setup": "setup",
+    "qos": "options",
+    "constraint": "options",
+    "additional_parameters": "options",
 }
 
 
@@ -39,19 +55,66 @@ class Gpus(NamedTuple):
     def __str__(self) -> str:
         return f"{self.model}:{self.number}" if self.model else str(self.number)
 
+    @property
+    def amount(self) -> int:
+        return self.number
+
+    def tasks_on(self, devices: int) -> int:
+        """How many tasks with this request so many devices hold."""
+        return devices // self.number
+
+    def devices_for(self, tasks: int) -> int:
+        return tasks * self.number
+
+
+@dataclass(frozen=True)
+class GpuShare:
+    """A part of one GPU. Only tasks ask for that: jobs have whole ones."""
+
+    amount: float
+    model: str | None = None
+    number = 1
+    """How many devices the task sees."""
+
+    def __str__(self) -> str:
+        return f"{self.model}:{self.amount:g}" if self.model else f"{self.amount:g}"
+
+    def tasks_on(self, devices: int) -> int:
+        """A share is never split over two devices, so what is left of each stays unused."""
+        return devices * int((1 + 1e-9) / self.amount)
+
+    def devices_for(self, tasks: int) -> int:
+        return math.ceil(tasks / self.tasks_on(1))
+
 
 def checked(values: Mapping[str, Any], checks: Mapping[str, Check], where: str) -> dict[str, Any]:
     """Settle each of `values` with its check. `where` starts every message; a value of None counts as unset."""
     settled = {}
     for key, value in values.items():
         if key not in checks:
-            raise ConfigError(f"{where}: unknown key {key!r}; {suggest(str(key), checks)}")
+            raise ConfigError(f"{where}: unknown key {key!r}; {_advice_on_key(str(key), checks)}")
         if value is not None:
             try:
                 settled[key] = checks[key](value)
             except ConfigError as error:
                 raise ConfigError(f"{where}: {key}: {error}") from None
     return settled
+
+
+def _advice_on_key(wrong: str, valid: Mapping[str, Check]) -> str:
+    """Other tools put the batch system's name before a key, as in `slurm_partition`, and have no pools."""
+    bare = re.sub(r"^(slurm|sbatch|pbs|sge|lsf|condor|htcondor)_", "", wrong.lower())
+    key = _POOL_KEYS.get(bare)
+    if key in valid:
+        return f"did you mean {key!r}?"
+    if key and "pool" in valid:
+        return (
+            f"that is a pool's `{key}`. Write tm.Cluster(pools={{'name': tm.Pool({key}=...)}}), "
+            "and choose that pool with pool='name'"
+        )
+    if key and "pools" in valid:
+        return f"that is a pool's `{key}`. Write pools={{'name': tm.Pool({key}=...)}}"
+    return suggest(bare, valid)
 
 
 def suggest(wrong: str, valid: Iterable[str]) -> str:
@@ -149,6 +212,23 @@ def gpus(value: object) -> Gpus:
     if not match:
         raise ConfigError(f'{value!r} is not a number of GPUs; write a count, or a model and a count: "a100:4"')
     return Gpus(int(match[2]), match[1])
+
+
+def gpus_of_task(value: object) -> Gpus | GpuShare:
+    """As `gpus`, or else a share of one."""
+    if isinstance(value, GpuShare):
+        return value
+    if isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral):
+        model, amount = None, float(value)
+    elif isinstance(value, str) and (match := _DECIMAL_GPUS.fullmatch(value.strip())):
+        model, amount = match[1], float(match[2])
+    else:
+        return gpus(value)
+    if amount.is_integer():
+        return Gpus(at_least(0)(int(amount)), model)
+    if not 0.001 <= amount < 1:
+        raise ConfigError(f"{value!r} is neither a whole number nor a share of one GPU; a share is from 0.001 to 1")
+    return GpuShare(amount, model)
 
 
 def tags(value: object) -> dict[str, float]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from teamster.model.fields import Gpus
+from teamster.model.fields import Gpus, GpuShare
 from teamster.model.pool import ExactPool, Pool
 from teamster.model.resources import Resources
 from teamster.model.shape import Shape
@@ -240,12 +240,12 @@ def _shared_job(shape: Shape, pool: Pool, task: Resources, node: Node, model: st
     """Where the pool fixes cores or GPUs, the other sizes are fitted to as many tasks as those can run."""
     max_cores, max_memory, max_gpus = _bounds(pool, node)
     split = pool.processes
-    fixed = [(pool.cores, task.cores), (pool.gpus.number if pool.gpus else None, task.gpus.number)]
-    together = min((have // split // need for have, need in fixed if have and need), default=1) * split
+    together = _tasks_per_worker(pool, task, max_cores, max_memory - split * overhead) * split
     cores = pool.cores or int(min(round_up(together * task.cores), max_cores))
     gpus = Gpus()
     if pool.gpus or task.gpus:
-        gpus = Gpus(pool.gpus.number if pool.gpus else int(min(together * task.gpus.number, max_gpus)), model)
+        wanted = task.gpus.devices_for(together // split) * split
+        gpus = Gpus(pool.gpus.number if pool.gpus else int(min(wanted, max_gpus)), model)
     shape = shape._replace(cores=cores, gpus=gpus, nodes=pool.nodes, processes=split)
     if shape.worker_gpus < task.gpus.number or (task.memory or 0) * split > max_memory:
         raise Lacks(f"has nodes that are too small for {counted(split, 'worker')} with such a task")
@@ -253,6 +253,23 @@ def _shared_job(shape: Shape, pool: Pool, task: Resources, node: Node, model: st
         return shape._replace(memory=pool.memory)
     total = int(min(round_up((together * task.memory + split * overhead) / MIB) * MIB, max_memory))
     return shape._replace(memory=total, overhead=min(split * overhead, total - split * task.memory))
+
+
+def _tasks_per_worker(pool: Pool, task: Resources, max_cores: float, max_memory: float) -> int:
+    """How many such tasks each worker of a shared job is sized for."""
+    split = pool.processes
+    counts = []
+    if pool.cores:
+        counts.append(pool.cores // split // task.cores)
+    if pool.gpus and task.gpus:
+        counts.append(task.gpus.tasks_on(pool.gpus.number // split))
+    if counts:
+        return min(counts)
+    if not isinstance(task.gpus, GpuShare):
+        return 1
+    # The job has a whole GPU anyway, so it gets the cores and memory to fill it.
+    fitting = min(task.gpus.tasks_on(1), max_cores / split / task.cores, max_memory / split / (task.memory or 1))
+    return max(int(fitting), 1)
 
 
 def _filling(node: Node, shape: Shape, pool: Pool, task: Resources, effects: OptionEffects, overhead: int) -> Shape:

@@ -26,7 +26,7 @@ class KeysBesidesPool(TypedDict, Generic[Computed], total=False):
 
     cores: int | Computed | None
     memory: Size | Computed | None
-    gpus: int | str | Computed | None
+    gpus: float | str | Computed | None
     duration: Time | Computed | None
     timeout: Time | Computed | None
     tags: Mapping[str, float] | Computed | None
@@ -36,6 +36,7 @@ class KeysBesidesPool(TypedDict, Generic[Computed], total=False):
     priority: int | Computed | None
     max_parallel: int | Computed | None
     fresh: bool | Computed | None
+    initializer: Callable[[], object] | str | None
     dedicated: bool | Computed | None
     job_name: str | Computed | None
     options: Lines | Computed | None
@@ -66,7 +67,7 @@ class ComputedResourceKeys(ResourceKeys[Callable[..., Any]], total=False):
 RESOURCE_HELP = """\
 cores: How many cores the task uses (1). It also sets the thread counts of OpenMP, BLAS and the like.
 memory: How much memory to reserve, such as "16GB".
-gpus: A count, or a model and a count such as "a100:4".
+gpus: A count, a share of one GPU such as 0.25, or a model and either, such as "a100:4".
 duration: How long one attempt may need, such as "2h". It guides placement and scaling, and never kills.
 timeout: Kill an attempt that has run so long.
 tags: Site resources that are counted, such as {"scratch": 1}: for each worker, or in all by `limits`.
@@ -76,7 +77,8 @@ retries: Further attempts after an exception, a crash or a timeout (0).
 grow: Whether to try again with more memory after running out (True).
 priority: Higher goes first (0).
 max_parallel: Run at most so many of this target's, view's or function's tasks at once.
-fresh: Whether to run in a new process (True with GPUs).
+fresh: Whether to run in a new process (True with GPUs, unless it has an `initializer`).
+initializer: A function, or "module:function", that runs once in each process that runs these tasks.
 dedicated: Whether to run in a job of its own, exactly its size (False).
 job_name: A name for its job.
 options: Raw directives for its job.

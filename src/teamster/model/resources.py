@@ -9,7 +9,8 @@ from typing import Any, TypeVar, Unpack, cast, overload
 
 from teamster.model import fields
 from teamster.model.errors import ConfigError
-from teamster.model.fields import Gpus
+from teamster.model.fields import Gpus, GpuShare
+from teamster.model.initializer import Initializer, check_initializer
 from teamster.model.keywords import ComputedResourceKeys, lists_keys
 from teamster.model.software import SOFTWARE_CHECKS, Software, SoftwareRequest, Variables
 from teamster.model.units import counted, format_memory, format_time, parse_memory
@@ -24,7 +25,7 @@ DRIVER_POOL = "driver"
 RESOURCE_CHECKS: dict[str, fields.Check] = {
     "cores": fields.at_least(1),
     "memory": parse_memory,
-    "gpus": fields.gpus,
+    "gpus": fields.gpus_of_task,
     "duration": fields.positive_time,
     "timeout": fields.positive_time,
     "tags": lambda value: tuple(sorted(fields.tags(value).items())),
@@ -35,6 +36,7 @@ RESOURCE_CHECKS: dict[str, fields.Check] = {
     "priority": fields.integer,
     "max_parallel": fields.at_least(1),
     "fresh": fields.flag,
+    "initializer": check_initializer,
     "dedicated": fields.flag,
     "job_name": fields.line,
     "options": fields.several(fields.line),
@@ -52,7 +54,7 @@ class Resources:
 
     cores: int = 1
     memory: int | None = None
-    gpus: Gpus = field(default_factory=Gpus)
+    gpus: Gpus | GpuShare = field(default_factory=Gpus)
     duration: float | None = None
     timeout: float | None = None
     tags: tuple[tuple[str, float], ...] = ()
@@ -73,6 +75,7 @@ class Resources:
     checkpoint: str | Path | Callable[..., Any] | None = None
     """As it was given. Each call has its own path in its `CallInfo`."""
     notice: float | None = None
+    initializer: Initializer | None = None
     conda: str | Path = ""
     container: str | Path = ""
     modules: tuple[str, ...] = ()
@@ -85,6 +88,8 @@ class Resources:
         for name, plain in (("memory", int), ("duration", float), ("timeout", float), ("notice", float)):
             if (amount := getattr(self, name)) is not None:  # `Bytes` and `Seconds` cannot be encoded
                 object.__setattr__(self, name, plain(amount))
+        if self.ranks and isinstance(self.gpus, GpuShare):
+            raise ConfigError(f"gpus = {self.gpus} is a share, but each rank needs whole GPUs; write gpus=1")
 
     @property
     def software_request(self) -> SoftwareRequest | None:
@@ -94,15 +99,17 @@ class Resources:
 
     @property
     def needs_new_process(self) -> bool:
-        # A process keeps the devices that CUDA first saw, and the memory it took on them.
-        return bool(self.gpus) if self.fresh is None else self.fresh
+        if self.fresh is not None:
+            return self.fresh
+        # A process keeps the memory that it took on its devices. With an initializer, that is the purpose.
+        return bool(self.gpus) and self.initializer is None
 
     def __str__(self) -> str:
         parts = [counted(self.cores, "core")]
         if self.memory:
             parts.append(format_memory(self.memory))
         if self.gpus:
-            parts.append(counted(self.gpus.number, f"{self.gpus.model or ''} GPU".lstrip()))
+            parts.append(counted(self.gpus.amount, f"{self.gpus.model or ''} GPU".lstrip()))
         if self.duration:
             parts.append(format_time(self.duration))
         if self.notice:
@@ -116,6 +123,7 @@ def check_request(values: Mapping[str, Any], where: str, *, functions: bool = Fa
     computed = {}
     if functions:
         computed = {key: value for key, value in values.items() if key in RESOURCE_CHECKS and callable(value)}
+        computed.pop("initializer", None)
     if software := sorted(computed.keys() & SOFTWARE_CHECKS.keys()):
         raise ConfigError(
             f"{where}: {software[0]}: software is the same for all branches, so it cannot be a function. "

@@ -56,9 +56,11 @@ class Shape(NamedTuple):
         if self.dedicated:
             return 1
         tags = dict(self.tags)
-        sizes = [(self.worker_cores, task.cores), (self.worker_gpus, task.gpus.number)]
+        sizes = [(self.worker_cores, task.cores)]
         sizes += [(self.worker_memory or 0, (self.worker_memory and self.memory_for(task)) or 0)]
         fits = [have // need for have, need in sizes if need]
+        if task.gpus:
+            fits.append(task.gpus.tasks_on(self.worker_gpus))
         fits += [int(tags[name] / amount + 1e-9) for name, amount in task.tags if name in tags]
         return max(min(fits), 1) * self.workers
 

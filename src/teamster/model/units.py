@@ -104,10 +104,10 @@ def format_time(seconds: float) -> str:
     return "".join(f"{amount}{unit}" for amount, unit in parts[largest : largest + 2] if amount)
 
 
-def counted(number: int, noun: str) -> str:
+def counted(number: float, noun: str) -> str:
     """`counted(2, "core")` is "2 cores"."""
     plural = "" if number == 1 else "es" if noun.endswith(("ch", "s")) else "s"
-    return f"{number:,} {noun}{plural}"
+    return f"{round(number, 3):,} {noun}{plural}"
 
 
 def _spelled(value: object) -> str:

@@ -59,6 +59,8 @@ def debug(pipeline: Pipeline, name: str, step: bool) -> bool:
     builder = Builder(plan_context.store.layout, plan_context.project, "", plan_context.lag, watched)
     try:
         with plan_context.in_project(), acting_as(lambda: context), active.applied(software, bool(resources.gpus)):
+            if resources.initializer:
+                resources.initializer.imported()()
             builder.call_function(spec, call)
     finally:
         if not succeeded:

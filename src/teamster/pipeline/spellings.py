@@ -15,6 +15,7 @@ CODE = "its code"
 VERSION = "its `version`"
 FORMAT = "its `format`"
 RANKS = "its `ranks`"
+INITIALIZER = "its `initializer`"
 WATCH = "the value of its `watch`"
 CONTAINER = "its `container`"
 MODULES = "its `modules`"
@@ -99,6 +100,7 @@ _FIXED_PARTS = {
     VERSION: Part(PartKind.OPTION, "version"),
     FORMAT: Part(PartKind.OPTION, "format"),
     RANKS: Part(PartKind.OPTION, "ranks"),
+    INITIALIZER: Part(PartKind.OPTION, "initializer"),
     WATCH: Part(PartKind.WATCH),
     CONTAINER: Part(PartKind.OPTION, "container"),
     MODULES: Part(PartKind.OPTION, "modules"),

@@ -50,6 +50,10 @@ class Share(Struct, array_like=True):
     tags: tuple[tuple[str, float], ...] = ()
     devices: tuple[int, ...] = ()
     """Once it is reserved: the positions of its GPUs among the worker's."""
+    gpu_fraction: float = 1.0
+    """How much of each of those GPUs it holds."""
+    initializer: str = ""
+    """The blob of its tasks' own initializer. Slots that have run one are kept, and the same GPUs are chosen again."""
 
 
 class Timeouts(Struct, array_like=True):
@@ -221,6 +225,10 @@ class ReleaseRanks(Struct, tag=True):
     gang: int
 
 
+class ReleaseGpus(Struct, tag=True):
+    """End the idle slots that have GPUs, since a plain Dask task is about to use them."""
+
+
 class Leave(Struct, tag=True):
     """End the worker."""
 
@@ -250,7 +258,7 @@ class Finished(Struct, tag=True):
 
 
 ToDriver = Hello | Report | JobEnding | Echo | RanksReserved
-ToWorker = Abort | Forget | TimeLeft | ReserveRanks | ReleaseRanks | Leave
+ToWorker = Abort | Forget | TimeLeft | ReserveRanks | ReleaseRanks | ReleaseGpus | Leave
 FromSlot = Began | Wrote | Finished
 
 OPERATION = "teamster"

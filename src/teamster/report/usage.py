@@ -26,7 +26,7 @@ class TargetUse(Struct):
     mean_cores: float | None
     most_cores: float | None
     """The mean over the busiest batch."""
-    asked_gpus: int
+    asked_gpus: float
     core_hours: float
     gpu_hours: float
     requests_differ: bool

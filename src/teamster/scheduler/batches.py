@@ -105,7 +105,7 @@ class BatchLauncher:
                 calls=batch.calls,
                 pool=batch.worker.shape.pool,
                 job=batch.worker.connected.job.token,
-                size=Size(task.cores, task.memory, task.gpus.number, task.duration),
+                size=Size(task.cores, task.memory, task.gpus.amount, task.duration),
                 label=infos[0].label if is_single else None,
                 labels=[] if is_single else [info.label for info in infos if info.label],
                 attempt=attempt,
@@ -126,6 +126,8 @@ def _message_for(batch: RunningBatch, task: Resources, timeouts: Timeouts, rank:
         )
         snapshot = function.snapshot
     blobs.add(snapshot.blob)
+    if task.initializer:
+        blobs.update(task.initializer.blobs)
     return Batch(
         batch.id,
         batch.calls,

@@ -38,6 +38,8 @@ class Capacity:
         self._free_tags = dict(shape.tags)
         self._device_use = [0.0] * shape.worker_gpus
         """How much of each GPU our tasks have reserved, from 0 to 1."""
+        self._kept_for: dict[int, set[str]] = {}
+        """For each GPU that our tasks have used, the initializers whose slots are likely still there."""
         self._plain_gpu_tasks = 0
         self.reservations = 0
         """How many our tasks hold."""
@@ -46,7 +48,7 @@ class Capacity:
         """In the order of their turns."""
 
     def has_room(self, share: Share, kind: Kind = "ours") -> bool:
-        if share.gpus and not self._has_gpus(share.gpus, kind):
+        if share.gpus and not self._has_gpus(share, kind):
             return False
         if self._waiters and self._must_give_way(share, kind):
             return False
@@ -64,12 +66,24 @@ class Capacity:
         if self._waiters and self._next_in_turn() == (kind, share):
             self._pass_turn(kind)
         if kind == "ours" and share.gpus and not share.devices:
-            share = replace(share, devices=tuple(self._free_devices()[: share.gpus]))
+            share = replace(share, devices=self._choose_devices(share))
+        for device in share.devices:
+            kept = self._kept_for.setdefault(device, set())
+            if share.gpu_fraction == 1:
+                kept.clear()
+            if share.initializer:
+                kept.add(share.initializer)
         self._count(share, kind, 1)
         return share
 
     def release(self, share: Share, kind: Kind = "ours") -> None:
         self._count(share, kind, -1)
+
+    def forget_kept_slots(self) -> bool:
+        """Returns whether our tasks may have left slots on any GPU, which the caller is to end."""
+        had_any = bool(self._kept_for)
+        self._kept_for.clear()
+        return had_any
 
     def set_waiting(self, share: Share | None, kind: Kind) -> bool:
         """Say what the next task of one kind waits for here, if any does. True if that is news."""
@@ -100,13 +114,22 @@ class Capacity:
         same_tags = dict(share.tags).keys() & dict(other.tags).keys()
         return bool((share.gpus and other.gpus) or same_tags or share.cores + other.cores > self.free_cores)
 
-    def _has_gpus(self, count: int, kind: Kind) -> bool:
+    def _has_gpus(self, share: Share, kind: Kind) -> bool:
         if kind == "plain":
-            return len(self._free_devices()) == len(self._device_use)
-        return not self._plain_gpu_tasks and count <= len(self._free_devices())
+            return len(self._devices_with_room(1)) == len(self._device_use)
+        return not self._plain_gpu_tasks and share.gpus <= len(self._devices_with_room(share.gpu_fraction))
 
-    def _free_devices(self) -> list[int]:
-        return [device for device, use in enumerate(self._device_use) if use < _TOLERANCE]
+    def _devices_with_room(self, fraction: float) -> list[int]:
+        return [device for device, use in enumerate(self._device_use) if use + fraction <= 1 + _TOLERANCE]
+
+    def _choose_devices(self, share: Share) -> tuple[int, ...]:
+        """The fullest first, which leaves whole ones free. Then those with its own slots, and those with nobody's."""
+
+        def preference(device: int) -> tuple[float, bool, bool]:
+            kept = self._kept_for.get(device, set())
+            return -round(self._device_use[device], 6), share.initializer not in kept, bool(kept)
+
+        return tuple(sorted(sorted(self._devices_with_room(share.gpu_fraction), key=preference)[: share.gpus]))
 
     def _count(self, share: Share, kind: Kind, times: int) -> None:
         if kind == "ours":
@@ -119,7 +142,7 @@ class Capacity:
         if self._free_memory is not None:
             self._free_memory -= times * (share.memory or 0)
         for device in share.devices:
-            self._device_use[device] += times
+            self._device_use[device] += times * share.gpu_fraction
         for tag, amount in share.tags:
             self._free_tags[tag] = self._free_tags.get(tag, 0) - times * amount
 

@@ -63,7 +63,7 @@ class Explainer:
             for group, load in loads:
                 if load.waiting:
                     task = load.task
-                    tasks[group, Size(task.cores, task.memory, task.gpus.number, task.duration)] += load.waiting
+                    tasks[group, Size(task.cores, task.memory, task.gpus.amount, task.duration)] += load.waiting
             for (group, size), count in tasks.items():
                 if (group, size) in waits or len(waits) < MAX_WAITS:
                     reason = reason or self._reason(shape, jobs.get(shape, []))
@@ -74,7 +74,7 @@ class Explainer:
         tasks = Counter[tuple[str, Size, str]]()
         for queue, (count, limit) in self._autoscaler.limited.items():
             task = queue.route.task
-            tasks[queue.group, Size(task.cores, task.memory, task.gpus.number, task.duration), limit] += count
+            tasks[queue.group, Size(task.cores, task.memory, task.gpus.amount, task.duration), limit] += count
         return [Wait(group, count, size, {}, limit) for (group, size, limit), count in tasks.most_common(MAX_WAITS)]
 
     def why_missing(self, shapes: list[Shape]) -> str:

@@ -142,10 +142,12 @@ class WorkerState:
         """A queue of large tasks for which it lets its room accumulate."""
 
     def share_for(self, task: Resources) -> Share:
-        gpus = task.gpus.number
-        if gpus and not self.knows_gpus:  # without device ids, tasks cannot be kept apart, so one has them all
-            gpus = max(self.shape.worker_gpus, gpus)
-        return Share(task.cores, self.shape.memory_for(task), gpus, task.tags)
+        gpus, fraction = task.gpus.number, float(min(task.gpus.amount, 1) or 1)
+        # Without device ids, tasks cannot be kept apart, so one has them all.
+        if gpus and not self.knows_gpus and self.shape.worker_gpus > 1:
+            gpus, fraction = max(self.shape.worker_gpus, gpus), 1.0
+        initializer = task.initializer.key if task.initializer else ""
+        return Share(task.cores, self.shape.memory_for(task), gpus, task.tags, (), fraction, initializer)
 
     def release(self, share: Share, now: float) -> None:
         self.capacity.release(share)

@@ -106,7 +106,7 @@ class Cluster(Executor, DaskClusterInterface):
             raise ConfigError(f"gang(): its first argument, {n!r}, is the number of ranks; leave out ranks=")
         request = check_request({**resources, "ranks": n}, "gang()")
         task = Resources(**{**self._driver.config.defaults, **request})
-        return Gang(self._driver, self._driver.with_software(task), parse_timeout(wait))
+        return Gang(self._driver, self._driver.ready(task), parse_timeout(wait))
 
     @lists_keys
     def add_pool(self, name: str, pool: Pool | None = None, /, **settings: Unpack[PoolKeys]) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, NoReturn, ParamSpec, Protocol, TypeVar
 
 from teamster.backends import open_backend
 from teamster.engine.addresses import hosts_to_listen_on
@@ -86,12 +86,21 @@ class Driver:
         self.next_serial = itertools.count().__next__
         self.session: ClusterSession
         self._dask_settings = dask_config.set_in_code()
+        self._may_repeat_initializer = config.initializer is not None
+        """False once the user has been warned of that."""
         self._reset()
         if config.initializer is not None:
             references = References([], [], set())
             self.snapshots.initializer = pack(config.initializer, references, "The initializer")
             named = [config.initializer.partition(":")[0]] if isinstance(config.initializer, str) else []
             self.snapshots.current([*references.imports, *named])
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a cluster cannot be sent into a task, and tasks cannot submit tasks. Return the next items and submit "
+            "them from the driver, or branch over them with `tm.flatten` in a pipeline. For tasks that must start "
+            "tasks, use plain Dask: `distributed.Client(cluster)`, with `worker_client()` inside the task"
+        )
 
     def _reset(self) -> None:
         self.record = RunRecord(self.config)
@@ -142,8 +151,10 @@ class Driver:
 
     # Submitting
 
-    def with_software(self, resources: Resources) -> Resources:
-        """The same, with their software ready. The calling thread waits for any build."""
+    def ready(self, resources: Resources) -> Resources:
+        """The same, with their initializer pickled and their software ready. The calling thread waits for any build."""
+        if resources.initializer:
+            resources = replace(resources, initializer=self.packer.initializer(resources.initializer))
         request = resources.software_request
         return resources if request is None else replace(resources, software=self._software.ready(request))
 
@@ -165,6 +176,15 @@ class Driver:
             future.abort()
             raise
         return future
+
+    def _warn_if_initializer_repeats(self, task: Resources) -> None:
+        if task.fresh is None and task.needs_new_process and not task.ranks:
+            self._may_repeat_initializer = False
+            text = (
+                "a task with GPUs gets a new process, so the cluster's initializer runs again for each one. To run it "
+                "once, give it to those tasks: using(gpus=..., initializer=...). If this is meant, set fresh=True"
+            )
+            self.journal.write(Notice(text=text, level="warning"))
 
     def make_call(
         self,
@@ -192,6 +212,8 @@ class Driver:
         if not self.is_started:
             self.start(lambda: self.enqueue(chunk, code, references, command))
             return
+        if self._may_repeat_initializer:
+            self._warn_if_initializer_repeats(chunk.resources)
         own = code.references
         if references is None and not own.blobs:
             self.loop.post(command, chunk)

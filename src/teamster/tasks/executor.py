@@ -158,12 +158,12 @@ class Executor(futures.Executor):
             raise TypeError(f"{function!r} is not callable; pass the function, and its arguments after it")
         own = request_of(function)
         if not own:
-            return self._driver.with_software(self._usual_resources)
+            return self._driver.ready(self._usual_resources)
         merged = {**self._driver.config.defaults, **own, **self._request}
         for key, value in merged.items():
             if callable(value) and key != "checkpoint":
                 raise ConfigError(f"{key} is a function, which only a pipeline can call; set it with using({key}=...)")
-        return self._driver.with_software(Resources(**merged))
+        return self._driver.ready(Resources(**merged))
 
     # Only a view needs these: a cluster's driver knows all its tasks.
 

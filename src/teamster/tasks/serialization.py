@@ -14,11 +14,14 @@ from typing import Any
 import cloudpickle
 from msgspec.msgpack import Ext
 
+from teamster.model.errors import ConfigError
+from teamster.model.initializer import Initializer
 from teamster.model.resources import name_of
 from teamster.protocol.messages import encode
 from teamster.scheduler.blobs import Blob, Blobs
 from teamster.scheduler.chunks import PickledFunction
 from teamster.tasks.snapshots import Snapshots
+from teamster.tasks.unpicklable import locate_unpicklable
 from teamster.values import wire
 from teamster.values.imports import modules_imported_by
 from teamster.values.names import SCRIPT, is_script, names_in
@@ -26,6 +29,8 @@ from teamster.worker.shell import mpi
 
 LARGEST_ROW = 256 * 1024
 _CACHED_FUNCTIONS = 256
+
+Variables = list[tuple[str, object]]
 
 
 class Shared:
@@ -84,14 +89,31 @@ def result_blob(future: Future[Any]) -> Blob:
     return blob
 
 
-def pack(value: object, references: References, what: str) -> bytes:
+def pack(value: object, references: References, what: str, variables: Callable[[], Variables] | None = None) -> bytes:
+    """`what` describes the value for an error. If it holds several of the user's, `variables` gives them with names."""
     buffer = io.BytesIO()
     try:
         _CallPickler(buffer, references).dump(value)
     except Exception as error:
         error.add_note(f"{what} cannot be pickled, so it cannot be sent. Make such objects inside the task.")
+        for name, part in variables() if variables else [("", value)]:
+            if not _can_pickle(part) and (place := locate_unpicklable(part, _can_pickle, name)):
+                error.add_note(f"It is {place}.")
+                break
         raise
     return buffer.getvalue()
+
+
+def _can_pickle(value: object) -> bool:
+    try:
+        _CallPickler(io.BytesIO(), References([], [], set())).dump(value)
+    except Exception:
+        return False
+    return True
+
+
+def _named_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Variables:
+    return [*((f"args[{position}]", value) for position, value in enumerate(args)), *kwargs.items()]
 
 
 @dataclass(eq=False, slots=True)
@@ -142,12 +164,24 @@ class Packer:
             self._cache[function] = code, [(get, get()) for get in getters]
         return code
 
+    def initializer(self, given: Initializer) -> Initializer:
+        """The same, pickled as it is now. If something that it refers to has changed, its tasks get new slots."""
+        if isinstance(given.function, str):
+            self._snapshots.current([given.function.partition(":")[0]])
+            blob = self._blobs.of(cloudpickle.dumps(given.function))
+            return Initializer(given.function, blob.key, (blob,))
+        code = self.code_for_one_call(given.function)
+        if code.references.futures:
+            raise ConfigError(f"the initializer {code.name} refers to a future; give it the future's result() instead")
+        blob = code.function.blob
+        return Initializer(given.function, blob.key, (blob, *map(self._blobs.offer, code.references.blobs)))
+
     def row(self, args: tuple[Any, ...], kwargs: dict[str, Any], name: str) -> tuple[Any, int, References | None]:
         """One call's arguments as `values.wire` has them, their size, and what they refer to, if anything."""
         if not kwargs and (size := size_of_atoms(args)) is not None and size <= LARGEST_ROW:
             return args, size, None
         references = References([], [], set())
-        data = pack((args, kwargs), references, f"An argument of {name}")
+        data = pack((args, kwargs), references, f"An argument of {name}", lambda: _named_arguments(args, kwargs))
         if len(data) > LARGEST_ROW:
             references.blobs.append(blob := self._blobs.of(data))
             return Ext(wire.IN_BLOB, blob.key.encode()), len(data), references

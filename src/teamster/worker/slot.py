@@ -14,7 +14,6 @@ import zlib
 from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from importlib import import_module
 from typing import Any
 
 import msgspec
@@ -28,7 +27,9 @@ from teamster.software.activation import active
 from teamster.values import opens, wire
 from teamster.worker.context import Context, RankContext, acting_as
 from teamster.worker.history import history
+from teamster.worker.initializers import run_initializer
 from teamster.worker.isolation import Isolation, end_forked_child, notify_of_changes
+from teamster.worker.process_pools import support_script_functions
 from teamster.worker.process_state import flush_streams
 from teamster.worker.result_buffer import INTERRUPTED, OUTPUT_START, PROGRESS, SIZE, STOP, USED_SCRATCH, ResultBuffer
 from teamster.worker.snapshot_import import SnapshotFinder
@@ -79,8 +80,9 @@ class Slot:
         self.finder = SnapshotFinder()
         self.snapshot_key: str | None = None
         self.directory = "."
-        self.initialized: dict[str, Any] | None = None
-        """What the initializer assigned to the script's globals, once it has run."""
+        self.initialized: dict[str, Any] = {}
+        """What the initializers assigned to the script's globals."""
+        self.ran_cluster_initializer = self.ran_own_initializer = False
         self.shared: dict[str, Any] = {}
         self.small_values: dict[str, Any] = {}
         """Small values from `put`. The driver does not say when they are unused, so only the latest few are kept."""
@@ -289,10 +291,19 @@ class Slot:
             self.directory = snapshot.directory
             self._enter_directory()
             active.set_variables()
-            if self.initialized is None:
-                self.initialized = _initialize(snapshot.initializer)
+            self._initialize(snapshot.initializer)
             self.snapshot_key = self.batch.snapshot
         self._enter_directory()
+
+    def _initialize(self, of_cluster: bytes | None) -> None:
+        """One that fails is tried again for the next batch."""
+        if of_cluster and not self.ran_cluster_initializer:
+            self.initialized = run_initializer(lambda: pickle.loads(of_cluster), {}, "the cluster's")
+            self.ran_cluster_initializer = True
+        if (key := self.batch.share.initializer) and not self.ran_own_initializer:
+            history.has_initializer = True
+            self.initialized = run_initializer(lambda: pickle.loads(self._blob(key)), self.initialized, "the task's")
+            self.ran_own_initializer = True
 
     def _enter_directory(self) -> None:
         try:
@@ -328,7 +339,7 @@ class Slot:
     def _unpickle(self, data: bytes | bytearray | memoryview) -> Any:
         value = pickle.loads(data)
         while wire.script_namespaces:
-            wire.script_namespaces.pop().update(self.initialized or {})
+            wire.script_namespaces.pop().update(self.initialized)
         return value
 
     def _blob(self, key: str) -> bytes:
@@ -416,31 +427,6 @@ def _pickle_result(value: object) -> bytes:
         raise
 
 
-def _initialize(pickled: bytes | None) -> dict[str, Any]:
-    """Run the initializer. A script's functions each bring their own globals, so return what it assigned there."""
-    if pickled is None:
-        return {}
-    try:
-        initializer = pickle.loads(pickled)
-        if isinstance(initializer, str):
-            module, _, name = initializer.partition(":")
-            initializer = import_module(module)
-            for part in name.split("."):
-                initializer = getattr(initializer, part)
-        namespaces = [(names, dict(names)) for names in wire.script_namespaces]
-        wire.script_namespaces.clear()
-        initializer()
-    except BaseException as error:
-        error.add_note("This was raised by the cluster's initializer.")
-        raise
-    return {
-        name: value
-        for names, before in namespaces
-        for name, value in names.items()
-        if not name.startswith("__") and (before.get(name) is not value or isinstance(value, dict | list | set))
-    }
-
-
 def _address_space_is_limited() -> bool:
     limits = (resource.RLIMIT_AS, resource.RLIMIT_DATA)
     return any(resource.getrlimit(limit)[0] != resource.RLIM_INFINITY for limit in limits)
@@ -464,4 +450,5 @@ def main() -> None:
     fcntl.fcntl(config.lifeline, fcntl.F_SETFL, os.O_ASYNC)
     faulthandler.enable()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    support_script_functions()
     Slot(config).serve()

@@ -82,6 +82,8 @@ class SlotPool:
         self._idle: list[SlotProcess] = []
         self._numbers: set[int] = set()
         self._closing_ranks: set[asyncio.Task[None]] = set()
+        self._freeing_gpus = asyncio.Lock()
+        """Held while idle slots end to make room on a GPU, so that no other batch takes that room for free."""
         self._blob_folder = tempfile.TemporaryDirectory(prefix="teamster-")
         self._blobs: dict[str, asyncio.Task[None]] = {}
         self._aborted_early: set[int] = set()
@@ -126,6 +128,10 @@ class SlotPool:
         closing = self.spawn(self._close_idle(slots, EXIT_GRACE))
         self._closing_ranks.add(closing)
         closing.add_done_callback(self._closing_ranks.discard)
+
+    def release_gpus(self) -> None:
+        """End the idle slots that have GPUs. There is no time for them to exit by themselves."""
+        self.spawn(self._close_idle([slot for slot in self._idle if slot.kind.devices and not slot.kind.rank], 0.0))
 
     def _death_between_calls(self, execution: Execution) -> Death | None:
         """Why a rank cannot go on, if its slot has ended. A new slot would lack the state of its earlier calls."""
@@ -196,22 +202,20 @@ class SlotPool:
         kind = SlotKind(
             0 if rank else batch.epoch,
             batch.share.cores,
-            tuple(gpus),
+            batch.share.devices,
             (rank.gang, rank.rank) if rank else None,
             _fixed_at_start(batch.software),
+            batch.share.gpu_fraction,
+            batch.share.initializer,
         )
         for slot in reversed(self._idle):
             if slot.kind == kind and slot.alive and (rank or not batch.fresh):
                 self._idle.remove(slot)
                 return slot
-        # An idle slot still holds whatever its tasks took on their devices.
-        surplus = len(self._idle) + len(self.executions) - self.config.cores
-        unwanted = [
-            slot
-            for place, slot in enumerate(self._idle)
-            if not slot.alive or set(slot.kind.gpus) & set(gpus) or (place < surplus and not slot.kind.rank)
-        ]
-        await self._close_idle(unwanted, EXIT_GRACE)
+        if kind.devices:
+            async with self._freeing_gpus:
+                await self._close_idle(self._slots_in_the_way_on(kind.devices), EXIT_GRACE)
+        await self._close_idle(self._surplus_slots(), EXIT_GRACE)
 
         number = next(number for number in itertools.count() if number not in self._numbers)
         self._numbers.add(number)
@@ -232,6 +236,28 @@ class SlotPool:
             warning_signals=list(self.config.warning_signals),
         )
         return slot
+
+    def _slots_in_the_way_on(self, devices: Sequence[int]) -> list[SlotProcess]:
+        """An idle slot still holds what its tasks took on their devices. Those that were idle longest go first."""
+        in_the_way = []
+        for device in devices:
+            shares = [execution.batch.share for execution in self.executions.values()]
+            held = sum(share.gpu_fraction for share in shares if device in share.devices)
+            for slot in reversed(self._idle):
+                if device in slot.kind.devices and slot not in in_the_way:
+                    if held + slot.kind.gpu_fraction > 1 + 1e-9:
+                        in_the_way.append(slot)
+                    else:
+                        held += slot.kind.gpu_fraction
+        return in_the_way
+
+    def _surplus_slots(self) -> list[SlotProcess]:
+        """The dead, and those beyond one for each core. Slots that have run their tasks' initializer go last."""
+        dead = [slot for slot in self._idle if not slot.alive]
+        surplus = len(self._idle) - len(dead) + len(self.executions) - self.config.cores
+        others = [slot for slot in self._idle if slot.alive and not slot.kind.rank]
+        others.sort(key=lambda slot: bool(slot.kind.initializer))
+        return dead + others[: max(surplus, 0)]
 
     def _environment(self, batch: Batch, gpus: list[str]) -> dict[str, str]:
         of_job = environment.of_job()

@@ -37,9 +37,12 @@ class SlotKind(NamedTuple):
 
     epoch: int
     threads: int
-    gpus: tuple[str, ...]
+    devices: tuple[int, ...]
+    """As in `Share`."""
     rank: tuple[int, int] | None
     software: Software | None = None
+    gpu_fraction: float = 1.0
+    initializer: str = ""
 
 
 class SlotProcess:

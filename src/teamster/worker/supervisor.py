@@ -24,6 +24,7 @@ from teamster.protocol.messages import (
     Leave,
     Orphan,
     RanksReserved,
+    ReleaseGpus,
     ReleaseRanks,
     Report,
     ReserveRanks,
@@ -341,6 +342,8 @@ class Supervisor:
                 self._link.send(RanksReserved(order.gang, self._link.connection.free_port(), devices))
             case ReleaseRanks():
                 self._slots.release_ranks(order.gang)
+            case ReleaseGpus():
+                self._slots.release_gpus()
             case Leave():
                 self._leave(ExitRecord("the driver dismissed it"))
 

@@ -36,8 +36,14 @@ def own_parts(target: TargetState, hasher: ArgumentHasher) -> Recipe:
         parts[spellings.VERSION] = combine(options["version"])
     format = options["format"]
     parts[spellings.FORMAT] = hasher.digest(format if isinstance(format, str) else (format.write, format.read))
-    if ranks := {**context.config.defaults, **context.request(definition)}.get("ranks"):
+    request = {**context.config.defaults, **context.request(definition)}
+    if ranks := request.get("ranks"):
         parts[spellings.RANKS] = hasher.digest(ranks)
+    if (initializer := request.get("initializer")) and definition.picked_from is None:
+        with context.in_project():
+            parts[spellings.INITIALIZER] = hasher.digest(initializer.imported())
+        if hasher.placeholders:
+            raise UnhashableValue("its `initializer` takes a target. Pass that to the target's function instead")
     return Recipe(parts | context.software.parts(definition), code)
 
 

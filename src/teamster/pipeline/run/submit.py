@@ -11,6 +11,7 @@ from typing import Any
 from msgspec import structs
 
 from teamster.model.errors import NoPoolFits, TeamsterError
+from teamster.model.initializer import Initializer
 from teamster.model.resources import Request, Resources, name_of
 from teamster.pipeline.digests import combine
 from teamster.pipeline.plan.context import PlanContext, enough_to_load
@@ -37,6 +38,7 @@ class _PreparedTarget:
     requests: BranchResources
     code: Code
     provenance: TargetRecorder
+    initializer: Initializer | None
 
 
 class BranchSubmitter:
@@ -76,6 +78,8 @@ class BranchSubmitter:
         if software := self._context.software.ready(target.definition):
             inputs = [*target.files, *call.files]
             resources = replace(resources, software=self._context.software.with_inputs(software, inputs))
+        if prepared.initializer or resources.initializer:
+            resources = replace(resources, initializer=prepared.initializer)
         call.provenance = prepared.provenance.spec(position, branch.asked)
         call.checkpoint = prepared.requests.checkpoint_of(position)
         call.in_gang = resources.ranks is not None
@@ -143,16 +147,23 @@ class BranchSubmitter:
     def _prepare(self, target: TargetState) -> _PreparedTarget:
         specs = SpecFactory(target, split=target.name in self._context.split_targets)
         requests = BranchResources(target, self._client.config.defaults)
+        initializer = self._pickled_initializer(target)
         builder = self._builder(target)
         provenance = TargetRecorder(target, self._run_recorder)
         if target.branched or target.functions:
             own = replace(
                 builder, target_spec=encode(specs.target_spec) if target.branched else b"", companions=target.functions
             )
-            return _PreparedTarget(target, specs, requests, self._client.prepare(own), provenance)
+            return _PreparedTarget(target, specs, requests, self._client.prepare(own), provenance, initializer)
         if id(builder) not in self._codes:
             self._codes[id(builder)] = self._client.prepare(builder)
-        return _PreparedTarget(target, specs, requests, self._codes[id(builder)], provenance)
+        return _PreparedTarget(target, specs, requests, self._codes[id(builder)], provenance, initializer)
+
+    def _pickled_initializer(self, target: TargetState) -> Initializer | None:
+        request = {**self._client.config.defaults, **self._context.request(target.definition)}
+        if "initializer" not in request or target.definition.picked_from is not None:
+            return None
+        return self._client.driver.packer.initializer(request["initializer"])
 
     def _builder(self, target: TargetState) -> Builder:
         context, function, format = self._context, target.definition.function, target.options["format"]
