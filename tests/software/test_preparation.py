@@ -1,5 +1,6 @@
 """Building, pulling and fingerprinting software on the driver."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -13,8 +14,9 @@ import pytest
 import teamster as tm
 from teamster.fleet.endings import PYTHON_ADVICE
 from teamster.model.config import load_config
-from teamster.model.software import Container, SoftwareRequest
+from teamster.model.software import Container, Software, SoftwareRequest
 from teamster.sites.diagnosis import ended_early
+from teamster.software.activation import active
 from teamster.software.cache import finished, make_once
 from teamster.software.containers import binds_for, container_command, paths_in
 from teamster.software.preparation import Preparation
@@ -199,3 +201,64 @@ def test_another_backend_keeps_the_container_settings_if_their_runtime_is_here(p
     assert load_config(project, {"backend": "local"}).site == {}
     shim(project, "apptainer", "")
     assert load_config(project, {"backend": "local"}).site == site
+
+
+@pytest.mark.quick
+def test_a_package_from_a_folder_counts_by_its_files(project):
+    metadata = environment(project / "env", "python-3.11-0") / "lib/python3.11/site-packages/mine-1.0.dist-info"
+
+    def packages(code, place):
+        write(metadata / "direct_url.json", place)
+        rows = [f"mine.py,sha256={code},9", f"../../../bin/mine,sha256={place},9", "__pycache__/mine.pyc,,"]
+        write(metadata / "RECORD", "\n".join([*rows, f"{metadata.name}/direct_url.json,sha256={place},9"]))
+        return prepare(project, conda="env").contents(may_build=False).packages
+
+    assert packages("one", "here") == packages("one", "there") != packages("two", "here")
+
+
+@pytest.mark.parametrize(
+    ("info", "is_rootless"), [("Options:\n  seccomp\n  rootless", True), ("  rootless: false", False)]
+)
+def test_docker_runs_with_the_rights_of_the_user(project, monkeypatch, info, is_rootless):
+    docker = shim(project, "docker", f'if [ "$1" = info ]; then echo "{info}"; else echo sha256:abc; fi')
+    monkeypatch.setattr(os, "getuid", lambda: 1234)
+    monkeypatch.setattr(os, "getgroups", lambda: [77])
+    write("teamster.toml", f'[site]\ncontainer_runtime = "{docker}"\n')
+    options = prepare(project, container="ubuntu:24.04").software.container.options
+    assert options == (("--user", "0:0") if is_rootless else ("--user", f"1234:{os.getgid()}", "--group-add=77"))
+
+
+@pytest.mark.quick
+def test_mpi_refuses_a_container_that_would_hide_the_ranks_from_each_other():
+    software = Software(container=Container("/image.sif", ("apptainer",), ("-ec",)))
+    with active.applied(software, False), pytest.raises(tm.ConfigError, match="with -ec, which hides"):
+        active.rank_in_container("./simulate", [], {})
+
+
+def test_the_packages_of_a_hosts_interpreter_count_beside_a_container(project):
+    answer = json.dumps(["3.11.0", str(project), [str(project / "packages")]])
+    runtime = shim(project, "apptainer", f"echo '{answer}'")
+    write("teamster.toml", f'[site]\ncontainer_runtime = "{runtime}"\n')
+    write("image.sif", "")
+    write("packages/numpy-2.0.dist-info/METADATA", "")
+    python = shim(project, "python", "")
+    assert prepare(project, container="image.sif", python=python).contents(may_build=True).packages == {"numpy": "2.0"}
+
+
+def test_a_secret_is_in_neither_a_failure_nor_the_journals_command(project):
+    write(
+        "pipeline.py",
+        """
+        import os
+        import teamster as tm
+
+        tm.params(api_token="")
+        pipeline = tm.Pipeline(env={"MY_TOKEN": "hunter" + "2222"})
+        pipeline.add("a", lambda: tm.shell("test -z {word}", word=os.environ["MY_TOKEN"]))
+        """,
+    )
+    said = teamster("run", "--set", "api_token=hunter3333", check=False).stderr
+    assert "test -z <secret>" in said and "the parameter api_token looks secret" in said
+    kept = {file: file.read_bytes() for file in Path(".teamster").rglob("*") if file.is_file()}
+    assert not [file for file, content in kept.items() if b"hunter2222" in content]
+    assert [file.name for file, content in kept.items() if b"hunter3333" in content] == ["index"]

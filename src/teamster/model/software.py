@@ -144,3 +144,5 @@ class Software:
     python: str = ""
     stamps: tuple[tuple[str, str], ...] = ()
     """For a target: the paths that its fingerprint was made from, each with its `stamp_of` at that time."""
+    digest: str = ""
+    """For a target: that of its content. A slot that has imported an earlier content is then not used again."""

@@ -8,7 +8,7 @@ from typing import Any
 from teamster.model.errors import ConfigError
 from teamster.model.software import Software
 from teamster.software import scripts
-from teamster.software.containers import binds_for, container_command, is_apptainer, paths_in
+from teamster.software.containers import binds_for, container_command, drops_variables, is_apptainer, paths_in
 from teamster.software.packages import stamp_of
 from teamster.values import opens
 
@@ -82,11 +82,8 @@ class ActiveSoftware:
     @contextmanager
     def shell_in_container(self, line: str, values: Iterable[object]) -> Iterator[tuple[list[str], dict[str, Any]]]:
         """The arguments, and the options for `Popen`, with which to run a shell command."""
-        passed = {
-            name: value
-            for name, value in os.environ.items()
-            if name in _RANK_VARIABLES or name.endswith(_SHARE_ENDINGS) or self._after.get(name) != value
-        }
+        changed = {name: value for name, value in os.environ.items() if self._after.get(name) != value}
+        passed = share_variables(os.environ) | changed
         # A function that has changed PATH means the host's.
         passed = {name: value for name, value in passed.items() if name.isidentifier() and name != "PATH"}
         argv, variables = self._enter(line, values, passed, os.environ)
@@ -108,6 +105,11 @@ class ActiveSoftware:
         assert self.software and self.software.container
         if not is_apptainer(self.software.container.runtime):
             raise ConfigError("mpi() cannot start ranks in Podman or Docker; use Apptainer, or leave out `container`")
+        if options := drops_variables(self.software.container):  # each rank would then take itself for the only one
+            raise ConfigError(
+                f"mpi() cannot start ranks in a container with {options[0]}, which hides the launcher's variables "
+                "from them; take it out of `container_options`"
+            )
         return self._enter(line, values, {}, variables)
 
     def _enter(
@@ -119,6 +121,15 @@ class ActiveSoftware:
             binds = [*self._folders, *binds_for([*paths_in(line), *_paths_among(values)])]
             setup = setup_in_container(software) + scripts.exports(passed.items())
             return container_command(software.container, binds, self._has_gpus, setup, variables, os.getcwd())
+
+
+def share_variables(variables: Mapping[str, str]) -> dict[str, str]:
+    """Those that tell a task its rank, threads and GPUs. A container must get them, whatever else it drops."""
+    return {
+        name: value
+        for name, value in variables.items()
+        if name in _RANK_VARIABLES or (name.endswith(_SHARE_ENDINGS) and name.isidentifier())
+    }
 
 
 def setup_in_container(software: Software) -> str:

@@ -1,6 +1,7 @@
 """The command line that runs a program in a container, with Apptainer, Singularity, Podman or Docker."""
 
 import os
+import re
 import shlex
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,6 +18,7 @@ RUN_SETUP = f'eval "${{{SETUP}?did not reach the container}}"; unset {SETUP}; '
 _OF_THE_HOST = ("PYTHONPATH", "PYTHONHOME", "PERL5LIB", "R_HOME", "R_LIBS", "R_LIBS_USER", "R_LIBS_SITE", "BASH_ENV")
 _SYSTEM_FOLDERS = ("/bin", "/sbin", "/lib", "/lib64", "/usr", "/etc", "/opt", "/run", "/var/lib")
 _KERNEL_FOLDERS = ("/dev", "/proc", "/sys")
+_DROPS_VARIABLES = r"--cleanenv|--containall|--compat|-[cipuw]*[eC][ceCipuw]*"
 # Killing Podman's or Docker's client leaves the container running, but closes its input. This then ends it.
 _END_WITH_INPUT = (
     'exec 3<&0 </dev/null; "$@" 3<&- & job=$!; (read -r _ <&3; kill -KILL $job) >/dev/null 2>&1 & wait $job'
@@ -59,25 +61,30 @@ def container_command(
         options.append("--rocm" if is_amd else "--nv")
     if os.geteuid() == 0:  # root may lack the right to mount, as it does inside another container
         options.append("--userns")
-    if {"--cleanenv", "-e", "--containall", "-C", "--compat"} & set(container.options):
+    if drops_variables(container):
         prefix = "APPTAINERENV_" if "apptainer" in os.path.basename(container.runtime[0]) else "SINGULARITYENV_"
         variables[prefix + SETUP] = variables.pop(SETUP)
         options.append("--no-eval")
     return [*container.runtime, "--silent", "exec", *options, *container.options, container.image, *inside], variables
 
 
+def drops_variables(container: Container) -> list[str]:
+    """The options because of which Apptainer passes on no variable of the host."""
+    return [option for option in container.options if re.fullmatch(_DROPS_VARIABLES, option)]
+
+
 def _docker_options(container: Container, paths: list[str], has_gpus: bool, is_amd: bool) -> list[str]:
     is_podman = "podman" in os.path.basename(container.runtime[0])
     options = ["--rm", "--interactive", "--pull=never", "--entrypoint=sh", "--env", SETUP]
     options += ["--security-opt", "label=disable"]  # SELinux would hide the bound folders
-    if not is_podman:  # so that outputs belong to the user, as they do with Podman
-        options += ["--user", f"{os.getuid()}:{os.getgid()}"]
-    elif os.geteuid() != 0:
+    if is_podman and os.geteuid() != 0:  # its root is the user. For Docker, see `Images.user_options`
         options += ["--user", "0:0"]
     for path in paths:
         options += ["--mount", _mount(path)]
     if has_gpus and is_amd:
         options += ["--device", "/dev/kfd", "--device", "/dev/dri"]
+        if is_podman and os.geteuid() != 0:  # only the members of a group may open these
+            options += ["--group-add", "keep-groups"]
     elif has_gpus:  # CUDA_VISIBLE_DEVICES picks the task's own
         options += ["--device", "nvidia.com/gpu=all"] if is_podman else ["--gpus", "all"]
     return options
@@ -116,6 +123,11 @@ def paths_in(line: str) -> list[str]:
     paths = [path for path in paths if not _is_within(os.path.abspath(path), _SYSTEM_FOLDERS)]
     # One that can be neither read nor made here must mean the image's, too.
     return [path for path in paths if os.path.exists(path) or os.access(os.path.dirname(path), os.W_OK)]
+
+
+def means_the_host(path: str) -> bool:
+    """Whether an absolute path is one of this machine, and not of the image."""
+    return os.path.exists(path) and not _is_within(path, _SYSTEM_FOLDERS)
 
 
 def _would_hide_the_image(folder: str) -> bool:

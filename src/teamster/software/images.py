@@ -1,6 +1,7 @@
 """Container images on the driver: pulling them, and the digest of their content."""
 
 import os
+import re
 import stat
 import tempfile
 import time
@@ -46,6 +47,8 @@ class Images:
         if is_apptainer(self._runtime):
             make_once(self._link(url), lambda folder: self._pull_file(url, folder), f"the image {url}", self._say)
             answer = ""
+        elif self._is_docker and (archive := archive_in(url)):  # `docker pull` knows only registries
+            answer = self.from_path(Path(archive))
         else:
             self._say(f"pulling the image {url}")
             answer = self._run(failure, "pull", "--quiet", url.removeprefix("docker://"))
@@ -62,6 +65,20 @@ class Images:
             return str(path)
         loaded = self._run(f"the image {path} cannot be loaded", "load", "--quiet", "--input", str(path)).split()[-1]
         return self._run(f"the image {path} is gone", "image", "inspect", "--format", "{{.Id}}", loaded).strip()
+
+    def user_options(self) -> tuple[str, ...]:
+        """For Docker, those with which a container has the user's rights, and its outputs belong to the user."""
+        if not self._is_docker:
+            return ()
+        # Where `docker` stands for Podman, that says `rootless: true`.
+        if re.search(r"^\s*rootless(: true)?$", self._run("docker does not answer", "info"), re.MULTILINE):
+            return ("--user", "0:0")  # there, any other id is that of a stranger
+        groups = [f"--group-add={group}" for group in sorted(set(os.getgroups()))]
+        return ("--user", f"{os.getuid()}:{os.getgid()}", *groups)
+
+    @property
+    def _is_docker(self) -> bool:
+        return os.path.basename(self._runtime[0]).startswith("docker")
 
     def _link(self, url: str) -> Path:
         name = f"{os.uname().machine} {url}"

@@ -8,7 +8,7 @@ from teamster.model.errors import ConfigError
 from teamster.model.software import Software
 from teamster.model.version import VERSION
 from teamster.software import scripts
-from teamster.software.activation import setup_in_container
+from teamster.software.activation import setup_in_container, share_variables
 from teamster.software.containers import RUN_SETUP, SETUP, container_command, is_apptainer
 from teamster.values.project import is_installed
 
@@ -52,7 +52,7 @@ def python_command(
         variables[SETUP] = scripts.exports(scripts.final_variables(software).items())
         script += RUN_SETUP
     elif is_apptainer(software.container.runtime):
-        setup = setup_in_container(software)
+        setup = scripts.exports(_for_the_slot(variables).items()) + setup_in_container(software)
         prefix, variables = container_command(software.container, binds, has_gpus, setup, variables, os.getcwd())
         argv = [*prefix, *argv]
     else:
@@ -61,6 +61,11 @@ def python_command(
             "image's interpreter with tm.shell"
         )
     return [scripts.bash(), "-c", script + 'exec "$@"', "teamster", *argv], variables
+
+
+def _for_the_slot(variables: Mapping[str, str]) -> dict[str, str]:
+    """What a slot needs even if `container_options` drops the host's variables."""
+    return share_variables(variables) | {name: variables[name] for name in ["PYTHONHASHSEED"] if name in variables}
 
 
 def _without_installed_packages(variables: Mapping[str, str]) -> dict[str, str]:

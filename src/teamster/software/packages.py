@@ -9,6 +9,7 @@ from pathlib import Path
 from xxhash import xxh3_64_hexdigest
 
 _PYTHON_PACKAGE = re.compile(r"([^-]+)-([^-]+).*\.(?:dist|egg)-info")
+_OF_THIS_MACHINE = re.compile(rb"^\.\./|-info/|editable|\.(pth|pyc)$")
 
 
 def conda_packages(prefix: Path) -> dict[str, str]:
@@ -74,5 +75,19 @@ def _versions(entries: Iterable[Path]) -> dict[str, str]:
     versions: dict[str, str] = {}
     for entry in entries:
         if match := _PYTHON_PACKAGE.fullmatch(entry.name):
-            versions.setdefault(re.sub(r"[_.]+", "-", match[1]).lower(), match[2])
+            versions.setdefault(re.sub(r"[_.]+", "-", match[1]).lower(), match[2] + _content_mark(entry))
     return versions
+
+
+def _content_mark(entry: Path) -> str:
+    """A package from a folder, a file or a Git branch keeps its version when its code changes, so its files count."""
+    if not (_is_from_no_index(entry) and (entry / "RECORD").is_file()):
+        return ""
+    rows = [row.rsplit(b",", 2) for row in (entry / "RECORD").read_bytes().splitlines()]
+    # Scripts, metadata and the hooks of editable installs hold this machine's paths.
+    files = sorted(b",".join(row) for row in rows if len(row) == 3 and row[1] and not _OF_THIS_MACHINE.search(row[0]))
+    return f" files:{xxh3_64_hexdigest(b' '.join(files))[:10]}" if files else ""
+
+
+def _is_from_no_index(entry: Path) -> bool:
+    return (entry / "direct_url.json").is_file() and not _says_conda(entry)

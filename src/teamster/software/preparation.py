@@ -16,7 +16,7 @@ from teamster.model.software import SITE_CHECKS, Container, Software, SoftwareRe
 from teamster.software import packages, scripts
 from teamster.software.cache import Say, default_cache
 from teamster.software.conda import EnvironmentFile
-from teamster.software.containers import binds_for, find_runtime
+from teamster.software.containers import binds_for, find_runtime, means_the_host
 from teamster.software.images import Images, archive_in, image_digest
 from teamster.software.interpreter import DESCRIBE, python_command
 from teamster.software.programs import output_of
@@ -58,7 +58,7 @@ class Preparation:
         if self.request.container:
             binds = binds_for([str(self._root), str(self._config.directory), *filter(None, [self._prefix])])
             image = self._images.pull(self._url)[0] if self._url else self._images.from_path(self._image_path)
-            options = self._site.get("container_options", ())
+            options = (*self._images.user_options(), *self._site.get("container_options", ()))
             software = replace(software, container=Container(image, self._runtime, options, tuple(sorted(binds))))
             # Login nodes often have a runtime that may not start containers there.
             can_be_tried = self._runs_here
@@ -204,7 +204,8 @@ class Preparation:
         """Whether the interpreter comes with the other software, whose fingerprint then covers it."""
         request = self.request
         if request.container:
-            return not self._python_is_path or os.path.isabs(request.python)
+            given = str(request.python)
+            return not self._python_is_path or (os.path.isabs(given) and not means_the_host(given))
         return not self._python_is_path and bool(request.conda or request.modules)
 
     @property
@@ -268,9 +269,12 @@ class SoftwareForTasks:
     def ready(self, request: SoftwareRequest) -> Software:
         """Relative paths start from the working directory."""
         root = Path.cwd()
-        # In a notebook, an environment file may be edited between two calls.
-        file = root / expand_path(request.conda, "conda")
-        key = (request, root, packages.stamp_of(str(file)) if file.is_file() else "")
+        # In a notebook, an environment file or an image may be replaced between two calls.
+        image = archive_in(str(request.container)) or request.container
+        files = [
+            root / expand_path(given, key) for key, given in (("conda", request.conda), ("container", image)) if given
+        ]
+        key = (request, root, *(packages.stamp_of(str(file)) for file in files if os.path.isfile(file)))
         if key not in self._ready:
             self._ready[key] = Preparation(request, root, self._config, self._say).software
         return self._ready[key]

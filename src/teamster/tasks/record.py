@@ -16,11 +16,17 @@ from teamster.model.config import Config
 from teamster.model.errors import TeamsterWarning
 from teamster.model.pool import Pool
 from teamster.model.units import counted
+from teamster.values import overrides
+from teamster.values.redaction import Redactor, secrets_in
 
 if TYPE_CHECKING:
     from teamster.runs.notify import Notifier
 
 logger = logging.getLogger("teamster")
+
+
+def _command() -> list[str]:
+    return Redactor(secrets_in(os.environ) | secrets_in(overrides.state.values)).words(sys.argv)
 
 
 class RunRecord:
@@ -37,7 +43,7 @@ class RunRecord:
                 folder = RunFolder.create(self._config.directory, self._config.base)
                 journal = Journal(folder.journal)
                 host, backend = os.uname().nodename, self._config.backend
-                journal.write(RunStarted(backend=backend, host=host, pid=os.getpid(), command=list(sys.argv)))
+                journal.write(RunStarted(backend=backend, host=host, pid=os.getpid(), command=_command()))
                 if self._config.notify:
                     from teamster.runs.notify import Notifier
 

@@ -1,7 +1,7 @@
 """Leaving out of a text the values that look secret. They are recognised by their names, so this is a guess."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from functools import lru_cache
@@ -79,6 +79,14 @@ class Redactor:
         if "=" in text or "--" in text:
             text = _hide_after_names(text)
         return _IN_URL_OR_HEADER.sub(lambda match: (match[1] or match[2]) + HIDDEN, text)
+
+    def words(self, argv: Sequence[str]) -> list[str]:
+        """Of a command line, where an option's value may be a word of its own."""
+        shown = []
+        for before, word in zip(["", *argv], argv, strict=False):
+            is_option = before.startswith("--") and "=" not in before
+            shown.append(HIDDEN if is_option and looks_secret(before) and word[:1] != "-" else self.text(word))
+        return shown
 
     def variables(self, variables: Mapping[str, str]) -> dict[str, str]:
         return {name: HIDDEN if looks_secret(name) else self.text(value) for name, value in variables.items()}

@@ -6,7 +6,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from teamster.values.redaction import secrets_in
+from teamster.values import overrides
+from teamster.values.redaction import Redactor, secrets_in
 
 _MAX_KEPT = 1000
 
@@ -29,6 +30,10 @@ class CommandLog:
     def note_values(self, values: Mapping[str, object]) -> None:
         """Those of a command's placeholders, whose names tell which are secret."""
         self._secrets |= secrets_in(values)
+
+    def redactor(self) -> Redactor:
+        """It hides the secrets of the placeholders, the variables and the parameters."""
+        return Redactor(self._secrets | secrets_in(os.environ) | secrets_in(overrides.state.values))
 
     def wait(self, process: "subprocess.Popen[Any]", line: str) -> None:
         """Wait for a command's process to end, and note it."""

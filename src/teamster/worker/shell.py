@@ -121,7 +121,8 @@ def _run(line: str, argv: list[str], stdin: int = subprocess.DEVNULL, **options:
         copier.join()
         command_log.wait(process, line)
     if process.returncode:
-        raise ShellFailed(process.returncode, line, output, "".join(last_errors))
+        redactor = command_log.redactor()  # the message goes into the journal and the store
+        raise ShellFailed(process.returncode, redactor.text(line), output, redactor.text("".join(last_errors)))
     return output
 
 

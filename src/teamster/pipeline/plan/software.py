@@ -78,8 +78,9 @@ class TargetSoftware:
             return None
         if request not in self._ready:
             stamps = tuple(self._contents_of(request).stamps.items())
+            digest = combine(self.parts(definition)).hex()
             try:
-                self._ready[request] = replace(self._preparation(request).software, stamps=stamps)
+                self._ready[request] = replace(self._preparation(request).software, stamps=stamps, digest=digest)
             except ConfigError as error:
                 self._ready[request] = error
         if isinstance(software := self._ready[request], ConfigError):
