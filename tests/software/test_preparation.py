@@ -84,6 +84,16 @@ def test_an_environment_is_built_again_only_for_an_edit_that_matters(project, tm
     assert prefix("\ufeff# why\r\nname: other\r\n" + text.replace("\n", "\r\n"), "a==1") == first
     assert prefix(text, "a==2") != first
 
+    # Another project's `.` is other code, and so is a wheel that was built again.
+    for name, is_shared in [("-e .", False), ("a==1", True)]:
+        write("other/env.yaml", text)
+        write("other/requirements.txt", name)
+        assert (prefix(text, name) == prepare(project, conda="other/env.yaml").software.conda) == is_shared
+    write("a-1-py3-none-any.whl", "one")
+    with_wheel = prefix(text, "a-1-py3-none-any.whl")
+    write("a-1-py3-none-any.whl", "another")
+    assert prefix(text, "a-1-py3-none-any.whl") != with_wheel
+
     write("requirements.txt", "a==3")
     assert "has to be built first" in prepare(project, conda="env.yaml").contents(may_build=False).unknown
 

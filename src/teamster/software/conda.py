@@ -15,10 +15,12 @@ from xxhash import xxh3_64_hexdigest
 from teamster.model.errors import ConfigError
 from teamster.model.units import format_time
 from teamster.software.cache import Say, finished, make_once
+from teamster.software.packages import stamp_of
 from teamster.software.programs import output_of
 
 _WITHOUT_EFFECT = re.compile(r"\s*(#.*)?|(name|prefix):.*")
 _REQUIREMENTS = re.compile(r"""^[\s"'-]*(?:-r|-c|--requirement|--constraint)[ =]+(?:file:)?([^\s"']+)""", re.MULTILINE)
+_WORD = re.compile(r"""(?:file:)?([^\s"',@\[\]{}]+)""")
 _QUIET = {"CONDA_ALWAYS_YES": "true", "MAMBA_ALWAYS_YES": "true", "NO_COLOR": "1", "PYTHONNOUSERSITE": "1"}
 
 
@@ -29,8 +31,9 @@ class EnvironmentFile:
         self._path, self._shown = path, shown
         self._text = _text_of(path)
         system = os.uname()
-        content = "\0".join([system.sysname, system.machine, *_contents(path, self._text, set())])
-        self._link = cache / "conda" / xxh3_64_hexdigest(content.encode())
+        lines = list(_contents(path, self._text, set()))
+        content = "\0".join([system.sysname, system.machine, *lines, *_local_sources(lines, path.parent)])
+        self._link = cache / "conda" / xxh3_64_hexdigest(os.fsencode(content))
 
     @property
     def is_built(self) -> bool:
@@ -120,3 +123,16 @@ def _contents(path: Path, text: str, seen: set[Path]) -> Iterator[str]:
         listed = path.parent / name
         if listed.is_file() and listed.resolve() not in seen:
             yield from _contents(listed, _text_of(listed), seen)
+
+
+def _local_sources(lines: list[str], folder: Path) -> Iterator[str]:
+    """The folders and archives to install from. `-e .` means other code in each project that shares the cache."""
+    for line in lines:
+        if _REQUIREMENTS.match(line):
+            continue
+        for word in _WORD.findall(line.partition(" #")[0]):
+            source = os.path.realpath(folder / word)
+            if word.endswith((".whl", ".tar.gz", ".zip")) and os.path.isfile(source):
+                yield f"{source} {stamp_of(source)}"
+            elif (word.startswith(".") or "/" in word) and os.path.isdir(source):
+                yield source
