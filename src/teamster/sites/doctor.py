@@ -18,10 +18,11 @@ from teamster.model.config import Config
 from teamster.model.errors import ConfigError, TaskDied, TeamsterError
 from teamster.model.fields import suggest
 from teamster.model.pool import Pool, read_pool
+from teamster.model.resources import DRIVER_POOL
 from teamster.model.routing import DEFAULT_POOL
 from teamster.model.units import format_time
 from teamster.protocol import run_files
-from teamster.sites import cautions, diagnosis, software_trials
+from teamster.sites import cautions, diagnosis, driver_check, software_trials
 from teamster.sites.diagnosis import SHARED, STEPS, Failure
 from teamster.sites.probe import ProbeResult, driver_addresses, probe, shortfall, summary
 from teamster.tasks.cluster import Cluster, client_of, cluster_for
@@ -136,6 +137,12 @@ def examine(config: Config, names: Sequence[str], timeout: float, say: Callable[
                 say("\n".join(["\nsoftware", *map(_lines, found.software)]))
     finally:
         cluster.close()
+    if config.driver and not names:
+        passed, failure = driver_check.check_driver_job(own, timeout)
+        secrets |= {value: name for name, value in config.driver.env.items() if len(value) >= _SHORTEST_SECRET}
+        found.pools[DRIVER_POOL] = steps = list(_steps(DRIVER_POOL, passed, failure, secrets, driver_check.STEPS))
+        found.ok &= failure is None
+        say("\n".join(["\n[driver]", *map(_lines, steps)]))
     found.folder = str(client.folder.path)
     if not found.ok:
         say(f"\nSomething failed. The scripts and logs are in {found.folder}")
@@ -244,13 +251,15 @@ def _warnings(trial: PoolTrial, cluster: Cluster) -> list[str]:
     return warnings
 
 
-def _steps(pool: str, passed: dict[str, str], failure: Failure | None, secrets: Mapping[str, str]) -> Iterator[Step]:
+def _steps(
+    pool: str, passed: dict[str, str], failure: Failure | None, secrets: Mapping[str, str], names: Sequence[str] = STEPS
+) -> Iterator[Step]:
     def blanked(text: str) -> str:
         for value in sorted(secrets, key=len, reverse=True):  # one may be a part of another
             text = text.replace(value, f"${secrets[value]}")
         return text
 
-    for name in STEPS:
+    for name in names:
         if failure and name == failure.step:
             yield Step(name, "failed", blanked(failure.evidence), failure.advice.replace("POOL", pool))
         else:

@@ -11,19 +11,17 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
 
 from teamster.backends.base import NoAnswer
-from teamster.display.text import a_few
 from teamster.journal.events import BatchEnded, DriverChanged, Event, Notice, RunEnded, StandingWarnings
 from teamster.journal.folder import RunFolder
 from teamster.journal.lease import Holder
 from teamster.journal.log import Journal
 from teamster.model.errors import ConfigError, TeamsterError
-from teamster.pipeline.detach.carried import carry_over
-from teamster.pipeline.detach.frozen import check_unchanged, thaw
-from teamster.pipeline.detach.launch import UNDER_WAY, Launch, load_launch
+from teamster.pipeline.detach.launch_file import UNDER_WAY, Launch, load_launch
 from teamster.pipeline.detach.succession import (
     CANNOT_SUBMIT,
     TOP_UP_INTERVAL,
@@ -31,19 +29,12 @@ from teamster.pipeline.detach.succession import (
     end_leases_of,
     for_this_node,
 )
-from teamster.pipeline.plan.context import PlanContext
-from teamster.pipeline.plan.selection import Selection
-from teamster.pipeline.run.loop import run_on
 from teamster.runs import claim as claims
 from teamster.runs.claim import DriverClaim, Ending
 from teamster.runs.ending import CANCELLED, cancel_workers, end_of_driver_log
 from teamster.runs.liveness import has_ended
 from teamster.runs.notify import Notifier
-from teamster.store.projects import leased_store
 from teamster.store.records import storable
-from teamster.tasks.cluster import client_of, cluster_for
-from teamster.values import project
-from teamster.values.wire import pickle_failure
 
 MAX_DEATHS = 3
 _HOLDERS_KEPT = 20
@@ -59,7 +50,8 @@ def drive_in_background(folder: RunFolder, pipe: int) -> NoReturn:
     _exit(0)
 
 
-def drive_in_job(folder: RunFolder, tag: str) -> NoReturn:
+def drive_in_job(folder: RunFolder, tag: str, early_signals: Sequence[int]) -> NoReturn:
+    """`early_signals` grows by each SIGTERM, until the driver has a handler of its own."""
     if not folder.jobs.is_dir():
         sys.exit(f"teamster: {folder.path} is not visible here; set `directory` to a shared folder")
     if launch := load_launch(folder):
@@ -70,8 +62,10 @@ def drive_in_job(folder: RunFolder, tag: str) -> NoReturn:
         except ConfigError as error:
             sys.exit(f"teamster: {error}. {CANNOT_SUBMIT}")
         claim, handover = DriverClaim(folder), chain.handover_time()
-        if chain.wait_for_turn(claim, handover):
-            DetachedDriver(folder, launch, claim, chain=chain, tag=tag, handover=handover).drive()
+        if chain.wait_for_turn(claim, handover, early_signals):
+            DetachedDriver(
+                folder, launch, claim, chain=chain, tag=tag, handover=handover, early_signals=early_signals
+            ).drive()
     _exit(0)
 
 
@@ -91,9 +85,11 @@ class DetachedDriver:
         chain: DriverChain | None = None,
         tag: str | None = None,
         handover: float | None = None,
+        early_signals: Sequence[int] = (),
     ) -> None:
         self._folder, self._launch, self._config, self._claim = folder, launch, launch.config, claim
         self._pipe, self._chain, self._tag, self._handover = pipe, chain, tag, handover
+        self._early_signals = early_signals
         self._succession = claims.load_succession(folder)
         self._journal = Journal(folder.journal)
         self._notifier = Notifier(self._config, folder, self._journal)
@@ -101,19 +97,18 @@ class DetachedDriver:
         self._lock = threading.RLock()
         """Held to change the record of succession, and for good by whichever thread ends the process."""
         self._queue_lock = threading.Lock()
-        self._is_planned = self._is_ending = self._has_cluster = False
+        self._is_planned = self._is_ending = False
         self._warnings: set[str] = set()
 
     def drive(self) -> NoReturn:
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        if self._chain:
-            for name in ("SIGTERM", *self._chain.jobs.backend.warning_signals):
-                signal.signal(signal.Signals[name], lambda *_: self._hand_over("its job was told to end"))
         error: BaseException | None = None
         try:
             threading.Thread(target=self._watch, name="teamster-claim", daemon=True).start()
             if self._succession.ending is None:
                 self._take_over()
+                if self._chain:
+                    self._hand_over_on_signals(self._chain)
                 self._run_pipeline()
             self._is_ending = True
         except BaseException as raised:
@@ -124,59 +119,57 @@ class DetachedDriver:
     # Beginning
 
     def _take_over(self) -> None:
-        succession, death = self._succession, None
-        earlier = list(succession.holders)
-        if self._chain and succession.is_driving:
-            account, is_to_blame = self._chain.how_it_ended(succession.job_tag)
-            death = account if is_to_blame else None
+        succession = self._succession
+        earlier, last_tag, has_died = succession.holders, succession.job_tag, succession.is_driving
         with self._lock:
             succession.holders = [*earlier[-_HOLDERS_KEPT:], Holder.this_process()]
             succession.job_tag, succession.is_driving = self._tag, True
-            succession.deaths += 1 if death else 0
+            if has_died:  # counted before a successor is queued, so that the chain cannot go on for ever
+                succession.deaths += 1
             claims.save_succession(self._folder, succession)
         self._journal.end_torn_line()
         job = os.environ.get("TEAMSTER_JOB_ID") if self._chain else None
         self._journal.write(DriverChanged(host=os.uname().nodename, pid=os.getpid(), job=job))
+        if self._chain:
+            # First of all, in case this driver is killed too, and before a worker can take the last free place.
+            self._chain.try_to_top_up(self._warn)
+            threading.Thread(target=self._keep_successors, name="teamster-successors", daemon=True).start()
         end_leases_of(earlier, self._config)
         if claims.cancel_file(self._folder).exists():
             raise KeyboardInterrupt
-        if succession.deaths >= MAX_DEATHS:
+        if self._chain and has_died:
+            self._judge_death(*self._chain.how_it_ended(last_tag))
+
+    def _judge_death(self, account: str, is_to_blame: bool) -> None:
+        if not is_to_blame:
+            with self._lock:
+                self._succession.deaths -= 1
+                claims.save_succession(self._folder, self._succession)
+        elif self._succession.deaths < MAX_DEATHS:
+            self._warn(f"the driver died ({account}), and its successor has taken over")
+        else:
             raise TeamsterError(
                 f"the driver died {MAX_DEATHS} times in a row with no task finished, so the run stops. The last was "
-                f"{death}. If it lacked memory or time, raise [driver] memory or walltime. "
+                f"{account}. If it lacked memory or time, raise [driver] memory or walltime. "
                 + end_of_driver_log(self._folder)
             )
-        if death:
-            self._warn(f"the driver died ({death}), and job {job} has taken over")
-        if self._chain:
-            # Before any worker is submitted, which could take the last place under a site's limit.
-            self._chain.try_to_top_up(self._warn)
-            threading.Thread(target=self._keep_successors, name="teamster-successors", daemon=True).start()
+
+    def _hand_over_on_signals(self, chain: DriverChain) -> None:
+        """A signal that came earlier was held back, so that this driver could queue its successor."""
+        for name in ("SIGTERM", *chain.jobs.backend.warning_signals):
+            signal.signal(signal.Signals[name], lambda *_: self._hand_over("its job was told to end"))
+        if self._early_signals:
+            self._hand_over("its job was told to end")
 
     def _run_pipeline(self) -> None:
-        launch = self._launch
+        from teamster.pipeline.detach.building import DetachedBuild  # slow to import, so only now
+
         if self._config.driver and not self._chain:
             self._chain = DriverChain(self._folder, self._config, None)
-        graph = thaw(launch.pipeline)
-        self._targets = [graph.targets[name] for name in launch.targets]
-        with project.unchanging():
-            if differing := check_unchanged(launch.pipeline, graph, self._targets):
-                names = a_few([f"`{name}`" for name in differing])
-                self._warn(f"the code of {names} hashes differently once pickled, so other runs may build it again")
-            with leased_store(self._config) as store, cluster_for(self._config) as cluster:
-                self._has_cluster = True
-                client = client_of(cluster)
-                client.join_run(self._folder, self._journal)
-                if self._tag:
-                    # Only then is each earlier task either in the store or known to be running.
-                    client.wait_for_adopted_jobs()
-                selection = Selection(self._targets, launch.labels, launch.first)
-                run_on(client, graph, selection, store, launch.errors, observer=self)
+        build = DetachedBuild(self._folder, self._launch, self._journal, self._on_planned)
+        build.run(follows_another=self._tag is not None)
 
-    def before_planning(self, context: PlanContext) -> None:
-        carry_over(self._folder, context, self._targets)
-
-    def before_building(self) -> None:
+    def _on_planned(self) -> None:
         if self._is_planned:
             return
         self._is_planned = True
@@ -265,9 +258,11 @@ class DetachedDriver:
                 self._succession.ending = self._record(error)
                 with suppress(OSError):
                     claims.save_succession(self._folder, self._succession)
+        from teamster.values.wire import pickle_failure
+
         if not has_ended(self._folder):
-            if self._tag and not self._has_cluster and not self._config.keep:
-                with suppress(NoAnswer, ConfigError):  # an earlier driver's, which nothing has adopted
+            if self._tag and not self._config.keep:
+                with suppress(NoAnswer, ConfigError):  # this driver may have failed before it adopted them
                     cancel_workers(self._folder)
             self._notifier.run_ended(self._succession.ending)
             self._journal.write(RunEnded(outcome=self._succession.ending))

@@ -5,7 +5,6 @@ import pickle
 import subprocess
 import sys
 from contextlib import closing, suppress
-from dataclasses import dataclass
 
 from teamster.backends import open_backend
 from teamster.fleet.cancelling import note_access
@@ -14,32 +13,16 @@ from teamster.journal.folder import RunFolder
 from teamster.journal.log import Journal
 from teamster.model.config import Config
 from teamster.model.errors import ConfigError, TeamsterError
-from teamster.pipeline.detach.frozen import FrozenPipeline, freeze
+from teamster.pipeline.detach.frozen import freeze
+from teamster.pipeline.detach.launch_file import MODULE, UNDER_WAY, Launch, save_launch
 from teamster.pipeline.graph import Graph
 from teamster.pipeline.plan.selection import Selection
-from teamster.runs.claim import DriverClaim, cancel_file, launch_file
+from teamster.runs.claim import DriverClaim, cancel_file
 from teamster.runs.ending import end_of_driver_log
 from teamster.runs.handle import Run, run_in
 from teamster.runs.liveness import refuse_beside_detached_run
 from teamster.store.projects import leased_store
 from teamster.values.wire import unpickle_failure
-
-MODULE = "teamster.pipeline.detach"
-UNDER_WAY = b"under way"
-"""What the first driver tells its launcher, unless it sends a pickled error."""
-
-
-@dataclass
-class Launch:
-    """All that a driver needs. Loading it runs none of the user's code."""
-
-    config: Config
-    pipeline: FrozenPipeline
-    targets: list[str]
-    labels: dict[str, list[str | None]]
-    first: int | None
-    errors: str | None
-    umask: int
 
 
 def launch(graph: Graph, selection: Selection, config: Config, errors: str | None = None) -> Run:
@@ -57,8 +40,7 @@ def launch(graph: Graph, selection: Selection, config: Config, errors: str | Non
     note_access(folder, config)
     umask = 0o777 & ~folder.logs.stat().st_mode
     targets = [target.name for target in selection.definitions]
-    with open(os.open(launch_file(folder), os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-        pickle.dump(Launch(config, frozen, targets, selection.labels, selection.first, errors, umask), file)
+    save_launch(folder, Launch(config, pickle.dumps(frozen), targets, selection.labels, selection.first, errors, umask))
     claim = DriverClaim(folder)
     claim.take_new()
     try:
@@ -103,13 +85,3 @@ def _start_driver(folder: RunFolder) -> bytes:
         finally:
             os.close(writing)
         return answers.read()
-
-
-def load_launch(folder: RunFolder) -> Launch | None:
-    """None once the run is over."""
-    try:
-        with launch_file(folder).open("rb") as file:
-            loaded: Launch = pickle.load(file)
-    except FileNotFoundError:
-        return None
-    return loaded

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from teamster.journal.folder import RunFolder
 from teamster.journal.lease import Holder
 from teamster.model.config import Config
 from teamster.model.errors import ConfigError, TeamsterError
-from teamster.pipeline.detach.launch import MODULE
+from teamster.pipeline.detach.launch_file import MODULE
 from teamster.runs.claim import DriverClaim, claim_in, launch_file, load_succession, presence_of
 from teamster.runs.driver_jobs import DriverJob, DriverJobs, template_for
 from teamster.store.lease import revoke_leases
@@ -52,8 +52,8 @@ class DriverChain:
             walltime = began + status.time_left - self._started
         return walltime and self._started + walltime - min(LONGEST_MARGIN, walltime / 6)
 
-    def wait_for_turn(self, claim: DriverClaim, handover: float | None) -> bool:
-        """False if the run is over, or if this job has used half its time while another driver was at work."""
+    def wait_for_turn(self, claim: DriverClaim, handover: float | None, signals: Sequence[int]) -> bool:
+        """False if the run is over, or if another driver is at work and this job is told to end or half spent."""
         while launch_file(self._folder).exists():
             held = claim_in(self._folder)
             presence = presence_of(held) if held else "alive"
@@ -62,7 +62,7 @@ class DriverChain:
             if held and (presence == "gone" or (presence == "silent" and self._last_driver_has_ended())):
                 if claim.take_over(held):
                     return True
-            elif presence == "alive" and handover and time.time() > (self._started + handover) / 2:
+            elif presence == "alive" and (signals or (handover and time.time() > (self._started + handover) / 2)):
                 return False
             time.sleep(LOOK_INTERVAL)
         return False
