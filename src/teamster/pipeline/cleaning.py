@@ -290,7 +290,7 @@ def _places(results: list[tuple[str, Result]]) -> Iterator[Place]:
 
 
 def _has_lease(run: RunFolder) -> bool:
-    return any(run.path.glob("lease.*"))
+    return any(run.path.glob("lease.*")) or any(run.path.glob("driver.*"))
 
 
 def _size_of(path: Path) -> int:

@@ -17,6 +17,7 @@ from teamster.pipeline.definition import Pipeline, graph_of
 from teamster.pipeline.explain import plan_only
 from teamster.pipeline.plan.state import UP_TO_DATE, TargetState
 from teamster.protocol.task_folders import remove_folder
+from teamster.runs.liveness import refuse_beside_detached_run, refuse_store_of_detached_run
 from teamster.store.index import Store
 from teamster.store.layout import Layout, names_in, work_folder_name
 from teamster.store.pickling import Project
@@ -29,6 +30,7 @@ from teamster.store.value_files import Loader
 
 def invalidate(layout: Layout, names: Iterable[str]) -> dict[str, int]:
     """Have every version of these targets or branches built anew. Returns how many results that concerns."""
+    refuse_store_of_detached_run(layout)
     with Store.leased(layout) as store:
         store.take_in()
         chosen = {name: _keys_under(store, name) for name in names}
@@ -114,6 +116,7 @@ def accept(pipeline: Pipeline, names: Iterable[str]) -> dict[str, tuple[int, int
 
     graph = graph_of(pipeline)
     config = graph.config()
+    refuse_beside_detached_run(config)
     with leased_store(config) as store:  # an error leaves it as it was
         planner = plan_only(graph, labels, config, store, chosen)
         outcome = {}
@@ -157,6 +160,7 @@ def rename(layout: Layout, pipeline: Pipeline | None, old: str, new: str) -> Ren
     """Give the results of `old` to `new`. They keep their keys until a plan finds them under the former name."""
     if old == new:
         raise ConfigError(f"the old and the new name are both {old!r}")
+    refuse_store_of_detached_run(layout)
     with Store.leased(layout) as store:
         store.take_in()
         _require_known(store, old)
@@ -216,6 +220,7 @@ def clean(layout: Layout, pipeline: Pipeline | None, delete: bool) -> CleanSumma
     root = graph.root if graph else Path.cwd()
     if not delete or not layout.directory.exists():
         return Cleaner(Store(layout), graph, root).summary
+    refuse_store_of_detached_run(layout)
     with Store.leased(layout) as store:
         cleaner = Cleaner(store, graph, root)
         cleaner.delete()

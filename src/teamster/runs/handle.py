@@ -57,7 +57,9 @@ class Run:
         """
         from teamster.runs.ending import wait_for_driver_jobs
 
-        seconds = math.inf if timeout is None else parse_time(timeout)
+        if timeout is None:
+            timeout = math.inf
+        seconds = timeout if isinstance(timeout, int | float) else parse_time(timeout)
         deadline, pause = time.monotonic() + seconds, 0.05
         while self.state == "running":
             if time.monotonic() >= deadline:

@@ -3,11 +3,15 @@
 import os
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from teamster.journal.folder import RunFolder, cannot_read
 from teamster.journal.state import RunState
-from teamster.model.config import Config
+from teamster.model.config import Config, load_config
 from teamster.model.errors import ConfigError, TeamsterError
+
+if TYPE_CHECKING:
+    from teamster.store.layout import Layout
 
 QUEUE_INTERVAL = 10.0
 """How often the batch system is asked about a run that is between two drivers."""
@@ -75,20 +79,35 @@ def detached_run_lives(folder: RunFolder) -> bool:
 def refuse_beside_detached_run(config: Config) -> None:
     """Between two drivers no process holds the store, and it still belongs to their run."""
     for held in config.directory.glob("runs/*/driver.*"):
-        folder = RunFolder(held.parent)
-        if folder.is_copy or folder.is_of_another_project(config.base) or has_ended(folder):
-            continue
-        if detached_run_lives(folder):
-            raise TeamsterError(
-                f"the detached run {folder.key} holds this project's store. Follow it with `teamster attach`, or end "
-                f"it with `teamster cancel {folder.key}`"
-            )
-        if folder.is_mine:
-            from teamster.runs.claim import DriverClaim
+        if not RunFolder(held.parent).is_of_another_project(config.base):
+            _refuse_if_live(held)
 
-            claim = DriverClaim(folder)
-            if claim.take_over(held):  # so that no late driver of that run comes between
-                claim.end()
+
+def refuse_store_of_detached_run(layout: "Layout") -> None:
+    """The same, for a command that knows only the store."""
+    from teamster.store.projects import layout_to_read  # `teamster status` does without the store
+
+    for held in layout.directory.glob("runs/*/driver.*"):
+        project = RunFolder(held.parent).project
+        its_store = layout_to_read(load_config(project)) if project else None
+        if its_store is None or its_store.path.resolve() == layout.path.resolve():
+            _refuse_if_live(held)
+
+
+def _refuse_if_live(held: Path) -> None:
+    from teamster.runs.claim import DriverClaim
+
+    folder = RunFolder(held.parent)
+    if folder.is_copy or has_ended(folder):
+        return
+    if detached_run_lives(folder):
+        raise TeamsterError(
+            f"the detached run {folder.key} holds this project's store. Follow it with `teamster attach`, or end it "
+            f"with `teamster cancel {folder.key}`"
+        )
+    claim = DriverClaim(folder)
+    if folder.is_mine and claim.take_over(held):  # so that no late driver of that run comes between
+        claim.end()
 
 
 def _driver_lives(run: RunState) -> bool:

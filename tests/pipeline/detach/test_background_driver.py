@@ -85,12 +85,12 @@ def test_a_run_keeps_what_it_was_launched_with_and_stores_it_under_that():
     wait_until(lambda: not holders[0].exists())
 
     write_project()
-    assert "2 of 2 targets up to date" in teamster("run", "-n", "--set", "count=3").stdout
+    assert "Everything is up to date" in teamster("run", "-n", "--set", "count=3").stdout
 
 
 def test_a_notebook_launches_a_sweep_and_a_new_kernel_reads_and_cancels_it():
     cell = """
-import pathlib, time
+import time
 import teamster as tm
 
 def fit(rate):
@@ -103,9 +103,13 @@ pipeline = tm.Pipeline()
 pipeline.add("sweep", fit, tm.each({"slow": 1, "fast": 2}))
 run = pipeline.run(detach=True)
 """
-    kernel = "from IPython import InteractiveShell; import os, sys\n"
-    kernel += "InteractiveShell().run_cell(sys.argv[1], store_history=True).raise_error(); os.kill(os.getpid(), 9)"
-    done = python("-c", kernel, cell, check=False, env={"IPYTHONDIR": "ipython"}, timeout=PATIENCE)
+    kernel = """
+import linecache, os, sys
+linecache.cache["<cell-1>"] = (len(sys.argv[1]), None, sys.argv[1].splitlines(True), "<cell-1>")  # as IPython does
+exec(compile(sys.argv[1], "<cell-1>", "exec"))
+os.kill(os.getpid(), 9)
+"""
+    done = python("-c", kernel, cell, check=False, timeout=PATIENCE)
     assert done.returncode == -signal.SIGKILL, done.stdout + done.stderr
 
     def finished_branches():

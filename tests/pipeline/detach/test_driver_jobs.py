@@ -97,6 +97,8 @@ def test_a_driver_that_keeps_dying_stops_the_chain_and_says_why(slurm):
 def test_cancel_ends_a_chain_that_has_not_started(slurm):
     run = launch('options = "--begin=now+1hour"')
     assert (run.state, list(slurm.queue().values())) == ("running", ["PENDING"] * 3)
+    assert "waits for a driver job" in teamster("why").stdout
+    assert "holds this project's store" in teamster("clean", "--yes", check=False).stderr
     assert "Cancelled 3 jobs" in teamster("cancel", run.id).stdout
     assert (run.state, slurm.queue()) == ("interrupted", {})
     assert Path("notified").read_text() == "end interrupted\n"

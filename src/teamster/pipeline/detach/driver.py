@@ -261,7 +261,7 @@ class DetachedDriver:
         from teamster.values.wire import pickle_failure
 
         if not has_ended(self._folder):
-            if self._tag and not self._config.keep:
+            if self._tag and error and not self._is_planned and not self._config.keep:
                 with suppress(NoAnswer, ConfigError):  # this driver may have failed before it adopted them
                     cancel_workers(self._folder)
             self._notifier.run_ended(self._succession.ending)
