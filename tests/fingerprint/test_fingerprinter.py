@@ -79,7 +79,8 @@ print(teamster.fingerprint.Fingerprinter(pathlib.Path(__file__).parent).of(f).di
 @pytest.mark.parametrize("kind", PROJECTS)
 def test_fingerprints_are_the_same_in_every_python_and_every_release(kind):
     files, pinned, released = PROJECTS[kind]  # release 0.1.0 missed the types of the fields in a script
-    assert fingerprint("released", files, as_released=True).digest.hex() == (released or pinned)
+    if not released or sys.version_info < (3, 14):  # since then, that release's digest holds bytecode
+        assert fingerprint("released", files, as_released=True).digest.hex() == (released or pinned)
     assert fingerprint("one", files).digest.hex() == pinned
     for seed in "12":
         for name, text in files.items():

@@ -59,7 +59,9 @@ class Bench:
                     bench.run_one()
                 return super().get(block, timeout)
 
-        with mock.patch.object(loop.queue, "SimpleQueue", Inbox), leased_store(self.config) as store:
+        # Only the run's own queue is replaced: a task's thread pool has one too.
+        queues = SimpleNamespace(SimpleQueue=Inbox, Empty=queue.Empty)
+        with mock.patch.object(loop, "queue", queues), leased_store(self.config) as store:
             graph = graph_of(pipeline)
             loop.run_on(
                 self, graph, select(graph, [getattr(name, "name", name) for name in names], first), store, errors

@@ -85,7 +85,7 @@ class LiveHasher(Hasher):
             return named_parts("partial", bound) if value.args or value.keywords else self.parts_of(value.func)
         if callable(value) and (parts := self._code(value)):
             return parts
-        if package in _STATELESS or (isinstance(value, io.IOBase) and value in (sys.stdout, sys.stderr)):
+        if package in _STATELESS or (issubclass(kind, io.IOBase) and value in (sys.stdout, sys.stderr)):
             return Parts("plumbing", ())
         if _is_environment(value):
             self.met_the_environment = True
@@ -111,7 +111,7 @@ class LiveHasher(Hasher):
         if self._reimported and package == "jinja2" and type(value).__name__ in ("Template", "LRUCache"):
             return self._leave_out("template")  # it keeps only the bytecode that it was compiled to
         configparser = sys.modules.get("configparser")
-        if configparser is None or not isinstance(value, configparser.RawConfigParser):
+        if configparser is None or not issubclass(type(value), configparser.RawConfigParser):
             return None
         sections = {name: value.items(name, raw=True) for name in value.sections()}
         state = vars(value)
@@ -133,6 +133,7 @@ class LiveHasher(Hasher):
             members = members_of(code, self._is_written)
             if not self.as_released:
                 members = declarations_of(code) | members
+                members.pop("__annotate_func__", None)  # since Python 3.14, it makes the declared types
             return named_parts("class", {"__qualname__": code.__qualname__, **members})
         if is_function and self._follower.is_followed(code):
             return named_parts("function", {"": self._follower.by_value(code, self._node), **bound_to(code)})

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
+import numpy
 import pandas
 import pytest
 
@@ -445,6 +446,12 @@ CACHES = {
     "cached_property": "class C:\n it = functools.cached_property(lambda s: text('shared'))\n"
     "O = C()\nshared = lambda: O.it",
     "class attribute": "class C: it = None\ndef shared():\n C.it = C.it or text('shared')\n return C.it",
+    "private name": "__it = None\ndef shared():\n global __it\n __it = __it or text('shared')\n return __it",
+    "globals": "def shared():\n if 'IT' not in globals(): globals()['IT'] = text('shared')\n return globals()['IT']",
+    "metaclass": "class Once(type):\n made = []\n def __call__(c):\n  if not c.made: c.made.append(text('shared'))\n"
+    "  return c.made[0]\nclass shared(metaclass=Once): pass",
+    "in a thread": "from concurrent.futures import ThreadPoolExecutor\nit = functools.cache(lambda: text('shared'))\n"
+    "def shared():\n with ThreadPoolExecutor(1) as pool: return pool.submit(it).result()",
     "default": "def shared(known=[]):\n if not known: known.append(text('shared'))\n return known[0]",
     "closure": "def make():\n k = []\n return lambda: k[0] if k else k.append(text('shared')) or k[0]\nshared = make()",
 }
@@ -497,6 +504,15 @@ def test_a_file_counts_if_an_import_made_a_value_from_it_that_cannot_be_compared
     for content, built in [("1", ["t"]), ("1", []), ("2", ["t"])]:
         with loaded(".", files | {"k.json": f'{{"a": {content}}}'}) as script:
             assert run(one(script.f)) == built
+
+
+def test_an_archive_of_arrays_that_an_import_leaves_open_counts():
+    source = "import configparser, numpy\nK = numpy.load('k.npz')\ndef f(): return K['a'].tolist()"
+    for value in [1], [1, 2]:
+        numpy.savez("k.npz", a=value)
+        with loaded(".", {"a.py": source}) as script, script.f.__globals__["K"]:
+            pipeline = one(script.f)
+            assert (run(pipeline), pipeline.read("t"), run(pipeline)) == (["t"], value, [])
 
 
 @pytest.mark.parametrize(

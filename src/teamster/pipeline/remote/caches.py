@@ -165,6 +165,8 @@ class _Search:
             return
         names = _names_in(function.__code__)
         self._variables(function.__globals__, names, names)
+        if "globals" in names:
+            self._hold(id(function.__globals__), [], "globals", len(function.__globals__))
         package = f"{function.__globals__.get('__package__') or ''}."
         for name in names:  # those that it imports
             prefixes = ["", *(package[: at + 1] for at, letter in enumerate(package) if letter == "." and at)]
@@ -181,7 +183,7 @@ class _Search:
     def _variables(self, variables: Mapping[str, Any], wanted: list[str], names: list[str] | None) -> None:
         for name in wanted:
             key = (id(variables), name)
-            if name.startswith("__"):
+            if _is_special(name):
                 continue
             value = variables.get(name)
             if not issubclass(type(value), ModuleType):
@@ -193,8 +195,8 @@ class _Search:
 
     def _class(self, cls: type, variable: str) -> None:
         if _is_the_projects(cls):
-            members = [value for name, value in vars(cls).items() if not name.startswith("__") or callable(value)]
-            self._hold(id(cls), [*members, *cls.__bases__], variable)
+            members = [value for name, value in vars(cls).items() if not _is_special(name) or callable(value)]
+            self._hold(id(cls), [*members, *cls.__bases__, type(cls)], variable)
 
     def _object(self, value: Any, variable: str, lasting: bool) -> None:
         kind = type(value)
@@ -209,6 +211,10 @@ class _Search:
             except AttributeError:
                 attributes = []
             self._hold(id(value), attributes + gc.get_referents(value)[:_MAX_MEMBERS], variable, 0, lasting)
+
+
+def _is_special(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
 
 
 def _may_hold_reads(kind: type) -> bool:
