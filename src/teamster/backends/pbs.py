@@ -1,5 +1,6 @@
 """PBS Professional, OpenPBS and Torque."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -284,7 +285,7 @@ class Pbs(BatchBackend):
         for name, record in listed.items():
             if seconds_exiting(record) > _SLOW_DELIVERY and (match := JOB_ID.fullmatch(name)):
                 outputs = self._outputs.get(name.removesuffix(match[3]) + self._suffixes.get(match[1], ""))
-                if outputs and not outputs.report.exists():
+                if outputs and not os.path.exists(outputs.report):
                     self._delivery_fails = True
 
     def _with_route(self, job: JobStatus) -> JobStatus:

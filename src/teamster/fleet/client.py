@@ -1,5 +1,6 @@
 """The fleet's commands and files. Everything here blocks, so the fleet calls it from threads."""
 
+import os
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -72,7 +73,7 @@ class QueueClient:
         for job in missing:
             request = requests[job.submission]
             log = self._backend.log_file(request, job.index)
-            if log.exists():
+            if os.path.exists(log):  # `Path.exists` would raise on a file system in trouble, and end the run
                 started.add(job)
                 if shows_end(tail_of(log), python=request.command[0]):
                     ended.add(job)

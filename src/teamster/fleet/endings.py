@@ -21,6 +21,7 @@ PYTHON_ADVICE = (
     f"The job's Python is older than 3.11, but the driver has {sys.version_info.major}.{sys.version_info.minor}. "
     "Set the pool's `python` to an interpreter of the driver's version, or leave it unset."
 )
+_CANNOT_RUN = re.compile(r"No such file|No module|not found|Permission denied|cannot execute|error while", re.I)
 _MOVE_PROJECT = "Move the project to a file system that the nodes share, such as your home folder."
 
 
@@ -42,7 +43,7 @@ class Ending:
             return f"Jobs cannot see {self.project}. {_MOVE_PROJECT}"
         if run_files.NOT_VISIBLE in self.log_tail:
             doubt = ""
-        elif LAUNCH_FAILURE.search(self.verdict.words) and is_on_local_disk(directory) and not self.log.exists():
+        elif LAUNCH_FAILURE.search(self.verdict.words) and is_on_local_disk(directory) and not os.path.exists(self.log):
             doubt = "probably "
         else:
             return None
@@ -61,8 +62,10 @@ class Ending:
 
 def shows_end(log_tail: str, python: str) -> bool:
     """Whether a log says that the job's script has stopped, or that its interpreter could not run the worker."""
-    last_lines = log_tail.splitlines()[-2:]
-    return STOPS in log_tail or TOO_OLD_PYTHON in log_tail or any(f"{python}: " in line for line in last_lines)
+    if STOPS in log_tail or TOO_OLD_PYTHON in log_tail:
+        return True
+    # The dynamic linker's harmless warnings also start with the interpreter's path.
+    return any(f"{python}: " in line and _CANNOT_RUN.search(line) for line in log_tail.splitlines()[-2:])
 
 
 def tail_of(log: Path) -> str:

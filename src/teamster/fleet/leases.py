@@ -45,7 +45,7 @@ class RunLease:
             return False
         if names:
             return self._path.name not in names
-        return self.folder.contact.exists()  # the other has come and gone
+        return os.path.exists(self.folder.contact)  # the other has come and gone
 
     def hand_on(self) -> None:
         with suppress(OSError):
