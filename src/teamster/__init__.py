@@ -2,6 +2,7 @@
 
 from importlib import import_module
 
+from teamster.integrations import joblib_hook as _joblib_hook
 from teamster.model.version import VERSION as _VERSION
 from teamster.values import project as _project
 
@@ -80,3 +81,4 @@ def __dir__() -> list[str]:
 
 
 _project.watch_imports()
+_joblib_hook.install()

@@ -49,6 +49,11 @@ class BaseScheduler(Scheduler):
         await client
         return client
 
+    def has_clients_or_tasks(self) -> bool:
+        """Whether a user's client is connected, or any task is known."""
+        ours = ("fire-and-forget", f"Client-{OWN_CLIENT}-")
+        return bool(self.tasks) or any(not client.startswith(ours) for client in self.clients)
+
     def error_of(self, key: str) -> str:
         """Why a task has failed."""
         return getattr(self.tasks[key], "exception_text", None) or "Dask gives no reason"

@@ -181,6 +181,8 @@ class Echo(Struct, tag=True):
 
     batch: int
     text: str
+    is_unfinished: bool = False
+    """It is one line that will be drawn over, as a progress bar is."""
 
 
 class Abort(Struct, tag=True):

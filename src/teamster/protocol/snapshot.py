@@ -2,7 +2,7 @@
 
 from msgspec import Struct, field
 
-from teamster.values import overrides
+from teamster.values import log_levels, overrides
 
 
 class DriverImport(Struct):
@@ -29,3 +29,4 @@ class Snapshot(Struct):
     imports: dict[str, DriverImport]
     variables: dict[bytes, bytes]
     parameters: overrides.DriverParameters = field(default_factory=overrides.state.for_slots)
+    log_levels: dict[str, int] = field(default_factory=log_levels.current)

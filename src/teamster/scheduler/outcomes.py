@@ -2,7 +2,6 @@
 
 import itertools
 from bisect import bisect_right
-from contextlib import suppress
 from typing import Any
 
 from msgspec.msgpack import Ext
@@ -10,6 +9,7 @@ from msgspec.msgpack import Ext
 from teamster.journal.events import Output, OutputWritten
 from teamster.protocol.messages import Echo, Report
 from teamster.scheduler.chunks import TaskChunk
+from teamster.scheduler.echo import PRINTER
 from teamster.scheduler.unopened import Unopened, from_wire
 from teamster.scheduler.workers import RunningBatch
 from teamster.values import wire
@@ -119,5 +119,4 @@ def echo(batch: RunningBatch, message: Echo) -> None:
         prefix = batch.queue.group
     else:
         prefix = batch.label
-    with suppress(OSError, ValueError):  # a closed pipe must not end the run; the log has the lines
-        print("".join(f"[{prefix}] {line}\n" for line in message.text.split("\n")), end="", flush=True)
+    PRINTER.show(prefix, message.text, message.is_unfinished)

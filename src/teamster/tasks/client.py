@@ -21,7 +21,8 @@ from teamster.scheduler.scheduler import Scheduler
 from teamster.tasks.driver import Driver
 from teamster.tasks.futures import TaskHandle
 from teamster.tasks.joined_record import JoinedRecord
-from teamster.tasks.serialization import Code
+from teamster.tasks.large_arrays import LargeArrays
+from teamster.tasks.serialization import Code, Shared
 
 if TYPE_CHECKING:
     from teamster.engine.engine import Engine
@@ -40,6 +41,7 @@ class TaskClient:
     def __init__(self, config: Config) -> None:
         self.driver = Driver(config)
         """For use inside `teamster.tasks` only."""
+        self.driver.users.add(self)
 
     # The run
 
@@ -98,6 +100,10 @@ class TaskClient:
     def prepare(self, function: Callable[..., Any]) -> Code:
         """Pickle a function once for many calls, and pin the modules that they run against."""
         return self.driver.packer.code(function)
+
+    def share_call(self, call: object, arrays: LargeArrays) -> Shared:
+        """An argument that arrives as `call`. Large arrays that several calls have are pickled and sent once."""
+        return self.driver.packer.share_call(call, arrays)
 
     def check(self, resources: Resources, what: str = "the task") -> None:
         """Raise `NoPoolFits`, naming `what`, if a task with these resources would fail with it."""

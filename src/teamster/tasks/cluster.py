@@ -27,6 +27,7 @@ class Cluster(Executor, DaskClusterInterface):
     """A `concurrent.futures.Executor` that gets each task a job that fits it.
 
     It starts when it is first given something to do. Leaving its `with` block waits for the tasks and ends the jobs.
+    It also closes once nothing refers to it or its views, and it has no work.
     Any thread may use it; its scheduler runs in a background thread. Settings that are left out come from the nearest
     `teamster.toml`.
 
@@ -244,6 +245,18 @@ class Cluster(Executor, DaskClusterInterface):
 
     def __repr__(self) -> str:
         return f"<Cluster on {self._driver.backend.name}, pools: {', '.join(self._driver.pools)}>"
+
+    def _repr_html_(self) -> str:
+        from teamster.display.waits import NOTHING
+        from teamster.tasks.cluster_html import cluster_html
+
+        driver = self._driver
+        state, dashboard = "closed" if driver.has_ended else "not started", None
+        if driver.is_running:
+            state, dashboard = f"running, as {driver.folder.name}", self.dashboard_link
+        pools = [driver.provider.sole_pool] if driver.provider.sole_pool else list(driver.pools)
+        why = self.why().removeprefix(NOTHING)
+        return cluster_html(f"Cluster on {driver.backend.name}: {state}", pools, self.jobs(), why, dashboard)
 
 
 def cluster_for(config: Config) -> Cluster:

@@ -1,11 +1,14 @@
 """Turns calls from the user's threads into commands for the scheduler, and keeps track of those that are open."""
 
 import asyncio
+import gc
 import itertools
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -85,6 +88,8 @@ class Driver:
         self._software = SoftwareForTasks(config, lambda text: self.journal.write(Notice(text=text)))
         self.next_serial = itertools.count().__next__
         self.session: ClusterSession
+        self.users: weakref.WeakSet[object] = weakref.WeakSet()
+        """The objects that can give it work: the cluster, its views and its gangs. With none and no work, it closes."""
         self._dask_settings = dask_config.set_in_code()
         self._may_repeat_initializer = config.initializer is not None
         """False once the user has been warned of that."""
@@ -315,6 +320,7 @@ class Driver:
         _started.add(self)
         self.expect_signals()
         self.record.mention_batch_system()
+        self._mention_earlier_clusters()
         if self.provider.sole_pool:
             self.record.warn_of_unused_setup(self.pools)
         try:
@@ -324,11 +330,32 @@ class Driver:
         finally:
             self.loop.call_soon(self.session.dask_is_imported.set)
 
+    def _mention_earlier_clusters(self) -> None:
+        """A notebook's cell that makes a cluster is often run again while an output still holds the old one."""
+        if not hasattr(sys, "ps1"):
+            return
+        others = [other for other in list(_started) if other is not self and other.is_running]
+        alike = [other for other in others if (other.config.backend, other.pools) == (self.config.backend, self.pools)]
+        if alike:
+            gc.collect()
+        for other in alike:
+            if other.users:
+                text = (
+                    "an earlier cluster with these pools is still open, since a variable or a cell's output refers to "
+                    f"it. To end its jobs, call its close(), or run `teamster cancel {other.folder.name}`"
+                )
+                self.journal.write(Notice(text=text))
+
     async def _serve(self, hosts: list[str]) -> None:
         self.session.start(hosts, on_ready=self.loop.open)
         stopped = asyncio.wrap_future(self.loop.stopped)
+        is_closing = False
         while not stopped.done():
             self.result_threads.relieve()
+            if not (is_closing or self.users or self._unsettled or self.session.is_used_through_dask()):
+                is_closing = True
+                with suppress(RuntimeError):  # the interpreter is exiting, which closes it too
+                    threading.Thread(target=self._close_unused, name="teamster-shutdown", daemon=False).start()
             await asyncio.wait([stopped], timeout=user_code.STUCK_AFTER)
         try:
             self._abandon_all()
@@ -336,6 +363,10 @@ class Driver:
             await self.session.close()
 
     # Ending
+
+    def _close_unused(self) -> None:
+        self.wait_for_tasks()  # and for callbacks that are due
+        self.close()
 
     def _refuse(self, error: BaseException | None) -> None:
         self._refusal = self._refusal or error or RuntimeError("cannot schedule new tasks after shutdown")

@@ -37,6 +37,7 @@ class Executor(futures.Executor):
 
     def __init__(self, driver: Driver, request: Request) -> None:
         self._driver, self._request = driver, request
+        driver.users.add(self)
         self._usual_resources = Resources(**{**driver.config.defaults, **request})
 
     # Types cannot say "each argument, or a future of it". So a call that fails the first signature is let through

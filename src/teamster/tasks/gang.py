@@ -36,6 +36,7 @@ class Gang:
         if resources.checkpoint != driver.config.defaults.get("checkpoint"):
             raise ConfigError("gang(): checkpoint: a gang ends with its job. To go on in another, use using(ranks=N)")
         self._driver, self._resources, self._wait = driver, resources, wait
+        driver.users.add(self)
         self._calls: GangCallQueue | None = None
         self._opening: TaskHandle[list[str]] | None = None
         self._futures: set[TaskFuture[Any]] = set()

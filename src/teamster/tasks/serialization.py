@@ -2,6 +2,7 @@
 
 import functools
 import io
+import linecache
 import os
 import sys
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from teamster.model.resources import name_of
 from teamster.protocol.messages import encode
 from teamster.scheduler.blobs import Blob, Blobs
 from teamster.scheduler.chunks import PickledFunction
+from teamster.tasks.large_arrays import LargeArrays
 from teamster.tasks.snapshots import Snapshots
 from teamster.tasks.unpicklable import locate_unpicklable
 from teamster.values import wire
@@ -36,8 +38,10 @@ Variables = list[tuple[str, object]]
 class Shared:
     """A value from `Cluster.put`. Among a task's arguments it arrives as the value, which must not be changed."""
 
-    def __init__(self, references: "References", blob: Blob) -> None:
+    def __init__(self, references: "References", blob: Blob, is_copied: bool = False) -> None:
         self.references, self.blob = references, blob
+        self.is_copied = is_copied
+        """Whether each call unpickles a copy of its own, which it may change."""
 
     def __repr__(self) -> str:
         return f"<a value of {len(self.blob.data):,} bytes for a cluster's tasks>"
@@ -52,35 +56,52 @@ class References:
     imports: set[str]
 
 
+StandIn = Callable[[object], Shared | None]
+"""Gives what is to be pickled in place of an object, if anything."""
+
+
 class _ScriptNamespace(dict[str, Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         return wire.new_script_namespace, (dict(self),)
 
 
 class _CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, references: References) -> None:
+    def __init__(self, file: io.BytesIO, references: References, stand_in: StandIn | None = None) -> None:
         super().__init__(file)
-        self.references = references
+        self.references, self._stand_in = references, stand_in
 
     def reducer_override(self, value: object) -> Any:
         references = self.references
+        if self._stand_in:
+            value = self._stand_in(value) or value
         if isinstance(value, Shared):
             references.blobs += [value.blob, *value.references.blobs]
             references.futures += value.references.futures
             references.imports |= value.references.imports
-            return wire.fetch_blob, (value.blob.key, True)
+            return wire.fetch_blob, (value.blob.key, not value.is_copied)
         if isinstance(value, Future):
             references.futures.append(value)
             references.blobs.append(blob := result_blob(value))
             return wire.fetch_blob, (blob.key, False)
         if isinstance(value, CodeType):  # cloudpickle drops the file's name, and with it the lines of tracebacks
             make, parts = self.dispatch_table[CodeType](value)
-            return make, tuple(value.co_filename if part == "<dynamic-code>" else part for part in parts)
+            parts = tuple(value.co_filename if part == "<dynamic-code>" else part for part in parts)
+            if lines := _lines_of_cell(value.co_filename):
+                return wire.code_with_source, (make, parts, lines)
+            return make, parts
         if isinstance(value, FunctionType) and not _is_importable(value):
             references.imports.update(modules_imported_by(value.__code__))
             if is_script(value.__module__ or SCRIPT):
                 self.globals_ref.setdefault(id(value.__globals__), _ScriptNamespace())
         return super().reducer_override(value)
+
+
+def _lines_of_cell(file: str) -> list[str] | None:
+    """A notebook's cell has no file. IPython keeps its lines in `linecache`, with no time stamp."""
+    match linecache.cache.get(file):
+        case (_, None, list(lines), _):
+            return lines
+    return None
 
 
 def result_blob(future: Future[Any]) -> Blob:
@@ -89,11 +110,17 @@ def result_blob(future: Future[Any]) -> Blob:
     return blob
 
 
-def pack(value: object, references: References, what: str, variables: Callable[[], Variables] | None = None) -> bytes:
+def pack(
+    value: object,
+    references: References,
+    what: str,
+    variables: Callable[[], Variables] | None = None,
+    stand_in: StandIn | None = None,
+) -> bytes:
     """`what` describes the value for an error. If it holds several of the user's, `variables` gives them with names."""
     buffer = io.BytesIO()
     try:
-        _CallPickler(buffer, references).dump(value)
+        _CallPickler(buffer, references, stand_in).dump(value)
     except Exception as error:
         error.add_note(f"{what} cannot be pickled, so it cannot be sent. Make such objects inside the task.")
         for name, part in variables() if variables else [("", value)]:
@@ -135,6 +162,16 @@ class Packer:
     def share(self, value: object) -> Shared:
         references = References([], [], set())
         return Shared(references, self._blobs.of(pack(value, references, "The value given to put()")))
+
+    def share_call(self, call: object, arrays: LargeArrays) -> Shared:
+        """A stand-in for one call's data. The large arrays in it travel apart, once to each worker."""
+
+        def share(value: object, stand_in: StandIn | None = None) -> Shared:
+            references = References([], [], set())
+            data = pack(value, references, "A function or one of its arguments", stand_in=stand_in)
+            return Shared(references, self._blobs.of(data), is_copied=True)
+
+        return share(call, lambda value: arrays.stand_in(value, share))
 
     def code(self, function: Callable[..., Any], reusable: bool = True) -> Code:
         name, references = name_of(function), References([], [], set())

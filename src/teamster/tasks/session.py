@@ -104,6 +104,9 @@ class ClusterSession:
                 self._may_keep_jobs = False
                 raise TeamsterError("this run was cancelled with `teamster cancel`")
 
+    def is_used_through_dask(self) -> bool:
+        return self.is_listening.is_set() and self.engine.scheduler.has_clients_or_tasks()
+
     async def close(self) -> None:
         await self._background.cancel()
         jobs_are_gone = await self._end_or_keep_jobs()

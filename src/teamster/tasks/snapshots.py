@@ -1,5 +1,6 @@
 """Takes the snapshots of the project's modules that slots import from."""
 
+import logging
 import os
 import sys
 import threading
@@ -44,6 +45,7 @@ class Snapshots:
         with self._lock:
             self._wanted.update(imports)
             signs = (project.ImportWatcher.changes, len(sys.modules), len(self._wanted), os.getcwd(), *sys.path)
+            signs += (logging.root.level,)
             began = time.monotonic()
             if self._variables_changed() or signs != self._signs or began > self._good_until:
                 self._take()

@@ -7,11 +7,13 @@ pickle stands alone: no two calls share an object, and one that cannot be read s
 
 import dataclasses
 import io
+import linecache
 import pickle
 import sys
 import traceback
 from collections.abc import Callable
 from functools import reduce
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -63,6 +65,13 @@ script_namespaces: list[dict[str, Any]] = []
 def new_script_namespace(names: dict[str, Any]) -> dict[str, Any]:
     script_namespaces.append(names)
     return names
+
+
+def code_with_source(make: Callable[..., CodeType], parts: tuple[Any, ...], lines: list[str]) -> CodeType:
+    """Rebuild code from a notebook's cell, and let tracebacks and `inspect` find its lines."""
+    code = make(*parts)
+    linecache.cache[code.co_filename] = (sum(map(len, lines)), None, lines, code.co_filename)
+    return code
 
 
 class _ResultPickler(cloudpickle.Pickler):  # type: ignore[misc]

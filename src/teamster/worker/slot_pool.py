@@ -16,6 +16,7 @@ from teamster.model.software import Software
 from teamster.protocol.messages import Batch, Death, Echo, Orphan
 from teamster.values.variables import KEPT
 from teamster.worker import environment
+from teamster.worker.echo import EchoedLog
 from teamster.worker.execution import Execution, Reporter, SlotFate
 from teamster.worker.memory_watch import MemoryWatch
 from teamster.worker.notices import Notices
@@ -264,6 +265,7 @@ class SlotPool:
         ours = dict.fromkeys(THREAD_VARIABLES, str(batch.share.cores))
         if "OMP_NUM_THREADS" in self.config.own_variables:  # the other libraries fall back on it
             ours = {}
+        ours["LOKY_MAX_CPU_COUNT"] = str(batch.share.cores)  # what `n_jobs=-1` means to joblib
         if self.config.gpus is not None:
             ours |= VisibleGpus(of_job).variables_for(gpus)
         if rank := batch.rank:
@@ -288,18 +290,15 @@ class SlotPool:
         await slot.close(grace)
         self._numbers.discard(slot.number)
 
-    async def _echo_output(self, slot: SlotProcess, batch: Batch, sent: int) -> None:
-        """Send a batch's output to the driver, in whole lines while it runs and to its end when cancelled."""
+    async def _echo_output(self, slot: SlotProcess, batch: Batch, start: int) -> None:
+        """Send a batch's output to the driver while it runs, and to its end when cancelled."""
+        log = EchoedLog(batch.id, start, self._echo)
         try:
             while True:
                 await asyncio.sleep(ECHO_INTERVAL)
-                lines, newline, _ = slot.read_log(sent, slot.log_end()).rpartition(b"\n")
-                if newline:
-                    sent += len(lines) + 1
-                    self._echo(Echo(batch.id, lines.decode(errors="replace")))
+                log.take(slot.read_log(log.position, slot.log_end()))
         finally:
-            if rest := slot.read_log(sent, slot.log_end()):
-                self._echo(Echo(batch.id, rest.decode(errors="replace").removesuffix("\n")))
+            log.finish(slot.read_log(log.position, slot.log_end()))
 
     def _explain(self, execution: Execution, status: int) -> Death:
         """Why a slot died that the supervisor did not kill."""

@@ -14,7 +14,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from teamster.protocol.snapshot import DriverImport, Snapshot
-from teamster.values import opens, overrides, project
+from teamster.values import log_levels, opens, overrides, project
 from teamster.values.opens import FileOnImport, ImportRecord
 from teamster.values.variables import JobVariables
 from teamster.worker.history import history
@@ -31,6 +31,7 @@ class SnapshotFinder:
         self.namespaces: dict[str, list[str]] = {}
         self._job = JobVariables(os.environb)
         self._driver_variables: dict[bytes, bytes] | None = None
+        self._log_levels: dict[str, int] = {}
 
     def use(self, snapshot: Snapshot) -> None:
         self.modules |= snapshot.modules
@@ -39,6 +40,8 @@ class SnapshotFinder:
         history.has_initializer |= snapshot.initializer is not None
         overrides.state.follow(snapshot.parameters)
         self._take_variables(snapshot.variables)
+        log_levels.follow(self._log_levels, snapshot.log_levels)
+        self._log_levels = snapshot.log_levels
         sys.path[:0] = [folder for folder in snapshot.path if folder not in sys.path]
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
