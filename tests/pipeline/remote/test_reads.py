@@ -268,6 +268,16 @@ def test_a_search_counts_though_it_finds_nothing_or_nothing_is_read(search):
         assert run(pipeline) == []
 
 
+def writes_the_next(pattern, _):
+    write(f"runs/{len(glob.glob(pattern))}/log.txt", "")
+
+
+@pytest.mark.parametrize("pattern", ["runs/*", "runs/*/log.txt"])
+def test_a_search_that_only_counts_the_outputs_of_all_branches_outdates_none(pattern):
+    run(pipeline := one(writes_the_next, pattern, tm.each([1, 2, 3])))
+    assert len(os.listdir("runs")) == 3 and pipeline.outdated() == []
+
+
 def test_a_walk_counts_by_the_kinds_of_files_that_were_read():
     write("data/a/1.csv", "1"), write("data/b/notes.txt", "")
     found = lambda: [f"{folder}/{name}" for folder, _, names in os.walk("data") for name in names]  # noqa: E731

@@ -81,18 +81,25 @@ class ListedFolders:
         if not self._names:
             return {}
         suffixes = self._suffixes(files_read)
+        used = {folder for path in files_read for folder in folders_of(path)}
         own = {folder for path in list(written) for folder in folders_of(path)}
         listings = {}
         for folder, before in list(self._names.items()):
-            patterns = tuple(
-                pattern
-                for pattern in sorted(self._patterns.get(folder, ()))
-                if not self._finds_only_for_itself(folder, pattern, files_read, own, children_since_ns)
-            )
+            names = _with_own_as_now(folder, before, own) if folder in own else before
+            patterns = []
+            for pattern in sorted(self._patterns.get(folder, ())):
+                old = {_path_in(folder, name) for name in names_matching(before, pattern)}
+                new = {_path_in(folder, name) for name in names_matching(names, pattern)} - old
+                # A folder that a search only passes through is the call's own if the call made it.
+                found = new if pattern.endswith(FOLDER_SUFFIX) else old | new
+                # A search that leads to no read may serve only to name or count the outputs of all branches.
+                finds_outputs = any(path in own or _changed_since(path, children_since_ns) for path in found)
+                if not finds_outputs or not used.isdisjoint(old):
+                    patterns.append(pattern)
             counted = tuple(sorted(suffixes.get(folder, ())))
             if (counted or patterns) and (name := self._name_of(folder)):
-                names = _with_own_as_now(folder, before, own) if folder in own else before
-                listings[f"{folder}/"] = Listing(name, counted, listing_digest(names, counted, patterns), patterns)
+                digest = listing_digest(names, counted, patterns)
+                listings[f"{folder}/"] = Listing(name, counted, digest, tuple(patterns))
         return listings
 
     def _suffixes(self, files_read: Iterable[str]) -> dict[str, set[bytes]]:
@@ -110,19 +117,6 @@ class ListedFolders:
             if any(above in suffixes for above in folders_of(os.path.dirname(folder))):
                 suffixes[folder] |= of_files
         return suffixes
-
-    def _finds_only_for_itself(
-        self, folder: str, pattern: bytes, files_read: Collection[str], own: Collection[str], since_ns: int | None
-    ) -> bool:
-        """Whether a search led to no read, and found files that the call or its programs may have made or removed."""
-        paths = [
-            _path_in(folder, name)
-            for name in names_matching(self._names[folder], pattern)
-            if not name.endswith(FOLDER_SUFFIX)
-        ]
-        if any(path in files_read for path in paths):
-            return False
-        return any(path in own or _changed_since(path, since_ns) for path in paths)
 
 
 def _path_in(folder: str, name: bytes) -> str:
