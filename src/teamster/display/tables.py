@@ -137,6 +137,8 @@ def status_lines(summary: Summary, bars: bool, most: int | None = None) -> list[
     styles: dict[str, Style] = {"running": "cyan", "finished": "green"}
     style = styles.get(summary.state, "red")
     where = f"on {summary.backend}, started {moment(summary.started)} by process {summary.pid} on {summary.host}"
+    if summary.driver_job:
+        where = f"on {summary.backend}, started {moment(summary.started)}, driven by job {summary.driver_job}"
     head: list[Line] = [
         [(f"{shortened(command_of(summary), 80)}: ", "bold"), (headline(summary), style)],
         [(f"Run {summary.run} {where}", "dim")],

@@ -68,6 +68,8 @@ class Summary(Struct):
     warnings: list[str]
     notes: list[BranchNote] = field(default_factory=list)
     parameters: dict[str, str] = field(default_factory=dict)
+    driver_job: str | None = None
+    """The batch system's id of the job that holds the latest driver, if one does."""
 
 
 def summarize(run: RunState, now: float) -> Summary:
@@ -88,6 +90,7 @@ def summarize(run: RunState, now: float) -> Summary:
         warnings=[*_warnings(run.notices), *run.standing_warnings],
         notes=list(run.notes.values()),
         parameters=run.parameters,
+        driver_job=run.driver_job,
     )
 
 

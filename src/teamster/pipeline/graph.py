@@ -147,6 +147,8 @@ class Graph:
     request: Request
     options: dict[str, Any]
     targets: dict[str, TargetDefinition] = field(default_factory=dict)
+    git_at_launch: tuple[str, bool | None] | None = None
+    """In a detached driver, the commit that its code came from, and whether the tree was dirty."""
     reword_failure: Callable[[PipelineFailed], PipelineFailed] | None = None
     """For a graph that the user did not write as one, and whose branches they know by other names."""
 

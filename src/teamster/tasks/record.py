@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger("teamster")
 
 
-def _command() -> list[str]:
+def command_line() -> list[str]:
+    """This program's arguments, without secrets."""
     return Redactor(secrets_in(os.environ) | secrets_in(overrides.state.values)).words(sys.argv)
 
 
@@ -43,7 +44,7 @@ class RunRecord:
                 folder = RunFolder.create(self._config.directory, self._config.base)
                 journal = Journal(folder.journal)
                 host, backend = os.uname().nodename, self._config.backend
-                journal.write(RunStarted(backend=backend, host=host, pid=os.getpid(), command=_command()))
+                journal.write(RunStarted(backend=backend, host=host, pid=os.getpid(), command=command_line()))
                 if self._config.notify:
                     from teamster.runs.notify import Notifier
 

@@ -157,7 +157,8 @@ def test_errors_come_back_at_once():
         settings.SCALE = 2
         attempt(settings.scaled, 1)
     """
-    unfit, unpicklable, changed = python(write("script.py", script)).stdout.splitlines()
+    unfit, unpicklable, changed = python(write("script.py", script), "--password=hunter22").stdout.splitlines()
+    assert "hunter22" not in teamster("history", "--json").stdout
     assert unfit.startswith("True") and "GPU" in unfit
     assert "`step` cannot be handed to a detached driver" in unpicklable
     assert "`settings.SCALE` is not what it was" in changed

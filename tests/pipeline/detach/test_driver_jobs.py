@@ -1,6 +1,7 @@
 """A detached run whose drivers are jobs of the Slurm testbed."""
 
 import json
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -41,6 +42,13 @@ def launch(driver="", pool=""):
     return tm.Run()
 
 
+def commit_all():
+    git = ["git", "-c", "user.name=A", "-c", "user.email=a@example.org"]
+    for arguments in (["init", "-q"], ["add", "*.py"], ["commit", "-qm", "Edit"]):
+        subprocess.run([*git, *arguments], check=True)
+    return subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
+
+
 def events(kind):
     (journal,) = Path(".teamster/runs").glob("*/journal.jsonl")
     lines = journal.read_text().split("\n")[:-1]
@@ -58,8 +66,11 @@ def attempts():
 @pytest.mark.slow
 def test_one_run_goes_on_past_a_walltime_a_cancelled_driver_and_a_killed_one(slurm):
     # The site allows four jobs in this queue: three drivers and one worker.
+    write("script.py", SCRIPT)
+    commit = commit_all()
     launch('walltime = "1m"\nqueue = "limited"', 'queue = "limited"\ncores = 2')
     write("script.py", "raise SystemExit('edited')\n")
+    commit_all()
     wait_until(lambda: "long" in attempts() and events("TargetFailed"))
     so_far = len(driver_jobs())
     wait_until(lambda: len(driver_jobs()) > so_far)
@@ -77,7 +88,8 @@ def test_one_run_goes_on_past_a_walltime_a_cancelled_driver_and_a_killed_one(slu
     (run,) = json.loads(teamster("history", "--json").stdout)
     assert (run["state"], run["done"], run["skipped"], run["failed"], run["jobs"]) == ("failed", 3, 0, 1, 1)
     assert "in long" in teamster("logs", "long").stdout
-    teamster("report")
+    assert commit in teamster("provenance", "last", "--json").stdout
+    assert f"driven by job {driver_jobs()[-1]}" in teamster("status").stdout
 
 
 def test_a_driver_that_keeps_dying_stops_the_chain_and_says_why(slurm):

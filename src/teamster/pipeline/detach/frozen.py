@@ -27,6 +27,7 @@ from teamster.fingerprint import Fingerprinter
 from teamster.fingerprint.sources import Sources
 from teamster.model.errors import ConfigError
 from teamster.pipeline.graph import BranchAxis, Graph, Placeholder, TargetDefinition, substitute
+from teamster.pipeline.provenance.git import git_state
 from teamster.protocol.snapshot import Snapshot
 from teamster.scheduler.blobs import Blobs
 from teamster.store.pickling import Project
@@ -194,7 +195,8 @@ class _GraphPickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif kind is BranchAxis:
             return _with_state(BranchAxis, vars(value))
         elif self._graph is not None and value is self._graph:
-            return _with_state(Graph, vars(value) | {"namespace": _script_names(self._graph)})
+            frozen = {"namespace": _script_names(self._graph), "git_at_launch": git_state(value.root, value.file)}
+            return _with_state(Graph, vars(value) | frozen)
         elif kind is Graph:
             # Of another pipeline in the script, only the names of its targets matter.
             bare = replace(value, namespace={}, request={}, options={}, targets=dict.fromkeys(value.targets))

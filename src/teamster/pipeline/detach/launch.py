@@ -22,6 +22,7 @@ from teamster.runs.ending import end_of_driver_log
 from teamster.runs.handle import Run, run_in
 from teamster.runs.liveness import refuse_beside_detached_run
 from teamster.store.projects import leased_store
+from teamster.tasks.record import command_line
 from teamster.values.wire import unpickle_failure
 
 
@@ -46,7 +47,7 @@ def launch(graph: Graph, selection: Selection, config: Config, errors: str | Non
     try:
         with closing(Journal(folder.journal)) as journal:
             host = os.uname().nodename
-            journal.write(RunStarted(backend=config.backend, host=host, pid=os.getpid(), command=list(sys.argv)))
+            journal.write(RunStarted(backend=config.backend, host=host, pid=os.getpid(), command=command_line()))
         answer = _start_driver(folder)
     except BaseException:  # also Ctrl-C: the user has not been told of a run, so none may go on
         with suppress(OSError):

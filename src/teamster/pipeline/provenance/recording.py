@@ -47,7 +47,7 @@ class RunRecorder:
         parameters = list(overrides.state.values.items())[:_MAX_PARAMETERS]
         applies_pools = not client.backend.one_job
         pools = {name: pool for name, pool in client.pools.items() if applies_pools and (pool.setup or pool.env)}
-        commit, dirty = git_state(graph.root, graph.file)
+        commit, dirty = graph.git_at_launch or git_state(graph.root, graph.file)
         record = RunRecord(
             name=client.folder.name,
             teamster=VERSION,
