@@ -43,13 +43,17 @@ def check_driver_job(config: Config, timeout: float) -> tuple[dict[str, str], Fa
             return {}, Failure("accepted", str(error), "Change the settings of [driver].")
         passed = {"accepted": f"job {job.id}"}
         answer = _wait_for_answer(folder, jobs, timeout)
+        if answer is None and _start_file(folder).exists():
+            answer = _Answer("the batch system's commands did not answer on the node in time")
         if answer is None:
             log = jobs.log_of(job.tag)
             evidence = tail_of(log) if log else f"it did not start within {format_time(timeout)}"
             return passed, Failure("started", evidence, "Check `queue` and `setup` of [driver], or raise --wait.")
         passed["started"] = ""
         if answer.error:
-            advice = 'If compute nodes may not submit jobs, set `submit_via`, such as "ssh login1".'
+            advice = (
+                'If compute nodes may not submit jobs, set `submit_via` to reach a host that may, such as "ssh login1".'
+            )
             return passed, Failure("submits a successor", answer.error, advice)
         return passed | {"submits a successor": "through submit_via" if config.submit_via else ""}, None
     finally:
@@ -72,6 +76,10 @@ def _config_file(folder: RunFolder) -> Path:
     return folder.jobs / "config.pickle"
 
 
+def _start_file(folder: RunFolder) -> Path:
+    return folder.jobs / "started"
+
+
 def _answer_file(folder: RunFolder) -> Path:
     return folder.jobs / "answer.json"
 
@@ -79,6 +87,7 @@ def _answer_file(folder: RunFolder) -> Path:
 def _in_the_job(folder: RunFolder, tag: str) -> None:
     if not tag.endswith("-01"):  # the successor, where it could not be made to wait
         return
+    _start_file(folder).touch()
     config, answer = pickle.loads(_config_file(folder).read_bytes()), _Answer()
     jobs = DriverJobs(folder, open_backend(config))
     try:
