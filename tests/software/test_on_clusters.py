@@ -48,6 +48,21 @@ def test_variables_and_modules_reach_their_tasks_and_no_others(project, modules,
     assert not Path("pwned").exists()
 
 
+def test_variables_from_several_places_add_up(project):
+    @tm.task(env={"V_TASK": "task", "V_ALL": "task"})
+    def look():
+        return {name: value for name, value in os.environ.items() if name.startswith("V_")}
+
+    write("teamster.toml", '[defaults]\nenv = {V_FILE = "file", V_ALL = "file"}\n')
+    expected = {"V_FILE": "file", "V_TASK": "task", "V_OUTER": "outer", "V_ALL": "last"}
+    pipeline = tm.Pipeline(root=project, env={"V_OUTER": "outer"})
+    pipeline.add("a", look).using(env={"V_ALL": "last"}, version=1)
+    with tm.Cluster(site={"cores": 1}) as cluster:
+        assert cluster.using(env={"V_OUTER": "outer"}).using(env={"V_ALL": "last"}).submit(look).result() == expected
+        pipeline.run(cluster=cluster)
+    assert tm.read("a", project) == expected
+
+
 @pytest.mark.slurm
 def test_two_versions_of_a_tool_share_a_job_and_an_edit_rebuilds_one(project, micromamba, slurm, cache):
     def environment(name, version):

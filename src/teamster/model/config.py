@@ -13,7 +13,7 @@ from typing import Any
 from teamster.model import fields
 from teamster.model.errors import ConfigError, TeamsterWarning
 from teamster.model.pool import POOL_CHECKS, Pool, read_pool
-from teamster.model.resources import RESOURCE_CHECKS, Request, check_request
+from teamster.model.resources import RESOURCE_CHECKS, Request, check_request, layered
 from teamster.model.software import container_settings_for_this_machine, image_url
 from teamster.model.units import format_memory, parse_time
 
@@ -107,7 +107,7 @@ def load_config(base: Path, arguments: Mapping[str, Any] | None = None, where: s
     for origin, folder, values in layers:
         layer = _check_layer(values, origin, folder)
         if "defaults" in layer:
-            layer["defaults"] = settings.get("defaults", {}) | layer["defaults"]
+            layer["defaults"] = layered(settings.get("defaults", {}), layer["defaults"])
             layer["target_defaults"] = settings.get("target_defaults", {}) | layer["target_defaults"]
         if "limits" in layer:
             layer["limits"] = settings.get("limits", {}) | layer["limits"]

@@ -133,11 +133,22 @@ def check_request(values: Mapping[str, Any], where: str, *, functions: bool = Fa
     return fields.checked(fixed, RESOURCE_CHECKS, where) | computed
 
 
+def layered(*requests: Mapping[str, Any]) -> Request:
+    """One request from several, of which the later win. In `env`, they win for each variable alone."""
+    merged: dict[str, Any] = {}
+    for request in requests:
+        variables = dict(merged.get("env", ())) | dict(request.get("env", ()))
+        merged.update(request)
+        if variables:
+            merged["env"] = tuple(sorted(variables.items()))
+    return merged
+
+
 def request_of(function: Callable[..., Any]) -> Request:
     """What `@task` put on a function, seen through partials."""
     request: Request = getattr(function, _ATTRIBUTE, {})
     if isinstance(function, functools.partial):
-        return {**request_of(function.func), **request}
+        return layered(request_of(function.func), request)
     return request
 
 
@@ -168,7 +179,7 @@ def task(
         # Builtins and bound methods take no attributes. What a decorator made is pickled by name, so it must stay.
         if inspect.ismethod(marked) or not (inspect.isfunction(marked) or hasattr(marked, "__wrapped__")):
             marked = cast(Function, functools.partial(marked))
-        setattr(marked, _ATTRIBUTE, {**request_of(marked), **request})
+        setattr(marked, _ATTRIBUTE, layered(request_of(marked), request))
         return marked
 
     return mark if function is None else mark(function)

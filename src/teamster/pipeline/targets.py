@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Self, Unpack
 
 from teamster.model.errors import ConfigError
 from teamster.model.keywords import lists_keys
-from teamster.model.resources import name_of, refuse_misplaced_resources
+from teamster.model.resources import layered, name_of, refuse_misplaced_resources
 from teamster.pipeline.graph import (
     MAX_BRANCHES,
     BranchAxis,
@@ -70,7 +70,7 @@ class Target:
         if definition.picked_from is not None:
             raise ConfigError(f"{where}: a pick has no settings of its own; put this on `{definition.shown.name}`")
         request, options = check_settings(settings, where)
-        definition.request = {**definition.request, **request}
+        definition.request = layered(definition.request, request)
         definition.options |= options
         return self
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from teamster.model.config import DEFAULT_PIPELINE, Config
 from teamster.model.errors import ConfigError, TeamsterError
-from teamster.model.resources import DRIVER_POOL, Request, Resources, request_of
+from teamster.model.resources import DRIVER_POOL, Request, Resources, layered, request_of
 from teamster.model.software import SOFTWARE_CHECKS
 from teamster.model.units import format_time
 from teamster.pipeline.definition import graph_of
@@ -43,7 +43,7 @@ def software_uses(config: Config) -> dict[SoftwareUse, list[str]]:
             raise ConfigError(f"{file} exits when it is loaded") from None
         root = graph.root
         requests = {
-            name: {**config.defaults, **graph.request, **request_of(target.function), **target.request}
+            name: layered(config.defaults, graph.request, request_of(target.function), target.request)
             for name, target in graph.targets.items()
             if target.function is not None and target.picked_from is None
         }

@@ -14,7 +14,7 @@ from teamster.model.config import Config, anchored, find_config, load_config
 from teamster.model.errors import ConfigError
 from teamster.model.keywords import FixedResourceKeys, KeysBesidesPool, PoolKeys, lists_keys
 from teamster.model.pool import Pool, read_pool
-from teamster.model.resources import Resources, check_request
+from teamster.model.resources import Resources, check_request, layered
 from teamster.model.units import parse_timeout
 from teamster.tasks.client import JobInfo, TaskClient
 from teamster.tasks.dask_cluster import DaskClusterInterface
@@ -106,7 +106,7 @@ class Cluster(Executor, DaskClusterInterface):
         if resources.get("ranks", n) != n:
             raise ConfigError(f"gang(): its first argument, {n!r}, is the number of ranks; leave out ranks=")
         request = check_request({**resources, "ranks": n}, "gang()")
-        task = Resources(**{**self._driver.config.defaults, **request})
+        task = Resources(**layered(self._driver.config.defaults, request))
         return Gang(self._driver, self._driver.ready(task), parse_timeout(wait))
 
     @lists_keys

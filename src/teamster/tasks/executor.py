@@ -13,7 +13,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeAlias, TypeVar, Unpack
 
 from teamster.model.errors import ConfigError
 from teamster.model.keywords import FixedResourceKeys, lists_keys
-from teamster.model.resources import Request, Resources, check_request, refuse_misplaced_resources, request_of
+from teamster.model.resources import Request, Resources, check_request, layered, refuse_misplaced_resources, request_of
 from teamster.protocol.messages import CallInfo
 from teamster.tasks.checkpoints import checkpoint_of
 from teamster.tasks.driver import Driver
@@ -38,7 +38,7 @@ class Executor(futures.Executor):
     def __init__(self, driver: Driver, request: Request) -> None:
         self._driver, self._request = driver, request
         driver.users.add(self)
-        self._usual_resources = Resources(**{**driver.config.defaults, **request})
+        self._usual_resources = Resources(**layered(driver.config.defaults, request))
 
     # Types cannot say "each argument, or a future of it". So a call that fails the first signature is let through
     # if a future is among its first three arguments, or may be among later ones or its keywords.
@@ -152,7 +152,7 @@ class Executor(futures.Executor):
         request = check_request(resources, "using()")
         if "max_parallel" in request:  # the views that are made from this one share its count
             request = {**request, "view": next(_view_numbers)}
-        return View(self._driver, {**self._request, **request})
+        return View(self._driver, layered(self._request, request))
 
     def _resources_for(self, function: Callable[..., Any]) -> Resources:
         if not callable(function):
@@ -160,7 +160,7 @@ class Executor(futures.Executor):
         own = request_of(function)
         if not own:
             return self._driver.ready(self._usual_resources)
-        merged = {**self._driver.config.defaults, **own, **self._request}
+        merged = layered(self._driver.config.defaults, own, self._request)
         for key, value in merged.items():
             if callable(value) and key != "checkpoint":
                 raise ConfigError(f"{key} is a function, which only a pipeline can call; set it with using({key}=...)")

@@ -167,6 +167,8 @@ class Gang:
         for key in SOFTWARE_CHECKS:
             if getattr(needs, key) and not getattr(has, key):
                 raise ConfigError(f"the function asks for `{key}`, but this gang has none; give it to gang()")
+        if lacking := sorted(dict(needs.env).keys() - dict(has.env).keys()):
+            raise ConfigError(f"the function asks for {lacking[0]} in `env`, but this gang lacks it; give it to gang()")
         sizes = ((needs.cores, has.cores), (needs.gpus.number, has.gpus.number), (needs.memory, has.memory))
         if any(need and have is not None and need > have for need, have in sizes):
             raise ConfigError(f"the function asks for {needs}, but this gang has {has}; ask for more in gang()")

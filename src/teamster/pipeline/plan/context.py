@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from teamster.fingerprint import Fingerprinter
 from teamster.model.config import Config
-from teamster.model.resources import Request, request_of
+from teamster.model.resources import Request, layered, request_of
 from teamster.pipeline import spellings
 from teamster.pipeline.digests import combine
 from teamster.pipeline.graph import Graph, TargetDefinition
@@ -93,7 +93,7 @@ class PlanContext:
         if definition.picked_from is not None:
             return enough_to_load(self.request(definition.picked_from))
         own = request_of(definition.function) if definition.function else {}
-        return {**self.graph.request, **own, **definition.request}
+        return layered(self.graph.request, own, definition.request)
 
     def identity(self, value: Value) -> bytes:
         """What a value is to those who use it: its content, and the code of the classes in it."""

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from teamster.model.config import Config
 from teamster.model.errors import ConfigError
-from teamster.model.resources import Request
+from teamster.model.resources import Request, layered
 from teamster.model.software import Software, SoftwareRequest, software_in
 from teamster.pipeline import spellings
 from teamster.pipeline.digests import combine
@@ -45,7 +45,7 @@ class TargetSoftware:
         if definition.function is None or definition.picked_from is not None:
             return None
         if definition.name not in self._requests:  # this is asked for each branch
-            self._requests[definition.name] = software_in({**self._config.defaults, **self._request_of(definition)})
+            self._requests[definition.name] = software_in(layered(self._config.defaults, self._request_of(definition)))
         return self._requests[definition.name]
 
     def parts(self, definition: TargetDefinition) -> dict[str, bytes]:
