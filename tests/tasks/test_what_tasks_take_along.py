@@ -1,5 +1,6 @@
 """The script's functions in a task's own process pool, a target's initializer, and errors that name the cause."""
 
+import os
 import threading
 
 import pytest
@@ -35,11 +36,11 @@ with tm.Cluster("local") as cluster:
 """
 
 PIPELINE = """
-import teamster as tm
+import glob, teamster as tm
 MODEL = None
 def load():
     global MODEL
-    MODEL = "first " + open("weights").read()
+    MODEL = "first " + "".join(open(path).read() for path in sorted(glob.glob("weights/*")))
 def predict():
     return MODEL
 pipeline = tm.Pipeline()
@@ -56,17 +57,19 @@ def test_a_process_pool_in_a_task_runs_the_scripts_functions_with_every_start_me
 def test_a_target_is_outdated_by_its_initializers_code_and_by_what_that_read():
     write("teamster.toml", 'backend = "local"')
     write("pipeline.py", PIPELINE)
-    write("weights", "1")
+    os.mkdir("weights")
     check = """
 from pipeline import pipeline as p
 import teamster as tm
 with tm.Cluster() as cluster:
-    for weights in "12":
-        open("weights", "w").write(weights)
+    for name, weights in ("a1", "a2", "b3"):
+        open(f"weights/{name}", "w").write(weights)
         p.run(cluster=cluster)
         print(p.read("with_model"), p.read("without"))
+    print(p.why("with_model"))
 """
-    assert python("-c", check).stdout == "first 1 None\nfirst 2 None\n"
+    output = python("-c", check).stdout
+    assert output.startswith("first 1 None\nfirst 2 None\nfirst 23 None\n") and "up to date" in output
     write("pipeline.py", PIPELINE.replace("first", "second"))
     why = python("-c", "from pipeline import pipeline as p; print(p.why('with_model'))").stdout
     assert "is outdated" in why and "load" in why

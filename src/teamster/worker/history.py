@@ -1,7 +1,9 @@
 """What happened in a slot outside its targets, as far as a target's result may depend on it."""
 
 import os
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from teamster.values import opens
@@ -20,11 +22,26 @@ class SlotHistory:
         self.can_be_replaced: Callable[[], bool] = lambda: False
         """Whether the current call would move to a new slot if it raised `NeedsNewSlot`."""
         self.has_initializer = False
+        self.initializer_events: list[tuple[str, tuple[Any, ...]]] = []
+        """The audit events of the initializers, in their order."""
+        self.initializer_began_ns = 0
+        self._is_initializing = False
         self.overflowed = False
         self._read: dict[str, Version | None] = {}
         self._written: set[str] = set()
 
+    @contextmanager
+    def initializing(self) -> Iterator[None]:
+        self.initializer_began_ns = self.initializer_began_ns or time.time_ns()
+        self._is_initializing = True
+        try:
+            yield
+        finally:
+            self._is_initializing = False
+
     def listen(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if self._is_initializing and event not in opens.NEW_PROCESSES:
+            self.initializer_events.append((event, arguments))
         if event != opens.OPEN or (path := arguments[0]) in self._written:
             return
         if len(self._read) + len(self._written) > _MAX_PATHS:

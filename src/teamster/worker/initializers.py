@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from teamster.values import wire
+from teamster.worker.history import history
 
 
 def run_initializer(load: Callable[[], Any], earlier: dict[str, Any], whose: str) -> dict[str, Any]:
@@ -20,7 +21,8 @@ def run_initializer(load: Callable[[], Any], earlier: dict[str, Any], whose: str
             names.update(earlier)
         namespaces = [(names, dict(names)) for names in wire.script_namespaces]
         wire.script_namespaces.clear()
-        initializer()
+        with history.initializing():
+            initializer()
     except BaseException as error:
         error.add_note(f"This was raised by {whose} initializer.")
         raise

@@ -14,6 +14,7 @@ from xxhash import xxh3_128_digest
 
 from teamster.pipeline.remote.caches import Caches, Holders, find_holders
 from teamster.pipeline.remote.calls import BranchSpec, TargetSpec
+from teamster.pipeline.remote.initializer_reads import reads_of_initializers
 from teamster.pipeline.remote.proof import prove
 from teamster.pipeline.remote.recording import FileRead, Found, Read, Recording, hash_observed, is_unchanged
 from teamster.pipeline.remote.scope import Scope, folders_of
@@ -42,6 +43,8 @@ class _SlotState:
         self.caches = Caches()
         self.at_start: dict[str, FileOnImport] = {}
         """What the initializer read, which any call may use."""
+        self.initializer_reads: dict[tuple[str, str], Found] = {}
+        """The same with folders, databases and other targets, as they count for each run and target."""
         self.run = ""
         self.root: Path | None = None
         self.proven: dict[str, frozenset[str]] = {}
@@ -63,6 +66,7 @@ class Observation:
         self._recording: Recording | None = None
         """Made at the first event, since a trivial call should not pay for it."""
         self._groups: list[Found] = []
+        self._initializer_reads: Found = {}
         self._called: tuple[object, object] | None = None
         """The function and its arguments, while it runs."""
         self._before: Holders | None = None
@@ -110,18 +114,33 @@ class Observation:
     def before_call(self, function: object, arguments: object) -> None:
         """Raises `NeedsNewSlot` if this slot holds something that would make the result wrong."""
         self._called = (function, arguments)
+        if history.initializer_events:
+            self._take_initializer_reads()
         if history.has_reads or self._modules or _slot.at_start or _slot.caches:
             self._refuse_if_stale()
 
     def after_call(self) -> list[bytes]:
         """Returns the files that changed while the call used them."""
-        if self._recording or self._before is not None or self._modules or _slot.at_start:
+        if self._recording or self._before is not None or self._modules or _slot.at_start or self._initializer_reads:
             with opens.unobserved():
                 self._finish(self._started())
         self._called = None
         return self._recording.changed if self._recording else []
 
     # Before the call
+
+    def _take_initializer_reads(self) -> None:
+        key = _slot.run, self._spec.target
+        if key not in _slot.initializer_reads:
+            found = reads_of_initializers(self._scope, self._layout.work_of(self._spec.target))
+            _slot.initializer_reads[key] = found
+        self._initializer_reads = _slot.initializer_reads[key]
+        if history.can_be_replaced():
+            self._verify(self._further_initializer_reads())
+
+    def _further_initializer_reads(self) -> Found:
+        """Those that `at_start` does not cover."""
+        return {key: read for key, read in self._initializer_reads.items() if key not in _slot.at_start}
 
     def _refuse_if_stale(self) -> None:
         replaceable = history.can_be_replaced()
@@ -184,6 +203,8 @@ class Observation:
         self._groups = [own, {key: read for key, read in inherited.items() if own.get(key) != read}]
         if self._modules or _slot.at_start:
             self._groups.append(self._read_on_import())
+        if further := self._further_initializer_reads():
+            self._groups.append(further)
 
     def _read_on_import(self, without_the_drivers: bool = False) -> Found:
         files = dict(_slot.at_start)
