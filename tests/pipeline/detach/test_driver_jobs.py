@@ -1,6 +1,8 @@
 """A detached run whose drivers are jobs of the Slurm testbed."""
 
 import json
+import os
+import signal
 import subprocess
 from pathlib import Path
 
@@ -74,14 +76,18 @@ def test_one_run_goes_on_past_a_walltime_a_cancelled_driver_and_a_killed_one(slu
     wait_until(lambda: "long" in attempts() and events("TargetFailed"))
     so_far = len(driver_jobs())
     wait_until(lambda: len(driver_jobs()) > so_far)
-    for how in ([], ["--full", "--signal=KILL"]):
+    for is_killed in (False, True):
         so_far = len(driver_jobs())
-        slurm.run("scancel", *how, driver_jobs()[-1])
+        if is_killed:
+            os.kill(events("DriverChanged")[-1]["pid"], signal.SIGKILL)
+        else:
+            slurm.run("scancel", driver_jobs()[-1])
         wait_until(lambda: len(driver_jobs()) > so_far and len(slurm.queue()) == 4)  # noqa: B023
     write("go", "")
 
     done = teamster("attach", "--json", check=False, timeout=PATIENCE)
     assert done.returncode == 1 and "bad: ValueError: no good" in done.stderr
+    assert any("the driver died" in notice["text"] for notice in events("Notice"))
     assert slurm.queue() == {}
     assert attempts() == ["always", "bad", "last", "long"]
     assert Path("notified").read_text() == "failure running\nend failed\n"
