@@ -143,7 +143,9 @@ def test_code_with_no_file_an_initializer_by_name_and_no_with_block(tmp_path):
 def test_importing_teamster_and_making_a_cluster_import_no_dask():
     code = "import sys, teamster as tm; print(sorted(m for m in sys.modules if m.startswith('teamster')));"
     code += "tm.Cluster('local').close(); print('distributed' in sys.modules, 'dask' in sys.modules)"
-    assert python("-c", code).stdout == "['teamster', 'teamster.values', 'teamster.values.project']\nFalse False\n"
+    light = ["integrations", "integrations.joblib_hook", "model", "model.version", "values", "values.project"]
+    modules = ["teamster", *(f"teamster.{name}" for name in light)]
+    assert python("-c", code).stdout == f"{modules}\nFalse False\n"
 
 
 def test_a_call_that_changes_directory_does_not_move_the_next(cluster, tmp_path):
