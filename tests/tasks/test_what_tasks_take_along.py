@@ -1,6 +1,7 @@
 """The script's functions in a task's own process pool, a target's initializer, and errors that name the cause."""
 
 import os
+import pickle
 import threading
 
 import pytest
@@ -85,6 +86,14 @@ def test_a_pickling_error_names_the_variable():
     with pytest.raises(TypeError) as caught:
         pack(lambda: helper(), References([], [], set()), "Something")
     assert caught.value.__notes__[-1] == "It is `settings['lock']` (a lock), which helper() uses."
+
+
+@pytest.mark.quick
+def test_a_scripts_cached_function_travels_by_value():
+    script = {"__name__": "__main__"}
+    exec("import functools\n@functools.cache\ndef fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)", script)
+    fib = pickle.loads(pack(script["fib"], References([], [], set()), "Something"))
+    assert fib(20) == 6765 and fib.cache_info().misses == 21
 
 
 def test_a_cluster_as_an_argument_points_to_other_ways():

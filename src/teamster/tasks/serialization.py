@@ -31,6 +31,7 @@ from teamster.worker.shell import mpi
 
 LARGEST_ROW = 256 * 1024
 _CACHED_FUNCTIONS = 256
+_LRU_WRAPPER: type = type(functools.cache(abs))
 
 Variables = list[tuple[str, object]]
 
@@ -89,6 +90,9 @@ class _CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
             if lines := _lines_of_cell(value.co_filename):
                 return wire.code_with_source, (make, parts, lines)
             return make, parts
+        if isinstance(value, _LRU_WRAPPER) and is_script(value.__module__ or SCRIPT):  # else it is pickled by name
+            cached: Any = value
+            return wire.with_cache, (cached.__wrapped__, cached.cache_parameters())
         if isinstance(value, FunctionType) and not _is_importable(value):
             references.imports.update(modules_imported_by(value.__code__))
             if is_script(value.__module__ or SCRIPT):

@@ -6,6 +6,7 @@ pickle stands alone: no two calls share an object, and one that cannot be read s
 """
 
 import dataclasses
+import functools
 import io
 import linecache
 import pickle
@@ -72,6 +73,12 @@ def code_with_source(make: Callable[..., CodeType], parts: tuple[Any, ...], line
     code = make(*parts)
     linecache.cache[code.co_filename] = (sum(map(len, lines)), None, lines, code.co_filename)
     return code
+
+
+def with_cache(function: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..., Any]:
+    """A script's function under `functools.lru_cache`. Its cache starts empty."""
+    cached: Callable[..., Any] = functools.lru_cache(**parameters)(function)
+    return cached
 
 
 class _ResultPickler(cloudpickle.Pickler):  # type: ignore[misc]
