@@ -1,4 +1,7 @@
 import inspect
+import re
+import tomllib
+from collections import Counter
 
 import pytest
 
@@ -34,3 +37,13 @@ def test_every_public_method_is_in_the_reference(kind):
 def test_every_key_is_in_its_table(keys, name):
     first_columns = " ".join(line.split("|")[1] for line in page(name).splitlines() if line.startswith("|"))
     assert [key for key in keys if f"`{key}`" not in first_columns and f"`[{key}" not in first_columns] == []
+
+
+def test_the_version_is_that_of_the_package():
+    assert tm.__version__ == tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+
+
+def test_one_class_name_means_one_thing():
+    sources = [file.read_text(encoding="utf-8") for file in (ROOT / "src").rglob("*.py")]
+    names = Counter(name for source in sources for name in re.findall(r"^class (\w+)", source, re.M))
+    assert [name for name, count in names.items() if count > 1] == []

@@ -22,7 +22,7 @@ from distributed import Client, Security
 from distributed.comm.addressing import get_address_host_port
 
 import teamster as tm
-from teamster.engine.engine import Engine
+from teamster.engine.engine import DaskEngine
 from teamster.engine.keys import make_keys
 from teamster.journal.folder import RunFolder
 from teamster.protocol.run_files import security
@@ -132,7 +132,7 @@ def test_the_clusters_own_tasks_leave_nothing_behind_in_dask(cluster, client):
 
 
 def test_closing_while_dask_starts_lets_it_start_and_then_closes_it(monkeypatch):
-    reached, start = threading.Event(), Engine._start
+    reached, start = threading.Event(), DaskEngine._start
 
     async def late_start(engine, *arguments):
         reached.set()
@@ -140,7 +140,7 @@ def test_closing_while_dask_starts_lets_it_start_and_then_closes_it(monkeypatch)
             await asyncio.sleep(0.01)
         await start(engine, *arguments)
 
-    monkeypatch.setattr(Engine, "_start", late_start)
+    monkeypatch.setattr(DaskEngine, "_start", late_start)
     driver = client_of(cluster := tm.Cluster("local")).driver
     driver.start()
     assert reached.wait(PATIENCE)

@@ -44,7 +44,7 @@ class Listener(LinkListener, Protocol):
     def blob(self, key: str) -> bytes: ...
 
 
-class Engine:
+class DaskEngine:
     """Owns Dask's scheduler, the client that submits batches, and the links. It runs on the driver's loop."""
 
     def __init__(self, folder: RunFolder, listener: Listener, on_error: Callable[[BaseException], None]) -> None:

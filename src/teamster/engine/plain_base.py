@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from teamster.dask_compat.needs import GPU, Need, requests_for
-from teamster.engine.engine import Engine
+from teamster.engine.engine import DaskEngine
 from teamster.fleet.providers import provider_of
 from teamster.model.errors import NoPoolFits
 from teamster.model.pool import cost_of
@@ -43,7 +43,7 @@ class JobReview(NamedTuple):
 class PlainDask:
     """Routes plain Dask tasks to pools. It neither needs nor keeps a job for them: `PooledPlainDask` adds that."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: DaskEngine) -> None:
         self._engine = engine
 
     @property

@@ -12,7 +12,7 @@ from itertools import islice
 from teamster.dask_compat import results
 from teamster.dask_compat.needs import GPU, POOL, Need, on_one_machine, pool_of
 from teamster.dask_compat.pool_scheduler import PoolScheduler, ReadyTasks, Room, WorkerState, set_membership
-from teamster.engine.engine import Engine
+from teamster.engine.engine import DaskEngine
 from teamster.engine.plain_base import DaskLoad, JobReview, PlainDask, Router
 from teamster.fleet.providers import provider_of
 from teamster.model.errors import NoPoolFits
@@ -40,7 +40,7 @@ class PooledPlainDask(PlainDask):
     Each pass of the autoscaler calls `loads`, and then `review` for each job.
     """
 
-    def __init__(self, engine: Engine, room: Room) -> None:
+    def __init__(self, engine: DaskEngine, room: Room) -> None:
         super().__init__(engine)
         assert isinstance(engine.scheduler, PoolScheduler)
         self._scheduler = engine.scheduler

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
-from teamster.fingerprint.graph import CodeNode, Graph, combine
+from teamster.fingerprint.graph import CodeGraph, CodeNode, combine
 from teamster.fingerprint.import_values import ImportValueHasher
 from teamster.fingerprint.imported import Imported, note_external
 from teamster.fingerprint.live import LiveHasher
@@ -37,7 +37,7 @@ class Follower:
     def __init__(self, root: Path, track: Sequence[str], as_released: bool) -> None:
         self.root = root
         self.lookup = Lookup(track, as_released)
-        self._graph = Graph()
+        self._graph = CodeGraph()
         self.imported = Imported(self._graph, self.lookup, self._add_import_value)
         self._sources = Sources()
         self._bodies: dict[tuple[int, int], tuple[bytes, CodeNode, FunctionType]] = {}

@@ -39,7 +39,7 @@ class CodeNode:
         self.guessed |= other.guessed
 
 
-class Graph:
+class CodeGraph:
     """Owns one node for each key. A node is built when a fingerprint first reaches it."""
 
     def __init__(self) -> None:

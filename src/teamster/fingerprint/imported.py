@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from teamster.fingerprint.effects import OPTIONS, Effects
-from teamster.fingerprint.graph import CodeNode, Graph, combine
+from teamster.fingerprint.graph import CodeGraph, CodeNode, combine
 from teamster.fingerprint.lookup import External, Lookup, Opaque, Place, Symbol
 from teamster.fingerprint.modules import Module, Statement
 from teamster.fingerprint.objects import narrow
@@ -38,7 +38,7 @@ _RUNS_PROGRAMS = re.compile(r"subprocess\.(run|call|check_.*|Popen)|os\.(system|
 class Imported:
     """Builds the nodes for the names and modules of the project."""
 
-    def __init__(self, graph: Graph, lookup: Lookup, add_value: Callable[[CodeNode, Symbol, object], None]) -> None:
+    def __init__(self, graph: CodeGraph, lookup: Lookup, add_value: Callable[[CodeNode, Symbol, object], None]) -> None:
         self._graph = graph
         self._lookup = lookup
         self._add_value = add_value

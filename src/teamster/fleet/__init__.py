@@ -1,1 +1,1 @@
-"""Turns demand into jobs: a ledger, a pure planner, and the loop that carries its plans out."""
+"""Turns demand into jobs: their state, a pure planner, and the loop that carries its plans out."""

@@ -11,7 +11,7 @@ from teamster.backends.base import JobStatus, NoAnswer, Refused, Verdict
 from teamster.fleet import timing
 from teamster.fleet.client import QueueClient
 from teamster.fleet.endings import Ending
-from teamster.fleet.health import MISHAP_WEIGHT, MISHAPS
+from teamster.fleet.health import OUTSIDE_CAUSE_WEIGHT, OUTSIDE_CAUSES
 from teamster.fleet.jobs import Job, Submission
 from teamster.fleet.planner import plan
 from teamster.fleet.polling import Poller
@@ -332,7 +332,7 @@ class Fleet:
 
     async def _count_failures(self, shape: Shape, jobs: list[Job]) -> None:
         # An adopted job may have been leaving already.
-        suspects = [job for job in jobs if job.cause not in MISHAPS and not job.spared_until]
+        suspects = [job for job in jobs if job.cause not in OUTSIDE_CAUSES and not job.spared_until]
         job = (suspects or jobs)[-1]
         ending, now = await self.ending_of(job), time.monotonic()
         if job.id is None and not ending.log_tail:
@@ -345,11 +345,11 @@ class Fleet:
         evidence = f"job {job.id or job.token}; {ending}"
         # A job that was cancelled while pending may simply vanish.
         has_evidence = job.reason or ending.log_tail or ending.verdict.words
-        if suspects and has_evidence and ending.verdict.cause not in MISHAPS:
+        if suspects and has_evidence and ending.verdict.cause not in OUTSIDE_CAUSES:
             self._advice[shape] = await in_thread(ending.advice_on_folders)
             self.state.failed_to_start(shape, evidence, now, len(suspects), ran=bool(ending.log_tail))
         else:
-            self.state.failed_to_start(shape, evidence, now, MISHAP_WEIGHT)
+            self.state.failed_to_start(shape, evidence, now, OUTSIDE_CAUSE_WEIGHT)
 
     # Submitting and cancelling
 

@@ -10,9 +10,9 @@ from teamster.fleet.jobs import Job
 from teamster.fleet.retries import Retries
 from teamster.model.shape import Shape
 
-MISHAPS = ("cancelled", "preempted", "node")
+OUTSIDE_CAUSES = ("cancelled", "preempted", "node")
 """The causes for which a job that ends before it connects is not at fault, unless that goes on."""
-MISHAP_WEIGHT = 0.25
+OUTSIDE_CAUSE_WEIGHT = 0.25
 
 
 @dataclass

@@ -30,7 +30,7 @@ class Plan:
 
 
 @dataclass(eq=False)
-class _Group:
+class _ShapeJobs:
     """The jobs of one shape."""
 
     shape: Shape
@@ -68,11 +68,11 @@ class _Group:
 class _Cap:
     """A bound on the jobs of some groups together."""
 
-    groups: list[_Group]
+    groups: list[_ShapeJobs]
     room: int
     message: str
     counts: str = "jobs"
-    rivals: list[_Group] | None = None
+    rivals: list[_ShapeJobs] | None = None
     """The groups that may be using up the room, if there are more than those that it bounds."""
 
 
@@ -117,11 +117,11 @@ def plan(state: FleetState, now: float, waits_for_room: Callable[[str], bool] = 
     return result
 
 
-def _gather(state: FleetState, now: float, result: Plan) -> list[_Group]:
-    groups = {shape: _Group(shape, target) for shape, target in state.targets.items()}
+def _gather(state: FleetState, now: float, result: Plan) -> list[_ShapeJobs]:
+    groups = {shape: _ShapeJobs(shape, target) for shape, target in state.targets.items()}
     for submission in state.submissions.values():
         if submission.shape not in groups:
-            groups[submission.shape] = _Group(submission.shape, JobTarget())
+            groups[submission.shape] = _ShapeJobs(submission.shape, JobTarget())
         group = groups[submission.shape]
         group.queued += len(submission.jobs)
         group.arrays.append(submission)
@@ -155,7 +155,7 @@ def _gather(state: FleetState, now: float, result: Plan) -> list[_Group]:
     return list(groups.values())
 
 
-def _shrink(group: _Group, idle_timeout: float, now: float, result: Plan) -> None:
+def _shrink(group: _ShapeJobs, idle_timeout: float, now: float, result: Plan) -> None:
     """Pending jobs go first, the newest first; then idle ones, the longest idle first."""
     target = group.target
 
@@ -174,7 +174,7 @@ def _shrink(group: _Group, idle_timeout: float, now: float, result: Plan) -> Non
 
 
 def _free_nodes(
-    groups: list[_Group], state: FleetState, waits_for_room: Callable[[str], bool], now: float, result: Plan
+    groups: list[_ShapeJobs], state: FleetState, waits_for_room: Callable[[str], bool], now: float, result: Plan
 ) -> None:
     """Idle jobs that nothing asks for leave early, if a job that tasks wait for is pending in their queue."""
     delays: dict[str, float] = {}
@@ -198,7 +198,7 @@ def _has_idled(seconds: float, now: float, job: Job) -> bool:
     return job.idle_since is not None and now - job.idle_since >= seconds
 
 
-def _take(group: _Group, jobs: list[Job], most: int, may_go: Callable[[Job], bool] | None = None) -> list[Job]:
+def _take(group: _ShapeJobs, jobs: list[Job], most: int, may_go: Callable[[Job], bool] | None = None) -> list[Job]:
     """Take jobs out of the group's supply, from the end of one of its lists."""
     going = dict.fromkeys(islice(filter(may_go, reversed(jobs)), max(most, 0)))
     if going:
@@ -211,8 +211,8 @@ def _take(group: _Group, jobs: list[Job], most: int, may_go: Callable[[Job], boo
     return list(going)
 
 
-def _max_jobs_caps(state: FleetState, groups: list[_Group]) -> list[_Cap]:
-    def cap_on(members: list[_Group], most: int, message: str) -> _Cap:
+def _max_jobs_caps(state: FleetState, groups: list[_ShapeJobs]) -> list[_Cap]:
+    def cap_on(members: list[_ShapeJobs], most: int, message: str) -> _Cap:
         return _Cap(members, most - sum(group.queued - group.unreachable for group in members), message)
 
     by_pool = defaultdict(list)
@@ -247,7 +247,7 @@ def _remove_excess(cap: _Cap, result: Plan) -> None:
             excess -= len(busy)
 
 
-def _site_caps(state: FleetState, groups: list[_Group], now: float) -> list[_Cap]:
+def _site_caps(state: FleetState, groups: list[_ShapeJobs], now: float) -> list[_Cap]:
     by_queue, by_limit = defaultdict(list), defaultdict(list)
     for group in groups:
         by_queue[state.queue_of(group.shape)].append(group)
@@ -264,7 +264,7 @@ def _site_caps(state: FleetState, groups: list[_Group], now: float) -> list[_Cap
     return caps
 
 
-def _site_cap(limit: Limit, members: list[_Group], state: FleetState) -> _Cap:
+def _site_cap(limit: Limit, members: list[_ShapeJobs], state: FleetState) -> _Cap:
     others = [
         status
         for status in state.others
@@ -282,7 +282,7 @@ def _site_cap(limit: Limit, members: list[_Group], state: FleetState) -> _Cap:
     return _Cap(members, limit.most - ours - theirs, message, limit.counts)
 
 
-def _share_out(groups: list[_Group], state: FleetState) -> None:
+def _share_out(groups: list[_ShapeJobs], state: FleetState) -> None:
     """Grant the room that there is, always to the group with the fewest jobs."""
     turns = [(group.share, place) for place, group in enumerate(groups)]
     heapq.heapify(turns)
@@ -304,7 +304,7 @@ def _share_out(groups: list[_Group], state: FleetState) -> None:
         heapq.heappush(turns, (group.share, place))
 
 
-def _give_way(cap: _Cap, waiting: _Group, now: float, result: Plan) -> None:
+def _give_way(cap: _Cap, waiting: _ShapeJobs, now: float, result: Plan) -> None:
     """Make room under a full cap for a group whose tasks wait."""
     rivals = cap.rivals or cap.groups
     donors = sorted((group for group in rivals if group is not waiting), key=lambda group: -group.share)
@@ -325,7 +325,7 @@ def _give_way(cap: _Cap, waiting: _Group, now: float, result: Plan) -> None:
         _give_up_a_job(donors, cap.counts == "pending", result)
 
 
-def _give_up_a_job(donors: list[_Group], pending_only: bool, result: Plan) -> None:
+def _give_up_a_job(donors: list[_ShapeJobs], pending_only: bool, result: Plan) -> None:
     """An idle job goes, or else a pending one; or else a busy one, once its tasks have ended."""
     able = [group for group in donors if group.supply > 1 or not group.target.for_tasks]
     if not pending_only and (group := next((group for group in able if group.idle), None)):
@@ -336,7 +336,7 @@ def _give_up_a_job(donors: list[_Group], pending_only: bool, result: Plan) -> No
         result.drain += _take(able[0], able[0].busy, 1)
 
 
-def _give_up_an_array(donors: list[_Group], result: Plan) -> None:
+def _give_up_an_array(donors: list[_ShapeJobs], result: Plan) -> None:
     """Only the last job of a submission frees its place, so the smallest goes whole."""
     able = [array for group in donors if len(group.arrays) > 1 or not group.target.for_tasks for array in group.arrays]
     # Counting only the jobs that stay keeps the choice on the one that is going already.

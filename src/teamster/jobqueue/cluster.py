@@ -22,7 +22,7 @@ from teamster.backends.base import JobRequest
 from teamster.backends.batch import BatchBackend
 from teamster.dask_compat import check, deploy
 from teamster.dask_compat.worker_names import Naming
-from teamster.engine.engine import Engine
+from teamster.engine.engine import DaskEngine
 from teamster.jobqueue import bounds
 from teamster.jobqueue.keywords import AddedPoolKeys, Size, Time
 from teamster.jobqueue.listing import ListedJob
@@ -39,7 +39,7 @@ from teamster.scheduler.demand import WORTH_A_JOB
 from teamster.tasks.client import JobInfo, TaskClient
 from teamster.tasks.dask_cluster import Done
 
-_by_address: WeakValueDictionary[str, Engine] = WeakValueDictionary()
+_by_address: WeakValueDictionary[str, DaskEngine] = WeakValueDictionary()
 _LOADER = "distributed.client.security-loader"
 _NOT_OFFERED = {
     "job_cls": "use job_extra_directives, or [site] commands in teamster.toml to replace a command",
@@ -151,7 +151,7 @@ class JobQueueCluster(ClusterState):
         if self.task_client.is_started:
             self._engine()
 
-    def _engine(self) -> Engine:
+    def _engine(self) -> DaskEngine:
         """Start, if need be, with every pool held at no jobs."""
         engine = super()._engine()
         _by_address.update(dict.fromkeys(engine.addresses, engine))
@@ -377,7 +377,7 @@ def _without_iterators(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {name: list(value) if isinstance(value, Iterator) else value for name, value in arguments.items()}
 
 
-def _retire(job: ListedJob, engine: Engine) -> None:
+def _retire(job: ListedJob, engine: DaskEngine) -> None:
     engine.options.to_retire.update(job.addresses)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from teamster.dask_compat.worker_names import WorkerNames
-from teamster.engine.engine import Engine
+from teamster.engine.engine import DaskEngine
 from teamster.tasks.client import JobInfo
 
 
@@ -38,7 +38,7 @@ class ListedJob(NamedTuple):
 
 
 def list_jobs(
-    engine: Engine, names: WorkerNames, jobs: list[JobInfo], held: Mapping[str, int | None]
+    engine: DaskEngine, names: WorkerNames, jobs: list[JobInfo], held: Mapping[str, int | None]
 ) -> list[ListedJob]:
     """`held` has every pool, with the number of jobs that `scale` has set. Runs on the driver's event loop.
 

@@ -11,7 +11,7 @@ from tornado.ioloop import IOLoop
 
 from teamster.dask_compat import deploy
 from teamster.dask_compat.worker_names import Naming, WorkerNames
-from teamster.engine.engine import Engine
+from teamster.engine.engine import DaskEngine
 from teamster.jobqueue.keywords import Time
 from teamster.jobqueue.listing import JobsById, ListedJob, NamedJobInfo, list_jobs
 from teamster.jobqueue.pools import PoolSettings
@@ -124,5 +124,5 @@ class ClusterState(DaskClusterInterface):
         return outcome.result()
 
 
-def _running_loop(engine: Engine) -> asyncio.AbstractEventLoop:
+def _running_loop(engine: DaskEngine) -> asyncio.AbstractEventLoop:
     return asyncio.get_running_loop()

@@ -27,7 +27,7 @@ _LINE_END = re.compile(r"\r*\n|\r")
 _BLANKS = " \t\f\ufeff"  # files that were joined have a byte-order mark at the start of each part
 
 
-class Command(NamedTuple):
+class CommandLine(NamedTuple):
     line_number: int
     text: str
 
@@ -37,7 +37,7 @@ class CommandFile:
     """The commands of one file, as they were when it was read."""
 
     target: str
-    commands: dict[str, Command]
+    commands: dict[str, CommandLine]
     """By the label of their branch. A label follows from the text alone, so a command that moves keeps its result."""
 
     @classmethod
@@ -119,7 +119,7 @@ def _decoded(data: bytes, name: str) -> str:
     raise ConfigError(f"{name}, line {line_number}: this is not UTF-8 text. Save the file as plain text in UTF-8")
 
 
-def _commands_in(text: str, name: str) -> list[Command]:
+def _commands_in(text: str, name: str) -> list[CommandLine]:
     """Blank lines and comments are left out. As in a script, a backslash at the end of a line continues it."""
     commands = []
     lines = enumerate(_LINE_END.split(text.rstrip("\r\n")), 1)
@@ -133,7 +133,7 @@ def _commands_in(text: str, name: str) -> list[Command]:
                 raise ConfigError(f"{name}, line {line_number}: it ends in a backslash, but no line follows; remove it")
             command += "\n" + following[1]
         trimmed = command.rstrip(" \t")
-        commands.append(Command(line_number, command if _ends_in_escape(trimmed) else trimmed))
+        commands.append(CommandLine(line_number, command if _ends_in_escape(trimmed) else trimmed))
     return commands
 
 
@@ -142,7 +142,7 @@ def _ends_in_escape(text: str) -> bool:
 
 
 # Stored spelling: a label is part of its result's key, so any change here would run users' commands again.
-def _by_label(commands: list[Command]) -> dict[str, Command]:
+def _by_label(commands: list[CommandLine]) -> dict[str, CommandLine]:
     """Equal commands are numbered, and each of them runs."""
     labelled = {}
     seen: Counter[str] = Counter()

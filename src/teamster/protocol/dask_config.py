@@ -18,13 +18,13 @@ _DRIVER_ONLY = [("annotations",), ("jobqueue",), ("scheduler",), ("distributed",
 _UNSET = "<unset>"
 
 
-class Setting(NamedTuple):
+class DaskSetting(NamedTuple):
     pickled: bytes
     from_variable: object
     """What a `DASK_` variable said on the driver. If a job's says otherwise, its pool has set it, and that wins."""
 
 
-def set_in_code() -> dict[KeyPath, Setting]:
+def set_in_code() -> dict[KeyPath, DaskSetting]:
     """The settings that come from neither Dask's defaults, its files nor its variables. Dask is not imported for it."""
     if "dask.config" not in sys.modules:
         return {}
@@ -38,11 +38,11 @@ def set_in_code() -> dict[KeyPath, Setting]:
         from_variable = _look_up(from_variables, path)
         with suppress(Exception):  # what cannot be compared or pickled, such as a thread pool, is for the driver
             if value != _look_up(from_files, path) and value != from_variable:
-                found[path] = Setting(pickle.dumps(value), from_variable)
+                found[path] = DaskSetting(pickle.dumps(value), from_variable)
     return found
 
 
-def save(folder: RunFolder, settings: dict[KeyPath, Setting]) -> None:
+def save(folder: RunFolder, settings: dict[KeyPath, DaskSetting]) -> None:
     """Only the user can read the file, since a setting may be a password."""
     if settings:
         with open(os.open(_file(folder), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
@@ -54,7 +54,7 @@ def inherit(folder: RunFolder) -> None:
     import dask
 
     try:
-        settings: dict[KeyPath, Setting] = pickle.loads(_file(folder).read_bytes())
+        settings: dict[KeyPath, DaskSetting] = pickle.loads(_file(folder).read_bytes())
     except FileNotFoundError:
         return
     from_variables = dask.config.collect_env()

@@ -24,7 +24,7 @@ def findings_of(run: RunState, now: float) -> ReportData:
     states = {target.name: target for target in status.targets}
     grown = {retry.target for retry in run.retries if retry.cause == "memory"}
     starved = {failure.target for failure in status.failures if failure.cause == "memory"}
-    # A pipeline's own chores, such as "hashing files", are the only calls with a space in their function's name.
+    # A pipeline's own helper tasks, such as "hashing files", are the only calls with a space in their function's name.
     own = [use for use in uses if states[use.name].kind == "target" or " " not in use.name]
     advice = [advise(use, states[use.name], use.name in grown, use.name in starved) for use in own]
     return ReportData(status, uses, use_by_pool(run, until), list(run.retries), [each for each in advice if each])

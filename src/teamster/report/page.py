@@ -17,7 +17,7 @@ from teamster.report.graph import COLOURS, vertices_of_run
 
 MARK = b'<meta name="generator" content="teamster'
 MAX_ROWS = 300
-MAX_MISHAPS = 30
+MAX_LOSS_KINDS = 30
 _PALETTE = 8
 _LETTERS = 30
 
@@ -73,7 +73,7 @@ def render(run: RunState, findings: ReportData) -> str:
         colours=COLOURS,
         limits={
             "rows": MAX_ROWS,
-            "mishaps": MAX_MISHAPS,
+            "losses": MAX_LOSS_KINDS,
             "letters": _LETTERS,
             "box": layout.BOX_HEIGHT,
             "width": timeline.WIDTH,
@@ -81,12 +81,12 @@ def render(run: RunState, findings: ReportData) -> str:
     )
 
 
-def _alike(mishaps: list[LossRecord]) -> list[list[LossRecord]]:
+def _alike(losses: list[LossRecord]) -> list[list[LossRecord]]:
     """Branches that went wrong in the same way, but for their names and numbers, are shown once."""
     groups: defaultdict[tuple[object, ...], list[LossRecord]] = defaultdict(list)
-    for mishap in mishaps:
-        gist = re.sub(r"\d+", "", first_line(mishap.error.replace(mishap.name, "")))
-        groups[mishap.target, mishap.cause, gist].append(mishap)
+    for loss in losses:
+        gist = re.sub(r"\d+", "", first_line(loss.error.replace(loss.name, "")))
+        groups[loss.target, loss.cause, gist].append(loss)
     return list(groups.values())
 
 

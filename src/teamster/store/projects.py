@@ -22,7 +22,7 @@ from teamster.store.layout import Layout, names_in
 from teamster.store.records import StoreError
 
 
-class Owner(msgspec.Struct):
+class StoreOwner(msgspec.Struct):
     """A project that uses a store. STORED SPELLINGS: the fields are written to `projects.json`."""
 
     root: str
@@ -73,7 +73,7 @@ def _register(config: Config, layout: Layout) -> None:
         raise StoreError(f"another project has just taken the store in {layout.path}. Run again")
     root = os.fsdecode(layout.shared_as) or os.path.relpath(config.base, layout.path)
     owners = [owner for owner in _owners_of(layout) if owner != old] if layout.shared_as else []
-    owners.append(Owner(root, os.path.abspath(config.base), config.base.stat().st_ino))
+    owners.append(StoreOwner(root, os.path.abspath(config.base), config.base.stat().st_ino))
     if owners != _listed_owners(layout):
         with suppress(OSError):  # `clean` must work on a full disk, and the manifests name the project too
             write_atomically(layout.owners, msgspec.json.encode(owners))
@@ -88,12 +88,12 @@ def _has_own_directory(config: Config) -> bool:
     return _is_default(config) and not config.directory.is_symlink()
 
 
-def _find(config: Config) -> tuple[Layout, Owner | None]:
+def _find(config: Config) -> tuple[Layout, StoreOwner | None]:
     """The store, and the entry that it has for the project."""
     first = Layout.under(config.directory)
     if _has_own_directory(config):
         return first, None
-    stores: dict[Layout, list[Owner]] = {}
+    stores: dict[Layout, list[StoreOwner]] = {}
     for layout in _stores_in(config.directory):
         with suppress(StoreError):  # it may be another user's; if it is chosen, opening it says that it is closed
             stores[layout] = _owners_of(layout)
@@ -112,11 +112,11 @@ def _find(config: Config) -> tuple[Layout, Owner | None]:
     return layout, None
 
 
-def _is_in_place(owner: Owner, layout: Layout, config: Config) -> bool:
+def _is_in_place(owner: StoreOwner, layout: Layout, config: Config) -> bool:
     return any(is_same_folder(folder, config.base) for folder in _folders_of(owner, layout))
 
 
-def _was_moved(owner: Owner, layout: Layout, config: Config) -> bool:
+def _was_moved(owner: StoreOwner, layout: Layout, config: Config) -> bool:
     if _still_uses(owner, layout):
         return False
     if not owner.absolute:  # the release recorded nothing more to go by
@@ -126,7 +126,7 @@ def _was_moved(owner: Owner, layout: Layout, config: Config) -> bool:
     return owner.inode == config.base.stat().st_ino or Path(owner.absolute).name == config.base.name
 
 
-def _still_uses(owner: Owner, layout: Layout) -> bool:
+def _still_uses(owner: StoreOwner, layout: Layout) -> bool:
     """When in doubt, it does."""
     for folder in _folders_of(owner, layout):
         try:
@@ -142,7 +142,7 @@ def _still_uses(owner: Owner, layout: Layout) -> bool:
     return False
 
 
-def _folders_of(owner: Owner, layout: Layout) -> list[Path]:
+def _folders_of(owner: StoreOwner, layout: Layout) -> list[Path]:
     relative = _folder_from(layout, owner)
     if not owner.absolute:
         return [relative]
@@ -151,7 +151,7 @@ def _folders_of(owner: Owner, layout: Layout) -> list[Path]:
     return [Path(owner.absolute)] if crosses_link else [relative, Path(owner.absolute)]
 
 
-def _folder_from(layout: Layout, owner: Owner) -> Path:
+def _folder_from(layout: Layout, owner: StoreOwner) -> Path:
     return Path(os.path.normpath(layout.path / owner.root))
 
 
@@ -160,13 +160,13 @@ def _stores_in(directory: Path) -> list[Layout]:
     return [layout for layout in (Layout.under(directory), *further) if os.path.isdir(layout.path)]
 
 
-def _owners_of(layout: Layout) -> list[Owner]:
-    return _listed_owners(layout) or [Owner(os.fsdecode(root)) for root in manifest_roots(layout)]
+def _owners_of(layout: Layout) -> list[StoreOwner]:
+    return _listed_owners(layout) or [StoreOwner(os.fsdecode(root)) for root in manifest_roots(layout)]
 
 
-def _listed_owners(layout: Layout) -> list[Owner]:
+def _listed_owners(layout: Layout) -> list[StoreOwner]:
     try:
-        return msgspec.json.decode(layout.owners.read_bytes(), type=list[Owner])
+        return msgspec.json.decode(layout.owners.read_bytes(), type=list[StoreOwner])
     except (FileNotFoundError, msgspec.DecodeError):
         return []
     except OSError as error:

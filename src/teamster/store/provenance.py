@@ -22,7 +22,7 @@ class PoolSetup(Record, frozen=True):
     env: dict[str, str] | None = None
 
 
-class RunRecord(Record, frozen=True):
+class RunProvenance(Record, frozen=True):
     """What all results of a run share."""
 
     name: str
@@ -45,7 +45,7 @@ class Argument(Record, frozen=True):
     """For each target in it, the joined links to the results that it took."""
 
 
-class Axis(Record, frozen=True):
+class AxisRecord(Record, frozen=True):
     """An argument, or a part of one, that differs between branches."""
 
     argument: str
@@ -66,7 +66,7 @@ class TargetRecord(Record, frozen=True):
     code: bytes
     version: str
     arguments: dict[str, Argument]
-    axes: list[Axis]
+    axes: list[AxisRecord]
     """In the order of the digests in a result's key."""
     files: list[tuple[bytes, bytes]]
     """The path and digest of those that it was given by their paths."""

@@ -103,13 +103,13 @@ def positions_in(manifest: Manifest, target: str, label: str) -> FoundBranches:
     return find_branches(target, label, manifest.labels, len(manifest.keys), keyed, manifest.unknown or ())
 
 
-class Reading(NamedTuple):
+class StoredValue(NamedTuple):
     value: Any
     unfinished: list[str]
     """The branches that a partial read left out."""
 
 
-def read_stored(layout: Layout, name: str, script: dict[str, Any], partial: bool = False) -> Reading:
+def read_stored(layout: Layout, name: str, script: dict[str, Any], partial: bool = False) -> StoredValue:
     """The value as the last run left it, or as far as a run has got.
 
     `script` has the globals in which to look for a script's classes. With `partial`, a target with branches gives
@@ -182,7 +182,7 @@ def digest_of_stored(store: Store, name: str, manifest: Manifest | None = None) 
     return xxh3_128_digest(encode(parts))
 
 
-def _read(store: Store, name: str, script: dict[str, Any], partial: bool, may_wait: bool) -> Reading:
+def _read(store: Store, name: str, script: dict[str, Any], partial: bool, may_wait: bool) -> StoredValue:
     target, label = split_name(name)
     manifest = None
     try:
@@ -251,7 +251,7 @@ def _read(store: Store, name: str, script: dict[str, Any], partial: bool, may_wa
         if not loader.project.is_at(other):
             problem = f"`{name}` holds paths in {os.fsdecode(other)} as text, and the project is now in {root}"
             warnings.warn(f"{problem}. Run the pipeline to correct them", TeamsterWarning, stacklevel=6)
-    return Reading(value, unfinished)
+    return StoredValue(value, unfinished)
 
 
 def _why_maybe_outdated(store: Store, target: str, manifest: Manifest, position: int | None) -> str | None:

@@ -25,7 +25,7 @@ from teamster.tasks.large_arrays import LargeArrays
 from teamster.tasks.serialization import Code, Shared
 
 if TYPE_CHECKING:
-    from teamster.engine.engine import Engine
+    from teamster.engine.engine import DaskEngine
 
 __all__ = ["Code", "JobInfo", "TaskClient", "TaskHandle"]
 
@@ -194,14 +194,14 @@ class TaskClient:
 
     # Dask
 
-    def engine(self) -> "Engine":
+    def engine(self) -> "DaskEngine":
         """Dask's side of the cluster. This starts it, and waits until it listens."""
         driver = self.driver
         if not (driver.is_started and driver.session.is_listening.is_set()):
             driver.wait_for(lambda _: driver.session.is_listening.wait())
         return driver.session.engine
 
-    def ask_engine(self, question: Callable[["Engine"], Result]) -> Result:
+    def ask_engine(self, question: Callable[["DaskEngine"], Result]) -> Result:
         """Call `question` on the scheduler's thread, where Dask's state can be read safely."""
         engine = self.engine()
         return self.driver.ask(lambda _: question(engine))

@@ -15,7 +15,7 @@ from teamster.tasks.client import TaskClient
 if TYPE_CHECKING:
     from distributed import Security, Status
 
-    from teamster.engine.engine import Engine
+    from teamster.engine.engine import DaskEngine
 
 
 class Done:
@@ -105,7 +105,7 @@ class DaskClusterInterface:
     def _repr_html_(self) -> str:
         return f"<code>{html.escape(repr(self))}</code>"
 
-    def _engine(self) -> "Engine":
+    def _engine(self) -> "DaskEngine":
         return self.task_client.engine()
 
     def _blocking(self, call: Callable[[], Any]) -> Any:

@@ -26,7 +26,7 @@ from teamster.scheduler.interfaces import PlainTasks
 from teamster.scheduler.scheduler import Scheduler
 
 if TYPE_CHECKING:
-    from teamster.engine.engine import Engine
+    from teamster.engine.engine import DaskEngine
 
 CANCEL_INTERVAL = 2.0
 
@@ -56,7 +56,7 @@ class ClusterSession:
         self._sent_blobs: set[str] = set()
         self.scheduler: Scheduler
         """It exists once the site is known."""
-        self.engine: Engine
+        self.engine: DaskEngine
         """It exists once Dask is imported."""
         self.plain: PlainTasks | None = None
         self.dask_is_imported = asyncio.Event()
@@ -86,10 +86,10 @@ class ClusterSession:
 
     async def _start_engine(self, hosts: list[str]) -> None:
         await self.dask_is_imported.wait()
-        from teamster.engine.engine import Engine
+        from teamster.engine.engine import DaskEngine
         from teamster.engine.plain import open_plain_dask
 
-        self.engine = Engine(self._folder, self, self._on_error)
+        self.engine = DaskEngine(self._folder, self, self._on_error)
         await self.engine.start(hosts, self.config.dashboard)
         self.plain = open_plain_dask(self.engine, self.scheduler)
         self._runs.write_contact(addresses=self.engine.addresses)

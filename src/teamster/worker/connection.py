@@ -51,7 +51,7 @@ class Unreachable(Exception):
         self.refused = refused
 
 
-class Route(NamedTuple):
+class DriverRoute(NamedTuple):
     driver_address: str
     own_host: str
     """This node's IP address on the way to the driver."""
@@ -61,9 +61,9 @@ class Route(NamedTuple):
         return urlsplit(self.driver_address).hostname == self.own_host
 
 
-async def find_route(addresses: list[str], context: ssl.SSLContext) -> Route:
+async def find_route(addresses: list[str], context: ssl.SSLContext) -> DriverRoute:
     """The address at which the driver answers first. Raises `Unreachable`."""
-    attempts: dict[asyncio.Task[Route], str] = {}
+    attempts: dict[asyncio.Task[DriverRoute], str] = {}
     untried = list(addresses)
     try:
         while True:
@@ -93,12 +93,12 @@ def _describe(error: BaseException | None) -> str:
     return str(error) or "timed out"
 
 
-async def _try_address(address: str, context: ssl.SSLContext) -> Route:
+async def _try_address(address: str, context: ssl.SSLContext) -> DriverRoute:
     parts = urlsplit(address)
     async with asyncio.timeout(CONNECT_TIMEOUT):
         _, writer = await asyncio.open_connection(parts.hostname, parts.port)
     try:
-        route = Route(address, writer.get_extra_info("sockname")[0])
+        route = DriverRoute(address, writer.get_extra_info("sockname")[0])
         await writer.start_tls(context, ssl_handshake_timeout=HANDSHAKE_TIMEOUT)
     finally:
         writer.close()
@@ -124,7 +124,7 @@ class DriverConnection:
 
     def __init__(
         self,
-        route: Route,
+        route: DriverRoute,
         interface: str | None,
         security: Security,
         *,

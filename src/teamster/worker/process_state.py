@@ -25,7 +25,7 @@ _ENVIRON = os.environ
 _STREAMS = ("stdin", "stdout", "stderr", "__stdin__", "__stdout__", "__stderr__")
 
 
-class Setting(NamedTuple):
+class ProcessSetting(NamedTuple):
     name: str
     """How the slot's log calls it."""
     read: Callable[[], Any]
@@ -92,37 +92,41 @@ def _with_change(wanted: Any, before: Any, after: Any) -> Any:
     return after
 
 
-def _settings(descriptors: "_StandardDescriptors") -> list[Setting]:
+def _settings(descriptors: "_StandardDescriptors") -> list[ProcessSetting]:
     """In the order of restoring: timers stop before their handlers go, and limits rise before files are opened."""
     settings = [
-        Setting("the trace function", sys.gettrace, sys.settrace),
-        Setting("the profile function", sys.getprofile, sys.setprofile),
-        Setting("the recursion limit", sys.getrecursionlimit, sys.setrecursionlimit),
-        Setting("a timer", _read_timers, _write_timers),
-        Setting("the signal mask", partial(_signal.pthread_sigmask, signal.SIG_BLOCK, ()), _write_mask),
-        Setting("a signal handler", _read_handlers, _write_handlers),
-        Setting("a resource limit", _read_limits, _write_limits),
-        Setting("a standard file descriptor", descriptors.read, descriptors.write),
-        Setting("a standard stream", _read_streams, _write_streams),
-        Setting("a standard stream, which is now closed", _closed_streams, None),
-        Setting("the environment", _read_environment, _write_environment),
-        Setting("the umask", _read_umask, os.umask),
-        Setting("the priority", partial(os.getpriority, os.PRIO_PROCESS, 0), None),
-        Setting("the locale", partial(locale.setlocale, locale.LC_ALL), partial(locale.setlocale, locale.LC_ALL)),
-        Setting("the timeout of sockets", socket.getdefaulttimeout, socket.setdefaulttimeout),
-        Setting("garbage collection", gc.isenabled, lambda enabled: gc.enable() if enabled else gc.disable()),
-        Setting("the trace function of threads", threading.gettrace, threading.settrace),
-        Setting("the profile function of threads", threading.getprofile, threading.setprofile),
-        Setting("the warning filters", lambda: list(warnings.filters), _write_filters),
-        Setting("the root logger's handlers", lambda: list(logging.root.handlers), _write_log_handlers),
-        Setting("the root logger's level", lambda: logging.root.level, logging.root.setLevel),
-        Setting("the start method of multiprocessing", _read_start_method, _write_start_method),
-        Setting("sys.path", lambda: list(sys.path), lambda path: setattr(sys, "path", list(path))),
-        Setting("sys.argv", lambda: list(sys.argv), lambda argv: setattr(sys, "argv", list(argv))),
-        Setting("tempfile.tempdir", lambda: tempfile.tempdir, partial(setattr, tempfile, "tempdir")),
+        ProcessSetting("the trace function", sys.gettrace, sys.settrace),
+        ProcessSetting("the profile function", sys.getprofile, sys.setprofile),
+        ProcessSetting("the recursion limit", sys.getrecursionlimit, sys.setrecursionlimit),
+        ProcessSetting("a timer", _read_timers, _write_timers),
+        ProcessSetting("the signal mask", partial(_signal.pthread_sigmask, signal.SIG_BLOCK, ()), _write_mask),
+        ProcessSetting("a signal handler", _read_handlers, _write_handlers),
+        ProcessSetting("a resource limit", _read_limits, _write_limits),
+        ProcessSetting("a standard file descriptor", descriptors.read, descriptors.write),
+        ProcessSetting("a standard stream", _read_streams, _write_streams),
+        ProcessSetting("a standard stream, which is now closed", _closed_streams, None),
+        ProcessSetting("the environment", _read_environment, _write_environment),
+        ProcessSetting("the umask", _read_umask, os.umask),
+        ProcessSetting("the priority", partial(os.getpriority, os.PRIO_PROCESS, 0), None),
+        ProcessSetting(
+            "the locale", partial(locale.setlocale, locale.LC_ALL), partial(locale.setlocale, locale.LC_ALL)
+        ),
+        ProcessSetting("the timeout of sockets", socket.getdefaulttimeout, socket.setdefaulttimeout),
+        ProcessSetting("garbage collection", gc.isenabled, lambda enabled: gc.enable() if enabled else gc.disable()),
+        ProcessSetting("the trace function of threads", threading.gettrace, threading.settrace),
+        ProcessSetting("the profile function of threads", threading.getprofile, threading.setprofile),
+        ProcessSetting("the warning filters", lambda: list(warnings.filters), _write_filters),
+        ProcessSetting("the root logger's handlers", lambda: list(logging.root.handlers), _write_log_handlers),
+        ProcessSetting("the root logger's level", lambda: logging.root.level, logging.root.setLevel),
+        ProcessSetting("the start method of multiprocessing", _read_start_method, _write_start_method),
+        ProcessSetting("sys.path", lambda: list(sys.path), lambda path: setattr(sys, "path", list(path))),
+        ProcessSetting("sys.argv", lambda: list(sys.argv), lambda argv: setattr(sys, "argv", list(argv))),
+        ProcessSetting("tempfile.tempdir", lambda: tempfile.tempdir, partial(setattr, tempfile, "tempdir")),
     ]
     if hasattr(os, "sched_getaffinity"):
-        settings.append(Setting("the CPU affinity", partial(os.sched_getaffinity, 0), partial(os.sched_setaffinity, 0)))
+        settings.append(
+            ProcessSetting("the CPU affinity", partial(os.sched_getaffinity, 0), partial(os.sched_setaffinity, 0))
+        )
     return settings
 
 

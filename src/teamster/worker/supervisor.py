@@ -35,7 +35,7 @@ from teamster.protocol.messages import (
 )
 from teamster.protocol.run_files import Contact, ExitRecord, JobSpec
 from teamster.protocol.worker_lease import LeaseTimes
-from teamster.worker.connection import DriverConnection, Route, Unreachable, find_route
+from teamster.worker.connection import DriverConnection, DriverRoute, Unreachable, find_route
 from teamster.worker.contact import ContactFile
 from teamster.worker.link import DriverLink
 from teamster.worker.slot_pool import SlotPool, WorkerConfig
@@ -220,7 +220,7 @@ class Supervisor:
             self._orphans = await self._slots.orphan()
             self._tell_orphans()
 
-    async def _first_route(self, contact: Contact, tls: ssl.SSLContext, reached: Path) -> Route:
+    async def _first_route(self, contact: Contact, tls: ssl.SSLContext, reached: Path) -> DriverRoute:
         """Where the pool's workers have got through before, silence is a network cut, and is waited out.
 
         Otherwise it is more likely a firewall, of which the user should hear at once.
@@ -246,7 +246,7 @@ class Supervisor:
                 await asyncio.to_thread(reached.touch)
         return route
 
-    def _greet(self, link: DriverLink, route: Route) -> None:
+    def _greet(self, link: DriverLink, route: DriverRoute) -> None:
         config = self.config
         record_file = str(self._watchdog.record_file)
         link.send(Introduction(record_file, self.spec.reconnect_timeout, route.driver_address, route.is_local))
@@ -271,7 +271,7 @@ class Supervisor:
         if self._exit.done():
             link.send(JobEnding())
 
-    async def _reconnect(self, link: DriverLink, contact: Contact, route: Route, tls: ssl.SSLContext) -> bool:
+    async def _reconnect(self, link: DriverLink, contact: Contact, route: DriverRoute, tls: ssl.SSLContext) -> bool:
         """False if the driver is dead, has been replaced, or stays out of reach for the term of the lease."""
         file = self._contact_file
         deadline = time.monotonic() + self._times.term

@@ -28,7 +28,7 @@ _JOB_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID", "_CONDOR_JOB_AD"
 _IGNORED_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGTSTP")
 
 
-class Setting(msgspec.Struct):
+class WatchdogConfig(msgspec.Struct):
     """What the supervisor tells its watchdog at the start."""
 
     supervisor: int
@@ -130,7 +130,7 @@ class Watchdog:
     A lost file system may block for ever, so only a second thread touches it, and the main thread keeps the time.
     """
 
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, setting: WatchdogConfig) -> None:
         self._processes = TaskProcesses(setting.supervisor, setting.mark)
         self._supervisor = setting.supervisor
         self._path, self._record = Path(setting.record_file), setting.record
@@ -264,7 +264,7 @@ def _continue_after_stops(interval: float) -> None:
 if __name__ == "__main__":
     for name in _IGNORED_SIGNALS:
         signal.signal(signal.Signals[name], signal.SIG_IGN)
-    watchdog = Watchdog(msgspec.json.decode(sys.argv[1], type=Setting))
+    watchdog = Watchdog(msgspec.json.decode(sys.argv[1], type=WatchdogConfig))
     watchdog.run()
     remove_folder(watchdog.scratch)
     os._exit(0)  # the other thread may be stuck

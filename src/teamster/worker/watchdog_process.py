@@ -27,7 +27,7 @@ class WatchdogProcess:
     async def start(cls, record_file: Path, record: WorkerRecord) -> "WatchdogProcess":
         """Every process that this one starts from now on is marked as the worker's."""
         mark = watchdog.new_mark(record.job)
-        setting = watchdog.Setting(os.getpid(), mark, str(record_file), record)
+        setting = watchdog.WatchdogConfig(os.getpid(), mark, str(record_file), record)
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", watchdog.__name__, msgspec.json.encode(setting)),
             stdin=subprocess.PIPE,

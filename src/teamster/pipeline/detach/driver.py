@@ -22,7 +22,7 @@ from teamster.journal.lease import Holder
 from teamster.journal.log import Journal
 from teamster.model.errors import ConfigError, TeamsterError
 from teamster.pipeline.detach.launch_file import UNDER_WAY, Launch, load_launch
-from teamster.pipeline.detach.succession import (
+from teamster.pipeline.detach.successors import (
     CANNOT_SUBMIT,
     TOP_UP_INTERVAL,
     DriverChain,

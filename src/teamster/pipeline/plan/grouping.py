@@ -24,7 +24,7 @@ _OMITTED = (State.SKIPPED, State.LEFT_OUT)
 
 
 @dataclass(slots=True)
-class _Group:
+class _KeyGroup:
     parts: tuple[Any, ...]
     """Of its key: one for each position in `by`, or what the function returned."""
     members: list[int]
@@ -47,7 +47,7 @@ class GroupSource(AxisSource):
         self._by = by
         self._positions = () if callable(by) else as_tuple(by)
         self._context = context
-        self._groups: list[_Group] = []
+        self._groups: list[_KeyGroup] = []
         self._waiting_for: dict[int, int] = {}
         """The group that waits for each unsettled member."""
         self.streams_from = inner.streams_from
@@ -150,7 +150,7 @@ class GroupSource(AxisSource):
         group = self._groups[element]
         return group.error or next(filter(None, map(self._inner.error, group.members)), None)
 
-    def _state_of_members(self, group: _Group) -> State:
+    def _state_of_members(self, group: _KeyGroup) -> State:
         # Each member is passed once, so that asking after every member's end stays linear.
         while group.settled_members < len(group.members):
             if self._inner.state(group.members[group.settled_members]) in _UNSETTLED:
@@ -179,7 +179,7 @@ class GroupSource(AxisSource):
         else:
             group.members = []
 
-    def _divide(self, members: list[int]) -> list[_Group]:
+    def _divide(self, members: list[int]) -> list[_KeyGroup]:
         """Divide members as far as the keys of the stand-ins among them allow."""
         inner = self._inner
         known_parts = {
@@ -194,10 +194,12 @@ class GroupSource(AxisSource):
             possible = [member for member, partial in undecidable.items() if _agree(partial, parts)]
             least_known = {member for member in own if known_parts.get(member) == known}
             if not known_parts:
-                groups.append(_Group(parts, own, possible))
+                groups.append(_KeyGroup(parts, own, possible))
             elif least_known:
                 awaited = {member for member in least_known if inner.state(member) in _UNSETTLED}
-                groups.append(_Group(parts, own, possible, awaited, state=State.WAITING if awaited else State.BLOCKED))
+                groups.append(
+                    _KeyGroup(parts, own, possible, awaited, state=State.WAITING if awaited else State.BLOCKED)
+                )
             else:
                 groups += self._divide(own + possible)
         return groups
@@ -253,7 +255,7 @@ class GroupSource(AxisSource):
             ) from None
         return found
 
-    def _add(self, groups: list[_Group]) -> range:
+    def _add(self, groups: list[_KeyGroup]) -> range:
         # Naming can fail, so all are named before any is added.
         names = [self._name(group) for group in groups]
         first = len(self._groups)
@@ -267,7 +269,7 @@ class GroupSource(AxisSource):
                         self._waiting_for[member] = element
         return range(first, len(self._groups))
 
-    def _name(self, group: _Group) -> tuple[bytes, str, Any]:
+    def _name(self, group: _KeyGroup) -> tuple[bytes, str, Any]:
         """Its id, label and key."""
         project = self._context.project
         shown = tuple([UNKNOWN_LABEL if part is _UNKNOWN else part for part in group.parts])

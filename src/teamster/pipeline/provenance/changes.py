@@ -8,7 +8,7 @@ from teamster.display.text import a_few
 from teamster.model.pool import Pool
 from teamster.pipeline.provenance.describing import known_secrets, setup_of
 from teamster.store.index import Store
-from teamster.store.provenance import Placement, PoolSetup, RunRecord
+from teamster.store.provenance import Placement, PoolSetup, RunProvenance
 from teamster.store.records import SHARED_ID_SIZE, Result
 from teamster.values.packages import packages_in
 from teamster.values.redaction import Redactor
@@ -34,12 +34,12 @@ class ChangeFinder:
             if placement is None or (placement.run, placement.pool, placement.packages) in compared:
                 continue
             compared.add((placement.run, placement.pool, placement.packages))
-            if run := self._store.shared(placement.run, RunRecord):
+            if run := self._store.shared(placement.run, RunProvenance):
                 sentences |= dict.fromkeys(self._of_pools(run, placement.pool, list(named_pools)))
                 sentences |= dict.fromkeys(self._of_packages(run, placement))
         return list(sentences)
 
-    def _of_packages(self, run: RunRecord, placement: Placement) -> Iterator[str]:
+    def _of_packages(self, run: RunProvenance, placement: Placement) -> Iterator[str]:
         for folder, versions in (self._store.shared(placement.packages, dict[str, dict[str, str]]) or {}).items():
             # What a job shared with its driver, the next job would share with this process.
             is_drivers = folder in run.search_path
@@ -51,7 +51,7 @@ class ChangeFinder:
                 if now != version and name not in _OUR_OWN:
                     yield f"the package {name} was {version}, and is now {now}"
 
-    def _of_pools(self, run: RunRecord, used: str, named: list[str]) -> Iterator[str]:
+    def _of_pools(self, run: RunProvenance, used: str, named: list[str]) -> Iterator[str]:
         redactor = Redactor(known_secrets(self._pools.values()))
         if run.applies_pools:
             if used in self._pools:

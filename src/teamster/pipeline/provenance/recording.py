@@ -18,7 +18,7 @@ from teamster.pipeline.plan.state import TargetState
 from teamster.pipeline.provenance.describing import Describer, known_secrets, mark_of, setup_of
 from teamster.pipeline.provenance.git import git_state
 from teamster.pipeline.remote.calls import ProvenanceSpec
-from teamster.store.provenance import Argument, Axis, Element, RunRecord, TargetRecord, link_to
+from teamster.store.provenance import Argument, AxisRecord, Element, RunProvenance, TargetRecord, link_to
 from teamster.store.records import State, branch_of, encode, storable
 from teamster.tasks.client import TaskClient
 from teamster.values import overrides
@@ -48,7 +48,7 @@ class RunRecorder:
         applies_pools = not client.backend.one_job
         pools = {name: pool for name, pool in client.pools.items() if applies_pools and (pool.setup or pool.env)}
         commit, dirty = graph.git_at_launch or git_state(graph.root, graph.file)
-        record = RunRecord(
+        record = RunProvenance(
             name=client.folder.name,
             teamster=VERSION,
             backend=client.backend.name,
@@ -132,21 +132,21 @@ class TargetRecorder:
             self._whole_links[upstream.name] = _links(upstream, upstream.positions())
         return self._whole_links[upstream.name]
 
-    def _axis(self, source: AxisSource) -> Axis:
+    def _axis(self, source: AxisSource) -> AxisRecord:
         axis, target = source.placeholder.source, self._target
         over, mark = axis.over, mark_of(source.placeholder)
         if isinstance(over, TargetDefinition) and over.function is not None:
-            return Axis(source.argument, mark, over.name, is_part=axis.flattened or not over.axes())
+            return AxisRecord(source.argument, mark, over.name, is_part=axis.flattened or not over.axes())
         if axis.by is None:
             elements = self._upstream[over.name].listing if isinstance(over, TargetDefinition) else over
             self._literals[source] = list(elements.values() if isinstance(elements, dict) else elements or ())
         assert target.branches is not None
         if not axis.placeholders and (axis.crossed or len(source.branches) < len(target.branches)):
             texts = [self._text(source, element) for element in range(len(source.branches))]
-            return Axis(source.argument, mark, texts=texts)
-        return Axis(source.argument, mark)
+            return AxisRecord(source.argument, mark, texts=texts)
+        return AxisRecord(source.argument, mark)
 
-    def _element(self, source: AxisSource, axis: Axis, position: int) -> Element:
+    def _element(self, source: AxisSource, axis: AxisRecord, position: int) -> Element:
         element = source.element_for(position)
         if axis.texts is not None:
             return element

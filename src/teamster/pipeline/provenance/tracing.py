@@ -18,11 +18,11 @@ from teamster.store.layout import inside_work_folder
 from teamster.store.provenance import (
     LINK_DIGEST_SIZE,
     Argument,
-    Axis,
+    AxisRecord,
     Element,
     Placement,
     PoolSetup,
-    RunRecord,
+    RunProvenance,
     TargetRecord,
     call_of,
     each_link,
@@ -125,7 +125,7 @@ class _ResultReader:
         report.used = _known(cpu_seconds=call.cpu_seconds, peak_memory=call.peak_memory)
         by_folder = self._shared.get(placement.packages, dict[str, dict[str, str]]) or {}
         packages = {name: version for versions in by_folder.values() for name, version in versions.items()}
-        if run := self._shared.get(placement.run, RunRecord):
+        if run := self._shared.get(placement.run, RunProvenance):
             packages.setdefault("teamster", run.teamster)
             report.run, report.backend, report.parameters = run.name, run.backend, run.parameters
             report.commit, report.dirty = run.commit or None, run.dirty
@@ -146,7 +146,7 @@ class _ResultReader:
             text = self._element_text(axis, element, digest, taken[axis.argument])
             report.arguments[axis.argument] = report.arguments[axis.argument].replace(axis.mark, text)
 
-    def _element_text(self, axis: Axis, element: Element, digest: bytes, whole: list[Stored]) -> str:
+    def _element_text(self, axis: AxisRecord, element: Element, digest: bytes, whole: list[Stored]) -> str:
         if isinstance(element, int):
             assert axis.texts is not None
             return axis.texts[element]

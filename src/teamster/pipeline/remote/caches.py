@@ -31,7 +31,7 @@ _EMPTY_LRU = (0, 0)
 _names_in = functools.lru_cache(maxsize=4096)(names_in)
 
 
-class Holder(NamedTuple):
+class CacheHolder(NamedTuple):
     """A variable or an object that could keep a value from one call to the next."""
 
     content: Hashable
@@ -42,7 +42,7 @@ class Holder(NamedTuple):
     hits: int = 0
 
 
-Holders = dict[Hashable, Holder]
+Holders = dict[Hashable, CacheHolder]
 
 
 class _Kept:
@@ -96,7 +96,7 @@ class Caches:
             kept.reads = reads | kept.reads
 
 
-def _read_for(holder: Holder, recording: Recording, own: Found) -> Iterable[str]:
+def _read_for(holder: CacheHolder, recording: Recording, own: Found) -> Iterable[str]:
     """The reads that may have gone into a holder: those of the function that fills it, if that can be told."""
     if holder.cached_code is not None:
         return recording.read_under.get(holder.cached_code, set()) | recording.read_in_threads
@@ -145,7 +145,7 @@ class _Search:
 
     def _hold(self, key: Hashable, members: list[Any], variable: str, size: int = 0, lasting: bool = True) -> None:
         if lasting:
-            self.holders[key] = Holder((size, *map(id, members)), variable)
+            self.holders[key] = CacheHolder((size, *map(id, members)), variable)
         self._waiting.extend((member, variable, lasting) for member in members if type(member) not in _ATOMS)
 
     def _lru_cache(self, wrapper: Any, variable: str) -> None:
@@ -153,7 +153,7 @@ class _Search:
         code = getattr(inner, "__code__", None)
         if code is not None and is_installed(code.co_filename):
             code = None  # then it is not known which reads were its own
-        self.holders[id(wrapper)] = Holder((info.currsize, info.misses), variable, code, info.hits)
+        self.holders[id(wrapper)] = CacheHolder((info.currsize, info.misses), variable, code, info.hits)
         self._waiting.append((inner, variable, True))
 
     def _function(self, function: FunctionType, variable: str) -> None:

@@ -10,7 +10,7 @@ from teamster.backends import open_backend
 from teamster.backends.base import JobStatus, NoAnswer, Refused
 from teamster.engine.addresses import hosts_to_listen_on
 from teamster.fleet import leases
-from teamster.fleet.health import MISHAPS
+from teamster.fleet.health import OUTSIDE_CAUSES
 from teamster.journal.folder import RunFolder
 from teamster.journal.lease import Holder
 from teamster.model.config import Config
@@ -83,7 +83,7 @@ class DriverChain:
         with suppress(NoAnswer, ConfigError):
             if job and job.id and cause is None and (verdict := self.jobs.backend.explain(job.id)):
                 cause, account = verdict.cause, verdict.words
-        return f"job {job.id if job else tag}: {account or 'no cause is on record'}", cause not in MISHAPS
+        return f"job {job.id if job else tag}: {account or 'no cause is on record'}", cause not in OUTSIDE_CAUSES
 
     def top_up(self) -> list[DriverJob]:
         """Raises `TeamsterError`."""
