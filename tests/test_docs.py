@@ -51,7 +51,7 @@ def run_page(text, scratch):
             steps.append(block.text)
             has_python = True
         elif block.language == "console":
-            commands = re.findall(r"^\$ (teamster\b.*)", block.text.replace("\\\n", " "), re.M)
+            commands = re.findall(r"^\$ ((?:teamster|python)\b.*)", block.text.replace("\\\n", " "), re.M)
             steps += [f"_docs.command({command!r})" for command in commands]
     if not has_python and not any(step.startswith("_docs.command") for step in steps):
         return
@@ -59,6 +59,7 @@ def run_page(text, scratch):
     tools = scratch / "tools"
     write(tools / "_docs.py", _HELPERS)
     shim(tools, "teamster", f'exec {shlex.quote(sys.executable)} -m teamster "$@"\n')
+    shim(tools, "python", f'exec {shlex.quote(sys.executable)} "$@"\n')
     script = write(scratch / "page" / "page.py", "\n".join(["import _docs", *steps]))
     environment = {
         "TEAMSTER_BACKEND": "local",
