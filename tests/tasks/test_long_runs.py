@@ -33,6 +33,26 @@ def test_each_branch_has_its_checkpoint_and_what_it_read_there_is_no_dependency(
     assert bench.run(pipeline) == [] and pipeline.read("model") == ["7", "0"]
 
 
+def train(rate):
+    write("saved/step", str(rate))
+    assert not Path("fail").exists()
+
+
+@pytest.mark.quick
+def test_a_checkpoint_from_another_build_gets_a_warning_until_it_is_emptied():
+    def warns(rate):
+        pipeline, bench = tm.Pipeline(root="."), Bench()
+        pipeline.add("model", train, rate).using(checkpoint="saved")
+        with pytest.raises(tm.PipelineFailed):
+            bench.run(pipeline)
+        return any("checkpoint saved is from an earlier build" in notice for notice in bench.notices)
+
+    write("fail", "")
+    assert [warns(1), warns(1), warns(2), warns(2)] == [False, False, True, True]
+    Path("saved/step").unlink()
+    assert [warns(2), warns(2)] == [False, False]
+
+
 @pytest.mark.quick
 def test_a_checkpoint_that_would_hide_all_dependencies_is_refused():
     pipeline = tm.Pipeline(root=".")

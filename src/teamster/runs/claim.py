@@ -24,7 +24,7 @@ Ending = Literal["finished", "failed", "interrupted"]
 Presence = Literal["alive", "silent", "gone"]
 
 
-class Succession(Struct):
+class ChainRecord(Struct):
     """What each driver leaves for the next."""
 
     holders: list[Holder] = []
@@ -111,9 +111,9 @@ def cancel_file(folder: RunFolder) -> Path:
     return folder.path / "cancelled"
 
 
-def load_succession(folder: RunFolder) -> Succession:
-    return run_files.load(folder.jobs / "succession.json", Succession) or Succession()
+def load_chain_record(folder: RunFolder) -> ChainRecord:
+    return run_files.load(folder.jobs / "chain.json", ChainRecord) or ChainRecord()
 
 
-def save_succession(folder: RunFolder, succession: Succession) -> None:
-    run_files.save(folder.jobs / "succession.json", succession)
+def save_chain_record(folder: RunFolder, record: ChainRecord) -> None:
+    run_files.save(folder.jobs / "chain.json", record)

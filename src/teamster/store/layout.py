@@ -66,6 +66,10 @@ class Layout:
         """Where a slot that has hashed a huge file leaves the digest for other slots. It may be deleted at any time."""
         return self.path / "digests"
 
+    def checkpoint_owner_file(self, checkpoint: str) -> Path:
+        """It names the build that a target's `checkpoint` belongs to. Only a warning depends on it."""
+        return self.path / "checkpoints" / xxh3_128_hexdigest(os.fsencode(checkpoint))
+
     def file_of(self, place: Place) -> str:
         if place.segment:
             return f"{self.path}/segments/{place.segment}"

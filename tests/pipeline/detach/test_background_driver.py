@@ -88,6 +88,26 @@ def test_a_run_keeps_what_it_was_launched_with_and_stores_it_under_that():
     assert "Everything is up to date" in teamster("run", "-n", "--set", "count=3").stdout
 
 
+def test_a_parameter_of_a_module_that_only_the_task_imports_is_in_the_key():
+    write("settings.py", "import teamster as tm\nRATE = tm.params(rate=1)['rate']\n")
+    source = """
+        import teamster as tm
+        import settings
+
+        def fit():
+            import settings
+            return settings.RATE
+
+        pipeline = tm.Pipeline()
+        pipeline.add("fit", fit)
+    """
+    write("pipeline.py", source)
+    teamster("run", "--detach", "--set", "rate=7")
+    assert (tm.Run().wait(PATIENCE), tm.read("fit")) == ("finished", 7)
+    assert "Everything is up to date" not in teamster("run", "-n").stdout
+    assert "Everything is up to date" in teamster("run", "-n", "--set", "rate=7").stdout
+
+
 def test_a_notebook_launches_a_sweep_and_a_new_kernel_reads_and_cancels_it():
     cell = """
 import time

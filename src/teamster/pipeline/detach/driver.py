@@ -70,7 +70,7 @@ def drive_in_job(folder: RunFolder, tag: str, early_signals: Sequence[int]) -> N
 
 
 class DetachedDriver:
-    """Owns the run's claim, journal and record of succession while it is this process's turn.
+    """Owns the run's claim, journal and chain record while it is this process's turn.
 
     The pipeline runs in the main thread. One more thread renews the claim, and another keeps successors queued.
     """
@@ -90,12 +90,12 @@ class DetachedDriver:
         self._folder, self._launch, self._config, self._claim = folder, launch, launch.config, claim
         self._pipe, self._chain, self._tag, self._handover = pipe, chain, tag, handover
         self._early_signals = early_signals
-        self._succession = claims.load_succession(folder)
+        self._chain_record = claims.load_chain_record(folder)
         self._journal = Journal(folder.journal)
         self._notifier = Notifier(self._config, folder, self._journal)
         self._journal.listeners += [self._notifier.on_event, self._note_progress]
         self._lock = threading.RLock()
-        """Held to change the record of succession, and for good by whichever thread ends the process."""
+        """Held to change the chain record, and for good by whichever thread ends the process."""
         self._queue_lock = threading.Lock()
         self._is_planned = self._is_ending = False
         self._warnings: set[str] = set()
@@ -105,7 +105,7 @@ class DetachedDriver:
         error: BaseException | None = None
         try:
             threading.Thread(target=self._watch, name="teamster-claim", daemon=True).start()
-            if self._succession.ending is None:
+            if self._chain_record.ending is None:
                 self._take_over()
                 if self._chain:
                     self._hand_over_on_signals(self._chain)
@@ -119,14 +119,14 @@ class DetachedDriver:
     # Beginning
 
     def _take_over(self) -> None:
-        succession = self._succession
-        earlier, last_tag, has_died = succession.holders, succession.job_tag, succession.is_driving
+        record = self._chain_record
+        earlier, last_tag, has_died = record.holders, record.job_tag, record.is_driving
         with self._lock:
-            succession.holders = [*earlier[-_HOLDERS_KEPT:], Holder.this_process()]
-            succession.job_tag, succession.is_driving = self._tag, True
+            record.holders = [*earlier[-_HOLDERS_KEPT:], Holder.this_process()]
+            record.job_tag, record.is_driving = self._tag, True
             if has_died:  # counted before a successor is queued, so that the chain cannot go on for ever
-                succession.deaths += 1
-            claims.save_succession(self._folder, succession)
+                record.deaths += 1
+            claims.save_chain_record(self._folder, record)
         self._journal.end_torn_line()
         job = os.environ.get("TEAMSTER_JOB_ID") if self._chain else None
         self._journal.write(DriverChanged(host=os.uname().nodename, pid=os.getpid(), job=job))
@@ -143,9 +143,9 @@ class DetachedDriver:
     def _judge_death(self, account: str, is_to_blame: bool) -> None:
         if not is_to_blame:
             with self._lock:
-                self._succession.deaths -= 1
-                claims.save_succession(self._folder, self._succession)
-        elif self._succession.deaths < MAX_DEATHS:
+                self._chain_record.deaths -= 1
+                claims.save_chain_record(self._folder, self._chain_record)
+        elif self._chain_record.deaths < MAX_DEATHS:
             self._warn(f"the driver died ({account}), and its successor has taken over")
         else:
             raise TeamsterError(
@@ -215,10 +215,10 @@ class DetachedDriver:
 
     def _note_progress(self, event: Event) -> None:
         # The journal's lock is held here, so waiting for this one could deadlock with a handover.
-        if isinstance(event, BatchEnded) and event.done and self._succession.deaths:
-            self._succession.deaths = 0
+        if isinstance(event, BatchEnded) and event.done and self._chain_record.deaths:
+            self._chain_record.deaths = 0
             with suppress(OSError):
-                claims.save_succession(self._folder, self._succession)
+                claims.save_chain_record(self._folder, self._chain_record)
 
     def _warn(self, text: str) -> None:
         if text not in self._warnings:
@@ -237,11 +237,11 @@ class DetachedDriver:
             if at_walltime and not self._is_planned:  # it counts as a death, or the chain could go on for ever
                 print("teamster: the walltime was too short to load and plan the run", file=sys.stderr)
             else:
-                self._succession.is_driving = False
+                self._chain_record.is_driving = False
                 if at_walltime:
-                    self._succession.deaths = 0
+                    self._chain_record.deaths = 0
             with suppress(OSError):
-                claims.save_succession(self._folder, self._succession)
+                claims.save_chain_record(self._folder, self._chain_record)
             self._journal.write(StandingWarnings(texts=[f"the run waits for a driver job to start ({reason})"]))
             self._claim.hand_on()
             self._answer(UNDER_WAY)
@@ -254,18 +254,18 @@ class DetachedDriver:
         with self._lock:
             if not self._claim.renew():
                 _exit(1)
-            if self._succession.ending is None:
-                self._succession.ending = self._record(error)
+            if self._chain_record.ending is None:
+                self._chain_record.ending = self._record(error)
                 with suppress(OSError):
-                    claims.save_succession(self._folder, self._succession)
+                    claims.save_chain_record(self._folder, self._chain_record)
         from teamster.values.wire import pickle_failure
 
         if not has_ended(self._folder):
             if self._tag and error and not self._is_planned and not self._config.keep:
                 with suppress(NoAnswer, ConfigError):  # this driver may have failed before it adopted them
                     cancel_workers(self._folder)
-            self._notifier.run_ended(self._succession.ending)
-            self._journal.write(RunEnded(outcome=self._succession.ending))
+            self._notifier.run_ended(self._chain_record.ending)
+            self._journal.write(RunEnded(outcome=self._chain_record.ending))
         with self._lock, self._queue_lock:
             self._claim.end()
             if self._chain:

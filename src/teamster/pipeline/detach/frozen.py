@@ -57,6 +57,7 @@ class FrozenPipeline:
     cells: dict[str, Any]
     """The same for a notebook, as entries of `linecache`."""
     parameters: bytes
+    """Their values, and which of them `--set` and `--params` changed in each module."""
     digests: CodeDigests
 
 
@@ -80,7 +81,7 @@ def freeze(graph: Graph, targets: list[TargetDefinition], modules: list[str]) ->
                     scripts[name] = project.source_of(name)
             if name not in scripts and len(linecache.cache.get(name, ())) == 4:
                 cells[name] = linecache.cache[name]
-    parameters = cloudpickle.dumps(overrides.state.values)
+    parameters = cloudpickle.dumps((overrides.state.values, overrides.state.changed))
     return FrozenPipeline(file.getvalue(), snapshot, scripts, cells, parameters, digests)
 
 
@@ -98,7 +99,8 @@ def thaw(frozen: FrozenPipeline) -> Graph:
         while more_globals := unpickler.load():
             for function, names in more_globals:
                 function.__globals__.update(names)
-        overrides.state.values = pickle.loads(frozen.parameters)
+        # Fingerprints count the changes, also in modules that only a task will import.
+        overrides.state.values, overrides.state.changed = pickle.loads(frozen.parameters)
     except Exception as error:
         raise ConfigError(f"the detached driver cannot load the pipeline: {type(error).__name__}: {error}") from error
     # The classes and functions in stored results are looked up by name in the script.

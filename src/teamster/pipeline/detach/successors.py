@@ -16,7 +16,7 @@ from teamster.journal.lease import Holder
 from teamster.model.config import Config
 from teamster.model.errors import ConfigError, TeamsterError
 from teamster.pipeline.detach.launch_file import MODULE
-from teamster.runs.claim import DriverClaim, claim_in, launch_file, load_succession, presence_of
+from teamster.runs.claim import DriverClaim, claim_in, launch_file, load_chain_record, presence_of
 from teamster.runs.driver_jobs import DriverJob, DriverJobs, template_for
 from teamster.store.lease import revoke_leases
 from teamster.store.projects import layout_for
@@ -69,7 +69,7 @@ class DriverChain:
 
     def _last_driver_has_ended(self) -> bool:
         """A node that has failed may only be cut off, and then the claim has to run out."""
-        tag = load_succession(self._folder).job_tag
+        tag = load_chain_record(self._folder).job_tag
         if tag is None or self._status_of(self._tag) is None:  # a listing without this job is too old
             return False
         status = self._status_of(tag)

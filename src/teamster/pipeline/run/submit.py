@@ -18,6 +18,7 @@ from teamster.pipeline.plan.context import PlanContext, enough_to_load
 from teamster.pipeline.plan.state import InFlightBranch, TargetState
 from teamster.pipeline.provenance.recording import RunRecorder, TargetRecorder
 from teamster.pipeline.remote.build import Builder, hash_file
+from teamster.pipeline.run.checkpoints import old_checkpoint_warning
 from teamster.pipeline.run.progress import Reporter
 from teamster.pipeline.run.resources import BranchResources, describe_raised_request
 from teamster.pipeline.run.specs import SpecFactory
@@ -90,6 +91,8 @@ class BranchSubmitter:
             shutil.rmtree(prepared.specs.directory(key), ignore_errors=True)
             self._context.store.add(target.name, structs.replace(replaced, spoiled=change, reads=(), targets_read=()))
         durable = combine(key, replaced and replaced.built).hex()
+        if call.checkpoint and (warning := old_checkpoint_warning(self._context, call.checkpoint, durable)):
+            self._reporter.warned(target.name, name, warning)
         info = CallInfo(
             target.name, name, durable, call.seed, prepared.specs.directory(key), target.depth, call.checkpoint
         )
