@@ -55,6 +55,17 @@ def test_a_process_pool_in_a_task_runs_the_scripts_functions_with_every_start_me
     assert python("script.py").stdout == "[True]\n"
 
 
+def test_a_reducer_that_is_registered_with_multiprocessing_is_used_for_a_scripts_class_too(cluster):
+    def round_trip():
+        from multiprocessing.reduction import ForkingPickler
+
+        kind = type("Kind", (type,), {})
+        ForkingPickler.register(kind, lambda value: (str, ("reduced",)))
+        return pickle.loads(ForkingPickler.dumps(kind("Model", (), {"__module__": "__main__"})))
+
+    assert cluster.submit(round_trip).result() == "reduced"
+
+
 def test_a_target_is_outdated_by_its_initializers_code_and_by_what_that_read():
     write("teamster.toml", 'backend = "local"')
     write("pipeline.py", PIPELINE)

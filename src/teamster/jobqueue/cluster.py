@@ -109,6 +109,7 @@ class JobQueueCluster(ClusterState):
             self._backend = open_backend(config)
             made = self._read_pool(DEFAULT_POOL, settings, own_processes=True)
         self.task_client = TaskClient(replace(config, pools={DEFAULT_POOL: made.pool}))
+        self.task_client.stay_open()  # scripts also reach it through `scheduler.address` or a scheduler file
         self._remember(DEFAULT_POOL, made)
         if asynchronous:
             self._awaited_on = WeakSet([asyncio.get_running_loop()])

@@ -83,6 +83,10 @@ class TaskClient:
         """Raise the reason for which the cluster takes no more tasks, if there is one."""
         self.driver.raise_if_closed()
 
+    def stay_open(self) -> None:
+        """Stay open until `close` or the program's end, even when nothing refers to the cluster."""
+        self.driver.stay_open()
+
     def expect_signals(self) -> None:
         """From now until `close`, SIGTERM unwinds the program. Only the main thread can arrange that."""
         self.driver.expect_signals()

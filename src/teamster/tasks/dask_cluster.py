@@ -2,6 +2,7 @@
 
 import asyncio
 import html
+import sys
 from collections.abc import Callable, Generator
 from datetime import timedelta
 from types import TracebackType
@@ -40,12 +41,15 @@ class DaskClusterInterface:
 
     @property
     def scheduler_address(self) -> str:
-        """Where Dask's scheduler listens. Asking starts it.
+        """Where Dask's scheduler listens. Asking starts it, and keeps it open until `close`.
 
         Of several addresses, it is the one that workers on other hosts have reached, once there is such a worker.
         """
         check.require_for_plain_dask()
         engine = self._engine()
+        # `Client(cluster)` refers to the cluster. Anyone else may keep only the address, and connect later.
+        if sys._getframe(1).f_globals.get("__name__") != "distributed.client":
+            self.task_client.stay_open()
         return engine.links.reached_at or engine.addresses[0]
 
     @property

@@ -89,7 +89,7 @@ class Driver:
         self.next_serial = itertools.count().__next__
         self.session: ClusterSession
         self.users: weakref.WeakSet[object] = weakref.WeakSet()
-        """The objects that can give it work: the cluster, its views and its gangs. With none and no work, it closes."""
+        """What can give it work: the cluster, its views, gangs and maps. With none and no work, it closes."""
         self._dask_settings = dask_config.set_in_code()
         self._may_repeat_initializer = config.initializer is not None
         """False once the user has been warned of that."""
@@ -149,6 +149,10 @@ class Driver:
     def raise_if_closed(self) -> None:
         if self._refusal:
             raise self._refusal.with_traceback(None)
+
+    def stay_open(self) -> None:
+        """Do not close for lack of users. This is for a cluster that can be reached without a reference to it."""
+        self.users.add(self)
 
     def expect_signals(self) -> None:
         """From now until `close`, SIGTERM unwinds the program. Only the main thread can arrange that."""
@@ -341,8 +345,9 @@ class Driver:
         for other in alike:
             if other.users:
                 text = (
-                    "an earlier cluster with these pools is still open, since a variable or a cell's output refers to "
-                    f"it. To end its jobs, call its close(), or run `teamster cancel {other.folder.name}`"
+                    "an earlier cluster with these pools is still open, since a variable, a cell's output or its "
+                    "address may still be used to reach it. To end its jobs, call its close(), or run "
+                    f"`teamster cancel {other.folder.name}`"
                 )
                 self.journal.write(Notice(text=text))
 

@@ -63,13 +63,14 @@ class MapCalls:
         self._ending: BaseException | None = None
         self._is_abandoned = False
         """No call runs or will run, though some have not finished."""
+        driver.users.add(self)  # until it has read all its items
 
     def start(self, timeout: float | None, buffersize: int | None) -> Iterator[Any]:
         deadline = None if timeout is None else time.monotonic() + timeout
         try:
             self._submit_items(buffersize)
         except BaseException as error:
-            self._items = None
+            self._stop_reading()
             self._stop(kill=isinstance(error, KeyboardInterrupt))
             raise
         return self._results(deadline, buffersize)
@@ -89,7 +90,7 @@ class MapCalls:
             self.abort()
             raise
         finally:
-            self._items = None  # here, so that the user's iterator is not freed on the scheduler's thread
+            self._stop_reading()  # here, so that the user's iterator is not freed on the scheduler's thread
             self.cancel()
 
     def _wait_for_outcomes(self, taken: int, deadline: float | None) -> tuple[int, list[Any] | _FailedCalls]:
@@ -139,6 +140,12 @@ class MapCalls:
                 self._chunk_size = min(self._chunk_size * 4, LARGEST_CHUNK)
             else:
                 self._chunk_size = max(self._chunk_size // 2, 1)
+        if self._items is None:
+            self._stop_reading()
+
+    def _stop_reading(self) -> None:
+        self._items = None
+        self._driver.users.discard(self)
 
     def _submit(self, items: list[Any]) -> int:
         """Returns their size in bytes."""

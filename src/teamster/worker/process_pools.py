@@ -102,6 +102,8 @@ class _ScriptUnpickler(pickle.Unpickler):
 def _reduce(pickler: ForkingPickler, value: object) -> Any:
     if not isinstance(value, FunctionType | type) or not is_script(value.__module__ or "__main__"):
         return NotImplemented
+    if type(value) in getattr(pickler, "dispatch_table", ()):  # a reducer was registered for its metaclass
+        return NotImplemented
     if getattr(sys.modules.get(value.__module__), value.__qualname__, None) is value:
         return NotImplemented
     if isinstance(value, type):
