@@ -7,6 +7,7 @@ from teamster.model.resources import Resources
 from teamster.model.routing import Router
 from teamster.model.site import Site
 from teamster.model.units import GIB
+from teamster.protocol.messages import CallInfo
 from teamster.scheduler.retries import MAX_LOSSES, MAX_UNEXPLAINED_LOSSES, Diagnosis, decide_retry
 from teamster.scheduler.routes import Routes
 
@@ -17,7 +18,7 @@ POOLS = {"short": Pool(memory="4GB", walltime="1h"), "long": Pool(memory="24GB",
 
 
 def remedy(cause, task=None, progressed=False, losses=0, failures=0, blameless=False, seconds=1.0, **facts):
-    chunk = SimpleNamespace(resources=task or Resources(), losses=losses, failures=failures)
+    chunk = SimpleNamespace(resources=task or Resources(), losses=losses, failures=failures, info=CallInfo("f"))
     death = Diagnosis(cause, "", blameless, "short", "1", "node", seconds, **facts)
     return decide_retry(chunk, death, progressed, Routes(Router(POOLS, Site(), 0), None).stretch)
 

@@ -102,6 +102,8 @@ def test_a_program_that_ends_before_its_calls_says_so_and_its_run_is_not_finishe
         import signal, time
         import teamster as tm
 
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
+
         def hang_up():
             signal.raise_signal(signal.SIGHUP)
 

@@ -78,7 +78,8 @@ class JobRequestFactory:
     def _growth_limits(self, pool: Pool, shape: Shape) -> SizeLimits | None:
         if self._backend.one_job or isinstance(pool, ExactPool) or shape.dedicated or shape.workers > 1:
             return None
-        return SizeLimits(pool.max_cores, pool.max_memory, pool.max_gpus.number if pool.max_gpus else None)
+        memory = pool.max_memory and int(pool.max_memory)  # `Bytes` cannot be encoded
+        return SizeLimits(pool.max_cores, memory, pool.max_gpus.number if pool.max_gpus else None)
 
     def digest(self, pool: Pool, shape: Shape) -> str:
         """Equal for two runs exactly where one's jobs would do for the other. How many are wanted is no part of it."""

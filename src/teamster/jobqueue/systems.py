@@ -171,7 +171,7 @@ def _lsf(settings: Settings, request: Request) -> None:
         request.options.append(f"-n {cpus}")
     request.keeps('#BSUB -R "span[hosts=1]"', "span")
     # The limit is written with its unit, so `lsf_units` has nothing left to say.
-    request.skip_options.append("rusage")
+    request.skip_options += ["rusage", "-hl"]
     if request.keeps("#BSUB -M ", "-M") and memory:
         request.options.append(f"-M {mebibytes(memory)}MB")
     for option, ending in (("-e", "err"), ("-o", "out")) if request.logs else ():

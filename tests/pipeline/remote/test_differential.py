@@ -11,6 +11,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from support import python, teamster, wait_until, write
 
 ROUNDS, SEED = map(int, os.environ.get("TEAMSTER_EDITS", "8:1").split(":"))
@@ -127,6 +129,7 @@ class Project:
         return {name: str(self.numbers[name]) for name in VARIABLES} | {"ROUND": str(round)}
 
 
+@pytest.mark.timeout(100 * ROUNDS)
 def test_every_value_equals_a_build_from_scratch(monkeypatch):
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     write("teamster.toml", 'backend = "local"\nkeep = "5m"\n[site]\ncores = 2')
