@@ -9,6 +9,7 @@ import sys
 from types import FunctionType, ModuleType
 from typing import Any
 
+from teamster.fingerprint.first_use import keys_looked_up, loaders_that_ran
 from teamster.fingerprint.graph import CodeNode, combine
 from teamster.fingerprint.imported import add_named_files, add_named_variables
 from teamster.fingerprint.live import CodeFollower, LiveHasher, defaults_of
@@ -18,7 +19,7 @@ from teamster.fingerprint.objects import functions_in, unmarked
 from teamster.fingerprint.origins import Origins, origins_of, origins_of_expressions, volatile_keys
 from teamster.fingerprint.scopes import Definition, Function
 from teamster.values.expected import ImportValue
-from teamster.values.hashing import Parts
+from teamster.values.hashing import Parts, hash_value
 
 _DEEPEST_SETTINGS = 10
 
@@ -58,7 +59,9 @@ class ImportValueHasher:
 
         if self._comparable:
             may_be_initialized = not self._from_outside or bool(module.writers(name))
-            expected = ImportValue(module.name, name, self._symbol.rest, combine(self._comparable), may_be_initialized)
+            steps, digest = self._symbol.rest, combine(self._comparable)
+            loaders, keys = loaders_that_ran(module, name), () if steps else keys_looked_up(value)
+            expected = ImportValue(module.name, name, steps, digest, may_be_initialized, loaders, keys)
             self._node.import_values.add(expected)
 
     def _count(self, label: str, value: object, origins: Origins) -> None:
@@ -77,6 +80,9 @@ class ImportValueHasher:
             hasher = LiveHasher(self._follower, CodeNode(), label, reimported=True, opened=opened)
             hasher.skips_lazy_attributes = True
             digest = hasher.digest(value)
+        if type(value) is str and (separator := _separator_of_a_joined_set(self._symbol.statements)) is not None:
+            # Each process has its own order, and any of them is right.
+            digest = hash_value(sorted(value.split(separator) if separator else value))
         self._comparable += [label, digest]
 
     def _rely_on_files(self, origins: Origins) -> None:
@@ -223,23 +229,35 @@ def _is_named(value: object, label: str) -> bool:
     return callable(value) and label == f"{getattr(value, '__module__', '')}.{getattr(value, '__qualname__', '')}"
 
 
-def _has_the_order_of_a_set(statement: Statement) -> bool:
-    def is_set(node: ast.expr) -> bool:
-        match node:
-            case ast.Name(name):
-                return isinstance(vars(sys.modules[statement.module.name]).get(name), set | frozenset)
-            case ast.BinOp(left=inner) | ast.Call(ast.Attribute(inner, "union" | "intersection" | "difference")):
-                return is_set(inner)
-            case ast.Call(ast.Name("set" | "frozenset")) | ast.Set() | ast.SetComp():
-                return True
-        return False
+def _is_set(node: ast.expr, module: Module) -> bool:
+    match node:
+        case ast.Name(name):
+            return isinstance(vars(sys.modules[module.name]).get(name), set | frozenset)
+        case ast.BinOp(left=inner) | ast.Call(ast.Attribute(inner, "union" | "intersection" | "difference")):
+            return _is_set(inner, module)
+        case ast.Call(ast.Name("set" | "frozenset")) | ast.Set() | ast.SetComp():
+            return True
+    return False
 
+
+def _has_the_order_of_a_set(statement: Statement) -> bool:
     match getattr(statement.node, "value", None):
         case ast.Call(ast.Name("list" | "tuple"), [source]):
-            return is_set(source)
+            return _is_set(source, statement.module)
         case ast.ListComp(generators=loops) | ast.DictComp(generators=loops):
-            return is_set(loops[0].iter)
+            return _is_set(loops[0].iter, statement.module)
     return False
+
+
+def _separator_of_a_joined_set(statements: list[Statement]) -> str | None:
+    """The comma, if a value is made only by a statement such as `NAMES = ",".join(set(names))`."""
+    match [getattr(statement.node, "value", None) for statement in statements]:
+        case [ast.Call(ast.Attribute(ast.Constant(str(separator)), "join"), [source])]:
+            if isinstance(source, ast.GeneratorExp | ast.ListComp):
+                source = source.generators[0].iter
+            if _is_set(source, statements[0].module):
+                return separator
+    return None
 
 
 def _is_cache(module: Module, name: str) -> bool:

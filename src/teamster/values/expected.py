@@ -18,6 +18,10 @@ class ImportValue(Struct, frozen=True, array_like=True, order=True):
     digest: bytes
     may_be_initialized: bool = False
     """Whether an initializer may have good reason to change it."""
+    loaders: tuple[str, ...] = ()
+    """The module's functions that have filled it on first use in the driver."""
+    keys_looked_up: tuple[str | int, ...] = ()
+    """Of a `defaultdict`, the keys that the driver may have added by looking them up."""
 
 
 def variable_digest(value: str | None) -> bytes:

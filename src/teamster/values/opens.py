@@ -1,7 +1,7 @@
 """Sees which files this process opens, and notes what each of the project's modules was imported with.
 
 There is one audit hook, since a hook cannot be removed and each one slows every audited call. It sees what Python
-opens, and not what a C library or another process does. This file imports nothing slow.
+opens, and not what another process or a C library does, apart from `arrow_reads`. This file imports nothing slow.
 """
 
 from __future__ import annotations
@@ -13,6 +13,8 @@ from _thread import get_ident
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
+
+from teamster.values import arrow_reads
 
 OPEN = "open"
 LISTINGS = frozenset({"os.listdir", "os.scandir"})
@@ -115,6 +117,7 @@ def start(is_library: Callable[[str], bool]) -> None:
     if _is_library is None:
         _is_library = is_library
         sys.addaudithook(_hook)
+        arrow_reads.watch()
 
 
 def begin_import(module: str) -> ImportRecord:

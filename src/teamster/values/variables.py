@@ -13,6 +13,8 @@ INHERITED = "TEAMSTER_INHERITED"
 """A checksum of each variable that a job was submitted with. It travels with them, and is in no file of ours."""
 KEPT = "TEAMSTER_KEPT"
 """The names that a pool sets, separated by spaces."""
+SLOT_VARIABLE = "TEAMSTER_SLOT"
+"""Has a value of its own in each slot. A daemon leaves the slot's process group and tree, but keeps the variable."""
 
 _OF_THE_JOB = re.compile(
     r"(SLURM|SLURMD|SRUN|SBATCH|SALLOC|PBS|SGE|LSB|LSF|_CONDOR|PMI|PMIX|OMPI|HYDI|TEAMSTER|SSH|XDG_SESSION)_.*"

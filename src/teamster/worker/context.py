@@ -14,8 +14,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from teamster.model.errors import TeamsterError
 from teamster.model.resources import DRIVER_POOL
 from teamster.protocol.task_folders import new_attempt_id, remove_folder
+from teamster.values.variables import SLOT_VARIABLE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,8 +80,13 @@ class Context:
         """An empty folder for this attempt alone, made on first use. The ranks of a gang share it.
 
         It stays if the attempt succeeds, and is removed if it fails. Outside a task it is one new folder for this
-        process, in the current folder.
+        process, in the current folder. A process that a task has spawned gets an error: pass the folder to it.
         """
+        if not self._output and _running.describe is Context and SLOT_VARIABLE in os.environ:
+            raise TeamsterError(
+                "tm.context().output is not known in a process that a task has started. Take it in the task, and pass "
+                "it to the process as an argument"
+            )
         folder = Path(self._output or _output_of_process()).absolute()
         folder.mkdir(parents=True, exist_ok=True)
         _running.output_name = folder.name

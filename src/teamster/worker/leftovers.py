@@ -11,9 +11,8 @@ from types import FrameType
 import psutil
 
 from teamster.values.project import is_installed
+from teamster.values.variables import SLOT_VARIABLE
 
-SLOT_VARIABLE = "TEAMSTER_SLOT"
-"""Has a value of its own in each slot. A daemon leaves the slot's process group and tree, but keeps the variable."""
 _JOB_VARIABLE = re.compile(r"(SLURM_|PBS_|LSB_)?JOB_?ID|_CONDOR_JOB_AD")
 _HELPER_COMMAND = re.compile(r"multiprocessing\.(resource_tracker|forkserver)|loky\.backend")
 

@@ -20,8 +20,9 @@ from teamster.model.software import Software
 from teamster.protocol.messages import FromSlot
 from teamster.protocol.task_folders import remove_folder
 from teamster.software.interpreter import python_command
+from teamster.values.variables import SLOT_VARIABLE
 from teamster.worker import result_buffer
-from teamster.worker.leftovers import SLOT_VARIABLE, SlotDescendants, is_alive
+from teamster.worker.leftovers import SlotDescendants, is_alive
 from teamster.worker.memory import ProcessTree
 from teamster.worker.slot import SlotConfig
 

@@ -182,6 +182,44 @@ def test_values_of_the_moment_and_what_the_driver_loaded_on_first_use_pass(clust
     assert build(cluster, lab.f) == ("22", 8)
 
 
+def test_a_slot_repeats_the_drivers_first_use_of_a_global(cluster, module):
+    write("k.txt", "a b c d e f g h")
+    lab = module("""
+        import collections
+        loaded, TABLE, GROUPS = False, {}, collections.defaultdict(list)
+        NAMES = ",".join(set(open("k.txt").read().split()))
+        def load():
+            global loaded
+            if not loaded:
+                TABLE.update(k=open("k.txt").read()[0])
+                loaded = True
+        def f(): return TABLE.get("k"), list(GROUPS), len(NAMES)""")
+    lab.load(), lab.GROUPS["x"], lab.GROUPS[1]
+    assert build(cluster, lab.f) == lab.f() == ("a", ["x", 1], 15)
+    lab.TABLE["k"] = "set by the driver"
+    with pytest.raises(tm.PipelineFailed, match=r"`lab.TABLE` differs.*pass it as an argument"):
+        build(cluster, lab.f)
+
+
+def test_a_parquet_file_counts_though_the_task_is_the_first_to_import_pyarrow(cluster, module):
+    pandas = pytest.importorskip("pandas")
+    lab = module("def f():\n import pandas\n return pandas.read_parquet('k.parquet').a.tolist()")
+    for value in 1, 2:
+        pandas.DataFrame({"a": [value]}).to_parquet("k.parquet")
+        assert build(cluster, lab.f) == [value]
+
+
+def test_a_spawned_process_is_refused_an_output_folder(cluster, module):
+    lab = module("""
+        import multiprocessing, teamster as tm
+        def child(): return tm.context().output
+        def f():
+            with multiprocessing.get_context("spawn").Pool(1) as pool: return pool.apply(child)""")
+    with pytest.raises(tm.PipelineFailed, match="pass it to the process"):
+        build(cluster, lab.f)
+    assert not list(Path().glob("teamster-output.*"))
+
+
 @pytest.mark.parametrize(
     "source",
     [

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy
 import pandas
 import pytest
+from pyarrow import dataset, feather, ipc, parquet
 
 import teamster as tm
 from teamster.pipeline import maintenance
@@ -61,6 +62,12 @@ def for_update():
         return int(file.read())
 
 
+def for_appending():
+    with open("data/2024.csv", "a+") as file:
+        file.seek(0)
+        return int(file.read())
+
+
 def through_a_copy():
     with tempfile.TemporaryDirectory(dir=".") as folder:
         return int(text(shutil.copy("data/2024.csv", folder)))
@@ -80,7 +87,7 @@ READERS = [with_pandas, in_a_thread, after_chdir, by_descriptor, for_update, thr
 
 
 @pytest.mark.parametrize("storage", ["worker", "driver"])
-@pytest.mark.parametrize("reader", [*READERS, through_a_link_in_its_folder])
+@pytest.mark.parametrize("reader", [*READERS, for_appending, through_a_link_in_its_folder])
 def test_a_file_that_was_read_counts_by_its_content(reader, storage):
     write("data/2024.csv", "1")
     pipeline = one(reader, storage=storage)
@@ -99,6 +106,55 @@ def test_only_the_branch_that_read_a_file_is_rebuilt():
     run(pipeline)
     write("b", "B")
     assert (run(pipeline), pipeline.read("all")) == (["all", "t[1]"], "aBc")
+
+
+ARROW_READERS = {
+    "read_parquet": lambda: pandas.read_parquet("data/k.parquet"),
+    "a folder": lambda: pandas.read_parquet(Path("data")),
+    "read_feather": lambda: pandas.read_feather("k.feather"),
+    "ParquetFile": lambda: parquet.ParquetFile(source="data/k.parquet").read(),
+    "read_metadata": lambda: range(parquet.read_metadata("data/k.parquet").num_rows),
+    "dataset": lambda: dataset.dataset(["data/k.parquet"]).to_table(),
+    "feather": lambda: feather.read_table("k.feather"),
+    "ipc": lambda: ipc.open_file("k.feather").read_all(),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*feather.*deprecated")
+@pytest.mark.parametrize("reader", ARROW_READERS)
+def test_a_file_that_pyarrow_opens_counts(reader):
+    read = ARROW_READERS[reader]
+    pipeline = one(lambda: len(read()))
+    os.mkdir("data")
+    for rows in 1, 2:
+        frame = pandas.DataFrame({"a": range(rows)})
+        frame.to_parquet("data/k.parquet"), frame.to_feather("k.feather")
+        assert (run(pipeline), pipeline.read("t"), run(pipeline)) == (["t"], rows, [])
+
+
+def appends_and_writes_parquet(number):
+    with open("log", "a+") as log:
+        log.write("line")
+    pandas.DataFrame({"a": [number]}).to_parquet("own.parquet")
+    return len(pandas.read_parquet("own.parquet"))
+
+
+def test_files_that_branches_append_to_or_write_with_pyarrow_do_not_count():
+    run(pipeline := one(appends_and_writes_parquet, tm.each([1, 2, 3])))
+    assert pipeline.outdated() == []
+
+
+def test_a_cache_in_a_context_variable_passes_on_its_reads():
+    source = """
+        import contextvars
+        KEPT = contextvars.ContextVar("kept", default=None)
+        def f(_):
+            if KEPT.get() is None: KEPT.set(open("k.txt").read())
+            return KEPT.get()"""
+    for content in "1", "22":
+        with loaded(".", {"a.py": source, "k.txt": content}) as module:
+            run(pipeline := one(module.f, tm.each([1, 2])))
+            assert pipeline.read("t") == [content, content]
 
 
 def optional():

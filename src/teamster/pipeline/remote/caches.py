@@ -10,6 +10,7 @@ import gc
 import sys
 from collections import deque
 from collections.abc import Hashable, Iterable, Mapping, MutableMapping
+from contextvars import ContextVar
 from itertools import islice
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -205,6 +206,9 @@ class _Search:
             self._hold(id(value), last, variable, dict.__len__(value), lasting)
         elif kind in _CONTAINERS:
             self._hold(id(value), list(islice(value, _MAX_MEMBERS)), variable, len(value), lasting)
+        elif kind is ContextVar:
+            # Its referents include its default.
+            self._hold(id(value), [value.get(None), *gc.get_referents(value)], variable, 0, lasting)
         elif _may_hold_reads(kind):
             try:
                 attributes = [object.__getattribute__(value, "__dict__")]

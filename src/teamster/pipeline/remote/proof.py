@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from importlib import import_module
 from pathlib import Path
@@ -54,6 +55,11 @@ def prove(values: frozenset[ImportValue], root: Path, track: Sequence[str], agai
     if different:
         _import_the_drivers_other_modules(root, track)
         different = _different_among(different, root, track)
+    if not history.can_be_replaced() and any(value.loaders or value.keys_looked_up for value in different):
+        for value in different:
+            _repeat_first_use(value)
+        # A loader may also have changed a value that agreed before.
+        different = _different_among(sorted(values - _initialized - _variables_among(values)), root, track)
     if different:
         first = different[0]
         name = ".".join((first.module, first.name, *first.steps)).replace(".[", "[")
@@ -62,6 +68,20 @@ def prove(values: frozenset[ImportValue], root: Path, track: Sequence[str], agai
         bound = _bound_to(value)
         _proven[value] = bound if type(bound) in _IMMUTABLE else _MUTABLE
     return {value.module for value in values & _initialized}
+
+
+def _variables_among(values: frozenset[ImportValue]) -> set[ImportValue]:
+    return {value for value in values if value.name.startswith(VARIABLE)}
+
+
+def _repeat_first_use(value: ImportValue) -> None:
+    """Use a global as the driver seems to have. Only the comparison that follows decides whether that was so."""
+    for loader in value.loaders:
+        getattr(sys.modules[value.module], loader)()
+    if type(bound := _bound_to(value)) is defaultdict and bound.default_factory is not None:
+        for key in value.keys_looked_up:
+            if key not in bound:
+                bound[key] = bound.default_factory()
 
 
 def _bound_to(value: ImportValue) -> object:
@@ -75,7 +95,8 @@ def _may_differ(value: ImportValue) -> bool:
 
 
 _ABOUT_A_VALUE = (
-    "Jobs import {module} afresh. If the driver changed the value after that import, pass it as an argument instead. "
+    "Jobs import {module} afresh. If the driver changed the value after that import, or advanced it as a counter, "
+    "pass it as an argument instead. If it has the order of a set, use `sorted`. "
     "If a file that it reads was edited, reload the module or run again. If it is meant to differ, because of its "
     "software, a pool's `env` or `setup`, the node or chance, work it out inside the function, or give the target a "
     "`version`"

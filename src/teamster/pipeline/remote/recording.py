@@ -111,11 +111,13 @@ class Recording:
     def _opened(self, path: str, mode: str | None, flags: int) -> None:
         if self._scope.is_in_store(path) and not self._is_input(path):
             path = self._followed_out_of_the_store(path)
-        if opens.is_for_writing(flags):
+        if opens.is_for_writing(flags) and not _may_read_old_content(path, flags):
             self._written.add(path)
         if path in self._written:
             return
         if self._is_input(path):
+            if flags & os.O_APPEND:
+                self._written.add(path)
             self._input_versions.setdefault(path, Version.of(os.stat(path)))
             return
         if path not in self._found or self._was_rewritten_by_a_child(path):
@@ -205,6 +207,11 @@ class Recording:
         """SQLite may have updated it. Or a program that the task started has made it, and removed it again."""
         is_new = read.version is not None and read.version.changed_ns > self._began_ns - _CLOCK_SLACK_NS
         return path in self._updatable or (is_new and not os.path.exists(path))
+
+
+def _may_read_old_content(path: str, flags: int) -> bool:
+    """Whether an existing file is opened with "a+". As with "r+", it then counts unless the call changes it."""
+    return bool(flags & os.O_RDWR and flags & os.O_APPEND) and not flags & os.O_TRUNC and os.path.isfile(path)
 
 
 def is_unchanged(path: str, read: FileRead) -> bool:
