@@ -61,3 +61,28 @@ def test_flattened_targets_that_advance_together_need_the_same_outer_branches(th
     for _ in range(2):
         with pytest.raises(tm.PipelineFailed, match="`y` has the key 'B', which `x` lacks"):
             run(pipeline)
+
+
+def pairs_with_an_empty_branch(other, through_a_target):
+    pipeline = tm.Pipeline()
+    x = tm.flatten(pipeline.add("x", list, tm.each({"A": "ab", "B": ""})))
+    y = tm.flatten(pipeline.add("y", tuple, tm.each({"A": "cd", "B": other})))
+    if through_a_target:
+        y = tm.each(pipeline.add("upper", str.lower, y))
+    pipeline.add("all", lambda pairs: "".join(pairs.values()), pipeline.add("pairs", lambda x, y: x + y, x, y))
+    return pipeline
+
+
+@pytest.mark.parametrize("through_a_target", [False, True])
+@pytest.mark.parametrize("built_before", [None, "x", "y"])
+@pytest.mark.parametrize("wanted", ["all", "pairs[*]"])
+def test_where_one_flattened_target_is_empty_the_other_must_be_too(wanted, built_before, through_a_target):
+    pipeline = pairs_with_an_empty_branch("ef", through_a_target)
+    if built_before:
+        run(pipeline, built_before)
+    for seed in range(2):
+        with pytest.raises(tm.PipelineFailed, match=r"`y` has the key \('B', 0\), which `x` lacks"):
+            run(pipeline, wanted, seed=seed)
+    run(pipeline := pairs_with_an_empty_branch("", through_a_target), wanted)
+    run(pipeline)
+    assert (pipeline.read("all"), pipeline.outdated()) == ("acbd", [])

@@ -62,13 +62,16 @@ class _JoinedAxis:
         self._own_index = KeyIndex(self.branches)
         self._surplus: dict[tuple[AxisSource, tuple[Any, ...]], Any] = {}
         """For a source and the leading parts of keys, a key that only that source has, or None."""
-        for source in self.looked_up:
+        self._peers = [source for source in self.looked_up if self._is_peer(source)]
+        for source in self._peers:
             self._check_outer_keys(source)
+
+    def _is_peer(self, source: AxisSource) -> bool:
+        """Whether it must have an element for each of the lead's, and no others."""
+        return source.branches.grows and source.branches.key_length == self.branches.key_length
 
     def _check_outer_keys(self, source: AxisSource) -> None:
         """No branch would ever look up the elements of an outer branch that the lead does not have."""
-        if not source.branches.grows or source.branches.key_length != self.branches.key_length:
-            return
         own, other = origin_of(self.branches), origin_of(source.branches)
         if own is None or other is None or own is other or own.key_length != other.key_length:
             return
@@ -90,6 +93,40 @@ class _JoinedAxis:
             self._surplus[family] = next(filter(self._lacks, keys), None)
         if (surplus := self._surplus[family]) is not None:
             raise self._only_in(source, surplus)
+
+    def first_steps(self) -> Sequence[int]:
+        """With the stand-ins that turned out empty, as long as a peer may have elements in their place."""
+        steps = self.branches.in_order()
+        if not self._peers:
+            return steps
+        unchecked = []
+        for step in filter(self._is_empty, range(len(self.branches))):
+            if any(self._elements_under(peer, step) or self._undecided(peer, step) is not None for peer in self._peers):
+                unchecked.append(step)
+        return [*steps, *unchecked]
+
+    def check_empty_step(self, step: int) -> tuple[AxisSource, int] | None:
+        """Where the lead has no elements, its peers must have none. Returns a peer's stand-in to wait for, if any."""
+        if not self._peers or not self._is_empty(step):
+            return None
+        for peer in self._peers:
+            if elements := self._elements_under(peer, step):
+                raise self._only_in(peer, peer.branches.key_at(elements[0]))
+        for peer in self._peers:
+            if (stand_in := self._undecided(peer, step)) is not None:
+                return peer, stand_in
+        return None
+
+    def _is_empty(self, step: int) -> bool:
+        return self.branches.is_replaced(step) and next(iter(self.branches.current(step)), None) is None
+
+    def _elements_under(self, peer: AxisSource, step: int) -> list[int]:
+        """The peer's known elements under the key of one of the lead's stand-ins."""
+        return self.looked_up[peer].siblings_of((*parts_of_key(self.branches.key_at(step)), None))
+
+    def _undecided(self, peer: AxisSource, step: int) -> int | None:
+        stand_ins = self.looked_up[peer].stand_ins_for(self.branches.key_at(step))
+        return next((each for each in stand_ins if joint_state([peer.state(each)]) is State.WAITING), None)
 
     def _only_in(self, source: AxisSource, key: Any) -> ConfigError:
         return ConfigError(
@@ -120,18 +157,32 @@ class GrowingJoin:
             expected_key_length=sum(axis.branches.key_length for axis in self._axes),
             origin=origin_of(self._axes[0].branches),
         )
-        self._add_all([axis.branches.in_order() for axis in self._axes])
+        self._awaited: dict[int, AxisSource] = {}
+        """For a stand-in whose lead is empty, the source that has yet to turn out empty too."""
+        self._add_all([axis.first_steps() for axis in self._axes])
 
     def replace(self, stand_in: int) -> range | None:
         """The positions of the new branches, if any of the stand-in's steps was replaced."""
         if not any(axis.branches.is_replaced(axis.steps[stand_in]) for axis in self._axes):
             return None
+        for axis in self._axes:
+            if awaited := axis.check_empty_step(axis.steps[stand_in]):
+                source, element = awaited
+                self._awaited[stand_in] = source
+                if source.element_for(stand_in) != element:
+                    self._maps[source].assign(stand_in, element)
+                return None
         added = self._add_all([list(axis.branches.current(axis.steps[stand_in])) for axis in self._axes])
         self.branches.replace(stand_in, added)
         return added
 
+    def waits_for_a_peer(self, stand_in: int) -> bool:
+        return stand_in in self._awaited
+
     def unknown_sources(self, stand_in: int) -> list[AxisSource]:
         """Those because of which a branch is a stand-in."""
+        if stand_in in self._awaited:
+            return [self._awaited[stand_in]]
         return [axis.lead for axis in self._axes if axis.branches.is_stand_in(axis.steps[stand_in])]
 
     def match(self, position: int) -> bool:

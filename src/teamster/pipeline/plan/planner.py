@@ -253,6 +253,8 @@ class Planner:
             if added is not None:
                 self._replace(target, position, added)
                 return False
+            if self.demand and target.join.waits_for_a_peer(position):
+                self.demand.rematched(target, position)
 
         inputs = [(source, source.element_for(position)) for source in target.sources_awaited_by(position)]
         states = [source.state(element) for source, element in inputs]
