@@ -35,7 +35,9 @@ def watch() -> None:
     for name in _ENTRY_POINTS:
         if module := sys.modules.get(name):
             _wrap_entry_points(module)
-    sys.meta_path.insert(0, _Finder)
+    # An earlier finder may be calling this. Inserting ahead of it would have the import ask that one twice.
+    finders: list[Any] = sys.meta_path
+    finders.insert(finders.index(PathFinder) if PathFinder in finders else len(finders), _Finder)
 
 
 class _Finder:
