@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from teamster.history.targets import History
 from teamster.model.errors import ConfigError, TeamsterError
 from teamster.model.fields import suggest
 from teamster.pipeline.cleaning import Cleaner, CleanSummary
@@ -178,6 +179,7 @@ def rename(layout: Layout, pipeline: Pipeline | None, old: str, new: str) -> Ren
             if split_name(record.branch)[0] == old:
                 store.note_published(replace(record, branch=new + record.branch.removeprefix(old)))
         store.rewrite()
+        History(layout.history).rename(old, new)
     used_seed = sum(result.used_seed for result in current)
     return RenameSummary(len(current) - used_seed, used_seed)
 

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from teamster.history.targets import Subject
 from teamster.model.resources import Resources
 from teamster.protocol.messages import CallInfo
 from teamster.scheduler.blobs import Blob
@@ -92,6 +93,8 @@ class TaskChunk:
     job_id: str | None = None
     """Of the latest attempt, as is `outputs`."""
     outputs: LogRanges | None = None
+    subject: Subject | None = None
+    """Set if history is kept of such calls."""
 
     @property
     def label(self) -> str:

@@ -25,11 +25,11 @@ def values_in(report: Report, large: bytes | None) -> tuple[list[Any], bool]:
                 values[position], any_failed = from_wire(value.code, memoryview(value.data)), True
     if large is not None:
         values.append(from_wire(large[-1], memoryview(large)[:-1]))
-        any_failed = any_failed or _is_failure(values[-1])
+        any_failed = any_failed or is_failure(values[-1])
     return values, any_failed
 
 
-def _is_failure(value: object) -> bool:
+def is_failure(value: object) -> bool:
     return type(value) is Unopened and value.is_failure
 
 
@@ -40,7 +40,7 @@ def settle(batch: RunningBatch, values: list[Any], any_failed: bool) -> list[Tas
         batch.chunks[0].outputs = {start: end for start, end in outputs.items() if end is not None}
     retries, position = [], 0
     while position < len(values):
-        if any_failed and _is_failure(values[position]):
+        if any_failed and is_failure(values[position]):
             chunk = _take_first(batch, 1)
             batch.failed += 1
             if chunk.has_retry_left and batch.rank is None:  # a gang retries all its ranks together
@@ -52,7 +52,7 @@ def settle(batch: RunningBatch, values: list[Any], any_failed: bool) -> list[Tas
             continue
         end = min(position + len(batch.chunks[0].rows), len(values))
         if any_failed:
-            end = next((index for index in range(position, end) if _is_failure(values[index])), end)
+            end = next((index for index in range(position, end) if is_failure(values[index])), end)
         chunk = _take_first(batch, end - position)
         batch.done += end - position
         chunk.handler.deliver(chunk, values[position:end])

@@ -9,6 +9,7 @@ from teamster.fleet.fleets import Fleets
 from teamster.fleet.jobs import Job
 from teamster.fleet.providers import Provider
 from teamster.fleet.waiting import until
+from teamster.history.queue_waits import QueueWaits
 from teamster.journal.events import JobGrew, Notice, Size, Wait
 from teamster.journal.folder import RunFolder
 from teamster.journal.log import Journal
@@ -49,6 +50,7 @@ from teamster.scheduler.registry import WorkerRegistry
 from teamster.scheduler.routes import Routes
 from teamster.scheduler.silence import SilentWorkers
 from teamster.scheduler.status import StatusRecorder
+from teamster.scheduler.usage import UsageRecorder
 from teamster.scheduler.waiting import JobWaiter
 from teamster.scheduler.workers import ConnectedJob, RunningBatch, WorkerState
 
@@ -78,6 +80,8 @@ class Scheduler:
         self._pools, self._engine, self._journal = pools, engine, journal
         self.fleets = Fleets(sites, pools, config.max_jobs, config.base, folder, journal, self._jobs_changed)
         self.registry = WorkerRegistry(self.fleets, engine)
+        self.queue_waits = QueueWaits(config)
+        self._usage = UsageRecorder()
         self._routes = Routes(self.fleets.router, self.fleets.driver_router, config.limits)
         self._limits = Limits(config.limits)
         self._queues = ReadyQueues()
@@ -124,6 +128,7 @@ class Scheduler:
         self._is_closing = True
         await self._background.cancel()
         await self.fleets.settle()
+        self.queue_waits.save()
 
     async def end_jobs(self) -> bool:
         """After `stop`: end every job. False if any may be left."""
@@ -352,6 +357,8 @@ class Scheduler:
             return
         if len(worker.connected.workers) == 1:
             self._autoscaler.job_connected(worker.connected.job, worker.granted, time.monotonic())
+            if not (job := worker.connected.job).spared_until:  # an adopted job was submitted at an unknown time
+                self.queue_waits.record(job.shape.pool, time.monotonic() - job.submission.made)
         if grant := hello.grant:
             size = Size(grant.cores, grant.memory, grant.gpus, worker.shape.walltime)
             self._journal.write(JobGrew(job=worker.connected.job.token, size=size))
@@ -452,6 +459,7 @@ class Scheduler:
             if report.final:
                 self._orphans.keep_result(batch, report, [] if any_failed else values)
         else:
+            self._usage.batch_reported(batch, report, values)
             again = outcomes.settle(batch, values, any_failed)
             if report.kept < batch.calls:
                 again += outcomes.take_back(batch, batch.calls - report.kept)
@@ -470,6 +478,7 @@ class Scheduler:
 
     def _end_batch(self, batch: RunningBatch, report: Report) -> None:
         self._launcher.end(batch, report)
+        self._usage.forget(batch)
         self._release_limits(batch.number)
         if batch.orphan:
             self._orphans.remove(batch)

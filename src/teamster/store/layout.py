@@ -62,6 +62,11 @@ class Layout:
         return self.path / "work"
 
     @property
+    def history(self) -> Path:
+        """What the targets' branches took. It may be deleted at any time."""
+        return self.path / "history"
+
+    @property
     def digests(self) -> Path:
         """Where a slot that has hashed a huge file leaves the digest for other slots. It may be deleted at any time."""
         return self.path / "digests"

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from teamster.backends.base import Backend, NoAnswer
 from teamster.fleet.requests import JobRequestFactory
+from teamster.history.targets import Subject
 from teamster.journal.events import Notice
 from teamster.journal.folder import RunFolder
 from teamster.journal.log import Journal
@@ -120,13 +121,14 @@ class TaskClient:
         resources: Resources,
         info: CallInfo,
         on_done: Callable[[TaskHandle[Any]], None] | None = None,
+        subject: Subject | None = None,
     ) -> TaskHandle[Any]:
-        """Run a prepared function.
+        """Run a prepared function. What it takes goes into the history of `subject`.
 
         `on_done` is called once, however the task ends. That may be on the scheduler's thread, so it must be quick and
         must run none of the user's code. After a failure it is called before any other task is started.
         """
-        return self.driver.submit(code, args, {}, resources, info, on_done)
+        return self.driver.submit(code, args, {}, resources, info, on_done, subject)
 
     # Jobs
 

@@ -17,6 +17,7 @@ from typing import Any, Concatenate, NoReturn, ParamSpec, Protocol, TypeVar
 from teamster.backends import open_backend
 from teamster.engine.addresses import hosts_to_listen_on
 from teamster.fleet.providers import provider_of
+from teamster.history.targets import Subject
 from teamster.journal.events import Notice
 from teamster.journal.folder import RunFolder
 from teamster.journal.log import Journal
@@ -175,8 +176,10 @@ class Driver:
         resources: Resources,
         info: CallInfo,
         on_done: Callable[[TaskHandle[Any]], None] | None = None,
+        subject: Subject | None = None,
     ) -> TaskHandle[Any]:
         future, chunk, references = self.make_call(code, args, kwargs, resources, info, on_done)
+        chunk.subject = subject
         try:
             self.opened(future)
             self.enqueue(chunk, code, references)

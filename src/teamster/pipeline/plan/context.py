@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from teamster.fingerprint import Fingerprinter
+from teamster.history.targets import History
 from teamster.model.config import Config
 from teamster.model.resources import Request, layered, request_of
 from teamster.pipeline import spellings
@@ -50,6 +51,7 @@ class PlanContext:
         self.graph = graph
         self.config = config
         self.store = store
+        self.history = History(store.layout.history)
         self.project = Project.of_script(graph.root, graph.namespace)
         self.lag = longest_lag(one_machine=config.backend == "local")
         self.loader = Loader(store.layout, self.project, self.lag)

@@ -47,6 +47,8 @@ from teamster.tasks.cluster import Cluster, client_of, cluster_for
 from teamster.values.project import unchanging
 
 _TICK_SECONDS = 0.25
+_HISTORY_SECONDS = 30.0
+"""History is saved so often, since a driver may be killed."""
 _MAX_IN_FLIGHT = 30_000
 _ALWAYS_IN_FLIGHT = 500
 """So many branches of each target are submitted whatever the others have, since they may wait for other pools."""
@@ -92,7 +94,8 @@ def run_on(
     borrowed: bool = False,
     observer: RunObserver | None = None,
 ) -> None:
-    run = PipelineRun(PlanContext(graph, client.config, store, errors), selection, client)
+    context = PlanContext(graph, client.config, store, errors)
+    run = PipelineRun(context, selection, client)
     # Each full collection reads every table of branches, so at the usual rate a run's time would be quadratic.
     garbage_collection.relax(run)
     try:
@@ -104,6 +107,7 @@ def run_on(
         raise
     finally:
         garbage_collection.restore(run)
+        context.history.save()
     if run.failures:
         run.publisher.report_errors()
         failure = failure_of(run.planner.targets.values(), run.failures, run.planner.demand)
@@ -137,6 +141,7 @@ class PipelineRun:
         self._stopping = False
         self._recorded: set[str] = set()
         self._next_tick = self._next_plan = 0.0
+        self._next_history = time.monotonic() + _HISTORY_SECONDS
 
     def run(self, observer: RunObserver | None = None) -> None:
         context = self._context
@@ -320,6 +325,9 @@ class PipelineRun:
             if not self._context.plan_again:  # the next plan may find a use for a file
                 self._remover.update(self.planner)
             self._store.flush()
+            if time.monotonic() >= self._next_history:
+                self._context.history.save()
+                self._next_history = time.monotonic() + _HISTORY_SECONDS
             self._next_tick = time.monotonic() + _TICK_SECONDS
 
     def _branch_ended(self, branch: InFlightBranch, future: TaskHandle[Any]) -> None:

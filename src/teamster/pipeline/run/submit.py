@@ -15,6 +15,7 @@ from teamster.model.initializer import Initializer
 from teamster.model.resources import Request, Resources, name_of
 from teamster.pipeline.digests import combine
 from teamster.pipeline.plan.context import PlanContext, enough_to_load
+from teamster.pipeline.plan.history import BranchSubjects
 from teamster.pipeline.plan.state import InFlightBranch, TargetState
 from teamster.pipeline.provenance.recording import RunRecorder, TargetRecorder
 from teamster.pipeline.remote.build import Builder, hash_file
@@ -40,6 +41,7 @@ class _PreparedTarget:
     code: Code
     provenance: TargetRecorder
     initializer: Initializer | None
+    subjects: BranchSubjects
 
 
 class BranchSubmitter:
@@ -96,10 +98,13 @@ class BranchSubmitter:
         info = CallInfo(
             target.name, name, durable, call.seed, prepared.specs.directory(key), target.depth, call.checkpoint
         )
-        return self._client.submit(prepared.code, (encode(call),), resources, info, on_done=on_done)
+        subject = prepared.subjects.with_inputs(position, call.elements.values(), call.files)
+        return self._client.submit(prepared.code, (encode(call),), resources, info, on_done, subject)
 
     def forget(self, target: TargetState) -> None:
-        self._prepared.pop(target.name, None)
+        prepared = self._prepared.pop(target.name, None)
+        if isinstance(prepared, _PreparedTarget) and target.expanded:
+            prepared.subjects.history.note_branches(len(target.positions()))
 
     def hash(self, path: bytes, on_done: OnDone) -> TaskHandle[Any]:
         resources = _for_helper_task(self._client.config.defaults, "pool", "memory")
@@ -153,14 +158,17 @@ class BranchSubmitter:
         initializer = self._pickled_initializer(target)
         builder = self._builder(target)
         provenance = TargetRecorder(target, self._run_recorder)
+        subjects = BranchSubjects(target)
         if target.branched or target.functions:
             own = replace(
                 builder, target_spec=encode(specs.target_spec) if target.branched else b"", companions=target.functions
             )
-            return _PreparedTarget(target, specs, requests, self._client.prepare(own), provenance, initializer)
+            return _PreparedTarget(
+                target, specs, requests, self._client.prepare(own), provenance, initializer, subjects
+            )
         if id(builder) not in self._codes:
             self._codes[id(builder)] = self._client.prepare(builder)
-        return _PreparedTarget(target, specs, requests, self._codes[id(builder)], provenance, initializer)
+        return _PreparedTarget(target, specs, requests, self._codes[id(builder)], provenance, initializer, subjects)
 
     def _pickled_initializer(self, target: TargetState) -> Initializer | None:
         request = {**self._client.config.defaults, **self._context.request(target.definition)}
