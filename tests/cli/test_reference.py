@@ -4,6 +4,7 @@ import re
 
 import pytest
 import typer
+from typer.testing import CliRunner
 
 from teamster.cli import app
 from teamster.journal.events import Event
@@ -33,3 +34,10 @@ def test_the_journals_format_has_every_event_and_field():
     rows = dict(re.findall(r"^\| `([A-Z]\w+)` \|(.*)", (ROOT / "docs/watching.md").read_text(), re.M))
     documented = {kind: {"time", *re.findall(r"`([a-z_]+)`", row)} for kind, row in rows.items()}
     assert documented == {kind.__name__: set(kind.__struct_fields__) for kind in Event.__subclasses__()}
+
+
+def test_the_help_lists_every_command_once_under_a_purpose():
+    text = CliRunner().invoke(app, ["--help"]).output.partition("Set up a cluster:")[2]
+    listed = re.findall(r"^  (\w+) ", text, re.M)
+    assert sorted(listed) == sorted(typer.main.get_command(app).commands)
+    assert listed.index("init") < listed.index("run") < listed.index("status") < listed.index("clean")

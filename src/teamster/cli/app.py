@@ -1,9 +1,10 @@
 """What all commands share: the application, common options and exit codes."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from teamster.model.version import VERSION
 
@@ -19,8 +20,28 @@ Directory = Annotated[
 ]
 DEFAULT_FILE = Path("pipeline.py")
 
+_SECTIONS = {
+    "Set up a cluster": ["init", "doctor", "script"],
+    "Run": ["run", "each"],
+    "Follow or stop a run": ["status", "attach", "why", "logs", "debug", "cancel"],
+    "Look at results": ["read", "provenance", "report", "graph", "history"],
+    "Manage stored results": ["invalidate", "accept", "rename", "clean"],
+}
+
+
+class _CommandsByPurpose(TyperGroup):
+    """Lists the commands in sections, in the order of use. Typer does that only in Rich's help."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        for title, names in _SECTIONS.items():
+            summaries = [self.commands[name].get_short_help_str(formatter.width) for name in names]
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(width), text) for name, text in zip(names, summaries, strict=True)])
+
+
 # Rich's help and tracebacks would double the start-up time.
-app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+app = typer.Typer(cls=_CommandsByPurpose, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 
 
 def _show_version(wanted: bool) -> None:
@@ -33,4 +54,4 @@ def _show_version(wanted: bool) -> None:
 def _teamster(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
 ) -> None:
-    """Run tasks and cached pipelines on batch clusters."""
+    """Run tasks and cached pipelines on batch clusters. `teamster COMMAND --help` explains a command."""

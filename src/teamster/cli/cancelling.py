@@ -19,7 +19,10 @@ def cancel(
     directory: Directory = None,
     as_json: AsJson = False,
 ) -> None:
-    """Cancel the jobs that ended or killed runs have left. A live run's are cancelled only if it is named."""
+    """Cancel a run, or the jobs that ended runs have left.
+
+    A run that is still going is cancelled only if you name it.
+    """
     from teamster.backends.base import NoAnswer
     from teamster.cli.runs import Runs
     from teamster.fleet import cancelling, leases

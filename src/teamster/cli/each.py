@@ -20,7 +20,7 @@ def each(
     backend: BackendName = None,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
 ) -> None:
-    """Run each line of a file as a shell command, unless it has succeeded before."""
+    """Run each line of a file as a shell command. A line that has succeeded before is not run again."""
     from teamster.model.resources import check_request
     from teamster.pipeline.command_file import CommandFile
     from teamster.pipeline.plan.selection import select

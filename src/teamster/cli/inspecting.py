@@ -139,7 +139,7 @@ def report(
     directory: Directory = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print its figures as JSON.")] = False,
 ) -> None:
-    """Write a web page about a run: its timeline, failures, use, and what to ask for next time."""
+    """Write a web page about a run. It shows the timeline, the failures, and what to ask for next time."""
     from teamster.cli.reports import write_report
     from teamster.cli.runs import Runs
 
