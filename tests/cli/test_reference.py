@@ -31,7 +31,7 @@ def test_the_reference_has_every_command_with_exactly_its_flags():
 
 
 def test_the_journals_format_has_every_event_and_field():
-    rows = dict(re.findall(r"^\| `([A-Z]\w+)` \|(.*)", (ROOT / "docs/watching.md").read_text(), re.M))
+    rows = dict(re.findall(r"^\| `([A-Z]\w+)` \|(.*)", (ROOT / "docs/journal.md").read_text(), re.M))
     documented = {kind: {"time", *re.findall(r"`([a-z_]+)`", row)} for kind, row in rows.items()}
     assert documented == {kind.__name__: set(kind.__struct_fields__) for kind in Event.__subclasses__()}
 
