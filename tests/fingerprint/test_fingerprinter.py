@@ -132,7 +132,7 @@ def test_files_are_found_wherever_code_holds_them(file):
         ("import teamster as tm\ndef f(): tm.shell('./a.sh')", "f runs other programs"),
         ("G = [(x for x in 'a')]\ndef f(): return G", "G[0] is a generator"),
         ("def f(cls): return cls.__subclasses__()", "f uses __subclasses__"),
-        ("exec('def f(): return 1')", "f has no source to go by"),
+        ("exec('def f(): return 1')", "f has no source file"),
     ],
 )
 @pytest.mark.parametrize("file", ["a.py", "pipeline.py"])

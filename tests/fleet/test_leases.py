@@ -63,7 +63,7 @@ def test_a_driver_that_has_lost_its_lease_stops_and_leaves_the_files_alone(tmp_p
     runs.begin()
     folder.keys.mkdir()
     theirs = next(folder.path.glob("lease.*")).rename(folder.path / "lease.7.7.login2")
-    with pytest.raises(TeamsterError, match="cancels nothing"):
+    with pytest.raises(TeamsterError, match="leaves the jobs alone"):
         asyncio.run(runs.keep())
     runs.write_contact(closed=True)
     runs.release(jobs_are_gone=True)

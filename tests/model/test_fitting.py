@@ -130,7 +130,7 @@ def test_no_longer_job_is_promised_where_options_fix_the_time(option):
     assert router(p=tm.Pool()).stretch(ask(options=option), "duration", 10 * MINUTE, 20 * MINUTE) is None
     longer = router(fixed=fixed, free=tm.Pool()).stretch(ask(), "duration", 10 * MINUTE, 20 * MINUTE)
     assert [job.pool for job in longer.shapes] == ["free"]
-    with pytest.raises(tm.NoPoolFits, match="jobs of 10m, which `options` fix"):
+    with pytest.raises(tm.NoPoolFits, match="jobs of 10m, as set in its `options`"):
         shape(fixed, duration="1h")
 
 

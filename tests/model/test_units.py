@@ -41,7 +41,7 @@ def test_times(text, seconds):
         (parse_memory, "16", "no unit"),
         (parse_memory, "1,5GB", "not a size"),
         (parse_memory, "-1GB", "not a size"),
-        (parse_memory, "0GB", "no memory at all"),
+        (parse_memory, "0GB", "is zero"),
         (parse_memory, "9" * 10**6 + "GB", "longer than"),
         (parse_time, 90, 'no unit; write "90s"'),
         (parse_time, "01:30", 'ambiguous; write "1h30m" or "1m30s"'),

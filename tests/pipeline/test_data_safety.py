@@ -118,7 +118,7 @@ def test_a_store_in_a_folder_named_for_the_variable_stays_in_use(monkeypatch):
     write("teamster.toml", 'directory = "$$SCRATCH/tm"')
     run(pipeline := project("."))
     write("teamster.toml", 'directory = "$SCRATCH/tm"')
-    with pytest.warns(tm.TeamsterWarning, match="really named"):
+    with pytest.warns(tm.TeamsterWarning, match="literally named"):
         assert run(pipeline) == []
 
 

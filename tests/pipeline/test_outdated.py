@@ -425,6 +425,6 @@ def test_the_releases_doubt_about_settings_that_were_edited_during_its_run_still
             store.add("k", replace(result, assumes=((b"k.txt", digest_file(write("k.txt", "1 "))),)))
         write("k.txt", then)
         assert pipeline.outdated() == rebuilt
-        assert ("may have read another `k.txt`" in pipeline.why("k")) == bool(rebuilt)
+        assert ("`k.txt` was edited during the run" in pipeline.why("k")) == bool(rebuilt)
         assert maintenance.accept(pipeline, ["k"]) == {"k": (len(rebuilt), 0)}
         assert pipeline.outdated() == []

@@ -164,7 +164,7 @@ def test_nothing_is_published_inside_something_else_that_is(patterns):
     tree = pipeline.add("several", several, 0).pick("tree")
     for pattern in patterns:
         tree.publish(pattern, mode="symlink")
-    with pytest.raises(tm.TeamsterError, match="side by side"):
+    with pytest.raises(tm.TeamsterError, match="neither is inside the other"):
         run(pipeline)
     assert os.listdir(tm.read(tree)) == ["deep"]
 

@@ -70,7 +70,7 @@ class Allocation(Backend):
             try:
                 told = read_allocation(self._system, self.site.get("cores"))
             except NoAnswer as error:
-                raise ConfigError(f"{self._system.name} did not tell what the allocation holds: {error}") from None
+                raise ConfigError(f"{self._system.name} did not report the size of the allocation: {error}") from None
             memory = self.site.get("memory", told.memory)
             self._known = told._replace(memory=memory and int(memory), gpus=self.site.get("gpus", told.gpus))
             self._ends_at = None if told.time_left is None else time.monotonic() + told.time_left

@@ -294,7 +294,7 @@ class BatchBackend(Backend):
     def check_array(self, request: JobRequest) -> None:
         """A pool that skips the array option submits its jobs one by one."""
         if request.count > 1 and self.array_option in self.skipped(request):
-            raise Refused(f"skip_options has {self.array_option}, so jobs go one at a time", "array_size")
+            raise Refused(f"skip_options has {self.array_option}, so jobs are submitted one at a time", "array_size")
 
     def accepted(self, request: JobRequest, reply: Reply, *forms: str) -> re.Match[str]:
         """The one line that seems to give the new job's id, in the first of `forms` that any line has."""

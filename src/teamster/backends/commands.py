@@ -89,7 +89,7 @@ class Reply:
         return "\n".join(filter(None, parts))[-_LONGEST_QUOTE:] or f"{self.name} printed nothing"
 
     def no_answer(self, kind: Failure | None = None) -> NoAnswer:
-        outcome = f"exited with status {self.status}" if self.status else "gave an answer that makes no sense"
+        outcome = f"exited with status {self.status}" if self.status else "printed something that Teamster cannot read"
         return NoAnswer(f"{self.name} {outcome}: {self.excerpt}", kind=kind or self._kind_of_failure())
 
     def _kind_of_failure(self) -> Failure:

@@ -164,7 +164,10 @@ class Lsf(BatchBackend):
         names = set()
         for option, values in options_in(line):
             if option in ("-K", "-I", "-Ip", "-Is"):
-                raise ConfigError(f"options: with {option}, bsub would not just queue the script; remove it")
+                raise ConfigError(
+                    f"options: Teamster needs bsub to queue the script and return at once, and {option} prevents "
+                    "that; remove it"
+                )
             sections = re.findall(r"span|rusage(?=$|\[[^\]]*\bmem\b)", " ".join(values)) if option == "-R" else []
             names |= {f"-R {section}" for section in sections} or {{"-oo": "-o", "-eo": "-e"}.get(option, option)}
         return names

@@ -194,7 +194,8 @@ class Pbs(BatchBackend):
         for option, values in options_in(line):
             if option in ("-I", "-z") or "block=true" in values:
                 raise ConfigError(
-                    f"options: with {line!r}, qsub would not just queue the script and name it; remove it"
+                    f"options: Teamster needs qsub to queue the script and print its id, and {line!r} prevents that; "
+                    "remove it"
                 )
             requested = resources_in(values) if option == "-l" else []
             names |= {f"-l {name}" for name in requested} or {"-J" if option == "-t" else option}

@@ -209,7 +209,10 @@ class GridEngine(BatchBackend):
         names = set()
         for option, values in hard_options(line):
             if option == "-sync" and values[:1] not in (["n"], ["no"]):
-                raise ConfigError("options: with -sync, qsub would not just queue the script; remove it")
+                raise ConfigError(
+                    "options: Teamster needs qsub to queue the script and return at once, and -sync prevents that; "
+                    "remove it"
+                )
             requested = resources_in(values) if option == "-l" else []
             names |= {f"-l {full_name(name, self._catalogue.resources())}" for name in requested} or {option}
         return names

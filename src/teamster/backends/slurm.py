@@ -195,7 +195,10 @@ class Slurm(BatchBackend):
         if not line.startswith("-"):
             raise ConfigError(f"options: {line!r} is not an option of sbatch; write it like '--constraint=fast'")
         if waits := names & {"--wait", "--wrap", "--test-only"}:
-            raise ConfigError(f"options: with {waits.pop()}, sbatch would not just queue the script; remove it")
+            raise ConfigError(
+                f"options: Teamster needs sbatch to queue the script and return at once, and {waits.pop()} prevents "
+                "that; remove it"
+            )
         return names
 
     def spelled_out(self, name: str) -> str:

@@ -16,7 +16,7 @@ _ABOUT_A_PATH: dict[int | None, str] = {
     errno.ELOOP: "Check the links in that path",
     errno.ENOSPC: "Make room there; `teamster clean` frees old results",
     errno.EDQUOT: "Make room there; `teamster clean` frees old results",
-    errno.EACCES: "It is closed to you; its owner can open it with chmod",
+    errno.EACCES: "You lack the permission; its owner can give it with chmod",
 }
 """Failures that any command can meet at any path, each with its remedy."""
 

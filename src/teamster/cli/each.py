@@ -16,7 +16,9 @@ def each(
     duration: Annotated[str | None, typer.Option(metavar="TIME", help="How long each may need, such as 2h.")] = None,
     pool: Annotated[str | None, typer.Option(metavar="NAME", help="The pool to run in.")] = None,
     retries: Annotated[int | None, typer.Option(metavar="N", help="Further attempts after a failure.")] = None,
-    detach: Annotated[bool, typer.Option("--detach", help="Return once it is under way, and leave it going.")] = False,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="Run in the background, and return once it has started.")
+    ] = False,
     backend: BackendName = None,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
 ) -> None:

@@ -57,7 +57,7 @@ def provenance(
             autocompletion=complete_name,
         ),
     ],
-    everything: Annotated[bool, typer.Option("--all", help="Cut no list short.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Show long lists in full.")] = False,
     file: PipelineFile = DEFAULT_FILE,
     as_json: AsJson = False,
 ) -> None:

@@ -140,7 +140,7 @@ def _check_for_lost_logs(runs: Runs, wanted: _Wanted, ran: set[str], is_live: bo
     lost = sorted(wanted.stored - ran)
     gone = f"its run's folder is no longer in {runs.directory / 'runs'}"
     if any(folder.is_closed for folder in runs.folders):
-        gone += ", or is closed to you"
+        gone += ", or you may not read it"
     if ran:
         if lost:
             remark(f"there is no log of {a_few(lost)}: {gone}")

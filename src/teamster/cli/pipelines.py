@@ -52,7 +52,9 @@ def run(
     first: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Build only the first N branches, and what they need.")
     ] = None,
-    detach: Annotated[bool, typer.Option("--detach", help="Return once it is under way, and leave it going.")] = False,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="Run in the background, and return once it has started.")
+    ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", "-n", help="Say what would be built, and why.")] = False,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the dry run as JSON.")] = False,
@@ -218,8 +220,9 @@ def rename(
     if summary.used_seed:
         print(
             harmless(
-                f"{counted(summary.used_seed, 'result')} will be built again, having used a seed, which follows from "
-                f"the name. To keep what the old seeds gave, run: teamster accept {shlex.quote(new)}"
+                f"{counted(summary.used_seed, 'result')} will be built again, because the target used its random "
+                "seed, and the seed depends on its name. To keep what the old seeds gave, run: teamster accept "
+                f"{shlex.quote(new)}"
             )
         )
 

@@ -10,7 +10,7 @@ from teamster.cli.app import EXIT_FAILED, AsJson, BackendName, app
 
 @app.command()
 def init(
-    backend: Annotated[str | None, typer.Option(help="The batch system, where several answer.")] = None,
+    backend: Annotated[str | None, typer.Option(help="Which batch system to use, if there are several.")] = None,
     submit_via: Annotated[
         str | None, typer.Option(metavar="PREFIX", help='Run its commands through this, such as "ssh login1".')
     ] = None,

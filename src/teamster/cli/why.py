@@ -145,7 +145,7 @@ def _of_earlier_run(answer: Answer, runs: Runs, group: str, known: list[str]) ->
     for run in runs.each():
         if targets := summarize_targets(run, [group], time.time()):
             answer.of_run(run, targets)
-            title = f"No run that is going on has `{group}`. In run {run.name}:"
+            title = f"`{group}` is not part of a run that is going on now. In run {run.name}:"
             answer.paragraphs.append("\n".join([title, *outcome_lines(run, targets[0])]))
             return
         known += run.groups

@@ -80,12 +80,16 @@ class Chains:
             start = batch.start
             if branch == start.label or branch in start.labels:
                 job = self._run.jobs[start.job].id if start.job in self._run.jobs else start.job
-                verb = "is running" if start.label else f"is one of {start.calls:,} that take turns"
+                verb = (
+                    "is running"
+                    if start.label
+                    else f"is in a batch of {start.calls:,} calls that run one after another"
+                )
                 line = f"`{branch}` {verb} in pool {start.pool} (job {job}), for {self._age(batch)}"
                 return self._with_warnings([line])
         if failure := self._run.failures.get(branch):
             return harmless(f"`{branch}` failed in this run: {first_line(failure.error)}")
-        return f"`{harmless(branch)}` is not running now. Of its target:\n{self.of(target)}"
+        return f"`{harmless(branch)}` is not running now. This is the state of its target:\n{self.of(target)}"
 
     def _age(self, batch: BatchRecord) -> str:
         return format_time(self._now - batch.start.time)
@@ -113,7 +117,7 @@ class Chains:
         if not lines and target.state == "queued":
             lines.append(f"{name} is being checked or handed to the cluster")
         elif not lines and target.state == "running":
-            lines.append(f"{name} has run, and its files have yet to show on the driver's machine")
+            lines.append(f"{name} has run, but its files are not yet visible on the driver's machine")
         return lines or outcome_lines(self._run, target)
 
 

@@ -129,7 +129,7 @@ class Follower:
                 [syntax], variables.get("__package__") or "", partial(self._is_task, variables), code.co_freevars
             )
         node.untracked.add(
-            f"{label} has no source to go by, so its bytecode counts, which differs between versions of Python."
+            f"{label} has no source file, so its bytecode is compared. Another version of Python will outdate it."
         )
         uses = {Use((name,)) for name in names_in(code) if name in variables}
         return Reading(hash_value(bytecode(code)), uses | {Use((), module) for module in imports_in_code(code)})

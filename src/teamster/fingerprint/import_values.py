@@ -103,7 +103,9 @@ class ImportValueHasher:
         if origins.volatile:
             self._add_volatile(value, origins)
         elif origins.self_contained and _is_cache(module, name):
-            self._node.untracked.add(f"{label} is filled by calls, so only its definition counts.")
+            self._node.untracked.add(
+                f"{label} is filled as functions are called, so only its definition is tracked, not its content."
+            )
             self._follow_registered_code(value)
         elif origins.self_contained and origins.makes_sets and not isinstance(value, set | frozenset):
             self._follow_registered_code(value)  # it may have the order of a set, which differs between processes
@@ -135,7 +137,7 @@ class ImportValueHasher:
                 return
         causes = ", ".join(sorted(origins.volatile)).replace("builtins.", "")
         self._node.untracked.add(
-            f"{label} differs from run to run ({causes}), so only its definition and what it reads count."
+            f"{label} differs from run to run ({causes}), so only its definition and what that reads are tracked."
         )
         self._follow_registered_code(value)
 

@@ -128,8 +128,8 @@ class Imported:
             add_named_variables(node, module, origins, self._lookup)
             if origins.variables:
                 node.untracked.add(
-                    f"{label} is worked out when a function imports {module.name}, so only the variables that it "
-                    "names outright are tracked. Import the module at the top to track its value."
+                    f"{label} is worked out when a function imports {module.name}, so only the environment variables "
+                    "that its definition names are tracked. Import the module at the top to track its value."
                 )
 
     def _follow_quoted_types(self, node: CodeNode, module: Module, reading: Reading, live: bool) -> None:

@@ -362,7 +362,10 @@ class Fleet:
         except Refused as refusal:
             state.refused(submission, refusal, time.monotonic())
             if state.refusals_without_jobs(shape) == timing.START_FAILURES:
-                self._warn(f"pool {shape.pool!r} is refused though you have no jobs, and will try again: {refusal}")
+                self._warn(
+                    f"pool {shape.pool!r} had a submission refused although you have no jobs in the queue, and will "
+                    f"try again: {refusal}"
+                )
         except (ConfigError, OSError) as error:
             state.refused(submission, Refused(str(error), "never"), time.monotonic(), was_run=False)
         except NoAnswer as error:

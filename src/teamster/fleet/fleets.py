@@ -30,7 +30,10 @@ async def describe_sites(backend: Backend, journal: Journal) -> dict[Provider, S
         try:
             sites[provider] = await in_thread(provider.backend.describe)
         except NoAnswer as error:
-            text = f"{provider.backend.name} did not tell its queues and limits, so requests go unchecked: {error}"
+            text = (
+                f"{provider.backend.name} did not report its queues and limits, so requests are not checked against "
+                f"them: {error}"
+            )
             journal.write(Notice(text=text, level="warning"))
             sites[provider] = Site()
     return sites

@@ -119,8 +119,9 @@ class OwnedRuns:
                 await in_thread(lease.renew)
             if await in_thread(self.are_lost):
                 raise TeamsterError(
-                    "another run or `teamster cancel` took this run for dead, and has taken over its jobs: it was "
-                    "probably suspended. It stops, and cancels nothing. `teamster status` shows what is running"
+                    "another run or `teamster cancel` has taken over this run's jobs, because this run seemed dead. "
+                    "It was probably suspended. It now stops, and leaves the jobs alone. `teamster status` shows "
+                    "what is running"
                 )
 
     def release(self, jobs_are_gone: bool) -> None:

@@ -163,7 +163,10 @@ class FleetState:
         if submission.stops_pool:
             self.stop(shape, f"its jobs ({shape}) are refused:\n{refusal}", now)
         elif refusal.is_guess and self.refusals_without_jobs(shape) >= timing.GUESSED_LIMITS:
-            advice = "If this is a limit that passes, set [site] limit_message to a pattern for it"
+            advice = (
+                "If this only means that the queue is full for now, set [site] limit_message to a regular expression "
+                "that matches the message"
+            )
             self.stop(shape, f"its jobs ({shape}) are refused though you have no others:\n{refusal}\n{advice}", now)
 
     def refusals_without_jobs(self, shape: Shape) -> int:
@@ -185,9 +188,10 @@ class FleetState:
         shape, error, health = submission.shape, submission.error, self.health[submission.shape]
         if submission.foreign_id:
             why = (
-                f"the submit command gave the id {submission.foreign_id}, but neither that job nor any other is listed "
-                f"with the tag {submission.tag}. A job without its tag is never cancelled, so do that by hand if it is "
-                "Teamster's, and let the site's wrapper keep the names and comments of jobs"
+                f"the submit command gave the id {submission.foreign_id}, but neither that job nor any other is "
+                f"listed with the tag {submission.tag}. Teamster never cancels a job that lacks its tag, so cancel "
+                "that one by hand if it is Teamster's. If the site wraps the submit command, the wrapper must keep "
+                "the job's name and comment"
             )
             self.stop(shape, why, now)
         elif isinstance(error, NoAnswer) and error.kind in ("misuse", "unreadable"):

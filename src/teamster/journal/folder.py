@@ -165,6 +165,6 @@ def cannot_read(path: Path, error: OSError) -> str:
     except KeyError:
         owner = f"user {uid}"
     return (
-        f"{closed} is closed to you and cannot be read ({error.strerror}). It belongs to {owner}, who can open it "
-        "with `chmod g+rX`, and keep new files open with `umask 002`"
+        f"{closed} cannot be read ({error.strerror}). It belongs to {owner}, who can open it with `chmod g+rX`, and "
+        "keep new files open with `umask 002`"
     )

@@ -172,8 +172,8 @@ def _directory(given: str | os.PathLike[str], folder: Path, where: str) -> Path:
     literal = folder / given
     if isinstance(given, str) and "$" in given and os.path.exists(literal / "store" / "format.json"):
         warnings.warn(
-            f"{where}: the store is in a folder that is really named {literal}, and is used there. "
-            "To have the variable filled in, move that folder to where the variable leads",
+            f"{where}: a store exists in a folder that is literally named {literal}, so it is used and the variable "
+            "is not expanded. To use the expanded path, move that folder there",
             TeamsterWarning,
             stacklevel=1,
         )

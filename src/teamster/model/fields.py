@@ -199,7 +199,7 @@ def table(value: object) -> dict[str, Any]:
 
 def positive_time(value: object) -> Seconds:
     if not (seconds := parse_time(value)):
-        raise ConfigError(f'{value!r} is no time at all; write a time such as "30m", or leave it out')
+        raise ConfigError(f'{value!r} is zero; write a time such as "30m", or leave it out')
     return seconds
 
 

@@ -162,7 +162,7 @@ def _pool_lacks(pool: Pool, task: Resources, queue: Queue, fixed_walltime: float
     longest = queue.max_walltime
     if fixed_walltime:
         if task.duration and task.duration > fixed_walltime:
-            lacks.append(f"has jobs of {format_time(fixed_walltime)}, which `options` fix")
+            lacks.append(f"has jobs of {format_time(fixed_walltime)}, as set in its `options`")
     elif pool.walltime and longest and pool.walltime > longest:
         lacks.append(f"has a walltime of {format_time(pool.walltime)}, but its queue allows {format_time(longest)}")
     elif task.duration and (longest := pool.walltime or longest) and task.duration > longest:

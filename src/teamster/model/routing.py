@@ -79,7 +79,7 @@ class Router:
                 if not task.pool and _is_kept_from(pool, task):
                     raise Lacks("is kept for tasks that ask for its GPUs or tags, or name it")
                 if heed_options and self._too_little_memory(task, shape):
-                    raise Lacks("has `options` that fix less memory")
+                    raise Lacks("has `options` that set less memory")
             except Lacks as lack:
                 lacks[name] = lack
                 continue
@@ -151,7 +151,9 @@ class MachineRouter(Router):
             has = counted(shape.gpus.number, "GPU") if shape.gpus else "no GPUs"
             raise NoPoolFits(f"{what} asks for {task}, but {place} has {has}. Ask for less, or use a batch system")
         if task.duration and task.duration > (self.site.queue(None).max_walltime or math.inf):
-            raise NoPoolFits(f"{what} asks for {task}, but the allocation has less time left. Hold a longer one")
+            raise NoPoolFits(
+                f"{what} asks for {task}, but the allocation has less time left. Start a longer allocation"
+            )
         met = replace(
             task,
             cores=min(task.cores, shape.cores),
@@ -165,7 +167,9 @@ class MachineRouter(Router):
             return Route(met, (shape,))
         has = counted(shape.cores, "core") + (f" and {format_memory(shape.memory)}" if shape.memory else "")
         if not self._cuts_down:
-            raise NoPoolFits(f"{what} asks for {task}, but {place} has {has}. Ask for less, or hold a larger one")
+            raise NoPoolFits(
+                f"{what} asks for {task}, but {place} has {has}. Ask for less, or start a larger allocation"
+            )
         return Route(met, (shape,), f"{what} asks for {task}, but {place} has {has}: it runs with what there is")
 
     def plain_shape(self, pool: str, defaults: Resources) -> Shape:

@@ -52,7 +52,7 @@ def parse_memory(value: object) -> Bytes:
         raise ConfigError(f'{value!r} is not a size; write a number and KB, MB, GB or TB, such as "16GB" or "1.5GB"')
     size = math.ceil(float(match[1]) * 1024 ** " kmgtp".index(match[2] or " "))
     if size == 0:
-        raise ConfigError(f'{value!r} is no memory at all; write a size such as "100MB", or leave it out')
+        raise ConfigError(f'{value!r} is zero; write a size such as "100MB", or leave it out')
     return Bytes(size)
 
 

@@ -76,7 +76,7 @@ def decide_retry(chunk: TaskChunk, diagnosis: Diagnosis, progressed: bool, stret
         return _more_memory(task, diagnosis, stretch)
     if diagnosis.blameless:
         if losses < (MAX_LOSSES if cause in ("preempted", "node", "cancelled") else MAX_UNEXPLAINED_LOSSES):
-            return RetryDecision(task, "it runs again as it was", "loss")
+            return RetryDecision(task, "it runs again with the same request", "loss")
         return RetryDecision(
             None, f"It was lost {losses + 1} times in a row. Try another pool, or look for a cause in the log"
         )
@@ -85,7 +85,7 @@ def decide_retry(chunk: TaskChunk, diagnosis: Diagnosis, progressed: bool, stret
     if cause == "timeout":
         return RetryDecision(None, "Raise its `timeout`, or find where it hangs")
     return RetryDecision(
-        None, "Call the function outside the cluster to find the fault, or set `retries` if it comes and goes"
+        None, "Call the function outside the cluster to find the fault, or set `retries` if it happens only sometimes"
     )
 
 

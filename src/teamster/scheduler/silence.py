@@ -85,10 +85,13 @@ class SilentWorkers:
 def _prospect(worker: WorkerState) -> str:
     """In words that fit one job or several."""
     if worker.connected.job.is_suspended:
-        return "suspended by the batch system. Tasks go on when that is lifted"
+        return "suspended by the batch system. Tasks go on when it is resumed"
     if worker.reachability.connected:
         cause = "perhaps frozen, overloaded or cut off"
     else:
         cause = "the connection is lost, perhaps to a failed node or network"
     timeout = format_time(worker.reachability.reconnect_timeout)
-    return f"{cause}. Tasks go on if an answer comes within {timeout}, and otherwise run again once they must be dead"
+    return (
+        f"{cause}. Tasks go on if an answer comes within {timeout}, and otherwise run again once it is certain that "
+        "they have stopped"
+    )

@@ -232,7 +232,9 @@ def _judge(trial: PoolTrial, cluster: Cluster, timeout: float) -> tuple[dict[str
         "connected": f"from {found.node}",
     }
     if found.store_error or not _is_answered(trial.question):
-        return passed, Failure("store visible", found.store_error or "the job's file never showed here", SHARED)
+        return passed, Failure(
+            "store visible", found.store_error or "a file that the job wrote never became visible here", SHARED
+        )
     if provider_of(client.backend).scales and (lack := shortfall(job.size, found, client.backend.gives_gpu_ids)):
         return passed, Failure("resources as asked", lack[0], f"Check the pool's {lack[1]}.")
     return passed | {"resources as asked": summary(job.size, found, client.backend.gives_gpu_ids)}, None

@@ -99,7 +99,7 @@ def config_text(backend: str, site: Site, discovered: Mapping[str, object], subm
             0, 'memory_per = "none"  # this site does not schedule memory, and refuses jobs that ask for it'
         )
     if settings:
-        lines += ["", "[site]  # Teamster found these, and will again; set one where it is wrong", *settings]
+        lines += ["", "[site]  # Teamster detects these in every run; set one only if it is wrong", *settings]
     return "\n".join(lines) + "\n"
 
 
@@ -159,7 +159,7 @@ def _pool_lines(pool: str, name: str, queue: Queue) -> Iterator[str]:
         yield (
             f"max_gpus = {gpus}"
             if (gpus := _most(queue, "gpus"))
-            else "max_gpus = 1  # a guess: the queue does not tell"
+            else "max_gpus = 1  # a guess, because the queue does not report it"
         )
     if queue.max_walltime:
         longest = format_time(queue.max_walltime)

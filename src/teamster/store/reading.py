@@ -122,7 +122,7 @@ def read_stored(layout: Layout, name: str, script: dict[str, Any], partial: bool
     try:
         return _read(Store(layout), name, script, partial, may_wait=True)
     except DamagedValue as error:
-        raise StoreError(f"`{name}` cannot be read: {error}. `teamster invalidate` has it rebuilt") from None
+        raise StoreError(f"`{name}` cannot be read: {error}. To build it again, use `teamster invalidate`") from None
 
 
 def latest_manifest(store: Store, target: str) -> Manifest | None:

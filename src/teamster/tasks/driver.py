@@ -348,9 +348,9 @@ class Driver:
         for other in alike:
             if other.users:
                 text = (
-                    "an earlier cluster with these pools is still open, since a variable, a cell's output or its "
-                    "address may still be used to reach it. To end its jobs, call its close(), or run "
-                    f"`teamster cancel {other.folder.name}`"
+                    "an earlier cluster with these pools is still open, because a variable or a cell's output refers "
+                    "to it, or its address was given out. To end its jobs, call its close(), or run `teamster cancel "
+                    f"{other.folder.name}`"
                 )
                 self.journal.write(Notice(text=text))
 

@@ -132,7 +132,10 @@ class ClusterSession:
             self._journal.write(Notice(text=text))
             return False
         if hasattr(self, "scheduler") and not await self.scheduler.end_jobs():
-            text = "some jobs may still be in the queue; they leave when they start, or with `teamster cancel`"
+            text = (
+                "some jobs may still be in the queue; they exit as soon as they start, and `teamster cancel` removes "
+                "them now"
+            )
             self._journal.write(Notice(text=text, level="warning"))
             return False
         return True

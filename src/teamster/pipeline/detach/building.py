@@ -32,7 +32,10 @@ class DetachedBuild:
         with project.unchanging():
             if differing := check_unchanged(self._frozen, self._graph, self._targets):
                 names = a_few([f"`{name}`" for name in differing])
-                text = f"the code of {names} hashes differently once pickled, so other runs may build it again"
+                text = (
+                    f"the code of {names} has another fingerprint in the detached driver than where it was launched, "
+                    "so a later run may build it again"
+                )
                 self._journal.write(Notice(text=text, level="warning"))
             with leased_store(launch.config) as store, cluster_for(launch.config) as cluster:
                 client = client_of(cluster)

@@ -76,12 +76,15 @@ class ResultChecker:
             key_now = digest_of(target.key_at(position), self.context.project)
             if key_now != result.key_read:
                 if not (accepting := self._accept is not None and self._accept(target, position)):
-                    target.notes[position] = "it reads `tm.context().key`, and its key is another"
+                    target.notes[position] = "it reads `tm.context().key`, and its key has changed"
                     return None
                 result = replace(result, key_read=key_now)
         if doubted := result.assumes and rerun != "never" and self._broken_assumption(result):
             if not (accepting := self._accept is not None and self._accept(target, position)):
-                target.notes[position] = f"its job may have read another {shown_as(doubted)}, edited during that run"
+                target.notes[position] = (
+                    f"{shown_as(doubted)} was edited during the run that built it, so its job may have read another "
+                    "version"
+                )
                 return None
             result = replace(result, assumes=())
         if doubted or accepting or (result.key != key and rerun != "never"):

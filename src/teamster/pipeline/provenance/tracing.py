@@ -214,7 +214,7 @@ class _ResultReader:
             elif read.digest:
                 self._report.made_from[read.name] = read.digest.hex()
                 self._report.notes.append(
-                    f"It read `{read.name}` with tm.read, which this store does not have as read."
+                    f"It read `{read.name}` with tm.read, and the store no longer has the value that it read."
                 )
 
     def _read_files(self) -> None:

@@ -96,10 +96,9 @@ def _may_differ(value: ImportValue) -> bool:
 
 _ABOUT_A_VALUE = (
     "Jobs import {module} afresh. If the driver changed the value after that import, or advanced it as a counter, "
-    "pass it as an argument instead. If it has the order of a set, use `sorted`. "
-    "If a file that it reads was edited, reload the module or run again. If it is meant to differ, because of its "
-    "software, a pool's `env` or `setup`, the node or chance, work it out inside the function, or give the target a "
-    "`version`"
+    "pass it as an argument instead. If its order comes from a set, use `sorted`. If a file that it reads was "
+    "edited, reload the module or run again. If it is meant to differ, because of its software, a pool's `env` or "
+    "`setup`, the node or chance, work it out inside the function, or give the target a `version`"
 )
 _ABOUT_A_VARIABLE = (
     "If the target's software or a pool's `env` or `setup` sets it, read it inside the function, or give the driver "

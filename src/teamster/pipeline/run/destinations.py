@@ -84,7 +84,7 @@ class PathClaims:
 def _nesting(inner_branch: str, inner: bytes, outer_branch: str, outer: bytes) -> ConfigError:
     return ConfigError(
         f"`{inner_branch}` would be published as {shown_as(inner)}, inside {shown_as(outer)}, which is published for "
-        f"`{outer_branch}`. Put them side by side"
+        f"`{outer_branch}`. Change a pattern so that neither is inside the other"
     )
 
 

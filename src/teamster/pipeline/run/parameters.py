@@ -21,6 +21,9 @@ def record_parameters(context: PlanContext, targets: Iterable[str], journal: Jou
         journal.write(ParametersUsed(values={storable(name): describer.text(value, name) for name, value in values}))
     if file is not None:
         if secret := [name for _, name in state.given if looks_secret(name.rpartition(".")[2])]:
-            problem = f"the parameter {secret[0]} looks secret, and the store keeps --set and --params as they are"
-            journal.write(Notice(text=f"{problem}. Pass a secret in a variable of your shell", level="warning"))
+            problem = (
+                f"the parameter {secret[0]} looks secret, and the store keeps the values of --set and --params in "
+                "clear text"
+            )
+            journal.write(Notice(text=f"{problem}. Pass a secret in an environment variable", level="warning"))
         note_overrides(context.store, file.name, state.overrides, list(targets))

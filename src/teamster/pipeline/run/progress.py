@@ -107,7 +107,9 @@ class Reporter:
         if self._notices[target, level] <= _MAX_NOTICES:
             self._journal.write(Notice(text=storable(text), level=level))
         elif self._notices[target, level] == _MAX_NOTICES + 1:
-            self._journal.write(Notice(text=f"`{target}` has more to say like this, which is not shown", level=level))
+            self._journal.write(
+                Notice(text=f"`{target}` has more messages like this, which are not shown", level=level)
+            )
 
     def warned(self, target: str, name: str, warning: str) -> None:
         if self._notices[target, "warning"] <= _MAX_NOTICES and (target, warning) not in self._warnings:

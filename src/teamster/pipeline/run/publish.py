@@ -223,7 +223,10 @@ class Publisher:
                 self._forget(record)
             return False
         if above := self._published_above(destination.path):
-            raise TeamsterError(f"it is inside {shown_as(above)}, which is published too. Put them side by side")
+            raise TeamsterError(
+                f"it is inside {shown_as(above)}, which is published too. Change a pattern so that neither is inside "
+                "the other"
+            )
         if os.path.lexists(place):
             content = published_files.content_of(place, record)
             if record is None:
@@ -247,7 +250,8 @@ class Publisher:
                 return False
         if look_at(self._context.files.freshest(destination.file), self._project) is not FileView.SAME:
             raise TeamsterError(
-                f"{shown_as(destination.file.path)} is gone or has changed. `teamster invalidate` has it built again"
+                f"{shown_as(destination.file.path)} is gone or has changed. To build it again, use `teamster "
+                "invalidate`"
             )
         return True
 
