@@ -14,8 +14,6 @@ from support.fake_site import Habits
 from support.noisy_site import Noise, NoisySite
 from support.simulation import simulate
 
-pytestmark = pytest.mark.quick
-
 
 def simulate_noisy(story, noise, pools=None, habits=None, **settings):
     with mock.patch("support.simulation.FakeSite", partial(NoisySite, noise=noise)):

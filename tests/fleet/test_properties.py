@@ -12,8 +12,6 @@ from teamster.model.site import Limit
 from support.fake_site import Habits
 from support.simulation import simulate
 
-pytestmark = pytest.mark.quick
-
 
 def random_habits(chance, counts, tells, faulty):
     def rate(most):

@@ -4,8 +4,6 @@ import sys
 import time
 from pathlib import Path
 
-import pytest
-
 import teamster
 from teamster import Pool
 from teamster.backends.base import JobStatus
@@ -15,8 +13,6 @@ from teamster.model.shape import Shape
 
 from support.large_fleet import with_large_fleet
 from support.simulation import simulate
-
-pytestmark = pytest.mark.quick
 
 
 def steps_in_the_life_of(jobs, array_size, monkeypatch):
