@@ -172,13 +172,13 @@ def hide_outputs(monkeypatch, shown_after_listing):
     monkeypatch.setattr(os, "listdir", listing)
 
     class Lagging(Bench):
-        def submit(self, *arguments, on_done):
+        def submit(self, code, args, resources, info, on_done, subject):
             def hide_then_tell(future):
                 for file in [*Path().glob("*.out"), *Path().glob(".teamster/store/values/[0-9a-f]*")]:
                     hidden.append((file.rename(f"hidden{len(hidden)}"), file))
                 on_done(future)
 
-            return super().submit(*arguments, on_done=hide_then_tell)
+            return super().submit(code, args, resources, info, hide_then_tell, subject)
 
     return Lagging()
 

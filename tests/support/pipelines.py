@@ -103,7 +103,7 @@ class Bench:
     def check(self, resources, what):
         pass
 
-    def submit(self, code, args, resources, info, on_done):
+    def submit(self, code, args, resources, info, on_done, subject=None):
         call = _Call()
         call.code, call.args, call.info, call.resources = code, args, info, resources
         call.add_done_callback(on_done)
