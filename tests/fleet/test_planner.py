@@ -4,6 +4,7 @@ import pytest
 
 from teamster import Pool
 from teamster.backends.base import JobStatus, NoAnswer
+from teamster.fleet.jobs import LaterJobs
 from teamster.fleet.planner import plan
 from teamster.fleet.state import FleetState
 from teamster.model.shape import Shape
@@ -29,8 +30,9 @@ def add(fleet, shape, count, state, since=NOW - 1):
     return list(submission.jobs)
 
 
-def decide(fleet, wanted, held=(), now=NOW):
-    fleet.set_targets(wanted, held, now, [shape for shape in wanted if wanted[shape] and shape.pool not in held])
+def decide(fleet, wanted, held=(), now=NOW, later=None):
+    for_tasks = [shape for shape in wanted if wanted[shape] and shape.pool not in held]
+    fleet.set_targets(wanted, held, now, for_tasks, later or {})
     return plan(fleet, now)
 
 
@@ -157,3 +159,35 @@ def test_a_worker_that_spells_its_id_otherwise_is_no_stray():
     fleet.connected(job, "17", NOW)
     fleet.observe([JobStatus("17;c2", "running", tag=submission.tag)], NOW)
     assert (job.id, job.state, fleet.strays) == ("17;c2", "running", [])
+
+
+def test_jobs_for_later_tasks_get_only_the_room_that_ready_ones_leave():
+    fleet, later = state_with(Limit(10)), {B: LaterJobs(order=8)}
+    assert decide(fleet, {A: 7}, later=later).submit == [(A, 7)]
+    add(fleet, A, 7, "pending")
+    assert decide(fleet, {A: 7}, later=later).submit == [(B, 3)]
+
+
+def test_no_job_is_ordered_ahead_into_room_that_ready_tasks_are_about_to_take():
+    fleet = state_with(max_jobs=10)
+    fleet.failed_to_start(A, "a broken node", NOW)
+    assert decide(fleet, {A: 10}, later={B: LaterJobs(order=8)}).submit == []
+
+
+@pytest.mark.parametrize("limits", [{"max_jobs": 10}, {"limit": Limit(10)}, {"limit": Limit(10, "pending")}])
+def test_jobs_that_were_ordered_ahead_give_their_places_to_ready_tasks(limits):
+    fleet, later = state_with(**limits), {B: LaterJobs(order=8, keep=8)}
+    add(fleet, A, 2, "pending")
+    early = add(fleet, B, 8, "pending")
+    assert decide(fleet, {A: 2}, later=later).cancel == []
+    decided = decide(fleet, {A: 5}, later=later)
+    assert (decided.cancel, decided.submit) == (early[:-4:-1], [])
+
+
+def test_an_idle_timeout_of_a_job_takes_the_place_of_its_pools():
+    fleet = state_with()
+    held, timed_out = add(fleet, A, 2, "idle", since=NOW - 100)
+    released, _ = add(fleet, A, 2, "idle")
+    fleet.set_idle_timeout(held, 500)
+    fleet.set_idle_timeout(released, 0)
+    assert set(decide(fleet, {}).drain) == {released, timed_out}

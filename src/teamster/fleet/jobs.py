@@ -1,7 +1,7 @@
 """Jobs and submissions, as the fleet keeps track of them. Only `FleetState` changes them."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from teamster.backends.base import NoAnswer, Refused
 from teamster.journal.events import JobState
@@ -93,6 +93,8 @@ class Job:
     """It can take none of the waiting tasks, for want of time or by `max_tasks`, so it is no supply."""
     expiring: bool = False
     """It is so near its end that its successor is due."""
+    idle_timeout: float | None = None
+    """Takes the place of its pool's, when the scheduler knows whether it will be needed."""
 
     @property
     def token(self) -> str:
@@ -114,6 +116,15 @@ class Job:
         return self.is_unreachable and self.was_cancelled
 
 
+class LaterJobs(NamedTuple):
+    """For tasks that are not ready yet. Both counts include the jobs that are wanted now."""
+
+    order: int = 0
+    """Jobs are submitted up to so many, as far as no ready task lacks a job for it."""
+    keep: int = 0
+    """Pending jobs are cancelled only down to so many."""
+
+
 @dataclass
 class JobTarget:
     """How many jobs of one shape are wanted."""
@@ -127,6 +138,7 @@ class JobTarget:
     """The most that was wanted lately. Pending jobs are cancelled only down to this."""
     peak_at: float = 0.0
     since_peak: int = 0
+    later: LaterJobs = field(default_factory=LaterJobs)
 
     def follow(self, delay: float, now: float) -> None:
         """Let the peak rise at once, and fall after `delay`."""

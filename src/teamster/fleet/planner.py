@@ -53,6 +53,8 @@ class _ShapeJobs:
     arrays: list[Submission] = field(default_factory=list)
     caps: list["_Cap"] = field(default_factory=list)
     granted: int = 0
+    ahead: int = 0
+    """How many it wants beyond its target, for tasks that are not ready yet."""
 
     @property
     def share(self) -> int:
@@ -61,7 +63,7 @@ class _ShapeJobs:
 
     @property
     def missing(self) -> int:
-        return self.target.jobs - self.supply - self.granted
+        return self.target.jobs + self.ahead - self.supply - self.granted
 
 
 @dataclass(eq=False)
@@ -94,11 +96,10 @@ def plan(state: FleetState, now: float, waits_for_room: Callable[[str], bool] = 
     short = []
     for group in groups:
         if group.missing > 0:
-            health = state.health[group.shape]
-            if now >= health.not_before and group.shape not in state.start_failures:
+            if _may_submit(group.shape, state, now):
                 short.append(group)
-            elif health.trouble:
-                result.held_back[group.shape] = f"backing off, because {health.trouble}"
+            elif trouble := state.health[group.shape].trouble:
+                result.held_back[group.shape] = f"backing off, because {trouble}"
     # Among equals, those with tasks are first, and then the one that has gone longest without a submission.
     short.sort(key=lambda it: (it.share, not it.target.for_tasks, state.health[it.shape].accepted_at or -math.inf))
     _share_out(short, state)
@@ -114,7 +115,27 @@ def plan(state: FleetState, now: float, waits_for_room: Callable[[str], bool] = 
                 _give_way(full, group, now, result)
                 if full.rivals and not group.share and any(rival.leaving for rival in full.rivals):
                     break  # or another queue would take the place before it is seen to be free
+    _order_ahead(groups, state, now, result)
     return result
+
+
+def _may_submit(shape: Shape, state: FleetState, now: float) -> bool:
+    return now >= state.health[shape].not_before and shape not in state.start_failures
+
+
+def _order_ahead(groups: list[_ShapeJobs], state: FleetState, now: float, result: Plan) -> None:
+    """Jobs for later tasks get only the room that no ready task asks for."""
+    early = [group for group in groups if group.target.later.order > max(group.supply, group.target.jobs)]
+    if not early or result.submit or state.submit_rate.left(now) < 1:
+        return
+    contested = {cap for group in groups if group.missing > 0 for cap in group.caps}
+    if any(cap.rivals for cap in contested):  # that limit may count the jobs of any queue
+        return
+    early = [group for group in early if contested.isdisjoint(group.caps) and _may_submit(group.shape, state, now)]
+    for group in early:
+        group.ahead = group.target.later.order - group.target.jobs
+    _share_out(early, state)
+    result.submit += [(group.shape, group.granted) for group in early if group.granted]
 
 
 def _gather(state: FleetState, now: float, result: Plan) -> list[_ShapeJobs]:
@@ -160,9 +181,10 @@ def _shrink(group: _ShapeJobs, idle_timeout: float, now: float, result: Plan) ->
     target = group.target
 
     def may_leave(job: Job) -> bool:
-        return target.held or (_has_idled(idle_timeout, now, job) and now >= job.spared_until)
+        timeout = idle_timeout if job.idle_timeout is None else job.idle_timeout
+        return target.held or (_has_idled(timeout, now, job) and now >= job.spared_until)
 
-    surplus = group.supply - target.peak
+    surplus = group.supply - max(target.peak, *target.later)
     result.cancel += _take(group, group.pending, surplus, lambda job: target.held or now >= job.spared_until)
     # A job that runs is worth more than one that does not yet, so those are no reason to let it go.
     if (surplus := len(group.idle) + len(group.busy) - target.jobs) > 0:
@@ -314,6 +336,11 @@ def _give_way(cap: _Cap, waiting: _ShapeJobs, now: float, result: Plan) -> None:
         return
     leaving = sum(group.leaving for group in rivals)
     lacking = waiting.missing - leaving
+    for group in donors:  # jobs that were ordered for later tasks
+        if any(group.target.later):
+            early = _take(group, group.pending, min(lacking, group.supply - group.target.peak))
+            result.cancel += early
+            lacking, leaving = lacking - len(early), leaving + len(early)
     # Any group that is short gets the places of jobs that have had nothing to do for a while.
     if cap.counts == "jobs":
         for group in donors:

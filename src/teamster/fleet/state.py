@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from teamster.backends.base import JobStatus, NoAnswer, Refused
 from teamster.fleet import timing
 from teamster.fleet.health import Health, StartFailures
-from teamster.fleet.jobs import Job, JobTarget, Submission
+from teamster.fleet.jobs import Job, JobTarget, LaterJobs, Submission
 from teamster.fleet.listings import MissingJobs, match_jobs
 from teamster.fleet.pace import TokenBucket
 from teamster.fleet.throttle import UNLIMITED, Throttle
@@ -64,17 +64,27 @@ class FleetState:
         return self.site.limits_on(self.pools[shape.pool].queue, shape)
 
     def set_targets(
-        self, wanted: Mapping[Shape, int], held: Collection[str], now: float, for_tasks: Collection[Shape] = ()
+        self,
+        wanted: Mapping[Shape, int],
+        held: Collection[str],
+        now: float,
+        for_tasks: Collection[Shape] = (),
+        later: Mapping[Shape, LaterJobs] = {},
     ) -> None:
-        for shape in dict.fromkeys([*self.targets, *wanted]):
+        for shape in dict.fromkeys([*self.targets, *wanted, *later]):
             target = self.targets.setdefault(shape, JobTarget())
             target.jobs, target.held, target.for_tasks = wanted.get(shape, 0), shape.pool in held, shape in for_tasks
             target.follow(0 if target.held else min(timing.SHRINK_DELAY, self.pools[shape.pool].idle_timeout), now)
-            if not (target.peak or target.held) or (shape in self.health and self.health[shape].stopped):
+            target.later = later.get(shape, LaterJobs())
+            is_wanted = target.peak or target.held or any(target.later)
+            if not is_wanted or (shape in self.health and self.health[shape].stopped):
                 del self.targets[shape]
 
     def set_use(self, job: Job, idle_since: float | None, spent: bool, expiring: bool) -> None:
         job.idle_since, job.spent, job.expiring = idle_since, spent, expiring
+
+    def set_idle_timeout(self, job: Job, seconds: float | None) -> None:
+        job.idle_timeout = seconds
 
     def take_changes(self) -> tuple[list[Job], list[Job]]:
         """The jobs that have changed since the last call, and those of them that have a new id."""
