@@ -108,9 +108,15 @@ def test_the_code_of_a_page_runs(page, tmp_path):
     run_page(page.read_text(encoding="utf-8"), tmp_path)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("page", ALL_PAGES, ids=_name)
 def test_the_links_of_a_page_lead_somewhere(page):
     assert broken_links(page) == []
+
+
+@pytest.mark.quick
+def test_the_manual_stays_short():
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in MANUAL) < 27_000
 
 
 @pytest.mark.parametrize(

@@ -345,7 +345,7 @@ def test_every_argument_of_dask_jobqueue_is_in_the_signature_and_the_docstring(s
 def test_every_public_attribute_is_there_or_is_a_listed_difference():
     in_instances = ["worker_spec", "new_spec", "scheduler_spec", "scheduler_comm", "periodic_callbacks", "quiet"]
     in_instances += ["shutdown_on_close", "shutdown_scheduler", "shared_temp_directory", "workers", "security"]
-    cluster, manual = ours("SLURM", **SIZE), (ROOT / "docs/migrating.md").read_text(encoding="utf-8")
+    cluster, manual = ours("SLURM", **SIZE), (ROOT / "docs/jobqueue.md").read_text(encoding="utf-8")
     for name in {*dir(dask_jobqueue.SLURMCluster), *in_instances} - set(dir(cluster)):
         if not name.startswith("_"):
             assert f"`{name}`" in manual

@@ -1,4 +1,4 @@
-"""What to ask for next time. docs/watching.md states these rules."""
+"""What to ask for next time. docs/spending.md summarises these rules."""
 
 import json
 import math
