@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Union
@@ -13,6 +13,7 @@ from teamster.journal.events import Event
 
 Listener = Callable[[Event], None]
 
+_ENCODER = msgspec.json.Encoder()
 _DECODER: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Union[tuple(Event.__subclasses__())])  # noqa: UP007
 
 
@@ -26,12 +27,16 @@ class Journal:
         self._lock = threading.RLock()
 
     def write(self, event: Event) -> None:
+        self.write_all([event])
+
+    def write_all(self, events: Sequence[Event]) -> None:
         with self._lock:
-            # A full disk, a closed journal or unprintable text loses this line, but must not end the run.
+            # A full disk, a closed journal or unprintable text loses these lines, but must not end the run.
             with suppress(OSError, ValueError):
-                self._file.write(msgspec.json.encode(event) + b"\n")
-            for listener in tuple(self.listeners):
-                listener(event)
+                self._file.write(_ENCODER.encode_lines(events))
+            for event in events:
+                for listener in tuple(self.listeners):
+                    listener(event)
 
     def end_torn_line(self) -> None:
         """A driver that was killed may have left half a line, which would swallow the next one."""

@@ -24,6 +24,10 @@ class CallInfo(Struct, frozen=True, array_like=True, gc=False):
     """How many calls lead up to this one. Deeper ones go first, which finishes the chains that were started."""
     checkpoint: str | None = None
     """An absolute path. A change there is progress, as one in its directory is."""
+    kind: str | None = None
+    """Targets of one kind share batches, and are expected to take equally long. None if its target is like no other."""
+    stops: bool = False
+    """Whether its failure ends the run, so that nothing more is to start."""
 
 
 class Span(Struct, array_like=True, gc=False):
@@ -39,6 +43,8 @@ class Span(Struct, array_like=True, gc=False):
     rows: list[Any]
     info: CallInfo
     attempt: int
+    stops: bool = False
+    """Whether a failure ends the batch."""
 
 
 class Share(Struct, array_like=True):
@@ -106,6 +112,8 @@ class Batch(Struct, tag=True):
     notice: float | None = None
     attempt_id: str = msgspec.field(default_factory=new_attempt_id)
     """Names the output folders of these calls. New for each batch, but the same for all ranks of one call."""
+    targets: list[str] = []
+    """Those that its calls belong to, if there are several."""
 
 
 class Death(Struct):

@@ -14,6 +14,8 @@ from msgspec import Struct
 
 RECONNECT_TIMEOUT = 300.0
 """The longest network cut that costs no task, unless `[site] reconnect_timeout` says otherwise."""
+ANY_TARGET = "*"
+"""In a record's `targets`: the worker has had too many to name."""
 RECORD_SUFFIX = ".worker.json"
 
 

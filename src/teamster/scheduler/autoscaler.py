@@ -44,8 +44,8 @@ class Autoscaler:
         """By pool, the job counts that `scale` has set."""
         self._awaited: defaultdict[str, list[int]] = defaultdict(list)
         """By pool, the job count that each running `wait_for_workers` needs."""
-        self.loads: dict[Shape, list[tuple[str, Load]]] = {}
-        """At the last review, each with the name of its group."""
+        self.loads: dict[Shape, list[tuple[TaskQueue | None, Load]]] = {}
+        """At the last review, each with its queue. Plain Dask tasks have none."""
         self.limited: dict[TaskQueue, tuple[int, str]] = {}
         """At the last review, how many calls of each queue a limit held back, and which. They call for no job."""
         self._stalled_since: dict[Shape, float] = {}
@@ -154,8 +154,8 @@ class Autoscaler:
         self.loads = defaultdict(list)
         stalled_before, self._stalled_since = self._stalled_since, {}
 
-        def add(shape: Shape, group: str, load: Load, running_since: float) -> None:
-            self.loads[shape].append((group, load))
+        def add(shape: Shape, queue: TaskQueue | None, load: Load, running_since: float) -> None:
+            self.loads[shape].append((queue, load))
             if load.waiting and load.seconds is None:
                 since = self._stalled_since.get(shape) or stalled_before.get(shape, now)
                 self._stalled_since[shape] = min(since, running_since)
@@ -163,14 +163,14 @@ class Autoscaler:
         for queue in queues:
             for shape in queue.route.shapes:
                 load = self._load_of(queue, shape, now)
-                add(shape, queue.group, load, next(iter(queue.running.values()), now))
+                add(shape, queue, load, next(iter(queue.running.values()), now))
         if plain is None:
             return
         for route, waiting, running, seconds, fail in plain.loads(self._routes.route_with_all_tags, self._defaults):
             if waiting and (refusal := self.refusal(route.shapes, revive=True)):
                 fail(refusal)
             for shape in route.shapes:
-                add(shape, "Dask tasks", Load(route.task, waiting, running, seconds), now)
+                add(shape, None, Load(route.task, waiting, running, seconds), now)
 
     def _expected(self, queue: TaskQueue, shape: Shape, now: float) -> float | None:
         """How long each call of a queue will take, if that is known."""

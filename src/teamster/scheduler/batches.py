@@ -4,6 +4,7 @@ import itertools
 import sys
 import time
 from collections import deque
+from typing import Any
 
 from msgspec import Raw
 
@@ -12,7 +13,8 @@ from teamster.journal.log import Journal
 from teamster.model.resources import Resources
 from teamster.protocol.messages import Batch, CallInfo, Orphan, Rank, Report, Share, Span, Timeouts, encode
 from teamster.protocol.task_folders import new_attempt_id
-from teamster.scheduler import placement
+from teamster.scheduler import outcomes, placement
+from teamster.scheduler.batch_parts import BatchParts
 from teamster.scheduler.chunks import TaskChunk
 from teamster.scheduler.interfaces import Engine
 from teamster.scheduler.queue import ReadyQueues, TaskQueue
@@ -63,9 +65,14 @@ class BatchLauncher:
         batch.on_new_job = worker.connected.is_new(now)
         worker.connected.has_run_nothing = False
         worker.batches[batch.id] = batch
-        payload = encode(_message_for(batch, task, timeouts, rank))
-        batch.engine_key = self._engine.run_batch(worker.address, first.info.group, batch.id, payload)
-        self._record_start(batch, task, [chunk.info for chunk in chunks], first.attempt)
+        message = _message_for(batch, task, timeouts, rank)
+        start = _start_of(batch, task, [chunk.info for chunk in chunks], first.attempt)
+        if first.info.kind and len(targets := {chunk.info.group for chunk in chunks}) > 1:
+            message.targets = list(targets)
+            batch.parts = BatchParts(start, chunks, self._numbers)
+            start = batch.parts.start()
+        batch.engine_key = self._engine.run_batch(worker.address, first.info.group, batch.id, encode(message))
+        self._journal.write(start)
         return batch
 
     def adopt(self, worker: WorkerState, orphan: Orphan) -> RunningBatch:
@@ -75,8 +82,17 @@ class BatchLauncher:
         batch = RunningBatch(next(self._numbers), orphan.batch, worker, share, time.monotonic(), label)
         batch.calls, batch.orphan = 1, orphan
         worker.batches[batch.id] = batch
-        self._record_start(batch, Resources(cores=share.cores), [orphan.info], attempt=1)
+        self._journal.write(_start_of(batch, Resources(cores=share.cores), [orphan.info], attempt=1))
         return batch
+
+    def record_report(self, batch: RunningBatch, report: Report, values: list[Any]) -> None:
+        """Call it before the outcomes are taken off the batch."""
+        written = outcomes.outputs_of(batch, report) if report.outputs else None
+        if batch.parts and batch.queue:
+            failed, outputs = list(map(outcomes.is_failure, values)), written.outputs if written else []
+            self._journal.write_all(batch.parts.advance(report, failed, outputs, batch.queue.timing.mean or 0.0))
+        elif written:
+            self._journal.write(written)
 
     def end(self, batch: RunningBatch, report: Report) -> None:
         del batch.worker.batches[batch.id]
@@ -86,7 +102,9 @@ class BatchLauncher:
         if batch.rank is None:
             batch.worker.release(batch.share, time.monotonic())
         self._journal.write(
-            BatchEnded(
+            batch.parts.end(report)
+            if batch.parts
+            else BatchEnded(
                 batch=batch.number,
                 done=batch.done,
                 failed=batch.failed,
@@ -96,22 +114,21 @@ class BatchLauncher:
             )
         )
 
-    def _record_start(self, batch: RunningBatch, task: Resources, infos: list[CallInfo], attempt: int) -> None:
-        is_single = batch.calls == 1
-        self._journal.write(
-            BatchStarted(
-                batch=batch.number,
-                group=infos[0].group,
-                calls=batch.calls,
-                pool=batch.worker.shape.pool,
-                job=batch.worker.connected.job.token,
-                size=Size(task.cores, task.memory, task.gpus.amount, task.duration),
-                label=infos[0].label if is_single else None,
-                labels=[] if is_single else [info.label for info in infos if info.label],
-                attempt=attempt,
-                rank=batch.rank,
-            )
-        )
+
+def _start_of(batch: RunningBatch, task: Resources, infos: list[CallInfo], attempt: int) -> BatchStarted:
+    is_single = batch.calls == 1
+    return BatchStarted(
+        batch=batch.number,
+        group=infos[0].group,
+        calls=batch.calls,
+        pool=batch.worker.shape.pool,
+        job=batch.worker.connected.job.token,
+        size=Size(task.cores, task.memory, task.gpus.amount, task.duration),
+        label=infos[0].label if is_single else None,
+        labels=[] if is_single else [info.label for info in infos if info.label],
+        attempt=attempt,
+        rank=batch.rank,
+    )
 
 
 def _message_for(batch: RunningBatch, task: Resources, timeouts: Timeouts, rank: Rank | None) -> Batch:
@@ -121,9 +138,9 @@ def _message_for(batch: RunningBatch, task: Resources, timeouts: Timeouts, rank:
         assert function is not None
         blobs.add(function.blob)
         blobs.update(chunk.blobs)
-        spans.append(
-            Span(chunk.serial, chunk.first, function.blob.key, function.reusable, chunk.rows, chunk.info, chunk.attempt)
-        )
+        info, key = chunk.info, function.blob.key
+        stops = info.stops and not chunk.has_retry_left
+        spans.append(Span(chunk.serial, chunk.first, key, function.reusable, chunk.rows, info, chunk.attempt, stops))
         snapshot = function.snapshot
     blobs.add(snapshot.blob)
     if task.initializer:

@@ -16,7 +16,7 @@ from teamster.model.config import Config
 from teamster.model.errors import TeamsterError
 from teamster.model.units import format_time
 from teamster.protocol import run_files
-from teamster.protocol.worker_lease import RECORD_SUFFIX, LeaseTimes, WorkerRecord
+from teamster.protocol.worker_lease import ANY_TARGET, RECORD_SUFFIX, LeaseTimes, WorkerRecord
 from teamster.scheduler.chunks import TaskChunk
 from teamster.scheduler.workers import RunningBatch
 
@@ -33,7 +33,7 @@ class EarlierWorker:
     revoke_at: float
 
     def may_run(self, chunk: TaskChunk) -> bool:
-        return chunk.info.group in self.record.targets or chunk.info.label in self.record.targets
+        return any(name in self.record.targets for name in (ANY_TARGET, chunk.info.group, chunk.info.label))
 
 
 def find_earlier_workers(config: Config) -> dict[str, EarlierWorker]:

@@ -60,10 +60,12 @@ class Explainer:
         jobs = self._jobs_by_shape() if self._autoscaler.loads else {}
         for shape, loads in self._autoscaler.loads.items():
             reason, tasks = None, Counter[tuple[str, Size]]()
-            for group, load in loads:
+            for queue, load in loads:
                 if load.waiting:
                     task = load.task
-                    tasks[group, Size(task.cores, task.memory, task.gpus.amount, task.duration)] += load.waiting
+                    size = Size(task.cores, task.memory, task.gpus.amount, task.duration)
+                    groups = queue.count_by_group(0, load.waiting) if queue else {"Dask tasks": load.waiting}
+                    tasks.update({(group, size): count for group, count in groups.items()})
             for (group, size), count in tasks.items():
                 if (group, size) in waits or len(waits) < MAX_WAITS:
                     reason = reason or self._reason(shape, jobs.get(shape, []))
@@ -72,9 +74,11 @@ class Explainer:
 
     def _held_by_limits(self) -> list[Wait]:
         tasks = Counter[tuple[str, Size, str]]()
-        for queue, (count, limit) in self._autoscaler.limited.items():
-            task = queue.route.task
-            tasks[queue.group, Size(task.cores, task.memory, task.gpus.amount, task.duration), limit] += count
+        for queue, (held, limit) in self._autoscaler.limited.items():
+            task, first = queue.route.task, max(queue.waiting - held, 0)
+            size = Size(task.cores, task.memory, task.gpus.amount, task.duration)
+            for group, count in queue.count_by_group(first, first + held).items():
+                tasks[group, size, limit] += count
         return [Wait(group, count, size, {}, limit) for (group, size, limit), count in tasks.most_common(MAX_WAITS)]
 
     def why_missing(self, shapes: list[Shape]) -> str:

@@ -48,7 +48,8 @@ class FailureHandler:
         calls = sum(len(chunk.rows) for chunk in chunks)
         if calls == 1:
             return await self.call_died(first, first.label, diagnosis)
-        message = f"a batch of {first.info.group} was lost (cause: {diagnosis.cause}): {diagnosis.evidence}"
+        others = " and other targets" if batch.parts else ""
+        message = f"a batch of {first.info.group}{others} was lost (cause: {diagnosis.cause}): {diagnosis.evidence}"
         self._record(first, first.info.group, diagnosis, message, f"its {calls} calls run again, in smaller batches")
         for chunk in chunks:
             chunk.batch_limit = max(calls // SPLIT_FACTOR, 1)

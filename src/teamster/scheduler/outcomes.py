@@ -84,7 +84,7 @@ def take_back(batch: RunningBatch, count: int) -> list[TaskChunk]:
 
 def learn_timing(batch: RunningBatch, report: Report) -> bool:
     """Note how long the calls of a batch that has ended took. True if they were the first of their kind."""
-    if not (batch.queue and batch.done and report.time) or report.death:
+    if not (batch.queue and (batch.done or batch.failed) and report.time) or report.death:
         return False
     timing, finished = batch.queue.timing, batch.done + batch.failed
     were_first = timing.mean is None
@@ -94,6 +94,12 @@ def learn_timing(batch: RunningBatch, report: Report) -> bool:
     elif timing.batch_limit:
         timing.batch_limit *= 2
     return were_first
+
+
+def doubt_timing(batch: RunningBatch) -> None:
+    """A batch of several targets has overrun. More of them may be slow, so they go singly until one has ended."""
+    if batch.queue and batch.parts:
+        batch.queue.timing.recent = None
 
 
 def outputs_of(batch: RunningBatch, report: Report) -> OutputWritten:

@@ -2,9 +2,10 @@
 
 import bisect
 import heapq
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from operator import attrgetter
 
 from teamster.model.routing import Route
@@ -35,10 +36,11 @@ class Timing:
 
 @dataclass(eq=False, slots=True)
 class TaskQueue:
-    """Calls that may share a batch: one function or target, one request, one snapshot."""
+    """Calls that may share a batch: one function or kind of target, one request, one snapshot."""
 
     key: Hashable
     group: str
+    """That of its first call. Others may belong to other targets of the same kind."""
     route: Route
     timing: Timing
     depth: int
@@ -57,6 +59,12 @@ class TaskQueue:
         """How long a job must have left to take one of its calls."""
         task = self.route.task
         return (task.duration or 1.2 * self.timing.longest) + (task.notice or 0) + 2
+
+    def count_by_group(self, start: int, stop: int) -> dict[str, int]:
+        """The groups of the calls that wait between these two positions."""
+        if not (self.chunks and self.chunks[0].info.kind):
+            return {self.group: stop - start}
+        return Counter(islice((chunk.info.group for chunk in self.chunks if chunk.is_queued), start, stop))
 
 
 class ReadyQueues:
@@ -205,5 +213,8 @@ def _key_of(chunk: TaskChunk) -> tuple[Hashable, ...]:
     """Its first part is shared by the calls that are expected to take equally long."""
     function, info = chunk.function, chunk.info
     kind = info.group if info.label or function is None else function.identity
-    counted_as = info.group if chunk.resources.max_parallel else None
-    return kind, chunk.resources, function and function.snapshot, info.depth, counted_as
+    if info.kind:  # one function may do very different work, which the requests then show
+        kind = info.kind, chunk.resources
+    # A limit counts a batch, and its output is shown, under the name of one group.
+    only_for = info.group if chunk.resources.max_parallel or chunk.resources.echo else None
+    return kind, chunk.resources, function and function.snapshot, info.depth, only_for

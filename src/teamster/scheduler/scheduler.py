@@ -451,9 +451,8 @@ class Scheduler:
     # Ending calls
 
     def _batch_reported(self, batch: RunningBatch, report: Report, large: bytes | None) -> None:
-        if report.outputs:
-            self._journal.write(outcomes.outputs_of(batch, report))
         values, any_failed = outcomes.values_in(report, large)
+        self._launcher.record_report(batch, report, values)
         again = []
         if batch.orphan and not batch.chunks:
             if report.final:
@@ -465,6 +464,8 @@ class Scheduler:
                 again += outcomes.take_back(batch, batch.calls - report.kept)
         if report.final:
             self._end_batch(batch, report)
+        else:
+            outcomes.doubt_timing(batch)
         self._queue_again(again)
         if report.death:
             self._batch_died(batch, report.death, report)

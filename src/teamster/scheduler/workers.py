@@ -11,6 +11,7 @@ from teamster.model.resources import Resources
 from teamster.model.shape import Shape
 from teamster.protocol.link import Reachability
 from teamster.protocol.messages import Grant, Orphan, Share, warning_time
+from teamster.scheduler.batch_parts import BatchParts
 from teamster.scheduler.capacity import Capacity
 from teamster.scheduler.chunks import TaskChunk
 from teamster.scheduler.queue import TaskQueue
@@ -102,6 +103,8 @@ class RunningBatch:
     orphan: Orphan | None = None
     attempt_id: str = ""
     """Names the output folders of its calls."""
+    parts: BatchParts | None = None
+    """Set if its calls belong to several targets."""
 
     @property
     def is_running(self) -> bool:

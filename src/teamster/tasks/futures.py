@@ -189,7 +189,7 @@ class TaskHandle(TaskFuture[Result]):
     def _open_elsewhere(self, outcome: Unopened) -> None:
         job = partial(self._open, outcome)
         # A task that depends on this one is to go first, and a failure may be a reason to start nothing more.
-        if self._followers or (outcome.is_failure and self.on_done):
+        if self._followers or (outcome.is_failure and (chunk := self.chunk) and chunk.info.stops):
             self._owner.run_before_next_task(job)
         else:
             self._owner.result_threads.run(job)

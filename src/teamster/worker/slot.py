@@ -261,7 +261,7 @@ class Slot:
             raise _BatchCutShort(refused_memory="".join(traceback.format_exception(error, limit=-3)))
         if isinstance(error, ModuleNotFoundError):
             error.add_note(f"The task ran {sys.executable} on {self.config.node}, with sys.path = {sys.path}")
-        if self.span.info.key:  # the pipeline may want to start nothing new
+        if self.span.stops:
             self.buffer.cells[STOP] = 1
         return wire.pickle_failure(error)
 

@@ -305,7 +305,7 @@ class Supervisor:
         return False
 
     def _run_batch(self, batch: Batch, group: str) -> asyncio.Task[None]:
-        self._watchdog.add_target(group)
+        self._watchdog.add_targets(batch.targets or [group])
         return self._slots.spawn(self._slots.run(batch))
 
     def _tell_orphans(self) -> None:

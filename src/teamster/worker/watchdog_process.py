@@ -10,8 +10,11 @@ from pathlib import Path
 
 import msgspec
 
-from teamster.protocol.worker_lease import WorkerRecord
+from teamster.protocol.worker_lease import ANY_TARGET, WorkerRecord
 from teamster.worker import watchdog
+
+_MAX_NAMED = 200
+"""The record is written again for each new target, so beyond this many it stops naming them."""
 
 
 class WatchdogProcess:
@@ -51,8 +54,10 @@ class WatchdogProcess:
     def remove_at_end(self, scratch: str) -> None:
         self._send(watchdog.Update(scratch=scratch))
 
-    def add_target(self, name: str) -> None:
-        self.set_targets([*self._targets, name])
+    def add_targets(self, names: Iterable[str]) -> None:
+        if ANY_TARGET not in self._targets:
+            targets = self._targets.union(names)
+            self.set_targets(targets if len(targets) <= _MAX_NAMED else [ANY_TARGET])
 
     def set_targets(self, names: Iterable[str]) -> None:
         """Tell later drivers which targets or branches may be running here."""

@@ -20,6 +20,7 @@ from teamster.pipeline.plan.state import InFlightBranch, TargetState
 from teamster.pipeline.provenance.recording import RunRecorder, TargetRecorder
 from teamster.pipeline.remote.build import Builder, hash_file
 from teamster.pipeline.run.checkpoints import old_checkpoint_warning
+from teamster.pipeline.run.kinds import TargetKinds
 from teamster.pipeline.run.progress import Reporter
 from teamster.pipeline.run.resources import BranchResources, describe_raised_request
 from teamster.pipeline.run.specs import SpecFactory
@@ -42,6 +43,7 @@ class _PreparedTarget:
     provenance: TargetRecorder
     initializer: Initializer | None
     subjects: BranchSubjects
+    kind: str | None
 
 
 class BranchSubmitter:
@@ -95,8 +97,9 @@ class BranchSubmitter:
         durable = combine(key, replaced and replaced.built).hex()
         if call.checkpoint and (warning := old_checkpoint_warning(self._context, call.checkpoint, durable)):
             self._reporter.warned(target.name, name, warning)
+        directory, stops = prepared.specs.directory(key), target.options["errors"] == "stop"
         info = CallInfo(
-            target.name, name, durable, call.seed, prepared.specs.directory(key), target.depth, call.checkpoint
+            target.name, name, durable, call.seed, directory, target.depth, call.checkpoint, prepared.kind, stops
         )
         subject = prepared.subjects.with_inputs(position, call.elements.values(), call.files)
         return self._client.submit(prepared.code, (encode(call),), resources, info, on_done, subject)
@@ -123,6 +126,10 @@ class BranchSubmitter:
         code = self._client.prepare(self._builder(target).split)
         arguments = (encode(result), specs.by_driver)
         return self._client.submit(code, arguments, resources, CallInfo(f"{target.name} elements"), on_done=on_done)
+
+    @functools.cached_property
+    def _kinds(self) -> TargetKinds:
+        return TargetKinds(self._context.graph.targets.values())
 
     @functools.cached_property
     def _hash_code(self) -> Code:
@@ -163,12 +170,12 @@ class BranchSubmitter:
             own = replace(
                 builder, target_spec=encode(specs.target_spec) if target.branched else b"", companions=target.functions
             )
-            return _PreparedTarget(
-                target, specs, requests, self._client.prepare(own), provenance, initializer, subjects
-            )
-        if id(builder) not in self._codes:
-            self._codes[id(builder)] = self._client.prepare(builder)
-        return _PreparedTarget(target, specs, requests, self._codes[id(builder)], provenance, initializer, subjects)
+            code = self._client.prepare(own)
+        elif id(builder) in self._codes:
+            code = self._codes[id(builder)]
+        else:
+            code = self._codes[id(builder)] = self._client.prepare(builder)
+        return _PreparedTarget(target, specs, requests, code, provenance, initializer, subjects, self._kinds.of(target))
 
     def _pickled_initializer(self, target: TargetState) -> Initializer | None:
         request = {**self._client.config.defaults, **self._context.request(target.definition)}
