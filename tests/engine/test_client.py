@@ -145,7 +145,7 @@ def test_closing_while_dask_starts_lets_it_start_and_then_closes_it(monkeypatch)
     driver.start()
     assert reached.wait(PATIENCE)
     cluster.close()
-    assert (driver.session.engine._client.status, driver.session.engine.scheduler.status.name) == ("closed", "closed")
+    assert driver.session.engine.scheduler.status.name == "closed"
 
 
 def test_an_asynchronous_client_shares_the_cluster(cluster):

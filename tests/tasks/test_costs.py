@@ -2,10 +2,13 @@
 
 import functools
 import gc
+import operator
 import os
+import time
 
 import pytest
 
+from teamster.engine import transport
 from teamster.journal.events import BatchStarted
 from teamster.tasks import serialization
 from teamster.tasks.cluster import client_of
@@ -85,3 +88,44 @@ with tm.Cluster("local") as cluster:
     print(resource.getrlimit(resource.RLIMIT_NOFILE))
 """
     assert python("-c", program).stdout == f"({hard}, {hard})\n"
+
+
+def dask_tasks(cluster):
+    driver = client_of(cluster).driver
+    return driver.ask(lambda _: {key: task.state for key, task in driver.session.engine.scheduler.tasks.items()})
+
+
+@pytest.fixture
+def every_batch_is_quick(monkeypatch):
+    monkeypatch.setattr(transport, "QUICK", 3600)
+
+
+def test_a_chain_of_quick_calls_shares_dask_tasks_which_are_then_released(cluster, every_batch_is_quick, monkeypatch):
+    monkeypatch.setattr(transport, "SHARED_FOR", 1.0)
+    submitted = count_calls(monkeypatch, transport.DaskTransport, "_submit")
+    future = cluster.submit(operator.add, 0, 1)
+    for _ in range(99):
+        future = cluster.submit(operator.add, future, 1)
+    assert future.result() == 100 and len(submitted) < 50
+    wait_until(lambda: not dask_tasks(cluster))
+
+
+def test_a_slow_call_after_quick_ones_runs_once_and_is_shown_under_its_own_name(
+    cluster, every_batch_is_quick, tmp_path
+):
+    def step(_, is_slow):
+        if is_slow:
+            with open(tmp_path / "runs", "a") as runs:
+                runs.write("x")
+            while not (tmp_path / "go").exists():
+                time.sleep(0.01)
+
+    future = cluster.submit(step, None, False)
+    for _ in range(3):
+        future = cluster.submit(abs, cluster.submit(bool, future))
+    future = cluster.submit(step, future, True)
+    wait_until((tmp_path / "runs").exists)
+    wait_until(lambda: [("step" in key, state) for key, state in dask_tasks(cluster).items()] == [(True, "processing")])
+    (tmp_path / "go").touch()
+    future.result()
+    assert (tmp_path / "runs").read_text() == "x"

@@ -32,6 +32,7 @@ FOR_PLAIN_DASK: Table = {
     "dask._task_spec": ["Alias", "DataNode", "NestedContainer"],
     "dask.core": ["flatten(seq, ...)", "literal"],
     "dask.highlevelgraph:HighLevelGraph": ["layers", "cull(keys)"],
+    "dask.task_spec": ["Task"],
     "dask.task_spec:Task": ["func"],
     "dask.typing": ["Key"],
     "distributed.collections:HeapSet": ["add(value)", "discard(value)", "peek()"],
@@ -82,7 +83,8 @@ FOR_PLAIN_DASK: Table = {
         "worker_objective(ts, ws, ...)",
         # Overridden.
         "_apply_annotations(tasks, ...)",
-        "_create_taskstate_from_graph(annotations_by_type, global_annotations, ...)",
+        "_create_taskstate_from_graph(start, dsk, keys, ordered, client, annotations_by_type, global_annotations, "
+        "stimulus_id, submitting_task, span_metadata, user_priority, actors, fifo_timeout, code)",
         "_exit_processing_common(ts)",
         "_task_to_msg(ts)",
         "add_resources(worker, resources)",

@@ -11,6 +11,7 @@ from distributed.protocol import deserialize, to_serialize  # type: ignore[attr-
 from teamster.protocol.messages import OPERATION
 
 _FETCH = "teamster_blob"
+_TO_TASK = "teamster-task"
 
 
 def serve_workers(
@@ -31,6 +32,12 @@ def send_to_worker(scheduler: Scheduler, address: str, data: bytes) -> None:
         scheduler.worker_send(address, {"op": OPERATION, "data": data})
 
 
+def send_to_task(scheduler: Scheduler, address: str, task: str, batch: tuple[bytes, bytes] | None) -> None:
+    """Give an open task another batch, or end it. Like the task itself, this is lost with the connection."""
+    if address in scheduler.workers:
+        scheduler.worker_send(address, {"op": _TO_TASK, "task": task, "batch": batch})
+
+
 def connection_failed(stimulus_id: str) -> bool:
     """Whether Dask removes a worker because it has lost touch with it, and not because it was asked to."""
     return any(word in stimulus_id for word in ("handle-worker-cleanup", "comm-fail", "worker-ttl"))
@@ -38,6 +45,10 @@ def connection_failed(stimulus_id: str) -> bool:
 
 def listen_to_scheduler(worker: Worker, on_message: Callable[[bytes], None]) -> None:
     worker.stream_handlers[OPERATION] = lambda data: on_message(data)
+
+
+def listen_for_tasks(worker: Worker, receive: Callable[[str, tuple[bytes, bytes] | None], None]) -> None:
+    worker.stream_handlers[_TO_TASK] = lambda task, batch: receive(task, batch)
 
 
 def send_to_scheduler(worker: Worker, data: bytes, large: bytes | None = None) -> None:

@@ -1,4 +1,4 @@
-"""The Dask scheduler in the driver, and the client through which batches become Dask tasks."""
+"""The Dask scheduler in the driver, on which batches become Dask tasks."""
 
 import asyncio
 import getpass
@@ -16,6 +16,7 @@ from distributed import Scheduler, SchedulerPlugin
 from teamster.backends.base import Backend
 from teamster.dask_compat import check, messages
 from teamster.dask_compat.base_scheduler import BaseScheduler
+from teamster.dask_compat.submitters import open_submitter
 from teamster.engine.dask_log import logging_to
 from teamster.engine.keys import make_keys
 from teamster.engine.links import LinkListener, WorkerLinks
@@ -45,7 +46,7 @@ class Listener(LinkListener, Protocol):
 
 
 class DaskEngine:
-    """Owns Dask's scheduler, the client that submits batches, and the links. It runs on the driver's loop."""
+    """Owns Dask's scheduler, what submits batches to it, and the links. It runs on the driver's loop."""
 
     def __init__(self, folder: RunFolder, listener: Listener, on_error: Callable[[BaseException], None]) -> None:
         self._folder, self._listener, self._on_error = folder, listener, on_error
@@ -101,9 +102,8 @@ class DaskEngine:
             )
             self.notices.append((text, "info"))
         self.addresses = self.scheduler.tls_addresses
-        self._client = await self.scheduler.own_client()
-        messages.send_without_delay(self._client)
-        self._transport.attach(self.scheduler, self._client)
+        self._submitter = await open_submitter(self.scheduler)
+        self._transport.attach(self.scheduler, self._submitter)
 
     def _receive(self, worker: str, data: bytes, large: bytes | None) -> None:
         try:
@@ -119,14 +119,14 @@ class DaskEngine:
             self._on_error(error)
 
     def _task_erred(self, key: str) -> None:
-        if batch := self._transport.batches.get(key):
+        if batch := self._transport.batch_of_failed_task(key):
             error = self.scheduler.error_of(key)
             # These two mean only that the connection has ended. The batch runs on in its slot.
             if not error.startswith(("KilledWorker", "CancelledError")):
                 asyncio.get_running_loop().call_soon(self._listener.batch_erred, batch.address, batch.id, error)
 
     def run_batch(self, address: str, name: str, batch: int, payload: bytes) -> str:
-        """Returns the task's key, which is to be released when the batch is over."""
+        """Returns the batch's key, which is to be released when the batch is over."""
         key = f"{name}-{self._folder.key}{batch:08x}"
         self.links.batch_opened(address, batch)
         self._transport.add_batch(key, address, batch, name, payload, submit=self.links.is_connected(address))
@@ -143,10 +143,9 @@ class DaskEngine:
         try:
             await asyncio.gather(self._starting, return_exceptions=True)
             self.links.close()
-            for key in list(self._transport.batches):
-                self.release(key)
-            if hasattr(self, "_client"):
-                await self._client.close()
+            self._transport.withdraw_all()
+            if hasattr(self, "_submitter"):
+                await self._submitter.close()
             if hasattr(self, "scheduler"):
                 async with asyncio.timeout(30):
                     await self.scheduler.close_after_jobs()

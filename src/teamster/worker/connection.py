@@ -21,6 +21,7 @@ from teamster.model.errors import TeamsterError
 from teamster.model.units import GIB
 from teamster.protocol.messages import Batch
 from teamster.worker import nanny
+from teamster.worker.shared_tasks import SharedTasks
 
 WORKER_OPTIONS = "TEAMSTER_DASK_WORKER"
 """The variable in which a pool may give arguments of Dask's `Worker`, as JSON."""
@@ -36,10 +37,21 @@ BatchRunner = Callable[[Batch, str], Awaitable[None]]
 
 _BATCHES = msgspec.msgpack.Decoder(Batch)
 _run: BatchRunner
+_shared_tasks: SharedTasks
 
 
-async def run_batch(payload: bytes, group: bytes) -> None:
-    """The Dask task for a batch. Outcomes leave as they come, by the worker's stream, so it returns nothing."""
+async def run_batch(payload: bytes, group: bytes, shared_as: bytes = b"") -> None:
+    """The Dask task for a batch. Outcomes leave as they come, by the worker's stream, so it returns nothing.
+
+    `shared_as` is its key, if further batches may follow in it.
+    """
+    shared_tasks = _shared_tasks
+    await _run_payload(payload, group)
+    if shared_as:
+        await shared_tasks.stay_open(shared_as.decode())
+
+
+async def _run_payload(payload: bytes, group: bytes) -> None:
     await _run(_BATCHES.decode(payload), group.decode())
 
 
@@ -158,8 +170,8 @@ class DriverConnection:
                 await asyncio.sleep(GPU_INTERVAL)
             await run(batch, group)
 
-        global _run
-        _run = run_when_gpus_are_free
+        global _run, _shared_tasks
+        _run, _shared_tasks = run_when_gpus_are_free, SharedTasks(_run_payload)
         options = nanny.with_nanny_preloads(self._options)
         if self._worker:
             options["port"] = urlsplit(self._worker.address).port
@@ -172,6 +184,7 @@ class DriverConnection:
             **options,
         )
         messages.listen_to_scheduler(worker, on_message)
+        messages.listen_for_tasks(worker, _shared_tasks.receive)
         await worker
         self._worker = worker
         messages.send_without_delay(worker)
