@@ -176,6 +176,13 @@ def test_a_process_that_a_task_leaves_has_ended_with_it(one_slot, start):
     assert has_ended(one_slot.submit(start).result())
 
 
+@pytest.mark.parametrize("launcher", ["", "setsid", "setsid -f"])
+def test_a_process_that_one_of_many_short_commands_leaves_has_ended_with_it(one_slot, launcher):
+    leave = f"{launcher} bash -c 'echo $$; exec sleep 100 >&- 2>&-' &"
+    *_, pid = one_slot.map(tm.shell, ["true"] * 5 + [leave])
+    wait_until(lambda: has_ended(int(pid)))
+
+
 def test_a_batch_job_that_a_task_submitted_is_not_taken_for_its_daemon(one_slot):
     job = one_slot.submit(tm.shell, "SLURM_JOB_ID=other setsid sleep 100 >/dev/null 2>&1 & sleep 0.1; echo $!")
     process = psutil.Process(int(job.result()))

@@ -1,3 +1,4 @@
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -98,3 +99,31 @@ def test_the_sites_module_command_is_at_hand(tmp_path, monkeypatch):
     monkeypatch.setenv("MODULESHOME", str(tmp_path))
     monkeypatch.delenv("BASH_FUNC_module%%", raising=False)
     assert tm.shell("module load samtools") == "loaded samtools\n"
+
+
+def test_the_start_up_file_of_module_runs_once_and_serves_commands_and_their_scripts(tmp_path, monkeypatch):
+    (tmp_path / "init").mkdir()
+    (tmp_path / "init" / "bash").write_text(
+        f"echo >> {tmp_path}/runs\n"
+        "module() {\n  printf '%s\\n' \"$2 of $SITE\"\n}\nexport -f module\n"
+        f"export SITE=$WHERE AWKWARD={shlex.quote(AWKWARD)}; unset GONE"
+    )
+    (tmp_path / "script.sh").write_text("module load bwa")
+    monkeypatch.delenv("BASH_FUNC_module%%", raising=False)
+    for name, value in {"MODULESHOME": str(tmp_path), "WHERE": "here", "GONE": "still there"}.items():
+        monkeypatch.setenv(name, value)
+    assert tm.shell("module load samtools") == "samtools of here\n"
+    assert tm.shell("bash {script}", script=tmp_path / "script.sh") == "bwa of here\n"
+    assert tm.shell('printf %s "$AWKWARD${GONE-}"') == AWKWARD
+    assert tm.shell("echo $LINENO") == "1\n"
+    assert (tmp_path / "runs").read_text() == "\n"
+    monkeypatch.setenv("WHERE", "there")
+    assert tm.shell("module load samtools") == "samtools of there\n"
+
+
+def test_both_streams_may_be_long_and_are_read_as_text(capsys):
+    with pytest.raises(subprocess.CalledProcessError) as failure:
+        tm.shell(r"seq 50000 >&2; yes é | head -50000 || true; printf 'a\r\n\377'; printf 'b\rend' >&2; false")
+    assert failure.value.stdout == "é\n" * 50000 + "a\n\ufffd"
+    lines = [*map(str, range(1, 50001)), "b", "end"]
+    assert (capsys.readouterr().err, failure.value.stderr) == ("\n".join(lines), "\n".join(lines[-20:]))

@@ -41,7 +41,7 @@ tm_activate() {
 }
 tm_activate
 """
-_OF_THE_SHELL = ("_", "SHLVL", "PWD", "OLDPWD")
+OF_THE_SHELL = ("_", "SHLVL", "PWD", "OLDPWD")
 
 
 def exports(variables: Iterable[tuple[str, str]]) -> str:
@@ -81,8 +81,8 @@ def activated(software: Software, variables: Mapping[str, str]) -> dict[str, str
     failure = f"the task's software cannot be loaded on {os.uname().nodename}"
     listing = output_of([bash(), "-c", f"{script}\nexec /usr/bin/env -0"], failure, before)
     after = dict(entry.split("=", 1) for entry in listing.split("\0") if "=" in entry)
-    changed = {name: value for name, value in after.items() if name not in _OF_THE_SHELL}
-    return changed | {name: before[name] for name in _OF_THE_SHELL if name in before} | final_variables(software)
+    changed = {name: value for name, value in after.items() if name not in OF_THE_SHELL}
+    return changed | {name: before[name] for name in OF_THE_SHELL if name in before} | final_variables(software)
 
 
 def bash() -> str:

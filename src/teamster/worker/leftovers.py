@@ -4,7 +4,8 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Mapping
+import time
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from types import FrameType
 
@@ -15,6 +16,10 @@ from teamster.values.variables import SLOT_VARIABLE
 
 _JOB_VARIABLE = re.compile(r"(SLURM_|PBS_|LSB_)?JOB_?ID|_CONDOR_JOB_AD")
 _HELPER_COMMAND = re.compile(r"multiprocessing\.(resource_tracker|forkserver)|loky\.backend")
+_RECENT = 0.1
+"""Process ids are given out in rising order, and cannot come full circle in so many seconds."""
+_FEW_IDS = 100
+_LONGEST_START = 0.05
 
 
 class SlotDescendants:
@@ -24,27 +29,76 @@ class SlotDescendants:
         self._pid = pid
         self._marks = _marks_in(environment)
         self._unrelated: set[int] = set()
+        self._differently_marked: set[int] = set()
+        """Those of them whose variables show it. What is in their process groups is unrelated too."""
+        self._undecided: list[int] = []
+        self._none_up_to: tuple[int, float] | None = None
+        """If the last look found none: the id of the machine's newest process then, and the time."""
 
     def find(self) -> list[psutil.Process]:
+        """After a short command, it is enough to look at the few processes that are new since the last time."""
+        now, newest, before = time.monotonic(), _newest_process_id(), self._none_up_to
+        if before and now - before[1] < _RECENT and 0 < newest - before[0] <= _FEW_IDS:
+            new = range(before[0] + 1, newest + 1)
+            self._unrelated.difference_update(new)
+            self._differently_marked.difference_update(new)
+            if not self._find_among([*self._undecided, *filter(self._may_be_related, new)]):
+                self._none_up_to = newest, now
+                return []
         present = set(psutil.pids())
         self._unrelated &= present
-        found = []
-        for pid in present - self._unrelated - {self._pid}:
+        self._differently_marked &= present
+        found = self._find_among(present - self._unrelated - {self._pid})
+        self._none_up_to = None if found else (newest, now)
+        return found
+
+    def _may_be_related(self, pid: int) -> bool:
+        try:
+            return os.getpgid(pid) not in self._differently_marked
+        except OSError as error:
+            return not isinstance(error, ProcessLookupError)
+
+    def _find_among(self, pids: Iterable[int]) -> list[psutil.Process]:
+        found, self._undecided = [], []
+        for pid in pids:
             try:
                 os.kill(pid, 0)  # the quickest way to rule out other users' processes
-                process = psutil.Process(pid)
+                process, group = psutil.Process(pid), os.getpgid(pid)
                 if process.status() == psutil.STATUS_ZOMBIE:
                     continue
-                if self._pid in (os.getpgid(pid), process.ppid()):
+                if self._pid in (group, process.ppid()):
                     found.append(process)
-                elif environment := process.environ():  # it is empty for a moment while a program starts
-                    if _marks_in(environment) == self._marks:
-                        found.append(process)
-                    else:
-                        self._unrelated.add(pid)
+                elif group == 0:  # a thread of the kernel
+                    self._unrelated.add(pid)
+                elif not (environment := _environment_of(process)):
+                    self._undecided.append(pid)
+                elif _marks_in(environment) == self._marks:
+                    found.append(process)
+                else:
+                    self._unrelated.add(pid)
+                    self._differently_marked.add(pid)
             except (psutil.Error, OSError):
                 self._unrelated.add(pid)
         return found
+
+
+def _environment_of(process: psutil.Process) -> dict[str, str]:
+    """It is empty for a moment while a program starts, and so is the command line."""
+    deadline = time.monotonic() + _LONGEST_START
+    while not (environment := process.environ()) and time.monotonic() < deadline:
+        if process.cmdline():
+            return process.environ()
+        time.sleep(0.0005)
+    return environment
+
+
+def _newest_process_id() -> int:
+    """0 where the system does not tell."""
+    try:
+        with open("/proc/loadavg", "rb", buffering=0) as file:
+            return int(file.read(200).split()[-1])
+    except (OSError, ValueError, IndexError):
+        return 0
 
 
 def _marks_in(environment: Mapping[str, str]) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Measuring memory, and choosing which task to stop when a job runs short."""
 
 import os
+import re
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -15,6 +16,7 @@ from teamster.model.units import MIB
 Holder = TypeVar("Holder")
 # Unrelated processes are read again after so many seconds, since one of our own may get the id of one that ended.
 RESCAN_INTERVAL = 30.0
+_PEAK = re.compile(rb"^VmHWM:\s*(\d+)", re.MULTILINE)
 
 
 def is_near(used: int, limit: int) -> bool:
@@ -33,6 +35,7 @@ class ProcessTree:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self._members: list[psutil.Process] = []
+        self._is_first_to_be_killed: bool | None = None
         with suppress(psutil.Error):
             self._members = [psutil.Process(pid)]
 
@@ -53,17 +56,24 @@ class ProcessTree:
         return total
 
     def reset_peak(self) -> None:
-        with suppress(OSError):
-            Path(f"/proc/{self.pid}/clear_refs").write_bytes(b"5")
+        self._write("clear_refs", b"5")
 
     def peak(self) -> int:
         """The first process's highest resident size since `reset_peak`, where the kernel keeps it."""
-        return _number_after("VmHWM:", [Path(f"/proc/{self.pid}/status")]) * 1024
+        with suppress(OSError), open(f"/proc/{self.pid}/status", "rb", buffering=0) as status:
+            if match := _PEAK.search(status.read()):
+                return int(match[1]) * 1024
+        return 0
 
     def set_oom_priority(self, first: bool) -> None:
         """If the kernel must kill, it should scan a slot rather than the supervisor, and this one if `first`."""
-        with suppress(OSError):
-            Path(f"/proc/{self.pid}/oom_score_adj").write_bytes(b"1000" if first else b"500")
+        if first is not self._is_first_to_be_killed:
+            self._is_first_to_be_killed = first
+            self._write("oom_score_adj", b"1000" if first else b"500")
+
+    def _write(self, name: str, data: bytes) -> None:
+        with suppress(OSError), open(f"/proc/{self.pid}/{name}", "wb", buffering=0) as file:
+            file.write(data)
 
 
 class ProcessScanner:

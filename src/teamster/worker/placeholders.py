@@ -17,6 +17,8 @@ _HERE_DOCUMENT = r"(?<!<)<<(?!<)-?\s*['\"]?(\w+)['\"]?[^\n]*(\n.*?)\n\s*\1\b"
 
 def substitute(command: str, values: Mapping[str, object]) -> str:
     """Replace `{name}`, `{name[key]}` and `{name.attribute}` for each name in `values`. Other braces stay."""
+    if not values:
+        return command
     _refuse_here_documents(command, values)
     opened = [""]  # the quotes and brackets that are open; quoting starts again inside `$(...)`
     used = set()

@@ -4,22 +4,29 @@ This module's path is a stored spelling: fingerprints name `teamster.worker.shel
 Moving or renaming them would outdate users' results.
 """
 
+import codecs
+import io
+import locale
+import os
+import select
 import shlex
 import signal
 import subprocess
 import sys
-import threading
 from collections import deque
-from typing import IO, Any
+from contextlib import suppress
+from typing import Any
 
 from teamster.model.errors import ConfigError, TeamsterError
 from teamster.software.activation import active
-from teamster.software.scripts import FIND_MODULE, bash
+from teamster.software.scripts import bash
 from teamster.worker.commands import command_log
 from teamster.worker.context import RankContext, context
+from teamster.worker.module_command import with_module_command
 from teamster.worker.placeholders import substitute
 
 _ERROR_LINES = 20
+_PIPE_SIZE = 2**16
 _BROKEN_PIPE = (
     "Status 141 means that a program wrote to a pipe whose reader had stopped, as `head` does. Commands run with "
     "`pipefail`, so that is a failure. If it is expected, put `set +o pipefail;` before the pipe."
@@ -99,35 +106,69 @@ def mpi(command: str, /, **values: object) -> str:
 
 
 def _in_bash(script: str) -> list[str]:
-    return [bash(), "-e", "-o", "pipefail", "-c", FIND_MODULE + script]
+    return [bash(), "-e", "-o", "pipefail", "-c", with_module_command(script)]
 
 
 def _run(line: str, argv: list[str], stdin: int = subprocess.DEVNULL, **options: Any) -> str:
     """`line` is the command as the user is shown it."""
-    with subprocess.Popen(
-        argv,
-        stdin=stdin,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        errors="replace",
-        **options,
-    ) as process:
+    pipe = subprocess.PIPE
+    with subprocess.Popen(argv, bufsize=0, stdin=stdin, stdout=pipe, stderr=pipe, **options) as process:
         assert process.stdout and process.stderr
-        last_errors: deque[str] = deque(maxlen=_ERROR_LINES)
-        copier = threading.Thread(target=_copy, args=(process.stderr, last_errors), daemon=True)
-        copier.start()
-        output: str = process.stdout.read()
-        copier.join()
+        errors = _ErrorLines()
+        output = _read_both(process.stdout.fileno(), process.stderr.fileno(), errors)
         command_log.wait(process, line)
     if process.returncode:
         redactor = command_log.redactor()  # the message goes into the journal and the store
-        raise ShellFailed(process.returncode, redactor.text(line), output, redactor.text("".join(last_errors)))
+        raise ShellFailed(process.returncode, redactor.text(line), output, redactor.text("".join(errors.last)))
     return output
 
 
-def _copy(errors: IO[str], last: deque[str]) -> None:
-    """The log gets every line as it comes; the exception gets the last few."""
-    for line in errors:
-        sys.stderr.write(line)
-        last.append(line[-1000:])
+class _ErrorLines:
+    """A command's standard error. The log gets every line as it comes; the exception gets the last few."""
+
+    def __init__(self) -> None:
+        self.last: deque[str] = deque(maxlen=_ERROR_LINES)
+        self._decoder = _text_decoder()
+        self._unfinished: list[str] = []
+
+    def add(self, data: bytes) -> None:
+        """No data means the end."""
+        *ends, rest = self._decoder.decode(data, final=not data).split("\n")
+        for end in ends:
+            self._finish_line(end + "\n")
+        if data:
+            self._unfinished.append(rest)
+        else:
+            self._finish_line(rest)
+
+    def _finish_line(self, end: str) -> None:
+        line, self._unfinished = "".join(self._unfinished) + end, []
+        if line:
+            self.last.append(line[-1000:])
+            with suppress(OSError, ValueError):  # the command need not fail because the log is full or closed
+                sys.stderr.write(line)
+
+
+def _read_both(stdout: int, stderr: int, errors: _ErrorLines) -> str:
+    """Returns the standard output. A thread for the second pipe would cost a tenth of what a short command does."""
+    decoder, pieces = _text_decoder(), []
+    poller, still_open = select.poll(), {stdout, stderr}
+    for descriptor in still_open:
+        poller.register(descriptor, select.POLLIN)
+    while still_open:
+        for descriptor, _ in poller.poll():
+            data = os.read(descriptor, _PIPE_SIZE)
+            if descriptor == stdout:
+                pieces.append(decoder.decode(data, final=not data))
+            else:
+                errors.add(data)
+            if not data:
+                poller.unregister(descriptor)
+                still_open.remove(descriptor)
+    return "".join(pieces)
+
+
+def _text_decoder() -> io.IncrementalNewlineDecoder:
+    """It reads as `subprocess` does with `text=True`."""
+    decoder = codecs.getincrementaldecoder(locale.getpreferredencoding(False))(errors="replace")
+    return io.IncrementalNewlineDecoder(decoder, translate=True)
