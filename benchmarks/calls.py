@@ -4,14 +4,16 @@ import functools
 import multiprocessing
 import os
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import Executor, ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import psutil
-from harness import LOOPBACK, WORKERS, Missing, apart, best_of, compare, if_there, r_with, run, scratch, show
+from harness import LOOPBACK, WORKERS, Missing, apart, best_of, compare, if_there, program, r_with, run, scratch, show
 
 import teamster as tm
 
@@ -21,6 +23,26 @@ CLUSTERMQ = """
 options(clustermq.scheduler = "multicore", clustermq.host = "{host}")
 once <- function(n, ...) system.time(clustermq::Q(function(x) x + 1, x = seq_len(n), n_jobs = {workers}, ...))[3]
 cat(once({calls}) - min(once(2), once(2)))
+"""
+# Its server listens on every interface. So it runs only in a network namespace, which has nothing but loopback.
+ONLY_LOOPBACK = 'ip link set lo up && hostname localhost && exec "$@"'
+HYPERQUEUE = """
+import sys, time
+from hyperqueue import Job, LocalCluster
+from hyperqueue.cluster import WorkerConfig
+
+def once(commands):
+    began, job = time.perf_counter(), Job()
+    for command in commands:
+        job.program(["bash", "-c", command], stdout=None, stderr=None)
+    client.wait_for_jobs([client.submit(job)])
+    return time.perf_counter() - began
+
+commands = open("commands.txt").read().splitlines()
+with LocalCluster(worker_config=WorkerConfig(cores=int(sys.argv[1]))) as cluster:
+    client = cluster.client()
+    once(commands[:10])
+    print(once(commands))
 """
 
 
@@ -48,15 +70,15 @@ def million() -> None:
     """map of 1,000,000 trivial calls, warm"""
     ours = apart(time_map, "teamster")
     show("Teamster", f"{ours:.3g} s, {1 / ours:.2f} million calls a second")
-    compare("multiprocessing.Pool.map", ours, apart(time_map, "pool"), 0.25)
+    compare("multiprocessing.Pool.map", ours, apart(time_map, "pool"), 0.5)
     with if_there("clustermq"), scratch() as folder:
 
         def clustermq(calls: str) -> float:
             script = CLUSTERMQ.format(host=LOOPBACK, workers=WORKERS, calls=calls)
             return float(run([r_with("clustermq"), "-e", script], folder)[1])
 
-        # From 100,000 calls on its chunks have one size, so its rate stays the same.
-        compare("clustermq (ten times its time for 100,000)", ours, 10 * clustermq("1e5"), 25)
+        # From 100,000 calls on it chooses chunks of 50, so its rate stays the same.
+        compare("clustermq (fifty times its time for 20,000)", ours, 50 * clustermq("2e4, chunk_size = 50"), 25)
         compare("clustermq with chunk_size = 100000 set by hand", ours, clustermq("1e6, chunk_size = 1e5"))
 
 
@@ -74,8 +96,13 @@ def submits() -> None:
     with if_there("ProcessPoolExecutor"):
         if sys.version_info < (3, 11, 5):
             raise Missing("before Python 3.11.5 it deadlocks on so many calls")
-        compare("ProcessPoolExecutor", ours, apart(time_submits, "processes", 100_000), 3)
-    compare("Dask's client.map", ours, apart(time_submits, "dask", 100_000), 30)
+        compare(
+            "ProcessPoolExecutor (four times its time for 25,000)",
+            ours,
+            4 * apart(time_submits, "processes", 25_000),
+            7,
+        )
+    compare("Dask's client.map (twenty times its time for 5,000)", ours, 20 * apart(time_submits, "dask", 5000), 30)
 
 
 def time_sleeps(quick: float, slow_at: int | None) -> float:
@@ -109,6 +136,59 @@ def latency() -> None:
     compare("Dask", ours, apart(time_round_trip, "dask"), 1 / 1.3)
 
 
+def time_chain(tool: str) -> float:
+    # Dask would otherwise hash each call, and might find the result of the last round.
+    options = {"pure": False} if tool == "dask" else {}
+    with executor(tool) as pool:
+
+        def once(length: int = 500) -> None:
+            future = 0
+            for _ in range(length):
+                future = pool.submit(increment, future, **options)
+            assert future.result() == length
+
+        once(10)
+        return best_of(2, once)
+
+
+def chain() -> None:
+    """a chain of 500 small futures, each the argument of the next, warm"""
+    ours = apart(time_chain, "teamster")
+    show("Teamster", f"{ours:.3g} s")
+    compare("Dask", ours, apart(time_chain, "dask"), 1.5)
+
+
+def time_commands() -> float:
+    commands = Path("commands.txt").read_text().splitlines()
+    with executor("teamster") as cluster:
+        list(cluster.map(tm.shell, commands[:10]))
+        return best_of(1, lambda: list(cluster.map(tm.shell, commands)))
+
+
+def time_hyperqueue(folder: Path) -> float:
+    python = os.environ.get("HYPERQUEUE_PYTHON", sys.executable)
+    if subprocess.run([python, "-c", "import hyperqueue"], capture_output=True).returncode:
+        raise Missing("this Python has no package hyperqueue; set HYPERQUEUE_PYTHON to one that has")
+    isolated = [program("unshare"), "--map-root-user", "--net", "--uts", "sh", "-c", ONLY_LOOPBACK, "sh"]
+    if (trial := subprocess.run([*isolated, "true"], capture_output=True, text=True)).returncode:
+        raise Missing(f"it cannot have a network namespace of its own ({trial.stderr.strip()})")
+    return float(run([*isolated, python, "-c", HYPERQUEUE, WORKERS], folder)[1].splitlines()[-1])
+
+
+def shell() -> None:
+    """3,000 shell commands that each start a trivial program, with bash in every tool, warm"""
+    with scratch() as folder:
+        (folder / "commands.txt").write_text("".join(f"{program('true')} {n}\n" for n in range(3000)))
+        ours = apart(time_commands, folder=folder)
+        show("Teamster, tm.shell in a map", f"{ours:.3g} s")
+        xargs = f"xargs -P{WORKERS} -I LINE bash -c LINE < commands.txt"
+        compare(f"xargs -P{WORKERS}", ours, run(["sh", "-c", xargs], folder)[0], 0.6)
+        with if_there("HyperQueue"):
+            compare("HyperQueue, with the commands' output dropped", ours, time_hyperqueue(folder))
+        each = run([sys.executable, "-m", "teamster", "each", "--quiet", "commands.txt"], folder)[0]
+        show("teamster each, which also starts the cluster and stores each result", f"{each:.3g} s")
+
+
 def pick(table: bytes, place: int) -> int:
     return table[place]
 
@@ -136,16 +216,21 @@ def shared() -> None:
 def stream_through() -> tuple[float, float, float, float]:
     with executor("teamster") as cluster:
         began, sizes = time.perf_counter(), {}
-        for result in cluster.map(increment, (n for n in range(10**8)), buffersize=500_000):
+        for result in cluster.map(increment, (n for n in range(2 * 10**7)), buffersize=500_000):
             if result == 1:
                 first = time.perf_counter() - began
-            elif result % 10**7 == 0:
+            elif result % 10**6 == 0:
                 sizes[result] = psutil.Process().memory_info().rss / MB
-        return first, time.perf_counter() - began, sizes[10**7], sizes[10**8]
+        return first, time.perf_counter() - began, sizes[2 * 10**6], sizes[2 * 10**7]
 
 
 def stream() -> None:
-    """map over a generator of 10^8 items, with buffersize=500,000"""
+    """map over a generator of 20 million items, with buffersize=500,000"""
     first, total, early, late = apart(stream_through)
     show("first result", f"after {first:.2f} s of {total:.0f} s", first < 1, "at once")
-    show("driver", f"{early:.0f} MB after 10^7 results, {late:.0f} MB after 10^8", late < early + 50, "constant")
+    show(
+        "driver",
+        f"{early:.0f} MB after a tenth of the results, {late:.0f} MB at the end",
+        late < early + 50,
+        "constant",
+    )

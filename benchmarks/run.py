@@ -13,6 +13,8 @@ CASES = [
     calls.short,
     calls.uneven,
     calls.latency,
+    calls.chain,
+    calls.shell,
     starts.first,
     pipelines.branches,
     pipelines.huge,
