@@ -70,6 +70,8 @@ class PoolScheduler(SchedulerWithoutNannies):
         self.is_in_use = False
         """Whether a client has brought it tasks or data of its own, or asked for a restart."""
         self.groups: dict[Need, ReadyTasks] = {}
+        self.ended: Counter[str] = Counter()
+        """How many plain tasks have left a worker, by the state that they went to."""
         self.scatters: set[asyncio.Future[None]] = set()
         """One for each `scatter` that waits for a worker."""
         self.settle_resources: Callable[[dict[str, float]], dict[str, float]] = dict
@@ -428,7 +430,9 @@ class _TransitionWatcher(SchedulerPlugin):
 
     def transition(self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
         if start in _READY or finish in _READY:
-            self._scheduler.record_state(self._scheduler.tasks[key])
+            self._scheduler.record_state(task := self._scheduler.tasks[key])
+            if start == "processing" and self._scheduler.is_in_use and not is_batch(task):
+                self._scheduler.ended[finish] += 1
 
 
 def set_membership(group: set[Member], member: Member, belongs: bool) -> None:

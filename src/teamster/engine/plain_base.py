@@ -13,6 +13,7 @@ from teamster.model.pool import cost_of
 from teamster.model.resources import Resources
 from teamster.model.routing import Route
 from teamster.model.shape import Shape
+from teamster.scheduler.interfaces import PlainActivity
 
 Router = Callable[[Resources, str], Route]
 
@@ -56,6 +57,9 @@ class PlainDask:
 
     def loads(self, route: Router, defaults: Resources) -> list[DaskLoad]:
         return []
+
+    def take_activity(self) -> PlainActivity:
+        return PlainActivity({}, 0, 0)
 
     def review(
         self,

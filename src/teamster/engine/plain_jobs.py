@@ -4,12 +4,12 @@ import asyncio
 import math
 import random
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from functools import partial
 from itertools import islice
 
-from teamster.dask_compat import results
+from teamster.dask_compat import activity, results
 from teamster.dask_compat.needs import GPU, POOL, Need, on_one_machine, pool_of
 from teamster.dask_compat.pool_scheduler import PoolScheduler, ReadyTasks, Room, WorkerState, set_membership
 from teamster.engine.engine import DaskEngine
@@ -20,6 +20,7 @@ from teamster.model.pool import largest_tags
 from teamster.model.resources import DRIVER_POOL, Resources
 from teamster.model.routing import Route
 from teamster.model.shape import Shape
+from teamster.scheduler.interfaces import PlainActivity
 
 NAMES_SAMPLED = 100
 """Durations are taken from so many task names of each need."""
@@ -77,6 +78,10 @@ class PooledPlainDask(PlainDask):
 
     def standing_warnings(self) -> list[str]:
         return self._scheduler.waits_for_links()
+
+    def take_activity(self) -> PlainActivity:
+        ended, self._scheduler.ended = self._scheduler.ended, Counter()
+        return PlainActivity(activity.held_by_worker(self._scheduler), ended["memory"], ended["erred"])
 
     # Demand
 

@@ -7,12 +7,14 @@ one. Readers skip kinds and fields that they do not know, so both may be added.
 import time
 from typing import Literal
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 from teamster.model.errors import Cause
 
 JobState = Literal["submitting", "pending", "starting", "running", "draining", "ending", "ended"]
 """`starting` has its allocation but has not connected; `ending` was told to go and is still in the queue."""
+PLAIN_GROUP = "Dask tasks"
+"""The group of all plain Dask tasks."""
 
 
 class Event(Struct, tag_field="event", tag=True, kw_only=True, omit_defaults=True):
@@ -150,6 +152,27 @@ class BatchEnded(Event, kw_only=True):
     peak_memory: int = 0
 
 
+class PlainUse(Struct, array_like=True):
+    """What plain Dask tasks held of one job. Times are in seconds from the start of what the event covers."""
+
+    start: float
+    end: float = 0.0
+    core_seconds: float = 0.0
+    gpu_seconds: float = 0.0
+
+    def rounded(self) -> "PlainUse":
+        return PlainUse(*(round(each, 3) for each in structs.astuple(self)))
+
+
+class PlainTasksRan(Event, kw_only=True):
+    """The plain Dask tasks of the last so many `seconds`, in sums."""
+
+    seconds: float
+    done: int = 0
+    failed: int = 0
+    jobs: dict[str, PlainUse] = field(default_factory=dict)
+
+
 class TaskLost(Event, kw_only=True):
     """An attempt died. `remedy` says what is tried next; without one, the task has failed."""
 
@@ -192,6 +215,15 @@ class TargetProgress(Event, kw_only=True):
     """Skipped with `tm.Skip`, or for want of a branch that was."""
     not_asked: int = 0
     """Outdated branches that a run of only some does not need. They are not in `total`."""
+
+
+class TimeLeft(Event, kw_only=True):
+    """How many more seconds a pipeline's run is expected to take. It replaces the one before."""
+
+    seconds: float | None = None
+    """None while some task's duration is unknown."""
+    targets: dict[str, float] = field(default_factory=dict)
+    """The same for those that will end first."""
 
 
 class BranchNoted(Event, kw_only=True):

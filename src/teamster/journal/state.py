@@ -45,6 +45,16 @@ class BatchRecord(Struct, eq=False, gc=False):
     """By where each starts in the log."""
 
 
+class PlainRecord(Struct, gc=False):
+    """A stretch of time in which plain Dask tasks held some of a job."""
+
+    job: str
+    start: float
+    end: float
+    core_seconds: float
+    gpu_seconds: float
+
+
 class Group(Struct, eq=False):
     """The calls of one target, or of one function."""
 
@@ -98,11 +108,13 @@ class RunState:
         self.plan: list[str] = []
         """The targets of the latest pipeline: one cluster may run several in turn."""
         self.planned_at = 0.0
+        self.time_left = events.TimeLeft()
         self.parameters: dict[str, str] = {}
         self.jobs: dict[str, JobRecord] = {}
         self.open_jobs: dict[str, JobRecord] = {}
         self.running: dict[int, BatchRecord] = {}
         self.batches: list[BatchRecord] = []
+        self.plain: list[PlainRecord] = []
         self.waits: list[Wait] = []
         self.standing_warnings: list[str] = []
         self.failures: dict[str, LossRecord] = {}
@@ -150,8 +162,12 @@ class RunState:
             case events.OutputWritten() if event.batch in self.running:
                 batch = self.running[event.batch]
                 batch.outputs = (batch.outputs or {}) | {output.start: output for output in event.outputs}
+            case events.PlainTasksRan():
+                self._add_plain(event)
             case events.TargetProgress():
                 self._group(event.target).progress = event
+            case events.TimeLeft():
+                self.time_left = event
             case events.StandingWarnings():
                 self.standing_warnings = event.texts
             case events.Waiting():
@@ -214,6 +230,16 @@ class RunState:
         if end.done or end.failed:
             group.seconds += end.time - batch.start.time
 
+    def _add_plain(self, event: events.PlainTasksRan) -> None:
+        group, began = self._group(events.PLAIN_GROUP), event.time - event.seconds
+        group.done += event.done
+        group.failed += event.failed
+        if self._keep_batches:
+            for job, use in event.jobs.items():
+                self.plain.append(
+                    PlainRecord(job, began + use.start, began + use.end, use.core_seconds, use.gpu_seconds)
+                )
+
     def _change_jobs(self, event: events.JobsChanged) -> None:
         for token in event.jobs:
             if job := self.open_jobs.get(token):
@@ -237,6 +263,7 @@ class RunState:
         if self.is_detached and self.plan:  # each of its drivers plans the same targets
             return
         self.plan, self.planned_at = list(targets), self.last_heard
+        self.time_left = events.TimeLeft()
         self.failures = {name: failure for name, failure in self.failures.items() if failure.target not in targets}
         self.notes = {key: note for key, note in self.notes.items() if note.target not in targets}
         for name, dependencies in targets.items():

@@ -8,6 +8,7 @@ import jinja2
 
 from teamster.display.tables import by_state, command_of, headline
 from teamster.display.text import a_few, first_line, harmless, moment, shortened
+from teamster.journal.events import PLAIN_GROUP
 from teamster.journal.state import LossRecord, RunState
 from teamster.model.units import MIB, counted, format_memory, format_time
 from teamster.model.version import VERSION
@@ -27,6 +28,8 @@ def render(run: RunState, findings: ReportData) -> str:
     by_cost = sorted(findings.targets, key=lambda use: -use.core_hours)
     costliest, listed = {use.name for use in by_cost[:_PALETTE]}, {use.name for use in by_cost[:MAX_ROWS]}
     legend = {name: f"c{n}" for n, name in enumerate(use.name for use in findings.targets if use.name in costliest)}
+    if run.plain:
+        legend[PLAIN_GROUP] = f"c{len(legend)}" if len(legend) < _PALETTE else "other"
     styles = dict.fromkeys(run.groups, "other") | legend
     planned = set(run.plan)
     targets = [target for target in status.targets if target.name in planned]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from teamster.display.waits import size_words
+from teamster.journal.events import PLAIN_GROUP
 from teamster.journal.state import BatchRecord, JobRecord, RunState
 from teamster.model.units import counted, format_time
 from teamster.report.usage import held_for
@@ -21,7 +22,7 @@ MAX_TASK_SHAPES = 1500
 _BINS = 500
 _TICK_STEPS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400]
 
-Interval = tuple[float, float, int]
+Interval = tuple[float, float, float]
 """From when to when, and how many cores."""
 
 
@@ -56,6 +57,10 @@ class Timeline:
         self._batches: defaultdict[str, list[BatchRecord]] = defaultdict(list)
         for batch in run.batches:
             self._batches[batch.start.job].append(batch)
+        self._plain: defaultdict[str, list[Interval]] = defaultdict(list)
+        for plain in run.plain:
+            if plain.end > plain.start:
+                self._plain[plain.job].append((plain.start, plain.end, plain.core_seconds / (plain.end - plain.start)))
         pools: defaultdict[str, dict[str, JobRecord]] = defaultdict(dict)
         for token, job in run.jobs.items():
             pools[job.pool][token] = job
@@ -73,18 +78,18 @@ class Timeline:
         started_first = sorted(jobs, key=lambda token: jobs[token].started is None)[:MAX_JOB_ROWS]
         shown = [token for token in jobs if token in started_first]
         one_by_one = sum(len(self._batches[token]) for token in shown) <= MAX_TASK_SHAPES
-        rows = [self._job(jobs[token], self._batches[token], one_by_one) for token in shown]
+        rows = [self._job(token, jobs[token], one_by_one) for token in shown]
         return PoolRows(name, self._together(jobs) if len(jobs) > 1 else None, rows, len(jobs) - len(rows))
 
     def _together(self, jobs: dict[str, JobRecord]) -> Row:
         held = self._binned((job.started, self._end(job), job.cores) for job in jobs.values() if job.started)
         asked = self._binned((job.submitted, self._end(job), job.cores) for job in jobs.values())
         shapes = [Bar("queued", _area(asked), "queued"), Bar("idle", _area(held), "idle")]
-        shapes += self._stacked([batch for token in jobs for batch in self._batches[token]])
+        shapes += self._stacked(jobs)
         peak = max(max(asked), 1.0)
         return Row(counted(len(jobs), "job"), f"up to {counted(round(peak), 'core')}", peak, shapes)
 
-    def _job(self, job: JobRecord, batches: list[BatchRecord], one_by_one: bool) -> Row:
+    def _job(self, token: str, job: JobRecord, one_by_one: bool) -> Row:
         size = size_words(replace(job.size, seconds=None))
         row = Row(f"job {job.id}", f"{job.nodes} x {size}" if job.nodes > 1 else size, job.cores)
         start, end = job.started or self._end(job), self._end(job)
@@ -93,7 +98,10 @@ class Timeline:
         if job.started:
             ran = f"job {job.id}: ran for {format_time(end - start)}" + (f" ({job.reason})" if job.reason else "")
             row.shapes.append(Bar("idle", self._box(start, end, 0, job.cores), ran))
-        row.shapes += self._tasks(job, batches) if one_by_one else self._stacked(batches)
+        if one_by_one and not self._plain[token]:
+            row.shapes += self._tasks(job, self._batches[token])
+        else:
+            row.shapes += self._stacked([token])
         return row
 
     def _tasks(self, job: JobRecord, batches: list[BatchRecord]) -> list[Bar]:
@@ -119,10 +127,13 @@ class Timeline:
             shapes.append(Bar(style + edge, path, f"{name}: {format_time(end - start)}{problem}"))
         return shapes
 
-    def _stacked(self, batches: list[BatchRecord]) -> list[Bar]:
+    def _stacked(self, tokens: Iterable[str]) -> list[Bar]:
         intervals: defaultdict[str, list[Interval]] = defaultdict(list)
-        for batch in batches:
-            intervals[self._styles[batch.start.group]].append(self._interval(batch))
+        for token in tokens:
+            for batch in self._batches[token]:
+                intervals[self._styles[batch.start.group]].append(self._interval(batch))
+            if self._plain[token]:
+                intervals[self._styles[PLAIN_GROUP]] += self._plain[token]
         shapes, tops = [], [0.0] * _BINS
         for style, own in intervals.items():
             busy = self._binned(own)
@@ -143,7 +154,7 @@ class Timeline:
                 steps[whole + 1] += change * (place - whole)
         return list(itertools.accumulate(steps[:_BINS]))
 
-    def _interval(self, batch: BatchRecord) -> Interval:
+    def _interval(self, batch: BatchRecord) -> tuple[float, float, int]:
         return batch.start.time, batch.start.time + held_for(batch, self._until), batch.start.size.cores
 
     def _end(self, job: JobRecord) -> float:

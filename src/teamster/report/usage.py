@@ -46,6 +46,8 @@ class PoolUse(Struct):
     gpu_hours: float = 0.0
     used_gpu_hours: float = 0.0
     idle_gpu_hours: float = 0.0
+    dask_core_hours: float = 0.0
+    """The part of `used_core_hours` that plain Dask tasks held. They have no part in `cpu_hours`."""
 
 
 def held_for(batch: BatchRecord, until: float) -> float:
@@ -102,6 +104,12 @@ def use_by_pool(run: RunState, until: float) -> list[PoolUse]:
             home.used_core_hours += batch.start.size.cores * hours
             home.used_gpu_hours += batch.start.size.gpus * hours
             home.cpu_hours += batch.end.cpu_seconds / 3600 if batch.end else 0.0
+    for plain in run.plain:
+        if plain.job in run.jobs:
+            home = pools[run.jobs[plain.job].pool]
+            home.used_core_hours += plain.core_seconds / 3600
+            home.used_gpu_hours += plain.gpu_seconds / 3600
+            home.dask_core_hours += plain.core_seconds / 3600
     for pool in pools.values():
         # A job's first task may be recorded just before the job is.
         pool.core_hours, pool.gpu_hours = (

@@ -1,7 +1,7 @@
 """What the scheduler needs of the engine, which is Dask on a real cluster and a stand-in in simulations."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Literal, Protocol
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Literal, NamedTuple, Protocol
 
 from teamster.model.resources import Resources
 from teamster.model.routing import Route
@@ -11,6 +11,14 @@ from teamster.protocol.messages import ToWorker
 FindRoute = Callable[[Resources, str], Route]
 PlainLoad = tuple[Route, int, int, float | None, Callable[[Exception], None]]
 """Their route, how many wait, how many run, the seconds expected of each, and a way to fail those that wait."""
+
+
+class PlainActivity(NamedTuple):
+    held: Mapping[str, tuple[int, float]]
+    """By the address of each worker that has plain tasks, the cores and GPUs that they would take if all ran."""
+    done: int
+    failed: int
+    """Both since it was last asked."""
 
 
 class PlainTasks(Protocol):
@@ -24,6 +32,8 @@ class PlainTasks(Protocol):
         """Those that wait for a worker's capacity may now have room."""
 
     def loads(self, route: FindRoute, defaults: Resources) -> Sequence[PlainLoad]: ...
+
+    def take_activity(self) -> PlainActivity: ...
 
     def review(
         self,
