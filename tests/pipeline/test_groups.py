@@ -9,7 +9,7 @@ import teamster as tm
 from teamster.journal.events import BranchNoted, TargetProgress
 from teamster.pipeline.definition import graph_of
 from teamster.pipeline.dry_run import dry_run_table
-from teamster.pipeline.explain import explain_all
+from teamster.pipeline.explain import explain_plan, preview_run
 from teamster.pipeline.plan import picking
 
 from support import write
@@ -371,7 +371,7 @@ def test_a_partial_run_that_fails_lists_only_what_it_needed_as_not_built():
 
 
 def amounts(pipeline, *names):
-    table = dry_run_table(explain_all(graph_of(pipeline), names, preview=True)).splitlines()
+    table = dry_run_table(explain_plan(preview_run(graph_of(pipeline), names))).splitlines()
     start, end = table[0].index("to build"), table[0].index("why")
     return {row[:start].strip(): row[start:end].strip() for row in table[1:-2] if not row.startswith(" ")}
 

@@ -7,7 +7,7 @@ import pytest
 import teamster as tm
 from teamster.pipeline import maintenance
 from teamster.pipeline.definition import graph_of
-from teamster.pipeline.explain import explain_all
+from teamster.pipeline.explain import preview_run
 from teamster.pipeline.run import published_files
 
 from support import write
@@ -145,7 +145,7 @@ def test_one_destination_for_two_branches_is_refused_before_anything_runs():
         bench.run(define({("A", 1): "1", ("A", 2): "2"}, "results/{key[0]}"))
     assert bench.built == []
     with pytest.raises(tm.ConfigError, match="would both be"):
-        explain_all(graph_of(define({"a": "1", "b": "2"}, "results/x")), preview=True)
+        preview_run(graph_of(define({"a": "1", "b": "2"}, "results/x")))
     with pytest.raises(tm.PipelineFailed, match=r"`make\[a\]` and `make\[b\]` would both be"):
         run(define({"a": "1", "b": "2"}, "results/{name}"))
 

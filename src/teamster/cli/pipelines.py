@@ -55,7 +55,9 @@ def run(
     detach: Annotated[
         bool, typer.Option("--detach", help="Run in the background, and return once it has started.")
     ] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", "-n", help="Say what would be built, and why.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", "-n", help="Say what would be built, why, and at what cost.")
+    ] = False,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the dry run as JSON.")] = False,
 ) -> None:
@@ -70,14 +72,22 @@ def run(
     graph = graph_of(GivenParameters(assignments, parameter_files).load(file))
     config = graph.config({"backend": backend, "keep": keep}, "teamster run")
     if dry_run:
-        from teamster.pipeline.dry_run import dry_run_table
-        from teamster.pipeline.explain import explain_all
+        from teamster.pipeline.dry_run import dry_run_table, forecast_text
+        from teamster.pipeline.explain import explain_plan, preview_run
+        from teamster.pipeline.forecast import forecast
 
-        explanations = explain_all(graph, targets or (), config, first, preview=True)
+        planner = preview_run(graph, targets or (), config, first)
+        explanations = explain_plan(planner)
+        expected = forecast(planner, explanations)
         if as_json:
-            print(json.dumps([asdict(explanation) for explanation in explanations], indent=2))
+            by_target = {name: asdict(each) for name, each in expected.targets.items()}
+            print(
+                json.dumps([asdict(each) | {"forecast": by_target.get(each.name)} for each in explanations], indent=2)
+            )
         else:
             print(harmless(dry_run_table(explanations)))
+            if expected.targets:
+                print("\n" + harmless(forecast_text(expected)))
         return
     from teamster.pipeline.plan.selection import select
     from teamster.pipeline.run.loop import run_pipeline

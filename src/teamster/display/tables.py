@@ -35,7 +35,8 @@ def target_words(target: TargetSummary) -> Line:
         and not (target.running > 1 or target.no_value or target.not_asked)
     ):
         words = {"queued": "waits for a job", "blocked": "not tried, after a failure"} | STATE_WORDS
-        return [(words.get(target.state, target.state), _STYLES[target.state])]
+        state: Line = [(words.get(target.state, target.state), _STYLES[target.state])]
+        return joined(state + time_left_words(target.seconds_left if target.running else None))
     done = "built" if target.kind == "target" else "done"
     counts: list[tuple[int, str, Style]] = [
         (target.done, done, "green"),
@@ -48,9 +49,12 @@ def target_words(target: TargetSummary) -> Line:
         (target.not_asked, "left outdated", "dim"),
     ]
     parts: Line = [(f"{count:,} {words}", style) for count, words, style in counts if count]
-    if target.seconds_left and target.seconds_left >= 1:
-        parts.append((f"about {format_time(round(target.seconds_left))} left", ""))
+    parts += time_left_words(target.seconds_left)
     return joined(parts) or [("no branches" if target.kind == "target" else "none finished", "dim")]
+
+
+def time_left_words(seconds: float | None) -> Line:
+    return [(f"about {format_time(round(seconds))} left", "")] if seconds and seconds >= 1 else []
 
 
 def pool_words(pool: PoolSummary) -> Line:
@@ -124,8 +128,9 @@ def command_of(summary: Summary) -> str:
 
 def headline(summary: Summary) -> str:
     took = format_time(summary.seconds)
+    left = "".join(f", {text}" for text, _ in time_left_words(summary.seconds_left))
     return {
-        "running": f"running for {took}",
+        "running": f"running for {took}{left}",
         "finished": f"finished in {took}",
         "failed": f"failed after {took}",
         "interrupted": f"interrupted after {took}",

@@ -8,12 +8,19 @@ from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
-from teamster.display.tables import by_state, pool_words, table, target_words
+from teamster.display.tables import by_state, pool_words, table, target_words, time_left_words
 from teamster.display.text import Line, first_line
 from teamster.journal.events import Event, Notice, TaskLost
 from teamster.journal.log import Journal
 from teamster.journal.state import RunState
-from teamster.journal.summary import TargetState, TargetSummary, seconds_left, summarize_pools, summarize_targets
+from teamster.journal.summary import (
+    TargetState,
+    TargetSummary,
+    expected_seconds_left,
+    seconds_left,
+    summarize_pools,
+    summarize_targets,
+)
 from teamster.model.units import counted, format_time
 
 Counts = Callable[[], tuple[str, int, int | None]]
@@ -118,6 +125,17 @@ class PipelineView(ProgressView):
     @property
     def is_active(self) -> bool:
         return super().is_active and any(target.state != "current" for target in self.targets)
+
+    def table(self, most: int, final: bool = False) -> list[Line]:
+        lines = [] if final else self._time_left_lines()
+        return super().table(max(most - len(lines), 1), final) + lines
+
+    def summary_lines(self) -> list[Line]:
+        return super().summary_lines() + self._time_left_lines()
+
+    def _time_left_lines(self) -> list[Line]:
+        words = time_left_words(expected_seconds_left(self._run, time.time()))
+        return [[("in all: ", "dim"), *words]] if words else []
 
     def finished_lines(self) -> list[Line]:
         over = [t for t in self.targets if t.state in ("built", "failed") and t.name not in self._reported]

@@ -224,14 +224,22 @@ class History:
         """`code` differs after an edit."""
         known = self._targets.get(name)
         if known is None:
-            if self._stored is None:
-                self._stored = read_table(self._path, _Table)
-            known = self._targets[name] = TargetHistory(self._stored.get(name) or TargetRecord(), code)
+            known = self._targets[name] = TargetHistory(self._record_of(name), code)
         elif known.code != code:
             had_news = known.has_news
             known = self._targets[name] = TargetHistory(known.to_record(), code)
             known.has_news = had_news
         return known
+
+    def as_last_run(self, name: str) -> TargetHistory:
+        """For reading about a target whose code has not been fingerprinted yet. It is taken to be unchanged."""
+        record = self._record_of(name)
+        return self._targets.get(name) or TargetHistory(record, record.samples[-1].code if record.samples else b"")
+
+    def _record_of(self, name: str) -> TargetRecord:
+        if self._stored is None:
+            self._stored = read_table(self._path, _Table)
+        return self._stored.get(name) or TargetRecord()
 
     def save(self) -> None:
         """What other runs have written meanwhile of other targets stays."""

@@ -70,6 +70,8 @@ class Summary(Struct):
     parameters: dict[str, str] = field(default_factory=dict)
     driver_job: str | None = None
     """The batch system's id of the job that holds the latest driver, if one does."""
+    seconds_left: float | None = None
+    """Until a pipeline's run is expected to end. None if that is not known."""
 
 
 def summarize(run: RunState, now: float) -> Summary:
@@ -91,18 +93,26 @@ def summarize(run: RunState, now: float) -> Summary:
         notes=list(run.notes.values()),
         parameters=run.parameters,
         driver_job=run.driver_job,
+        seconds_left=expected_seconds_left(run, now),
     )
+
+
+def expected_seconds_left(run: RunState, now: float, target: str | None = None) -> float | None:
+    """By the driver's estimate: for the whole run, or for one target."""
+    told = run.time_left
+    seconds = told.seconds if target is None else told.targets.get(target)
+    return max(told.time + seconds - now, 0.0) if run.is_live and seconds is not None else None
 
 
 def summarize_targets(run: RunState, names: Iterable[str], now: float) -> list[TargetSummary]:
     queued = Counter[str]()
     for wait in run.waits:
         queued[wait.group] += wait.tasks
-    return [_target(run.groups[name], queued[name], run.is_live, now) for name in names if name in run.groups]
+    return [_target(run, run.groups[name], queued[name], now) for name in names if name in run.groups]
 
 
-def _target(group: Group, queued: int, live: bool, now: float) -> TargetSummary:
-    running, progress = len(group.running), group.progress
+def _target(run: RunState, group: Group, queued: int, now: float) -> TargetSummary:
+    running, progress, live = len(group.running), group.progress, run.is_live
     no_value = progress.no_value if progress else 0
     not_asked = progress.not_asked if progress else 0
     if progress is None:
@@ -133,7 +143,9 @@ def _target(group: Group, queued: int, live: bool, now: float) -> TargetSummary:
         state = "waiting" if upstream and not queued else "queued"
         if state == "queued" and not queued and group.done >= done + failed + no_value + waiting:
             state = "running"  # every call has returned, and the driver waits to see their files
-    time_left = seconds_left(group, waiting + running, now) if progress else None
+    time_left = None
+    if progress and not is_over and (time_left := expected_seconds_left(run, now, group.name)) is None:
+        time_left = seconds_left(group, waiting + running, now)
     kind: Literal["target", "function"] = "target" if progress else "function"
     counts = done, skipped, running, waiting, failed, blocked
     return TargetSummary(

@@ -33,6 +33,8 @@ class Stage(NamedTuple):
     basis: Basis = "history"
     is_counted: bool = True
     """False if its branches are not all known yet, so that their number is a guess."""
+    has_request: bool = True
+    """False if it asks for a function of arguments that are not built yet, so that its requests are a guess."""
 
     @property
     def number(self) -> int:

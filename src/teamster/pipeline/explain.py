@@ -93,22 +93,25 @@ class Explanation:
         return text in str(self)
 
 
-def explain_all(
-    graph: Graph,
-    names: Iterable[str] = (),
-    config: Config | None = None,
-    first: int | None = None,
-    preview: bool = False,
-) -> list[Explanation]:
-    """What a run with these names would take part in, each target after its dependencies.
+def explain_all(graph: Graph, names: Iterable[str] = ()) -> list[Explanation]:
+    """What a run with these names would take part in, each target after its dependencies."""
+    return explain_plan(plan_only(graph, names))
 
-    With `preview`, branches are also counted for the targets that wait for the whole value of another, and
-    published paths that collide are refused, as a run would refuse them.
+
+def preview_run(
+    graph: Graph, names: Iterable[str] = (), config: Config | None = None, first: int | None = None
+) -> Planner:
+    """A plan in which branches are also counted for the targets that wait for the whole value of another.
+
+    Published paths that collide are refused, as a run would refuse them.
     """
     planner = plan_only(graph, names, config, first=first)
-    if preview:
-        preview_branches(planner)
-        check_known_destinations(planner.targets.values())
+    preview_branches(planner)
+    check_known_destinations(planner.targets.values())
+    return planner
+
+
+def explain_plan(planner: Planner) -> list[Explanation]:
     explanations = []
     changes = ChangeFinder(planner.context.store, planner.context.config.pools)
     for target in planner.targets.values():

@@ -1,6 +1,6 @@
 """The ids, labels and keys of a target's branches, or of the elements that branches are made from."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
@@ -91,6 +91,9 @@ class BranchSet:
     def is_stand_in(self, position: int) -> bool:
         return False
 
+    def stand_ins(self) -> Iterable[int]:
+        return ()
+
     def is_replaced(self, position: int) -> bool:
         return False
 
@@ -152,6 +155,9 @@ class GrowingSet(BranchSet):
 
     def is_stand_in(self, position: int) -> bool:
         return position in self._stand_ins
+
+    def stand_ins(self) -> Iterable[int]:
+        return self._stand_ins
 
     def is_replaced(self, position: int) -> bool:
         return position in self._replacements

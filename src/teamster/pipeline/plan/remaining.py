@@ -1,0 +1,214 @@
+"""Describes what a plan has left to build. Of a target with many branches, only a sample is looked at."""
+
+import itertools
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+from teamster.history.targets import Evidence
+from teamster.model.resources import Resources
+from teamster.model.work import Basis, Stage, Tasks
+from teamster.pipeline.graph import TargetDefinition
+from teamster.pipeline.plan.history import BranchSubjects, history_of
+from teamster.pipeline.plan.planner import Planner
+from teamster.pipeline.plan.state import TargetState
+from teamster.store.records import State
+
+RequestOf = Callable[[TargetState, int], Resources | None]
+"""What a branch asks for whose request is a function of its arguments, if that is known."""
+_Guess = tuple[Resources, float | None]
+
+MAX_SAMPLE = 1000
+_ALIKE = 1.2
+"""Tasks count as alike if their durations are within this factor."""
+_NEGLIGIBLE = 0.001
+_UNFINISHED = re.compile(b"[%b]" % re.escape(bytes([State.WAITING, State.OUTDATED])))
+
+
+class RemainingWork:
+    """For one planner. It keeps what it has worked out, so that asking again is cheap."""
+
+    def __init__(self, planner: Planner, request_of: RequestOf) -> None:
+        self.planner = planner
+        self._request_of = request_of
+        self._targets: dict[str, _TargetWork] = {}
+        self._requests: dict[Resources, Resources] = {}
+
+    def stages(self) -> list[Stage]:
+        """A branch that waits for another is counted, though it may turn out to be up to date."""
+        stages: dict[str, Stage] = {}
+        totals: dict[str, int] = {}
+        for name, target in self.planner.targets.items():
+            if target.finished or target.definition.picked_from is not None:
+                totals[name] = len(target.states) or max((totals[each.name] for each in target.upstream), default=0)
+                continue
+            if name not in self._targets:
+                self._targets[name] = _TargetWork(target, self._requests, self._request_of)
+            work, demand = self._targets[name], self.planner.demand
+            needed = demand.needed(target) if demand and target.branches is not None else None
+            totals[name] = work.total(totals)
+            after = tuple(each for each in work.after if each in stages)
+            follows = tuple(each for each in work.follows if each in stages)
+            stages[name] = work.stage(totals[name], needed, after, follows)
+        return list(stages.values())
+
+
+class _TargetWork:
+    def __init__(self, target: TargetState, requests: dict[Resources, Resources], request_of: RequestOf) -> None:
+        self._target, self._request_of = target, request_of
+        definition, context = target.definition, target.context
+        whole = definition.needed_whole()
+        streams = [each for each in target.upstream if each.branched and each.name not in whole]
+        self.after = _shown(each for each in (*target.upstream, *target.read_before) if each not in streams)
+        self.follows = _shown(streams)
+
+        request = {**context.config.defaults, **context.request(definition)}
+        fixed = {key: value for key, value in request.items() if not callable(value) and key != "checkpoint"}
+        self._is_computed = bool(request.keys() - fixed.keys() - {"checkpoint", "initializer"})
+        self._request = Resources(**fixed)
+        self._request = requests.setdefault(self._request, self._request)
+        self._computed: dict[int, Resources] = {}
+        self._is_fingerprinted = bool(target.recipe.parts)
+        self._history = history_of(target) if self._is_fingerprinted else context.history.as_last_run(target.name)
+        self._evidence: Evidence | None = None
+        self._seconds: dict[int, float] = {}
+        """By position, according to that evidence."""
+
+    def total(self, totals: dict[str, int]) -> int:
+        """How many branches it has, or is guessed to have. `totals` has that of the targets before it."""
+        target = self._target
+        last_time = self._history.branches or 0
+        if target.branches is not None:
+            total = len(target.states) - target.states.count(State.REPLACED)
+            return total if self._is_counted() else max(total, last_time)
+        sizes: dict[bool, list[int]] = {True: [], False: []}
+        for axis in target.definition.axes():
+            if not isinstance(axis.over, TargetDefinition):
+                size = len(axis.over)
+            elif last_time and (axis.flattened or axis.by is not None or not axis.over.axes()):
+                return last_time
+            else:
+                size = totals[axis.over.name]
+            sizes[axis.crossed].append(size)
+        return math.prod(sizes[True]) * max(sizes[False], default=1)
+
+    def _is_counted(self) -> bool:
+        target = self._target
+        if target.branches is None:
+            return not target.branched
+        return not any(target.states[position] == State.WAITING for position in target.branches.stand_ins())
+
+    def stage(self, total: int, needed: set[int] | None, after: tuple[str, ...], follows: tuple[str, ...]) -> Stage:
+        target, states = self._target, self._target.states
+        if target.definition.function is None:
+            return Stage(target.name, (), 0, after, follows)
+        if needed is not None:
+            positions = [position for position in needed if states[position] in (State.WAITING, State.OUTDATED)]
+            number, ready = len(positions), sum(states[position] == State.OUTDATED for position in positions)
+            positions = positions[:: math.ceil(number / MAX_SAMPLE) or 1]
+        else:
+            ready, waiting = states.count(State.OUTDATED), states.count(State.WAITING)
+            positions = _sample(states, ready + waiting)
+            number = ready + waiting + total - (len(states) - states.count(State.REPLACED))
+        if target.recipe.parts and not self._is_fingerprinted:
+            self._history, self._is_fingerprinted = history_of(target), True
+        evidence = self._history.evidence()
+        guesses = self._guesses(positions, number, evidence)
+        basis: Basis
+        if evidence:
+            basis = "older history" if evidence.basis == "before an edit" else "history"
+        else:
+            basis = "duration" if all(seconds for _, seconds in guesses) else "nothing"
+        has_request = not self._is_computed or bool(self._computed)
+        tasks = _grouped(guesses, number)
+        return Stage(target.name, tasks, ready, after, follows, basis, self._is_counted(), has_request)
+
+    def _guesses(self, positions: Sequence[int], number: int, evidence: Evidence | None) -> list[_Guess]:
+        """The request and duration of each of the `number` tasks, or of some that stand for them."""
+        requests = [self._request_at(position) for position in positions] or [self._request]
+        if evidence is None:
+            return [(request, request.duration) for request in requests]
+        if evidence is not self._evidence:
+            self._evidence, self._seconds = evidence, {}
+        if len(positions) == number and self._is_counted():
+            return list(zip(requests, self._of_each(positions, evidence), strict=False))
+        if evidence.seconds.slope and positions:
+            seconds = self._of_each(positions, evidence, by_size_alone=True)
+            mean = evidence.seconds.at(evidence.mean_size)
+        else:
+            seconds = [sample.seconds for sample in evidence.samples]
+            mean = sum(seconds) / len(seconds)
+        # The samples give the spread. Their mean may be far off where a few branches take very long.
+        is_sampled = (self._history.branches or 0) > len(evidence.samples) and evidence.basis == "this code"
+        factor = (self._history.mean_seconds or 0.0) / mean if mean and is_sampled else 1.0
+        count = max(len(seconds), len(requests))
+        return [
+            (requests[i * len(requests) // count], factor * seconds[i * len(seconds) // count]) for i in range(count)
+        ]
+
+    def _of_each(self, positions: Sequence[int], evidence: Evidence, by_size_alone: bool = False) -> list[float]:
+        target, history = self._target, self._history
+        subjects, remembered, others = None, 0.0, []
+        for position in positions:
+            if position in self._seconds:
+                continue
+            size = None
+            if evidence.seconds.slope and target.states[position] == State.OUTDATED:
+                subjects = subjects or BranchSubjects(target)
+                size = subjects.at(position).input_size
+            estimate = history.estimate(size, None if by_size_alone else target.branch_at(position))
+            assert estimate is not None
+            self._seconds[position] = estimate.seconds
+            if estimate.is_of_branch:
+                remembered += estimate.seconds
+            else:
+                others.append(position)
+        if remembered and others and len(positions) == history.branches and not evidence.seconds.slope:
+            # The longest branches are among those that are remembered, so the others take less than the mean.
+            rest = max((history.total_seconds or 0.0) - remembered, 0.0)
+            self._seconds |= dict.fromkeys(others, min(rest / len(others), self._seconds[others[0]]))
+        return [self._seconds[position] for position in positions]
+
+    def _request_at(self, position: int) -> Resources:
+        """A branch whose own request is not known is taken to be like the last whose was."""
+        if not self._is_computed:
+            return self._request
+        if position not in self._computed and (request := self._request_of(self._target, position)):
+            self._computed[position] = request
+        self._request = self._computed.get(position, self._request)
+        return self._request
+
+
+def _shown(targets: Iterable[TargetState]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(target.definition.shown.name for target in targets))
+
+
+def _sample(states: bytearray, unfinished: int) -> list[int]:
+    """The positions of the unfinished branches, or of some that are spread over them."""
+    step = math.ceil(unfinished / MAX_SAMPLE)
+    positions: list[int] = []
+    start = 0
+    while len(positions) < 2 * MAX_SAMPLE and (found := _UNFINISHED.search(states, start)):
+        positions.append(found.start())
+        start = found.start() + step
+    return positions
+
+
+def _grouped(guesses: list[_Guess], number: int) -> tuple[Tasks, ...]:
+    """So many tasks, in the proportions of the guesses."""
+    if len(guesses) == 1:
+        return (Tasks(guesses[0][0], number, guesses[0][1]),) if number else ()
+    groups: defaultdict[tuple[int, int | None], list[_Guess]] = defaultdict(list)
+    for request, seconds in guesses:
+        size = None if seconds is None else round(math.log(max(seconds, _NEGLIGIBLE), _ALIKE))
+        groups[id(request), size].append((request, seconds))  # like branches have the very same request
+    ordered = sorted(groups.values(), key=lambda group: -(group[0][1] or 0.0))
+    ends = [round(number * seen / len(guesses)) for seen in itertools.accumulate(map(len, ordered))]
+    tasks = []
+    for group, (start, end) in zip(ordered, itertools.pairwise([0, *ends]), strict=True):
+        request, first = group[0]
+        mean = None if first is None else sum(seconds or 0.0 for _, seconds in group) / len(group)
+        if end > start:
+            tasks.append(Tasks(request, end - start, mean))
+    return tuple(tasks)

@@ -1,0 +1,1 @@
+"""What the rest of a run will take: its time, and the jobs of each pool."""
