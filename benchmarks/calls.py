@@ -77,9 +77,10 @@ def million() -> None:
             script = CLUSTERMQ.format(host=LOOPBACK, workers=WORKERS, calls=calls)
             return float(run([r_with("clustermq"), "-e", script], folder)[1])
 
-        # From 100,000 calls on it chooses chunks of 50, so its rate stays the same.
-        compare("clustermq (fifty times its time for 20,000)", ours, 50 * clustermq("2e4, chunk_size = 50"), 25)
-        compare("clustermq with chunk_size = 100000 set by hand", ours, clustermq("1e6, chunk_size = 1e5"))
+        # For a million calls it would choose chunks of 500.
+        compare("clustermq (twenty times its time for 50,000)", ours, 20 * clustermq("5e4, chunk_size = 500"), 25)
+        by_hand = 5 * clustermq("2e5, chunk_size = 1e5")
+        compare("clustermq with chunks of 100,000 set by hand (five times its time for 200,000)", ours, by_hand)
 
 
 def time_submits(tool: str, count: int) -> float:

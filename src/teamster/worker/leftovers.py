@@ -31,7 +31,6 @@ class SlotDescendants:
         self._unrelated: set[int] = set()
         self._differently_marked: set[int] = set()
         """Those of them whose variables show it. What is in their process groups is unrelated too."""
-        self._undecided: list[int] = []
         self._none_up_to: tuple[int, float] | None = None
         """If the last look found none: the id of the machine's newest process then, and the time."""
 
@@ -42,15 +41,14 @@ class SlotDescendants:
             new = range(before[0] + 1, newest + 1)
             self._unrelated.difference_update(new)
             self._differently_marked.difference_update(new)
-            if not self._find_among([*self._undecided, *filter(self._may_be_related, new)]):
-                self._none_up_to = newest, now
+            self._none_up_to = newest, now
+            if not self._find_among(filter(self._may_be_related, new)):
                 return []
         present = set(psutil.pids())
         self._unrelated &= present
         self._differently_marked &= present
-        found = self._find_among(present - self._unrelated - {self._pid})
-        self._none_up_to = None if found else (newest, now)
-        return found
+        self._none_up_to = newest, now
+        return self._find_among(present - self._unrelated - {self._pid})
 
     def _may_be_related(self, pid: int) -> bool:
         try:
@@ -59,7 +57,7 @@ class SlotDescendants:
             return not isinstance(error, ProcessLookupError)
 
     def _find_among(self, pids: Iterable[int]) -> list[psutil.Process]:
-        found, self._undecided = [], []
+        found = []
         for pid in pids:
             try:
                 os.kill(pid, 0)  # the quickest way to rule out other users' processes
@@ -70,26 +68,30 @@ class SlotDescendants:
                     found.append(process)
                 elif group == 0:  # a thread of the kernel
                     self._unrelated.add(pid)
-                elif not (environment := _environment_of(process)):
-                    self._undecided.append(pid)
+                elif (environment := _environment_of(process)) is None:
+                    self._none_up_to = None
                 elif _marks_in(environment) == self._marks:
                     found.append(process)
                 else:
                     self._unrelated.add(pid)
-                    self._differently_marked.add(pid)
+                    if environment:
+                        self._differently_marked.add(pid)
             except (psutil.Error, OSError):
                 self._unrelated.add(pid)
+        if found:
+            self._none_up_to = None
         return found
 
 
-def _environment_of(process: psutil.Process) -> dict[str, str]:
-    """It is empty for a moment while a program starts, and so is the command line."""
+def _environment_of(process: psutil.Process) -> dict[str, str] | None:
+    """It is empty for a moment while a program starts, and so is the command line. None if that takes too long."""
     deadline = time.monotonic() + _LONGEST_START
     while not (environment := process.environ()) and time.monotonic() < deadline:
-        if process.cmdline():
-            return process.environ()
+        has_started = bool(process.cmdline())
         time.sleep(0.0005)
-    return environment
+        if has_started:
+            return process.environ()
+    return environment or None
 
 
 def _newest_process_id() -> int:
