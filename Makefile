@@ -6,14 +6,14 @@ INSTALL ?= --editable .
 WORKERS ?= 5
 OLDEST := $(VENV)/oldest
 
-.PHONY: demo test test-oldest quick lint bench lock
+.PHONY: demo test test-oldest quick lint bench lock compiled
 
 demo: $(VENV)/.product
 	$(BIN)/teamster run --file examples/stdlib/pipeline.py --backend local
 	@cat examples/stdlib/report.md
 
 # Most tests wait for jobs rather than compute, so more run at once than there are cores.
-test: $(VENV)/.tools
+test: $(VENV)/.tools compiled
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup $(TESTS)
 
 # Plain Dask, teamster.jobqueue and a few tasks and pipelines, on the oldest release of Dask that we accept.
@@ -29,8 +29,12 @@ lint: $(VENV)/.tools
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.tools
+bench: $(VENV)/.tools compiled
 	$(BIN)/python benchmarks/run.py $(CASES)
+
+# Where PYTHONDONTWRITEBYTECODE is set, each driver, worker and slot would compile an editable install anew.
+compiled: $(VENV)/.product
+	$(BIN)/python -m compileall -q src
 
 lock: $(VENV)/.tools
 	$(BIN)/uv pip compile --quiet pyproject.toml --group dev --universal --python-version 3.11 \

@@ -8,6 +8,7 @@ import sys
 from teamster.cli import cancelling, each, inspecting, pipelines, sites
 from teamster.cli.app import EXIT_FAILED, EXIT_INTERRUPTED, EXIT_USAGE, app
 from teamster.model.errors import ConfigError, TeamsterError
+from teamster.values import last_collection
 
 __all__ = ["cancelling", "each", "inspecting", "main", "pipelines", "sites"]
 
@@ -24,11 +25,15 @@ _ABOUT_A_PATH: dict[int | None, str] = {
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale cannot spell is no reason to fail
         sys.stdout.reconfigure(errors="backslashreplace")
+    last_collection.skip_if_needless()
     try:
         _check_working_directory()
         if sys.argv[1:] in (["status"], ["status", "--json"]):
             # Scripts ask for this often, and Typer imports Pydantic to check options, which doubles its time.
             inspecting.status(as_json="--json" in sys.argv)
+            sys.exit(0)
+        if sys.argv[1:2] == ["run"] and not any(argument.startswith("-") for argument in sys.argv[2:]):
+            pipelines.run(sys.argv[2:])  # for the same reason
             sys.exit(0)
         app(prog_name="teamster")
     except BrokenPipeError:  # as in `teamster status | head`

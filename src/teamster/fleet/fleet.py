@@ -440,7 +440,8 @@ class Fleet:
 
     async def empty(self) -> bool:
         """Cancel every job, and see that they have gone. False if any may be left."""
-        state, began, pause = self.state, time.monotonic(), 0.05
+        state, began = self.state, time.monotonic()
+        pause, growth = (0.004, 1.15) if self.provider.is_driver_machine else (0.05, 2.0)  # that list costs nothing
         state.dismiss_all(began)
         self._cancels.reset()
         # A submission that was given up for lost may have arrived since.
@@ -451,7 +452,7 @@ class Fleet:
             if self._has_lost_lease:
                 return False
             await asyncio.sleep(pause)
-            pause = min(2 * pause, 2.0)
+            pause = min(growth * pause, 2.0)
             if (listing := await self.list_jobs()) is not None:
                 state.observe(listing, time.monotonic())
                 is_done = not state.strays and not any(map(_is_worth_waiting_for, self.jobs.values()))

@@ -42,6 +42,8 @@ class Autoscaler:
         self._fleets, self._routes, self._defaults = fleets, routes, defaults
         self.held: dict[str, int] = {}
         """By pool, the job counts that `scale` has set."""
+        self.has_whole_burst = False
+        """Whether the first calls are known to be all there, so that their jobs need not wait for the engine."""
         self._awaited: defaultdict[str, list[int]] = defaultdict(list)
         """By pool, the job count that each running `wait_for_workers` needs."""
         self.loads: dict[Shape, list[tuple[TaskQueue | None, Load]]] = {}
@@ -127,7 +129,7 @@ class Autoscaler:
             self._review_job(connected, least_time.get(connected.job.shape), plain, review, now)
         for fleet in self._fleets:
             # While the engine starts, more tasks are on their way, and one array is to meet them all.
-            if plain is not None or not fleet.provider.scales:
+            if plain is not None or self.has_whole_burst or not fleet.provider.scales:
                 fleet.set_targets(self._targets_of(fleet, review, now), self.held, self.loads)
         return review
 

@@ -123,6 +123,12 @@ class Scheduler:
         self._background.spawn(self._follow_earlier_attempts())
         self._background.spawn(self.fleets.run())
 
+    def order_jobs_now(self) -> None:
+        """The calls that came together are all here."""
+        self._autoscaler.has_whole_burst = True
+        if self._held_back is None:
+            self.review()
+
     async def stop(self) -> None:
         """Start no more calls and submit no more jobs. The jobs that there are stay."""
         self._is_closing = True

@@ -7,8 +7,8 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -40,12 +40,15 @@ from teamster.tasks.record import RunRecord
 from teamster.tasks.serialization import Code, Packer, References, pack
 from teamster.tasks.session import ClusterSession
 from teamster.tasks.snapshots import Snapshots
+from teamster.values import last_collection
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 MANY_CALLS = 1000
 LONGEST_PAUSE = 0.5
 """How long the start of other tasks may wait for an outcome to be unpickled."""
+HEAD_START = 0.25
+"""How long Dask's import may wait for the first submission. Beside it, other threads hardly get to run."""
 
 _started: "weakref.WeakSet[Driver]" = weakref.WeakSet()
 
@@ -114,7 +117,8 @@ class Driver:
         self.loop.stopped.add_done_callback(lambda stopped: self._refuse(stopped.result()))
         self.result_threads = user_code.ResultThreads(self.loop.fail)
         self.callback_thread = user_code.CallbackThread()
-        self.is_started = False
+        self.is_started = self._has_imported_dask = False
+        self._gathering_thread: int | None = None
         self.finish_at_exit = False
         self._refusal: BaseException | None = None
         """Why it takes no more tasks."""
@@ -298,12 +302,24 @@ class Driver:
         async def answer(scheduler: Scheduler) -> Result:
             return question(scheduler)
 
-        return self.wait_for(answer)
+        self.start()
+        return self.loop.wait_for(answer)
 
     def wait_for(self, request: Callable[[Scheduler], Awaitable[Result]]) -> Result:
         """As `ask`, for a coroutine."""
         self.start()
+        self._import_dask(has_all_calls=False)
         return self.loop.wait_for(request)
+
+    @contextmanager
+    def submitting_together(self) -> Iterator[None]:
+        """The calls of this block get their jobs before Dask is imported. So it must not wait for any call."""
+        self._gathering_thread = threading.get_ident()
+        try:
+            yield
+        finally:
+            self._gathering_thread = None
+            self._import_dask(has_all_calls=True)
 
     def start(self, then: Callable[[], None] = lambda: None) -> None:
         """`then` is called before Dask is imported, so that the first job need not wait for that."""
@@ -316,6 +332,7 @@ class Driver:
                 self._launch(then)
 
     def _launch(self, then: Callable[[], None]) -> None:
+        last_collection.skip_if_needless()
         hosts = hosts_to_listen_on(self.config, this_machine_only=self.provider.is_driver_machine)
         dask_config.save(self.folder, self._dask_settings | dask_config.set_in_code())
         self.session = ClusterSession(
@@ -332,10 +349,31 @@ class Driver:
             self.record.warn_of_unused_setup(self.pools)
         try:
             then()
-            # While the site is being asked about itself. In another thread it could deadlock with the user's imports.
-            import_module("teamster.engine.plain")
         finally:
-            self.loop.call_soon(self.session.dask_is_imported.set)
+            if self._gathering_thread != threading.get_ident():
+                self._import_dask(has_all_calls=False)
+
+    def _import_dask(self, has_all_calls: bool) -> None:
+        """In the user's thread, since in another it could deadlock with the user's imports.
+
+        Unless it `has_all_calls`, more may follow, and a batch system is asked only afterwards, for one array.
+        """
+        if self._has_imported_dask or not self.is_started:
+            return
+        with self._lock, shutdown.interrupts_deferred():
+            if self._has_imported_dask:
+                return
+            holder = object()
+            try:
+                garbage_collection.relax(holder)
+                if self._unsettled and (has_all_calls or not self.provider.scales):
+                    self.post(self.session.submit_first_jobs)
+                    self.session.has_submitted.wait(HEAD_START)
+                import_module("teamster.engine.plain")
+            finally:
+                self._has_imported_dask = True
+                self.loop.call_soon(self.session.dask_is_imported.set)
+                garbage_collection.restore(holder)
 
     def _mention_earlier_clusters(self) -> None:
         """A notebook's cell that makes a cluster is often run again while an output still holds the old one."""

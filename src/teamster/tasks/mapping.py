@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
+from contextlib import nullcontext
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -55,6 +56,8 @@ class MapCalls:
         self._items_are_tuples = len(iterables) != 1
         self._items: Iterator[Any] | None
         self._items = zip(*iterables, strict=False) if self._items_are_tuples else iter(iterables[0])
+        self._has_items_at_hand = all(type(iterable) in (list, tuple, range) for iterable in iterables)
+        """Any other iterable may wait for a call of the same cluster."""
         self._chunk_size = 1
         self._submitted = self._unfinished = 0
         self._outcomes: dict[int, list[Any] | _FailedCalls] = {}
@@ -68,7 +71,8 @@ class MapCalls:
     def start(self, timeout: float | None, buffersize: int | None) -> Iterator[Any]:
         deadline = None if timeout is None else time.monotonic() + timeout
         try:
-            self._submit_items(buffersize)
+            with self._driver.submitting_together() if self._has_items_at_hand else nullcontext():
+                self._submit_items(buffersize)
         except BaseException as error:
             self._stop_reading()
             self._stop(kill=isinstance(error, KeyboardInterrupt))

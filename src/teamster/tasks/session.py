@@ -1,6 +1,7 @@
 """A cluster while it runs: starts and closes the scheduler, the engine and the run's leases, and connects them."""
 
 import asyncio
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -9,6 +10,7 @@ from teamster.backends.base import Backend
 from teamster.fleet.fleets import describe_sites
 from teamster.fleet.ownership import OwnedRuns
 from teamster.fleet.threads import in_thread
+from teamster.fleet.waiting import until
 from teamster.journal.events import Notice
 from teamster.journal.folder import RunFolder
 from teamster.journal.log import Journal
@@ -61,6 +63,8 @@ class ClusterSession:
         self.plain: PlainTasks | None = None
         self.dask_is_imported = asyncio.Event()
         self.is_listening = asyncio.Event()
+        self.has_submitted = threading.Event()
+        """Set when `submit_first_jobs` has done so, or cannot before the engine has started."""
 
     def start(self, hosts: list[str], on_ready: Callable[[Scheduler], None]) -> None:
         """`on_ready` is called when the scheduler takes commands."""
@@ -76,6 +80,7 @@ class ClusterSession:
         adopted = await self._runs.adopt(self.scheduler.fleets)
         on_ready(self.scheduler)
         if adopted:
+            self.has_submitted.set()
             self._journal.write(Notice(text=f"took over {counted(adopted, 'job')} from an earlier run"))
             await self._start_engine(hosts)
             await self.scheduler.wait_for_adopted_jobs()
@@ -83,6 +88,16 @@ class ClusterSession:
         else:
             self.scheduler.start()
             await self._start_engine(hosts)
+
+    def submit_first_jobs(self, scheduler: Scheduler) -> None:
+        """For the calls that there are, without waiting for the engine."""
+
+        async def watch() -> None:
+            scheduler.order_jobs_now()
+            await until(lambda: any(job.id for job in scheduler.fleets.jobs()), timeout=0.5, interval=0.002)
+            self.has_submitted.set()
+
+        self._background.spawn(watch())
 
     async def _start_engine(self, hosts: list[str]) -> None:
         await self.dask_is_imported.wait()

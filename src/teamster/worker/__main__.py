@@ -1,9 +1,12 @@
 """What a job's script runs, once on each node: `python -m teamster.worker RUN_FOLDER TAG`."""
 
+import gc
+
 from teamster.worker import environment
 
 if __name__ == "__main__":
     environment.restart_with_dask_defaults()
+    gc.disable()  # until the imports are done, which leave next to no garbage
 
 import asyncio
 import errno
@@ -25,7 +28,8 @@ from teamster.protocol.worker_lease import WorkerRecord, record_file
 from teamster.worker import nanny
 from teamster.worker.granted import grant_for
 from teamster.worker.memory import ControlGroup
-from teamster.worker.slot_pool import WorkerConfig
+from teamster.worker.slot_pool import WorkerConfig, slot_environment
+from teamster.worker.slot_starter import SlotStarter
 from teamster.worker.watchdog_process import WatchdogProcess
 
 FILE_SYSTEM_LAG = 60.0
@@ -83,7 +87,6 @@ def _check_versions(spec: JobSpec) -> ExitRecord | None:
 
 
 async def _supervise(folder: RunFolder, job: str, spec: JobSpec, part: int) -> ExitRecord:
-    nanny.prepare_process(folder, spec.own_variables)
     if grant := grant_for(spec):
         resources = spec.resources | {f"pool-{spec.pool}": grant.cores}
         spec = replace(spec, cores=grant.cores, memory=grant.memory, gpus=grant.gpus, resources=resources)
@@ -102,16 +105,23 @@ async def _supervise(folder: RunFolder, job: str, spec: JobSpec, part: int) -> E
         warning_signals=spec.warning_signals,
         scratch=spec.scratch,
     )
-    if gpus:
-        os.environ.update(VisibleGpus(os.environ).variables_for(gpus))
     started = float(os.environ.get("TEAMSTER_STARTED") or time.time())
     record = WorkerRecord(job=job, job_id=config.job_id, node=node, reconnect_timeout=spec.reconnect_timeout)
     watchdog = await WatchdogProcess.start(record_file(folder.jobs, config.name), record)
+    starter = SlotStarter()
+    await starter.start_spare(slot_environment(config, cores=1))
+    if not nanny.prepare_process(folder, spec.own_variables):  # those two start while this imports Dask
+        await asyncio.gather(watchdog.discard(), starter.close())
+        environment.restart()
+    if gpus:
+        os.environ.update(VisibleGpus(os.environ).variables_for(gpus))
 
     from teamster.worker.supervisor import Supervisor  # imports Dask, which needs the variables first
 
+    gc.freeze()
+    gc.enable()
     sys.path[:0] = [path for path in spec.path if path not in sys.path]
-    return await Supervisor(job, spec, config, started, watchdog, grant).run()
+    return await Supervisor(job, spec, config, started, watchdog, starter, grant).run()
 
 
 def _devices(spec: JobSpec, part: int) -> list[str] | None:

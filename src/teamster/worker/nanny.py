@@ -19,8 +19,8 @@ _CONFIGURED = "TEAMSTER_JOB_CONFIGURED"
 _memory_watch: asyncio.Task[None] | None = None
 
 
-def prepare_process(folder: RunFolder, own_variables: Collection[str]) -> None:
-    """Give this process Dask's configuration, and the variables that it names. This may restart the process."""
+def prepare_process(folder: RunFolder, own_variables: Collection[str]) -> bool:
+    """Give this process Dask's configuration, and the variables that it names. False if it must restart for them."""
     job = environment.of_job()
     is_restarted = _CONFIGURED in environment.changed_names()
     if not is_restarted:  # importing Dask may import NumPy, which reads them once
@@ -33,12 +33,13 @@ def prepare_process(folder: RunFolder, own_variables: Collection[str]) -> None:
     wanted = {name: job.get(name) for name in environment.changed_names()} | before
     if not is_restarted and any(os.environ.get(name) != value for name, value in wanted.items()):
         environment.change(wanted | {_CONFIGURED: "1"})
-        environment.restart()
+        return False
     after = dask.config.get("distributed.nanny.environ", None) or {}
     environment.change({name: job.get(name, str(value)) for name, value in after.items() if value is not None})
     if any(name.startswith("DASK_") for name in after):
         dask.config.refresh()
         dask_config.inherit(folder)
+    return True
 
 
 def pre_spawn_variables(

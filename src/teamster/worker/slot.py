@@ -24,7 +24,7 @@ from teamster.protocol.messages import Batch, Began, Finished, Span, Wrote, enco
 from teamster.protocol.snapshot import Snapshot
 from teamster.protocol.task_folders import output_folder, remove_folder, task_directory
 from teamster.software.activation import active
-from teamster.values import opens, wire
+from teamster.values import last_collection, opens, wire
 from teamster.worker.context import Context, RankContext, acting_as
 from teamster.worker.history import history
 from teamster.worker.initializers import run_initializer
@@ -451,4 +451,7 @@ def main() -> None:
     faulthandler.enable()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     support_script_functions()
-    Slot(config).serve()
+    last_collection.skip_if_needless()
+    slot = Slot(config)
+    slot.serve()
+    slot.channel.close()

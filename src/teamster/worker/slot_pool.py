@@ -13,7 +13,7 @@ from typing import Any
 from teamster.journal.folder import RunFolder
 from teamster.model.gpus import VisibleGpus
 from teamster.model.software import Software
-from teamster.protocol.messages import Batch, Death, Echo, Orphan
+from teamster.protocol.messages import Batch, Death, Echo, Orphan, Rank
 from teamster.values.variables import KEPT
 from teamster.worker import environment
 from teamster.worker.echo import EchoedLog
@@ -22,6 +22,7 @@ from teamster.worker.memory_watch import MemoryWatch
 from teamster.worker.notices import Notices
 from teamster.worker.scratch import ScratchSpace
 from teamster.worker.slot_process import SlotKind, SlotProcess
+from teamster.worker.slot_starter import SlotStarter
 
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -63,6 +64,30 @@ def _fixed_at_start(software: Software | None) -> Software | None:
     return replace(software, container=replace(software.container, binds=()))
 
 
+def slot_environment(
+    config: WorkerConfig, cores: int, gpus: list[str] | None = None, rank: Rank | None = None
+) -> dict[str, str]:
+    of_job = environment.of_job()
+    ours = dict.fromkeys(THREAD_VARIABLES, str(cores))
+    if "OMP_NUM_THREADS" in config.own_variables:  # the other libraries fall back on it
+        ours = {}
+    ours["LOKY_MAX_CPU_COUNT"] = str(cores)  # what `n_jobs=-1` means to joblib
+    if config.gpus is not None:
+        ours |= VisibleGpus(of_job).variables_for(gpus or [])
+    if rank:
+        ours |= {
+            "RANK": str(rank.rank),
+            "WORLD_SIZE": str(rank.size),
+            "LOCAL_RANK": str(rank.local_rank),
+            "LOCAL_WORLD_SIZE": str(rank.local_size),
+            "MASTER_ADDR": rank.master[0],
+            "MASTER_PORT": str(rank.master[1]),
+        }
+    own = {name: of_job[name] for name in config.own_variables if name in of_job}
+    inherited = {name: value for name, value in of_job.items() if name not in THREAD_VARIABLES}
+    return inherited | ours | own | {KEPT: " ".join(config.own_variables)}
+
+
 class SlotPool:
     """Owns a worker's slots, the batches that run in them and its copies of large blobs.
 
@@ -72,11 +97,12 @@ class SlotPool:
     def __init__(
         self,
         config: WorkerConfig,
+        starter: SlotStarter,
         report: Reporter,
         echo: Callable[[Echo], None],
         fetch: Callable[[str], Awaitable[bytes]],
     ) -> None:
-        self.config = config
+        self.config, self._starter = config, starter
         self.executions: dict[int, Execution] = {}
         self.task_folder = config.folder.tasks
         self._report, self._echo, self._fetch = report, echo, fetch
@@ -223,7 +249,8 @@ class SlotPool:
         name = f"{self.config.name}.slot{number}"
         slot = SlotProcess(number, kind, self.config.folder.logs / f"{name}.log")
         await slot.start(
-            self._environment(batch, gpus),
+            slot_environment(self.config, batch.share.cores, gpus, rank),
+            self._starter,
             has_gpus=bool(batch.share.gpus),
             name=name,
             job_id=self.config.job_id,
@@ -259,27 +286,6 @@ class SlotPool:
         others = [slot for slot in self._idle if slot.alive and not slot.kind.rank]
         others.sort(key=lambda slot: bool(slot.kind.initializer))
         return dead + others[: max(surplus, 0)]
-
-    def _environment(self, batch: Batch, gpus: list[str]) -> dict[str, str]:
-        of_job = environment.of_job()
-        ours = dict.fromkeys(THREAD_VARIABLES, str(batch.share.cores))
-        if "OMP_NUM_THREADS" in self.config.own_variables:  # the other libraries fall back on it
-            ours = {}
-        ours["LOKY_MAX_CPU_COUNT"] = str(batch.share.cores)  # what `n_jobs=-1` means to joblib
-        if self.config.gpus is not None:
-            ours |= VisibleGpus(of_job).variables_for(gpus)
-        if rank := batch.rank:
-            ours |= {
-                "RANK": str(rank.rank),
-                "WORLD_SIZE": str(rank.size),
-                "LOCAL_RANK": str(rank.local_rank),
-                "LOCAL_WORLD_SIZE": str(rank.local_size),
-                "MASTER_ADDR": rank.master[0],
-                "MASTER_PORT": str(rank.master[1]),
-            }
-        own = {name: of_job[name] for name in self.config.own_variables if name in of_job}
-        inherited = {name: value for name, value in of_job.items() if name not in THREAD_VARIABLES}
-        return inherited | ours | own | {KEPT: " ".join(self.config.own_variables)}
 
     async def _close_idle(self, slots: list[SlotProcess], grace: float) -> None:
         slots = [slot for slot in slots if slot in self._idle]
@@ -352,6 +358,7 @@ class SlotPool:
         while self.executions:
             await asyncio.sleep(0.02)
         await self._close_idle(self._idle, EXIT_GRACE)
+        await self._starter.close()
         self._blob_folder.cleanup()
         self.scratch.close()
 

@@ -4,8 +4,6 @@ import asyncio
 import os
 import signal
 import socket
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterable, Mapping
@@ -20,15 +18,14 @@ from teamster.model.software import Software
 from teamster.protocol.messages import FromSlot
 from teamster.protocol.task_folders import remove_folder
 from teamster.software.interpreter import python_command
-from teamster.values.variables import SLOT_VARIABLE
 from teamster.worker import result_buffer
 from teamster.worker.leftovers import SlotDescendants, is_alive
 from teamster.worker.memory import ProcessTree
 from teamster.worker.slot import SlotConfig
+from teamster.worker.slot_starter import MAIN, SlotStarter, marked, new_process
 
 _DECODER: msgspec.msgpack.Decoder[FromSlot] = msgspec.msgpack.Decoder(FromSlot)
 _TAIL_BYTES = 2000
-_MAIN = "from teamster.worker.slot import main; main()"
 CHILDREN_GRACE = 3.0
 """Between SIGTERM and SIGKILL for what a killed task had started. `srun` needs it to end its program on other nodes."""
 
@@ -59,8 +56,9 @@ class SlotProcess:
         self.processes: ProcessTree
         self.process: asyncio.subprocess.Process
 
-    async def start(self, environment: Mapping[str, str], has_gpus: bool = False, **config: Any) -> None:
-        environment = {**environment, SLOT_VARIABLE: os.urandom(8).hex()}
+    async def start(
+        self, environment: Mapping[str, str], starter: SlotStarter, has_gpus: bool = False, **config: Any
+    ) -> None:
         self._log = os.open(self.log, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
         os.lseek(self._log, 0, os.SEEK_END)
         self._socket, theirs = socket.socketpair()
@@ -70,28 +68,16 @@ class SlotProcess:
             self.buffer = result_buffer.ResultBuffer(shared.fileno())
             descriptors: dict[str, Any] = {"channel": theirs.fileno(), "buffer": shared.fileno(), "lifeline": lifeline}
             self.config = SlotConfig(**config, **descriptors)
-            command, environment = self._command(environment, has_gpus)
-            self.process = await asyncio.create_subprocess_exec(
-                *command,
-                msgspec.json.encode(self.config),
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                env=environment,
-                pass_fds=list(descriptors.values()),
-                process_group=0,
-            )
+            if (software := self.kind.software) and software.python:
+                folders = [self.config.blob_folder, os.path.dirname(self.config.scratch)]
+                command, environment = python_command(software, MAIN, marked(environment), folders, has_gpus)
+                self.process = await new_process(command, environment, self.config, self._log)
+            else:
+                self.process, environment = await starter.start(environment, self.config, self._log)
         self.processes = ProcessTree(self.process.pid)
         self._descendants = SlotDescendants(self.process.pid, environment)
         self._reader, self._writer = await asyncio.open_connection(sock=self._socket, limit=2**22)
         self.exited = asyncio.create_task(self._wait_for_exit())
-
-    def _command(self, environment: Mapping[str, str], has_gpus: bool) -> tuple[list[str], Mapping[str, str]]:
-        software, config = self.kind.software, self.config
-        if software is None or not software.python:
-            return [sys.executable, "-P", "-c", _MAIN], environment
-        folders = [config.blob_folder, os.path.dirname(config.scratch)]
-        return python_command(software, _MAIN, environment, folders, has_gpus)
 
     async def _wait_for_exit(self) -> int:
         status = await self.process.wait()

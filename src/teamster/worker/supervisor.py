@@ -39,6 +39,7 @@ from teamster.worker.connection import DriverConnection, DriverRoute, Unreachabl
 from teamster.worker.contact import ContactFile
 from teamster.worker.link import DriverLink
 from teamster.worker.slot_pool import SlotPool, WorkerConfig
+from teamster.worker.slot_starter import SlotStarter
 from teamster.worker.watchdog_process import WatchdogProcess
 
 DRIVER_START = 180.0
@@ -62,6 +63,7 @@ class Supervisor:
         config: WorkerConfig,
         started: float,
         watchdog: WatchdogProcess,
+        starter: SlotStarter,
         grant: Grant | None = None,
     ) -> None:
         self.job, self.spec, self.config, self.started = job, spec, config, started
@@ -70,7 +72,7 @@ class Supervisor:
         self._grant = grant
         self._times = LeaseTimes(spec.reconnect_timeout)
         self._contact_file = ContactFile(config.folder)
-        self._slots = SlotPool(config, self._report, self._send, self._fetch)
+        self._slots = SlotPool(config, starter, self._report, self._send, self._fetch)
         watchdog.remove_at_end(self._slots.scratch.path)
         self._link: DriverLink | None = None
         self._orphans: list[Orphan] = []

@@ -68,6 +68,11 @@ class WatchdogProcess:
     async def exited(self) -> None:
         await self._process.wait()
 
+    async def discard(self) -> None:
+        """Before the worker has met a driver: end it, and have it record nothing."""
+        self._process.kill()
+        await self.exited()
+
     async def close(self, kill_leftovers: bool) -> None:
         """Have it record that the worker's tasks have ended, and wait for that."""
         assert self._process.stdin
