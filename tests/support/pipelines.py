@@ -41,6 +41,7 @@ class Bench:
         self.before_call = before_call
         self.choose = choose or (random.Random(seed).choice if seed is not None else lambda calls: calls[0])
         self.events = []
+        self.expected = []
         self.journal = SimpleNamespace(write=self.events.append)
         self.waiting = []
         self.ran = []
@@ -102,6 +103,9 @@ class Bench:
 
     def check(self, resources, what):
         pass
+
+    def expect(self, owner, stages, is_alone=False):
+        self.expected.append(stages)
 
     def submit(self, code, args, resources, info, on_done, subject=None):
         call = _Call()

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from teamster.journal.events import PlainTasksRan, PlainUse
 from teamster.journal.log import Journal
-from teamster.scheduler.interfaces import PlainActivity
+from teamster.scheduler.interfaces import PlainTasks
 from teamster.scheduler.workers import WorkerState
 
 _RESOLUTION = 0.02
@@ -28,7 +28,10 @@ class PlainUsageRecorder:
         self._first: float | None = None
         self._since = self._looked = 0.0
 
-    def look(self, activity: PlainActivity, now: float) -> None:
+    def look(self, plain: PlainTasks | None, now: float) -> None:
+        if plain is None or not plain.is_in_use:
+            return
+        activity = plain.take_activity()
         if not (self._uses or self._holding or self._done or self._failed):
             self._since = now
         for job, cores, gpus in self._holding:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 
 from teamster.fleet.fleets import Fleets
@@ -19,6 +19,7 @@ from teamster.model.pool import Pool
 from teamster.model.resources import Resources
 from teamster.model.site import Site
 from teamster.model.units import Seconds
+from teamster.model.work import Stage
 from teamster.protocol.link import Reachability
 from teamster.protocol.messages import (
     Abort,
@@ -40,11 +41,13 @@ from teamster.scheduler.dispatch import Dispatcher
 from teamster.scheduler.earlier_attempts import EarlierAttempts
 from teamster.scheduler.explain import Explainer, JobInfo
 from teamster.scheduler.failures import FailureHandler
+from teamster.scheduler.forecast.outlook import Outlook
 from teamster.scheduler.gangs.calls import GangCallQueue, QueuedGangCall
 from teamster.scheduler.gangs.manager import GangManager, RankDied
 from teamster.scheduler.gangs.reservation import GangReservation
 from teamster.scheduler.interfaces import Engine
 from teamster.scheduler.limits import Limits
+from teamster.scheduler.plain_usage import PlainUsageRecorder
 from teamster.scheduler.queue import ReadyQueues, TaskQueue
 from teamster.scheduler.registry import WorkerRegistry
 from teamster.scheduler.routes import Routes
@@ -85,6 +88,8 @@ class Scheduler:
         self._routes = Routes(self.fleets.router, self.fleets.driver_router, config.limits)
         self._limits = Limits(config.limits)
         self._queues = ReadyQueues()
+        self.outlook = Outlook(config, self.fleets, self._routes, self.registry.workers, self.queue_waits, journal)
+        self._plain_usage = PlainUsageRecorder(journal, self.registry.workers)
         self._dispatcher = Dispatcher(self._queues, self._limits)
         self._launcher = BatchLauncher(engine, journal)
         self._autoscaler = Autoscaler(self.fleets, self._routes, Resources(**config.defaults), self._limits)
@@ -132,6 +137,8 @@ class Scheduler:
     async def stop(self) -> None:
         """Start no more calls and submit no more jobs. The jobs that there are stay."""
         self._is_closing = True
+        self._plain_usage.look(self._engine.plain, time.monotonic())
+        self._plain_usage.write()
         await self._background.cancel()
         await self.fleets.settle()
         self.queue_waits.save()
@@ -224,6 +231,11 @@ class Scheduler:
         if reason in self._pauses:
             self._pauses.remove(reason)
             self._dispatch_soon()
+
+    def expect(self, owner: Hashable, stages: Sequence[Stage] | None, is_alone: bool) -> None:
+        """What a pipeline's run has left, or None when it is over. If it `is_alone`, no other work will come."""
+        self.outlook.expect(owner, stages, is_alone)
+        self._demand_changed.set()
 
     def forget_blob(self, key: str) -> None:
         for address in self.registry.workers:
@@ -528,6 +540,7 @@ class Scheduler:
                 self._dispatch_soon()
         self.registry.follow_walltimes(now)
         self._silent.review(now)
+        self._plain_usage.look(plain, now)
         review = self._autoscaler.review(list(self._queues), self.registry.jobs.values(), plain, now)
         for worker in review.to_visit:
             self._visit(worker)
@@ -560,6 +573,7 @@ class Scheduler:
         while True:
             await asyncio.sleep(WAITS_INTERVAL)
             self._status.record_waits(self._explainer.waits())
+            self.outlook.record(time.monotonic(), self._autoscaler.held)
             warnings = self._silent.warnings(time.monotonic()) + self.earlier_attempts.warnings()
             plain = self._engine.plain
             self._status.record_standing_warnings(warnings, plain.standing_warnings() if plain else [])

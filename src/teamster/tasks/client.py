@@ -1,6 +1,6 @@
 """The one way in which pipelines, site checks and the dask-jobqueue classes reach a cluster's tasks and jobs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from teamster.backends.base import Backend, NoAnswer
@@ -15,6 +15,7 @@ from teamster.model.fields import suggest
 from teamster.model.pool import Pool
 from teamster.model.resources import Request, Resources
 from teamster.model.site import Site
+from teamster.model.work import Stage
 from teamster.protocol.messages import CallInfo
 from teamster.scheduler.explain import JobInfo
 from teamster.scheduler.routes import without_limited_tags
@@ -129,6 +130,13 @@ class TaskClient:
         must run none of the user's code. After a failure it is called before any other task is started.
         """
         return self.driver.submit(code, args, {}, resources, info, on_done, subject)
+
+    def expect(self, owner: Hashable, stages: Sequence[Stage] | None, is_alone: bool = False) -> None:
+        """Tell what a run has left, or with None that it has ended. If it `is_alone`, no other work will come."""
+        if stages is not None:
+            self.driver.start()
+        if self.driver.is_running:
+            self.driver.post(Scheduler.expect, owner, stages, is_alone)
 
     # Jobs
 

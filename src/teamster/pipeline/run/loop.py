@@ -28,6 +28,7 @@ from teamster.pipeline.plan.state import InFlightBranch, TargetState
 from teamster.pipeline.remote.build import MissingInput
 from teamster.pipeline.run.destinations import check_known_destinations
 from teamster.pipeline.run.intents import IntentWriter, record_outcome
+from teamster.pipeline.run.outlook import WorkAnnouncer
 from teamster.pipeline.run.parameters import record_parameters
 from teamster.pipeline.run.progress import Reporter, failure_of
 from teamster.pipeline.run.publish import Publisher
@@ -95,7 +96,7 @@ def run_on(
     observer: RunObserver | None = None,
 ) -> None:
     context = PlanContext(graph, client.config, store, errors)
-    run = PipelineRun(context, selection, client)
+    run = PipelineRun(context, selection, client, borrowed)
     # Each full collection reads every table of branches, so at the usual rate a run's time would be quadratic.
     garbage_collection.relax(run)
     try:
@@ -107,6 +108,7 @@ def run_on(
         raise
     finally:
         garbage_collection.restore(run)
+        run.announcer.close()
         context.history.save()
     if run.failures:
         run.publisher.report_errors()
@@ -118,7 +120,7 @@ def run_on(
 class PipelineRun:
     """Owns the planner and the tasks in flight. All runs in the calling thread but `_on_done`, and `_stop` from it."""
 
-    def __init__(self, context: PlanContext, selection: Selection, client: TaskClient) -> None:
+    def __init__(self, context: PlanContext, selection: Selection, client: TaskClient, borrowed: bool = False) -> None:
         self._context = context
         self._store = context.store
         self._selection = selection
@@ -133,6 +135,7 @@ class PipelineRun:
         self._running: dict[bytes, InFlightBranch] = {}
         self._handles: dict[bytes, TaskHandle[Any]] = {}
         self.planner = Planner(context, selection, self._running)
+        self.announcer = WorkAnnouncer(client, self._running, is_alone=not borrowed)
         self.failures: dict[str, BaseException] = {}
         self._inbox: queue.SimpleQueue[tuple[Callable[[Any, Any], None], Any, Any]] = queue.SimpleQueue()
         self._helper_tasks: dict[bytes, TaskHandle[Any]] = {}
@@ -163,6 +166,7 @@ class PipelineRun:
                 self.planner = Planner(context, self._selection, self._running)
                 self._start_plan()
             elif busy:
+                self.announcer.update(self.planner, self._stopping)
                 self._handle_finished()
             else:
                 break
@@ -242,6 +246,8 @@ class PipelineRun:
             self._advance()
             if self._stopping:
                 return
+            if planner.outdated:
+                self.announcer.begin(planner)
             for target in list(planner.outdated.values()):
                 if target.read_before:  # its tasks will look for those values in the store
                     self._record_progress()
