@@ -2,7 +2,6 @@
 
 import copy
 import graphlib
-import inspect
 import os
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from teamster.model.config import Config, load_config
 from teamster.model.errors import ConfigError, PipelineFailed
 from teamster.model.resources import Request
 from teamster.pipeline import spellings
+from teamster.pipeline.binding import signature_to_bind
 from teamster.pipeline.picks import pick_entry
 from teamster.pipeline.publication import Publication
 from teamster.store import pickling
@@ -98,7 +98,7 @@ class TargetDefinition:
         """The arguments by parameter, where the function tells its parameters."""
         assert self.function is not None
         try:
-            return dict(inspect.signature(self.function).bind(*self.args, **self.kwargs).arguments)
+            return dict(signature_to_bind(self.function).bind(*self.args, **self.kwargs).arguments)
         except (TypeError, ValueError):
             return self.written_arguments()
 

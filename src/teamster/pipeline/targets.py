@@ -10,6 +10,7 @@ from typing import Any, NoReturn, Self, Unpack
 from teamster.model.errors import ConfigError
 from teamster.model.keywords import lists_keys
 from teamster.model.resources import layered, name_of, refuse_misplaced_resources
+from teamster.pipeline.binding import signature_to_bind
 from teamster.pipeline.graph import (
     MAX_BRANCHES,
     BranchAxis,
@@ -255,7 +256,7 @@ def check_call(name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str
         raise ConfigError(f"`{name}`: {name_of(function)}() is async; call it from a plain function, with asyncio.run")
     refuse_misplaced_resources(function, kwargs, f"pipeline.add({name!r}, ...).using({{}})")
     try:
-        signature = inspect.signature(function, follow_wrapped=False)
+        signature = signature_to_bind(function, follow_wrapped=False)
     except (TypeError, ValueError):
         return
     try:

@@ -2,7 +2,7 @@
 
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO
 
 from xxhash import xxh3_64_intdigest
@@ -13,8 +13,14 @@ _SEARCH_BLOCK = 2**16
 
 
 def append_frame(file: IO[bytes], body: bytes) -> None:
-    # The checksum covers the position, so a frame that is merely quoted in a value does not pass for one.
-    file.write(_HEADER.pack(_MARK, len(body), xxh3_64_intdigest(body, file.tell())) + body)
+    append_frames(file, [body])
+
+
+def append_frames(file: IO[bytes], bodies: Iterable[bytes]) -> None:
+    position = file.tell()  # a system call
+    for body in bodies:
+        # The checksum covers the position, so a frame that is merely quoted in a value does not pass for one.
+        position += file.write(_HEADER.pack(_MARK, len(body), xxh3_64_intdigest(body, position)) + body)
 
 
 def read_frames(file: IO[bytes], position: int = 0) -> Iterator[tuple[bytes, int]]:

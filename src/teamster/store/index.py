@@ -12,7 +12,7 @@ from msgspec import Raw, Struct, msgpack
 from msgspec.structs import replace
 
 from teamster.journal.folder import cannot_read
-from teamster.store.frames import append_frame, read_frames
+from teamster.store.frames import append_frame, append_frames, read_frames
 from teamster.store.layout import DRAFT, Layout, names_in
 from teamster.store.records import (
     Entry,
@@ -355,11 +355,13 @@ class Store:
     def _write(
         self, file: IO[bytes], rows: Iterable[tuple[tuple[str, str], list[Any]]], singles: Iterable[tuple[str, str]]
     ) -> None:
-        for (kind, name), added in rows:
-            for start in range(0, len(added), _MAX_IN_A_FRAME):
-                append_frame(file, entry(kind, name, added[start : start + _MAX_IN_A_FRAME]))
-        for kind, name in singles:
-            append_frame(file, entry(kind, name, Raw(self._singles[kind, name])))
+        tables = (
+            entry(kind, name, added[start : start + _MAX_IN_A_FRAME])
+            for (kind, name), added in rows
+            for start in range(0, len(added), _MAX_IN_A_FRAME)
+        )
+        append_frames(file, tables)
+        append_frames(file, (entry(kind, name, Raw(self._singles[kind, name])) for kind, name in singles))
 
     def _write_progress(self, file: IO[bytes], progress: dict[str, list[bytes | Raw]]) -> None:
         for target, bodies in progress.items():

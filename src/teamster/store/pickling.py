@@ -4,6 +4,7 @@ STORED SPELLINGS: pickles name this module and its functions `rooted`, `script_c
 them.
 """
 
+import copy
 import io
 import os
 import pickle
@@ -16,7 +17,7 @@ from weakref import WeakKeyDictionary
 import cloudpickle
 
 from teamster.values.files import File
-from teamster.values.names import is_script
+from teamster.values.names import is_part_of_cloudpickle, is_script
 from teamster.values.project import is_project_file
 
 _PROTOCOL = 5
@@ -56,6 +57,12 @@ class Project:
         classes = {value.__qualname__: value for value in list(namespace.values()) if _is_script_class(value)}
         name = namespace.get("__name__", "__main__")
         return cls(root, classes, name if is_project_file(namespace.get("__file__")) and not is_script(name) else None)
+
+    def with_classes(self, classes: dict[str, type]) -> Self:
+        """The same folder, for a function that brings these classes along."""
+        project = copy.copy(self)
+        project.classes = classes
+        return project
 
     def owns(self, value: type) -> bool:
         return _is_script_class(value) or (value.__module__ == self.home and "<" not in value.__qualname__)
@@ -111,17 +118,27 @@ def _is_script_class(value: object) -> bool:
 
 def classes_reached_by(code: object) -> dict[str, type]:
     """The script's classes that travel with a function."""
-    found: dict[str, type] = {}
+    finder = _ClassFinder()
+    finder.dump(code)
+    return finder.found
 
-    class Finder(cloudpickle.Pickler):  # type: ignore[misc]
-        def reducer_override(self, value: Any) -> Any:
-            if _is_script_class(value):
-                found[value.__qualname__] = value
-            return super().reducer_override(value)
 
-    with open(os.devnull, "wb") as discarded:
-        Finder(discarded, _PROTOCOL).dump(code)
-    return found
+class _Discarded:
+    def write(self, data: object) -> None:
+        pass
+
+
+class _ClassFinder(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__(_Discarded(), _PROTOCOL)
+        self.found: dict[str, type] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        if is_part_of_cloudpickle(value):
+            return NotImplemented
+        if _is_script_class(value):
+            self.found[value.__qualname__] = value
+        return super().reducer_override(value)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -12,6 +12,7 @@ from teamster.values.names import codes_in
 # Finding too much is harmless, and this is fifty times as fast as parsing.
 _IMPORT = re.compile(rb"(?:^|[:;])[ \t]*(?:from[ \t]+([.\w]+)[ \t]+)?import[ \t]+(\([^)]*\)|(?:\\\n|[^\n#;])*)", re.M)
 _LISTED_NAME = re.compile(rb"(?:^|[,(])[\s\\]*([\w.]+)")
+_IMPORT_NAME = dis.opmap["IMPORT_NAME"]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -36,6 +37,8 @@ def imports_in_code(code: CodeType) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     taken: list[str] = []
     for inner in codes_in(code):
+        if _IMPORT_NAME not in inner.co_code[::2]:  # most import nothing, and disassembling is slow
+            continue
         for instruction in dis.get_instructions(inner):
             if instruction.opname == "IMPORT_NAME":
                 taken = found.setdefault(instruction.argval, [])

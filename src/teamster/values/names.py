@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from types import CodeType
+from types import CodeType, FunctionType
 
 from teamster.values.project import file_of
 
@@ -21,6 +21,15 @@ def is_script(module: str) -> bool:
         return True
     cloudpickle = sys.modules.get("cloudpickle")
     return cloudpickle is not None and module in cloudpickle.list_registry_pickle_by_value()
+
+
+def is_part_of_cloudpickle(value: object) -> bool:
+    """Each function that travels by value is rebuilt by several of these, which cloudpickle is slow to recognise."""
+    return (
+        type(value) is FunctionType
+        and value.__globals__.get("__name__") == "cloudpickle.cloudpickle"
+        and ("<" not in value.__qualname__)
+    )
 
 
 def code_name(code: object) -> str:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from teamster.fingerprint import Fingerprinter
 from teamster.history.targets import History
 from teamster.model.config import Config
-from teamster.model.resources import Request, layered, request_of
+from teamster.model.resources import Request, Resources, layered, request_of
 from teamster.pipeline import spellings
 from teamster.pipeline.digests import combine
 from teamster.pipeline.graph import Graph, TargetDefinition
@@ -64,6 +64,8 @@ class PlanContext:
         self._options = (
             DEFAULT_OPTIONS | dict(config.target_defaults) | graph.options | ({"errors": errors} if errors else {})
         )
+        self._requests: dict[TargetDefinition, Request] = {}
+        self._resources: dict[tuple[tuple[str, Any], ...], Resources] = {}
         self._code_of_names: dict[tuple[tuple[str, ...], int], bytes] = {}
         self.watched: dict[str, object] = {}
         self.built: set[bytes] = set()
@@ -91,11 +93,24 @@ class PlanContext:
         return DEFAULT_OPTIONS | inherited | definition.options
 
     def request(self, definition: TargetDefinition) -> Request:
-        """All but the cluster's defaults."""
+        """All but the cluster's defaults. It is shared, so do not change it."""
+        if definition not in self._requests:
+            self._requests[definition] = self._layered_request(definition)
+        return self._requests[definition]
+
+    def _layered_request(self, definition: TargetDefinition) -> Request:
         if definition.picked_from is not None:
             return enough_to_load(self.request(definition.picked_from))
         own = request_of(definition.function) if definition.function else {}
         return layered(self.graph.request, own, definition.request)
+
+    def resources(self, request: Request) -> Resources:
+        """Like targets get the very same object, which is quicker to compare than an equal one."""
+        if "initializer" in request:  # they are all equal until they are pickled
+            return Resources(**request)
+        if (key := tuple(request.items())) not in self._resources:
+            self._resources[key] = Resources(**request)
+        return self._resources[key]
 
     def identity(self, value: Value) -> bytes:
         """What a value is to those who use it: its content, and the code of the classes in it."""

@@ -23,7 +23,7 @@ class BranchResources:
         self._checkpoint = request.pop("checkpoint", None)
         self._late = {key: value for key, value in request.items() if callable(value)}
         self._fixed = {key: value for key, value in request.items() if key not in self._late}
-        self.common = None if self._late else Resources(**self._fixed)
+        self.common = None if self._late else target.context.resources(self._fixed)
         self._shared: dict[Resources, Resources] = {}
         self._whole: dict[str, Any] = {}
         self._wanted = {key: self._arguments_for(key, function) for key, function in self._late.items()}

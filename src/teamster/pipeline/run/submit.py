@@ -62,9 +62,9 @@ class BranchSubmitter:
     def placement_error(self, target: TargetState) -> NoPoolFits | None:
         """For a target whose request does not depend on its arguments."""
         request = {**self._client.config.defaults, **self._context.request(target.definition)}
-        return (
-            None if any(map(callable, request.values())) else self._placement_error(Resources(**request), target.name)
-        )
+        if any(map(callable, request.values())):
+            return None
+        return self._placement_error(self._context.resources(request), target.name)
 
     def build(self, branch: InFlightBranch, on_done: OnDone) -> TaskHandle[Any]:
         target, position, key = branch.target, branch.position, branch.key
@@ -188,7 +188,7 @@ class BranchSubmitter:
         assert function is not None
         if (id(function), format) not in self._builders:
             try:
-                project = Project(context.project.root, classes_reached_by((function, format)), context.project.home)
+                project = context.project.with_classes(classes_reached_by((function, format)))
             except Exception as error:
                 raise TeamsterError(
                     f"{name_of(function)}() cannot be sent to a job: {error}. Make what it uses inside the function"
