@@ -20,7 +20,7 @@ from teamster.model.site import Site
 from teamster.model.work import Basis, Stage
 from teamster.pipeline.explain import Explanation
 from teamster.pipeline.plan.planner import Planner
-from teamster.pipeline.plan.remaining import MAX_SAMPLE, RemainingWork
+from teamster.pipeline.plan.remaining import MAX_LOOKED_AT, RemainingWork
 from teamster.pipeline.plan.state import TargetState
 from teamster.pipeline.run.resources import BranchResources
 from teamster.scheduler.forecast.estimate import Estimate, estimate
@@ -141,7 +141,7 @@ class _ComputedRequests:
         if target.states[position] != State.OUTDATED:
             return None
         self._asked[target.name] += 1
-        step = math.ceil(min(len(target.todo), MAX_SAMPLE) / _REQUESTS_COMPUTED) or 1
+        step = math.ceil(min(len(target.todo), MAX_LOOKED_AT) / _REQUESTS_COMPUTED) or 1
         if (self._asked[target.name] - 1) % step:
             return None
         try:

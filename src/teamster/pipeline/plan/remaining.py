@@ -5,8 +5,9 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 
-from teamster.history.targets import Evidence
+from teamster.history.targets import MAX_SAMPLES, Evidence
 from teamster.model.resources import Resources
 from teamster.model.work import Basis, Stage, Tasks
 from teamster.pipeline.graph import TargetDefinition
@@ -19,11 +20,12 @@ RequestOf = Callable[[TargetState, int], Resources | None]
 """What a branch asks for whose request is a function of its arguments, if that is known."""
 _Guess = tuple[Resources, float | None]
 
-MAX_SAMPLE = 1000
+MAX_LOOKED_AT = 1000
 _ALIKE = 1.2
 """Tasks count as alike if their durations are within this factor."""
 _NEGLIGIBLE = 0.001
-_UNFINISHED = re.compile(b"[%b]" % re.escape(bytes([State.WAITING, State.OUTDATED])))
+_LEFT = bytes([State.WAITING, State.OUTDATED])
+_UNFINISHED = re.compile(b"[%b]" % re.escape(_LEFT))
 
 
 class RemainingWork:
@@ -104,9 +106,9 @@ class _TargetWork:
         if target.definition.function is None:
             return Stage(target.name, (), 0, after, follows)
         if needed is not None:
-            positions = [position for position in needed if states[position] in (State.WAITING, State.OUTDATED)]
+            positions = [position for position in needed if states[position] in _LEFT]
             number, ready = len(positions), sum(states[position] == State.OUTDATED for position in positions)
-            positions = positions[:: math.ceil(number / MAX_SAMPLE) or 1]
+            positions = positions[:: math.ceil(number / MAX_LOOKED_AT) or 1]
         else:
             ready, waiting = states.count(State.OUTDATED), states.count(State.WAITING)
             positions = _sample(states, ready + waiting)
@@ -114,42 +116,60 @@ class _TargetWork:
         if target.recipe.parts and not self._is_fingerprinted:
             self._history, self._is_fingerprinted = history_of(target), True
         evidence = self._history.evidence()
-        guesses = self._guesses(positions, number, evidence)
+        if evidence is not self._evidence:
+            self._evidence, self._seconds = evidence, {}
+        tasks = self._tasks(positions, number, needed)
         basis: Basis
         if evidence:
             basis = "older history" if evidence.basis == "before an edit" else "history"
         else:
-            basis = "duration" if all(seconds for _, seconds in guesses) else "nothing"
+            basis = "duration" if all(each.seconds for each in tasks) else "nothing"
         has_request = not self._is_computed or bool(self._computed)
-        tasks = _grouped(guesses, number)
         return Stage(target.name, tasks, ready, after, follows, basis, self._is_counted(), has_request)
 
-    def _guesses(self, positions: Sequence[int], number: int, evidence: Evidence | None) -> list[_Guess]:
-        """The request and duration of each of the `number` tasks, or of some that stand for them."""
-        requests = [self._request_at(position) for position in positions] or [self._request]
+    def _tasks(self, sample: Sequence[int], number: int, needed: set[int] | None) -> tuple[Tasks, ...]:
+        """So many, of which the sample may be all, some or none."""
+        requests, evidence = [self._request_at(position) for position in sample] or [self._request], self._evidence
         if evidence is None:
-            return [(request, request.duration) for request in requests]
-        if evidence is not self._evidence:
-            self._evidence, self._seconds = evidence, {}
-        if len(positions) == number and self._is_counted():
-            return list(zip(requests, self._of_each(positions, evidence), strict=False))
-        if evidence.seconds.slope and positions:
-            seconds = self._of_each(positions, evidence, by_size_alone=True)
-            mean = evidence.seconds.at(evidence.mean_size)
-        else:
-            seconds = [sample.seconds for sample in evidence.samples]
-            mean = sum(seconds) / len(seconds)
-        # The samples give the spread. Their mean may be far off where a few branches take very long.
-        is_sampled = (self._history.branches or 0) > len(evidence.samples) and evidence.basis == "this code"
-        factor = (self._history.mean_seconds or 0.0) / mean if mean and is_sampled else 1.0
-        count = max(len(seconds), len(requests))
-        return [
-            (requests[i * len(requests) // count], factor * seconds[i * len(seconds) // count]) for i in range(count)
-        ]
+            return _grouped([(request, request.duration) for request in requests], number)
+        if not self._is_counted() or not sample:
+            return _grouped(_paired(requests, self._like_last_time(evidence)), number)
+        if len(sample) == number:
+            return _grouped(self._guesses(sample, evidence), number)
+        # A sample would miss the few branches that take very long, or make too much of them.
+        states, remembered = self._target.states, self._remembered
+        known = [each for each in remembered if states[each] in _LEFT and (needed is None or each in needed)]
+        others = [position for position in sample if position not in remembered] or sample
+        tasks = _grouped(self._guesses(known, evidence), len(known))
+        tasks += _grouped(self._guesses(others, evidence), number - len(known))
+        return tuple(sorted(tasks, key=lambda each: -(each.seconds or 0.0)))
 
-    def _of_each(self, positions: Sequence[int], evidence: Evidence, by_size_alone: bool = False) -> list[float]:
-        target, history = self._target, self._history
-        subjects, remembered, others = None, 0.0, []
+    def _like_last_time(self, evidence: Evidence) -> list[float]:
+        """The spread of its durations. The mean of a sample may be far off, so that of all branches is kept."""
+        seconds = [sample.seconds for sample in evidence.samples]
+        if (self._history.branches or 0) <= len(seconds) or evidence.basis != "this code" or not any(seconds):
+            return seconds
+        factor = (self._history.mean_seconds or 0.0) * len(seconds) / sum(seconds)
+        return [factor * each for each in seconds]
+
+    @cached_property
+    def _remembered(self) -> dict[int, float]:
+        """The positions of the branches of which the history has a time of their own, with that time."""
+        ids = self._target.branches.ids if self._target.branches else [b""]
+        last_of = self._history.last_of
+        return {position: own.seconds for position, id in enumerate(ids) if (own := last_of(id, None))}
+
+    @cached_property
+    def _mean_of_others(self) -> float | None:
+        """The longest branches are among those that are remembered, so the others took less than the mean."""
+        history, remembered = self._history, self._remembered
+        if not remembered or (history.branches or 0) <= max(len(remembered), MAX_SAMPLES):
+            return None
+        rest = (history.total_seconds or 0.0) - sum(remembered.values())
+        return max(rest, 0.0) / ((history.branches or 0) - len(remembered))
+
+    def _guesses(self, positions: Sequence[int], evidence: Evidence) -> list[_Guess]:
+        target, subjects = self._target, None
         for position in positions:
             if position in self._seconds:
                 continue
@@ -157,18 +177,12 @@ class _TargetWork:
             if evidence.seconds.slope and target.states[position] == State.OUTDATED:
                 subjects = subjects or BranchSubjects(target)
                 size = subjects.at(position).input_size
-            estimate = history.estimate(size, None if by_size_alone else target.branch_at(position))
+            estimate = self._history.estimate(size, target.branch_at(position))
             assert estimate is not None
             self._seconds[position] = estimate.seconds
-            if estimate.is_of_branch:
-                remembered += estimate.seconds
-            else:
-                others.append(position)
-        if remembered and others and len(positions) == history.branches and not evidence.seconds.slope:
-            # The longest branches are among those that are remembered, so the others take less than the mean.
-            rest = max((history.total_seconds or 0.0) - remembered, 0.0)
-            self._seconds |= dict.fromkeys(others, min(rest / len(others), self._seconds[others[0]]))
-        return [self._seconds[position] for position in positions]
+            if not (estimate.is_of_branch or size) and evidence.basis != "this run" and self._mean_of_others:
+                self._seconds[position] = self._mean_of_others
+        return [(self._request_at(position), self._seconds[position]) for position in positions]
 
     def _request_at(self, position: int) -> Resources:
         """A branch whose own request is not known is taken to be like the last whose was."""
@@ -186,13 +200,19 @@ def _shown(targets: Iterable[TargetState]) -> tuple[str, ...]:
 
 def _sample(states: bytearray, unfinished: int) -> list[int]:
     """The positions of the unfinished branches, or of some that are spread over them."""
-    step = math.ceil(unfinished / MAX_SAMPLE)
+    step = math.ceil(unfinished / MAX_LOOKED_AT)
     positions: list[int] = []
     start = 0
-    while len(positions) < 2 * MAX_SAMPLE and (found := _UNFINISHED.search(states, start)):
+    while len(positions) < 2 * MAX_LOOKED_AT and (found := _UNFINISHED.search(states, start)):
         positions.append(found.start())
         start = found.start() + step
     return positions
+
+
+def _paired(requests: list[Resources], seconds: list[float]) -> list[_Guess]:
+    """The shorter list is stretched to the length of the other."""
+    count = max(len(requests), len(seconds))
+    return [(requests[i * len(requests) // count], seconds[i * len(seconds) // count]) for i in range(count)]
 
 
 def _grouped(guesses: list[_Guess], number: int) -> tuple[Tasks, ...]:
