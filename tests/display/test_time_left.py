@@ -6,6 +6,7 @@ import json
 import pytest
 
 from teamster.journal import events
+from teamster.journal.log import Journal
 from teamster.model.pool import Pool
 from teamster.model.resources import Resources
 from teamster.model.work import Stage, Tasks
@@ -14,11 +15,15 @@ from support.journals import Script, command
 from support.simulation import simulate
 
 
-def test_the_journal_hears_of_the_end_before_a_task_has_ended_and_only_when_that_changes():
+def test_the_journal_hears_of_the_end_before_a_task_has_ended_and_only_when_that_changes(monkeypatch):
     told = []
 
     async def story(world):
-        world.journal.listeners.append(lambda event: isinstance(event, events.TimeLeft) and told.append((world.now, event)))
+        def write(journal, event):
+            if isinstance(event, events.TimeLeft):
+                told.append((world.now, event))
+
+        monkeypatch.setattr(Journal, "write", write)
         first = Stage("first", (Tasks(Resources(), 2, 3000),), ready=2)
         world.scheduler.expect("run", [first, Stage("last", (Tasks(Resources(), 1, 1000),), after=("first",))], False)
         world.submit(2, 3000, kind="first")
@@ -42,6 +47,8 @@ def test_status_counts_it_down_while_the_run_lives(capfd):
     run.write(events.TimeLeft, seconds=3 * 86400 + 2400, targets={"fit": 2 * 86400 + 2400})
     shown = command(capfd, "status").out
     assert "about 3d left" in shown.splitlines()[0] and "running, about 2d left" in shown
-    assert json.loads(command(capfd, "status", "--json").out)["seconds_left"] == pytest.approx(3 * 86400 + 1800, abs=120)
+    assert json.loads(command(capfd, "status", "--json").out)["seconds_left"] == pytest.approx(
+        3 * 86400 + 1800, abs=120
+    )
     run.end("interrupted")
     assert "left" not in command(capfd, "status").out

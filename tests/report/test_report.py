@@ -103,6 +103,7 @@ def test_hours_are_split_into_used_and_idle(capfd):
     (pool,) = json.loads(command(capfd, "report", "--json").out)["pools"]
     hours = {"core_hours": 8, "used_core_hours": 1, "idle_core_hours": 7, "cpu_hours": 0.75}
     hours |= {"gpu_hours": 2, "used_gpu_hours": 0.5, "idle_gpu_hours": 1.5}
+    hours |= {"dask_core_hours": 0}
     assert pool == pytest.approx({"name": "gpu", "jobs": 2, "jobs_started": 1, "median_queue_seconds": 600, **hours})
     assert not Path("report.html").exists()
 
