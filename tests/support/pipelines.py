@@ -7,6 +7,7 @@ import pickle
 import queue
 import random
 from concurrent.futures import Future
+from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest import mock
 
@@ -100,6 +101,9 @@ class Bench:
 
     def prepare(self, function):
         return cloudpickle.dumps(function)
+
+    def submitting_together(self):
+        return nullcontext()
 
     def check(self, resources, what):
         pass

@@ -1,6 +1,7 @@
 """The one way in which pipelines, site checks and the dask-jobqueue classes reach a cluster's tasks and jobs."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from teamster.backends.base import Backend, NoAnswer
@@ -80,6 +81,10 @@ class TaskClient:
         """Start the cluster, and wait until the jobs of earlier drivers have told what they are running."""
         self.engine()
         self.driver.wait_for(lambda scheduler: scheduler.wait_for_adopted_jobs())
+
+    def submitting_together(self) -> AbstractContextManager[None]:
+        """The first calls get their jobs sooner if they are submitted in such a block. It must not wait for any."""
+        return self.driver.submitting_together()
 
     def raise_if_closed(self) -> None:
         """Raise the reason for which the cluster takes no more tasks, if there is one."""

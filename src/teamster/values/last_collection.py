@@ -19,7 +19,8 @@ _WITH_IDLE_FINALIZERS = frozenset(
 )
 """The `__del__` methods of these packages warn, or free what the system frees anyway."""
 _HOLDING_ONLY_MEMORY = (sys.stdlib_module_names - {"sqlite3", "_sqlite3", "_dbm", "_gdbm"}) | {
-    *("cryptography", "_cffi_backend", "markupsafe", "msgpack", "msgspec", "psutil", "pydantic_core", "xxhash", "yaml"),
+    *("cryptography", "_cffi_backend", "markupsafe", "msgpack", "msgspec", "psutil", "pydantic_core"),
+    *("tornado", "xxhash", "yaml"),
     *("numpy", "pandas", "scipy", "sklearn", "Token"),  # the last is how `contextvars` names one of its own
 }
 """A compiled class of any other package may flush or close something as it is freed, without having a `__del__`."""

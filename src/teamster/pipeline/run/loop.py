@@ -125,6 +125,7 @@ class PipelineRun:
         self._store = context.store
         self._selection = selection
         self._journal = client.journal
+        self._submitting_together = client.submitting_together
         self._reporter = Reporter(client.journal)
         context.software.allow_building(lambda text: client.journal.write(Notice(text=text)))
         self._submitter = BranchSubmitter(context, client, self._reporter)
@@ -155,12 +156,13 @@ class PipelineRun:
             observer.before_planning(context)
         self._start_plan()
         check_known_destinations(self.planner.targets.values())
-        self._refuse_unplaceable()
-        self._prepare_software()
+        with self._submitting_together():
+            self._refuse_unplaceable()
+            self._prepare_software()
+            self._build_outdated(observer)
+            if self._running:
+                self.announcer.update(self.planner, self._stopping)
         while True:
-            if observer and not self._stopping and (self.planner.outdated or context.files.wanted or context.splits):
-                observer.before_building()
-            self._dispatch()
             busy = self._running or self._helper_tasks
             if context.plan_again and not self._stopping and (not busy or time.monotonic() >= self._next_plan):
                 self.planner = Planner(context, self._selection, self._running)
@@ -170,6 +172,7 @@ class PipelineRun:
                 self._handle_finished()
             else:
                 break
+            self._build_outdated(observer)
         self._record_the_rest()
         self.publisher.finish(self.planner.targets)
         self._remover.update(self.planner, is_last=True)
@@ -180,6 +183,12 @@ class PipelineRun:
         if self.planner.demand and not self.failures:
             self.planner.demand.check_matches()
             self._reporter.left_outdated(self.planner.targets.values())
+
+    def _build_outdated(self, observer: RunObserver | None) -> None:
+        context = self._context
+        if observer and not self._stopping and (self.planner.outdated or context.files.wanted or context.splits):
+            observer.before_building()
+        self._dispatch()
 
     def abandon(self, abort: bool) -> None:
         """Keep what has been built. What is still running stores itself, for the next run to take in."""
