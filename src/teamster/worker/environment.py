@@ -11,6 +11,7 @@ from typing import NoReturn
 
 HASH_SEED = "6640"
 """The seed of Dask's nanny. Workers must agree on `hash`, or a shuffle splits equal keys."""
+TRIM_VARIABLE, TRIM_THRESHOLD = "MALLOC_TRIM_THRESHOLD_", "65536"
 _REPLACED = "TEAMSTER_JOB_REPLACED"
 """Holds this process's id, and the job's values of the variables that it has changed. It outlives `restart`."""
 
@@ -18,9 +19,7 @@ _REPLACED = "TEAMSTER_JOB_REPLACED"
 def restart_with_dask_defaults() -> None:
     """Python and malloc read these two only when a process starts. Restarting now spares importing Dask twice."""
     if _replaced() is None:
-        change(
-            {"PYTHONHASHSEED": HASH_SEED, "MALLOC_TRIM_THRESHOLD_": os.environ.get("MALLOC_TRIM_THRESHOLD_", "65536")}
-        )
+        change({"PYTHONHASHSEED": HASH_SEED, TRIM_VARIABLE: os.environ.get(TRIM_VARIABLE, TRIM_THRESHOLD)})
         restart()
 
 

@@ -1,10 +1,12 @@
 """What Dask's nanny gives a worker. Ours has none, since the supervisor itself hosts the worker."""
 
 import asyncio
+import ctypes
 import os
 import signal
 import sys
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -16,6 +18,7 @@ from teamster.worker import environment
 from teamster.worker.slot_pool import THREAD_VARIABLES
 
 _CONFIGURED = "TEAMSTER_JOB_CONFIGURED"
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _memory_watch: asyncio.Task[None] | None = None
 
 
@@ -39,7 +42,18 @@ def prepare_process(folder: RunFolder, own_variables: Collection[str]) -> bool:
     if any(name.startswith("DASK_") for name in after):
         dask.config.refresh()
         dask_config.inherit(folder)
+    is_default = os.environ.get(environment.TRIM_VARIABLE) == environment.TRIM_THRESHOLD
+    if is_default and not job.keys() & {environment.TRIM_VARIABLE, "MALLOC_MMAP_THRESHOLD_"}:
+        _reuse_small_buffers()
     return True
+
+
+def _reuse_small_buffers() -> None:
+    """With Dask's default, malloc maps new pages for every message, which doubles what relaying a batch costs."""
+    with suppress(AttributeError):  # only the GNU C library has it
+        set_option = ctypes.CDLL(None).mallopt
+        set_option(_M_MMAP_THRESHOLD, 2**20)
+        set_option(_M_TRIM_THRESHOLD, 2**22)
 
 
 def pre_spawn_variables(
