@@ -18,6 +18,9 @@ from teamster.tasks import user_code
 
 Result = TypeVar("Result")
 POSTS_PER_TURN = 20_000
+STREAM, STREAM_INTERVAL = 8, 0.002
+"""While so many posts come at once, they are taken at this interval. Waking the loop for each few would cost more
+than they do, since the two threads must then keep handing each other the interpreter."""
 _OUR_LOOP_CODE = ("teamster.scheduler.", "teamster.tasks.", "teamster.fleet.", "teamster.engine.")
 
 
@@ -89,7 +92,7 @@ class SchedulerLoop:
                 raise
 
     def _take_posts(self) -> None:
-        self._wake_up_is_due = False
+        self._wake_up_is_due = is_stream = self.is_open and len(self._posts) >= STREAM
         if not self.is_open:
             return
         scheduler = self._scheduler.result()
@@ -97,13 +100,16 @@ class SchedulerLoop:
             command, args = self._posts.popleft()
             if not self.stopped.done():
                 command(scheduler, *args)
-        if self._posts:
+        if len(self._posts) >= POSTS_PER_TURN:
             self._loop.call_soon(self._take_posts)
+        elif is_stream:
+            self._loop.call_later(STREAM_INTERVAL, self._take_posts)
 
     def wait_for(self, request: Callable[[Scheduler], Awaitable[Result]]) -> Result:
         """Await `request(scheduler)` on the loop, and block until it has its result."""
 
         async def run() -> Result:
+            self._take_posts()  # those that were made before it
             return await request(self._scheduler.result())
 
         self._wait_unless_stopped(self._scheduler)

@@ -43,11 +43,13 @@ class Snapshots:
 
     def current(self, imports: Iterable[str] = ()) -> PickledSnapshot:
         with self._lock:
-            self._wanted.update(imports)
-            signs = (project.ImportWatcher.changes, len(sys.modules), len(self._wanted), os.getcwd(), *sys.path)
-            signs += (logging.root.level,)
+            if imports:
+                self._wanted.update(imports)
+            changes, level = project.ImportWatcher.changes, logging.root.level
+            signs = (changes, len(sys.modules), len(self._wanted), os.getcwd(), level, sys.path)
             began = time.monotonic()
             if self._variables_changed() or signs != self._signs or began > self._good_until:
+                signs = (*signs[:-1], list(sys.path))
                 self._take()
                 self._signs = signs
                 self._good_until = began + (time.monotonic() - began) * _REST
