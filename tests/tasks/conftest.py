@@ -1,6 +1,7 @@
 import pytest
 
 import teamster as tm
+from teamster.scheduler.held.table import ValueTable
 
 FOUR_CORES = {"cores": 4, "memory": "4GB"}
 
@@ -15,3 +16,16 @@ def cluster(tmp_path_factory):
         shared.submit(int).result()
     yield shared
     shared.close()
+
+
+@pytest.fixture
+def fetched(monkeypatch):
+    """The names of the functions whose large results have reached this process."""
+    names, arrived = [], ValueTable.arrived
+
+    def spy(table, record, data):
+        names.append(record.label)
+        arrived(table, record, data)
+
+    monkeypatch.setattr(ValueTable, "arrived", spy)
+    return names

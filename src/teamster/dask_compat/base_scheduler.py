@@ -6,6 +6,8 @@ from typing import Any
 
 from distributed import Client, Scheduler, SchedulerPlugin
 
+from teamster.dask_compat import value_store
+
 OWN_CLIENT = "teamster-driver"
 """The name of the client that submits batches."""
 
@@ -51,8 +53,14 @@ class BaseScheduler(Scheduler):
 
     def has_clients_or_tasks(self) -> bool:
         """Whether a user's client is connected, or any task is known."""
-        ours = ("fire-and-forget", f"Client-{OWN_CLIENT}-")
-        return bool(self.tasks) or any(not client.startswith(ours) for client in self.clients)
+        ours = ("fire-and-forget", value_store.CLIENT, f"Client-{OWN_CLIENT}-")
+        has_tasks = not all(map(value_store.is_held_value, self.tasks))
+        return has_tasks or any(not client.startswith(ours) for client in self.clients)
+
+    def request_remove_replicas(self, addr: str, keys: list[Any], *, stimulus_id: str) -> None:
+        """Dask would thin out the copies of large results, on which a job that leaves relies."""
+        if keys := [key for key in keys if not value_store.is_held_value(key)]:
+            super().request_remove_replicas(addr, keys, stimulus_id=stimulus_id)
 
     def error_of(self, key: str) -> str:
         """Why a task has failed."""

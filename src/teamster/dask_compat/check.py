@@ -21,9 +21,16 @@ FOR_TASKS: Table = {
         *("handlers", "stream_handlers", "listeners", "status", "tasks", "workers", "running"),
         *("async listen(...)", "async close(...)", "async finished(...)"),
         "worker_send(worker, msg, ...)",
+        "update_data(who_has, nbytes, client, ...)",
+        "request_remove_replicas(addr, keys, stimulus_id)",
         "async remove_worker(address, stimulus_id, ...)",
     ],
-    "distributed:Worker": ["stream_handlers", "scheduler", "batched_send(msg, ...)"],
+    "distributed:Worker": [
+        *("stream_handlers", "scheduler", "rpc", "data"),
+        *("batched_send(msg, ...)", "update_data(data, ...)"),
+    ],
+    "distributed.spill:SpillBuffer": ["fast", "evict()"],
+    "distributed.utils_comm": ["async gather_from_workers(who_has, rpc, who, ...)"],
 }
 """Without these a driver cannot talk to its workers."""
 

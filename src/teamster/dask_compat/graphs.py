@@ -13,6 +13,7 @@ from distributed.protocol.serialize import Serialized, deserialize, register_ser
 from distributed.scheduler import TaskState
 
 from teamster.dask_compat.task_loading import load_task
+from teamster.dask_compat.value_store import is_held_value
 
 _UNPICKLED = "teamster-unpickled"
 register_serialization_family(_UNPICKLED, None, lambda header, frames: header["graph"])
@@ -22,6 +23,11 @@ def is_batch(task: TaskState) -> bool:
     """Whether it carries Teamster's own tasks, and so is no plain Dask task."""
     function: Any = getattr(task.run_spec, "func", None)
     return getattr(function, "__name__", None) == "run_batch" and function.__module__ == "teamster.worker.connection"
+
+
+def is_ours(task: TaskState) -> bool:
+    """Whether it is a batch, or the large result of a call in one."""
+    return is_held_value(task.key) or is_batch(task)
 
 
 def is_bookkeeping(task: TaskState) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 from distributed import Client, Scheduler, Worker
 from distributed.protocol import deserialize, to_serialize  # type: ignore[attr-defined]
 
+from teamster.dask_compat.value_store import track_held_values
 from teamster.protocol.messages import OPERATION
 
 _FETCH = "teamster_blob"
@@ -15,7 +16,7 @@ _TO_TASK = "teamster-task"
 
 
 def serve_workers(
-    scheduler: Scheduler, on_message: Callable[[str, bytes, bytes | None], None], blob: Callable[[str], bytes]
+    scheduler: Scheduler, on_message: Callable[[str, bytes, bytes | None], None], blob: Callable[[str], Any]
 ) -> None:
     """Pass each message to `on_message` with its worker's address, and answer `fetch_blob` from `blob`."""
 
@@ -23,6 +24,7 @@ def serve_workers(
         on_message(worker, data, None if large is None else deserialize(large.header, large.frames))
 
     scheduler.stream_handlers[OPERATION] = receive
+    track_held_values(scheduler)
     scheduler.handlers[_FETCH] = lambda key: to_serialize(blob(key))
 
 
@@ -51,7 +53,7 @@ def listen_for_tasks(worker: Worker, receive: Callable[[str, tuple[bytes, bytes]
     worker.stream_handlers[_TO_TASK] = lambda task, batch: receive(task, batch)
 
 
-def send_to_scheduler(worker: Worker, data: bytes, large: bytes | None = None) -> None:
+def send_to_scheduler(worker: Worker, data: bytes, large: bytes | memoryview | None = None) -> None:
     """`large` travels in a frame of its own, so it is not copied."""
     attached = {} if large is None else {"large": to_serialize(large)}
     worker.batched_send({"op": OPERATION, "data": data, **attached})

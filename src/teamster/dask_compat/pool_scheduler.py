@@ -22,7 +22,7 @@ from distributed.scheduler import Recs, TaskPrefix, TaskState, WorkerState, deci
 from teamster.dask_compat import graphs
 from teamster.dask_compat.base_scheduler import OWN_CLIENT
 from teamster.dask_compat.extensions import extensions
-from teamster.dask_compat.graphs import is_batch, is_bookkeeping
+from teamster.dask_compat.graphs import is_batch, is_bookkeeping, is_ours
 from teamster.dask_compat.nanny_plugins import SchedulerWithoutNannies
 from teamster.dask_compat.needs import POOL, Need, check_resources, pool_of
 from teamster.model.errors import TaskDied
@@ -387,7 +387,7 @@ class PoolScheduler(SchedulerWithoutNannies):
         """Forget every plain task and replace every worker. Teamster's own tasks go on."""
         self.is_in_use = True
         for each in list(self.clients.values()):
-            keys = [task.key for task in each.wants_what if not is_batch(task)]
+            keys = [task.key for task in each.wants_what if not is_ours(task)]
             self.client_releases_keys(keys=keys, client=each.client_key, stimulus_id=stimulus_id)
             if not each.client_key.startswith(f"Client-{OWN_CLIENT}-"):
                 self.client_send(each.client_key, {"op": "restart"})

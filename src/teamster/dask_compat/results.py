@@ -7,7 +7,7 @@ from collections import defaultdict
 from distributed import Scheduler
 from distributed.scheduler import TaskState, WorkerState
 
-from teamster.dask_compat.graphs import is_batch
+from teamster.dask_compat.graphs import is_batch, is_ours
 
 MOVED_AT_ONCE = 2**26
 """Bytes that a worker is asked to fetch in one request."""
@@ -24,7 +24,7 @@ def is_working(scheduler: Scheduler, worker: WorkerState) -> bool:
 
 
 def has_results(worker: WorkerState) -> bool:
-    return not all(map(is_batch, worker.has_what))
+    return not all(map(is_ours, worker.has_what))
 
 
 async def move_results(scheduler: Scheduler, source: WorkerState, room: dict[WorkerState, float]) -> None:
@@ -34,9 +34,11 @@ async def move_results(scheduler: Scheduler, source: WorkerState, room: dict[Wor
     assigned: defaultdict[str, list[TaskState]] = defaultdict(list)
     copied = []
     for task in source.has_what:
+        if is_ours(task):
+            continue
         if any(holder in room for holder in task.who_has or ()):
             copied.append(task)
-        elif not task.actor and not is_batch(task):
+        elif not task.actor:
             negative_room, address = receivers[0]
             heapq.heapreplace(receivers, (negative_room + task.get_nbytes(), address))
             assigned[address].append(task)

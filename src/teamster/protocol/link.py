@@ -74,7 +74,7 @@ class Reachability(NamedTuple):
 class SentFrame(NamedTuple):
     number: int
     data: bytes
-    large: bytes | None = None
+    large: bytes | memoryview | None = None
 
 
 class Numbering:
@@ -85,7 +85,7 @@ class Numbering:
         self.received = 0
         self.unconfirmed: deque[SentFrame] = deque()
 
-    def keep(self, data: bytes, large: bytes | None = None) -> None:
+    def keep(self, data: bytes, large: bytes | memoryview | None = None) -> None:
         """Keep the frame that is numbered `sent + 1`."""
         self.sent += 1
         self.unconfirmed.append(SentFrame(self.sent, data, large))

@@ -7,6 +7,7 @@ from msgspec import Raw, Struct
 
 from teamster.model.errors import Cause
 from teamster.model.software import Software
+from teamster.protocol.held_values import Input, ValueNews, ValueOrder, ValueRequest
 from teamster.protocol.task_folders import new_attempt_id
 
 
@@ -28,6 +29,8 @@ class CallInfo(Struct, frozen=True, array_like=True, gc=False):
     """Targets of one kind share batches, and are expected to take equally long. None if its target is like no other."""
     stops: bool = False
     """Whether its failure ends the run, so that nothing more is to start."""
+    holds_result: bool = False
+    """Whether a large result is to stay on the worker."""
 
 
 class Span(Struct, array_like=True, gc=False):
@@ -112,6 +115,10 @@ class Batch(Struct, tag=True):
     notice: float | None = None
     attempt_id: str = msgspec.field(default_factory=new_attempt_id)
     """Names the output folders of these calls. New for each batch, but the same for all ranks of one call."""
+    inputs: list[Input] = []
+    """The large results of earlier calls that these need."""
+    asked_memory: int | None = None
+    """What its tasks state that they need. Without that, the share's memory is only their part of the job's."""
     targets: list[str] = []
     """Those that its calls belong to, if there are several."""
 
@@ -147,6 +154,8 @@ class Report(Struct, tag=True):
     cpu_seconds: float = 0.0
     peak_memory: int = 0
     time: float = 0.0
+    holds_results: bool = False
+    """Some of the batch's results stay on the worker."""
 
 
 class Orphan(Struct):
@@ -201,7 +210,7 @@ class Abort(Struct, tag=True):
 
 
 class Forget(Struct, tag=True):
-    """Delete these blobs, which no call needs any more."""
+    """Delete these blobs or large results, which no call needs any more."""
 
     blobs: list[str]
 
@@ -267,9 +276,9 @@ class Finished(Struct, tag=True):
     """The slot must run no further call."""
 
 
-ToDriver = Hello | Report | JobEnding | Echo | RanksReserved
-ToWorker = Abort | Forget | TimeLeft | ReserveRanks | ReleaseRanks | ReleaseGpus | Leave
-FromSlot = Began | Wrote | Finished
+ToDriver = Hello | Report | JobEnding | Echo | RanksReserved | ValueNews
+ToWorker = Abort | Forget | TimeLeft | ReserveRanks | ReleaseRanks | ReleaseGpus | Leave | ValueOrder
+FromSlot = Began | Wrote | Finished | ValueRequest
 
 OPERATION = "teamster"
 """The name of these messages on Dask's stream between the scheduler and a worker."""

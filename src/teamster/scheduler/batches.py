@@ -16,6 +16,8 @@ from teamster.protocol.task_folders import new_attempt_id
 from teamster.scheduler import outcomes, placement
 from teamster.scheduler.batch_parts import BatchParts
 from teamster.scheduler.chunks import TaskChunk
+from teamster.scheduler.held import locality
+from teamster.scheduler.held.records import inputs_of
 from teamster.scheduler.interfaces import Engine
 from teamster.scheduler.queue import ReadyQueues, TaskQueue
 from teamster.scheduler.workers import RunningBatch, WorkerState
@@ -33,6 +35,7 @@ class BatchLauncher:
         connected, task = worker.connected, queue.route.task
         slots = cores // task.cores
         timeouts = placement.timeouts(queue, slots)
+        locality.put_nearest_first(queue, worker)
         chunks = queues.take(queue, min(placement.batch_size(queue, slots), connected.tasks_left or sys.maxsize))
         if not chunks:
             return None
@@ -132,12 +135,14 @@ def _start_of(batch: RunningBatch, task: Resources, infos: list[CallInfo], attem
 
 
 def _message_for(batch: RunningBatch, task: Resources, timeouts: Timeouts, rank: Rank | None) -> Batch:
-    spans, blobs = [], set()
+    spans, blobs, inputs = [], set(), {}
     for chunk in batch.chunks:
         function = chunk.function
         assert function is not None
         blobs.add(function.blob)
-        blobs.update(chunk.blobs)
+        if chunk.blobs:
+            blobs.update(chunk.blobs)
+            inputs.update(inputs_of(chunk))
         info, key = chunk.info, function.blob.key
         stops = info.stops and not chunk.has_retry_left
         spans.append(Span(chunk.serial, chunk.first, key, function.reusable, chunk.rows, info, chunk.attempt, stops))
@@ -149,7 +154,7 @@ def _message_for(batch: RunningBatch, task: Resources, timeouts: Timeouts, rank:
         batch.id,
         batch.calls,
         Raw(encode(spans)),
-        inline={blob.key: blob.data for blob in blobs if blob.is_inline},
+        inline={blob.key: bytes(blob.data) for blob in blobs if blob.is_inline},
         blobs=[blob.key for blob in blobs if not blob.is_inline],
         snapshot=snapshot.blob.key,
         epoch=snapshot.epoch,
@@ -163,6 +168,8 @@ def _message_for(batch: RunningBatch, task: Resources, timeouts: Timeouts, rank:
         notice=task.notice,
         software=task.software,
         attempt_id=batch.attempt_id,
+        inputs=[record.send_to(batch.worker, name) for name, record in inputs.items()],
+        asked_memory=task.memory,
     )
 
 

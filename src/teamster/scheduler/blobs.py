@@ -13,7 +13,7 @@ class Blob:
 
     __slots__ = ("__weakref__", "data", "is_secret", "key")
 
-    def __init__(self, key: str, data: bytes, is_secret: bool = False) -> None:
+    def __init__(self, key: str, data: bytes | memoryview, is_secret: bool = False) -> None:
         self.key, self.data, self.is_secret = key, data, is_secret
 
     @property

@@ -20,6 +20,7 @@ from teamster.model.resources import Resources
 from teamster.model.site import Site
 from teamster.model.units import Seconds
 from teamster.model.work import Stage
+from teamster.protocol.held_values import HandedOver, HandOver, Holding, Lacking, ValueSent
 from teamster.protocol.link import Reachability
 from teamster.protocol.messages import (
     Abort,
@@ -45,6 +46,9 @@ from teamster.scheduler.forecast.outlook import Outlook
 from teamster.scheduler.gangs.calls import GangCallQueue, QueuedGangCall
 from teamster.scheduler.gangs.manager import GangManager, RankDied
 from teamster.scheduler.gangs.reservation import GangReservation
+from teamster.scheduler.held import locality
+from teamster.scheduler.held.handover import Handover
+from teamster.scheduler.held.table import ValueTable
 from teamster.scheduler.interfaces import Engine
 from teamster.scheduler.limits import Limits
 from teamster.scheduler.plain_usage import PlainUsageRecorder
@@ -97,6 +101,8 @@ class Scheduler:
         self._orphans = recovery.Orphans(journal)
         self.earlier_attempts = EarlierAttempts(self.fleets)
         self._silent = SilentWorkers(engine)
+        self.values = ValueTable(engine, self.registry, journal, self._queue_again)
+        self._handover = Handover(self.values, self.registry, engine)
         self._gangs = GangManager(engine, self._launcher, self._failures, self.fleets, self.registry)
         self._explainer = Explainer(self.fleets, self.registry, self._autoscaler)
         self._waiter = JobWaiter(self.fleets, self.registry, self._autoscaler, engine)
@@ -182,6 +188,11 @@ class Scheduler:
                 return
             for batch in self._orphans.superseded_by(chunk):
                 self._engine.tell(batch.worker.address, Abort(batch.id, 0))
+        if self.values and chunk.blobs:
+            if self.values.hold_back(chunk):
+                return
+            for holder in locality.holders_for(chunk):  # they have the first choice
+                self._visit(holder)
         if queue := self._queues.find(chunk) or self._new_queue(chunk):
             if not queue.waiting:
                 self._demand_changed.set()
@@ -323,6 +334,10 @@ class Scheduler:
                 outcomes.echo(batch, message)
             case RanksReserved() if worker:
                 self._gangs.ranks_reserved(worker, message)
+            case ValueSent() | Holding() | Lacking() if worker:
+                self.values.worker_said(worker, message, large)
+            case HandOver() if worker:
+                self._background.spawn(self._hand_over(worker))
             case JobEnding() if worker:
                 self.registry.mark_leaving(worker.connected, "signalled")
                 self._demand_changed.set()
@@ -330,6 +345,7 @@ class Scheduler:
     def worker_reachability(self, address: str, reachability: Reachability) -> None:
         if worker := self.registry.workers.get(address):
             self._silent.changed(worker, reachability, time.monotonic())
+            self.values.reachability_changed(worker)
             self._gangs.wake(worker)
             self._visit(worker)
             self._demand_changed.set()
@@ -347,6 +363,7 @@ class Scheduler:
         self._silent.forget(worker)
         self.registry.remove(worker)
         self._dispatcher.forget(worker)
+        self.values.worker_lost(worker)
         for batch in list(worker.batches.values()):
             self._batch_lost(batch, None)
         self._gangs.wake(worker)
@@ -477,6 +494,8 @@ class Scheduler:
                 self._orphans.keep_result(batch, report, [] if any_failed else values)
         else:
             self._usage.batch_reported(batch, report, values)
+            if report.holds_results or self.values:
+                self.values.batch_reported(batch, values)
             again = outcomes.settle(batch, values, any_failed)
             if report.kept < batch.calls:
                 again += outcomes.take_back(batch, batch.calls - report.kept)
@@ -540,6 +559,7 @@ class Scheduler:
                 self._dispatch_soon()
         self.registry.follow_walltimes(now)
         self._silent.review(now)
+        self._handover.review(now)
         self._plain_usage.look(plain, now)
         review = self._autoscaler.review(list(self._queues), self.registry.jobs.values(), plain, now)
         for worker in review.to_visit:
@@ -564,7 +584,13 @@ class Scheduler:
                     await self._demand_changed.wait()
             await asyncio.sleep(GATHERING)
 
+    async def _hand_over(self, worker: WorkerState) -> None:
+        if not self._is_closing:
+            await self._handover.finish(worker.connected)
+        self._engine.tell(worker.address, HandedOver())
+
     async def _retire(self, connected: ConnectedJob) -> None:
+        await self._handover.finish(connected)
         if not await self.registry.retire(connected, self._autoscaler.held.get(connected.job.shape.pool)):
             for worker in connected.workers:
                 self._visit(worker)

@@ -224,6 +224,7 @@ class Cluster(Executor, DaskClusterInterface):
     def _finish(self) -> None:
         try:
             self._driver.wait_for_tasks()
+            self._driver.wait_for_values()
         except BaseException as error:
             self._driver.close(error)
             raise

@@ -9,21 +9,23 @@ from typing import Any
 import cloudpickle
 import msgspec
 
-from teamster.scheduler.blobs import Blobs
+from teamster.scheduler.blobs import Blob, Blobs
 from teamster.scheduler.chunks import TaskChunk
-from teamster.tasks.futures import TaskHandle
+from teamster.scheduler.held.results import HeldResult
+from teamster.scheduler.unopened import Failure
+from teamster.tasks.futures import Owner, TaskHandle
 from teamster.tasks.serialization import result_blob
-from teamster.tasks.user_code import ResultThreads
 
 
 def after_futures(
-    awaited: set[Future[Any]], chunk: TaskChunk, on_ready: Callable[[], None], blobs: Blobs, threads: ResultThreads
+    awaited: set[Future[Any]], chunk: TaskChunk, on_ready: Callable[[], None], blobs: Blobs, owner: Owner
 ) -> None:
     """Call `on_ready` when all have results. If one has none, the chunk's calls end as it did.
 
     Each result is pickled in the thread that finished its future, which is the scheduler's only for an atom.
+    A large one stays on its worker, unless it goes to another cluster or to a gang.
     """
-    handler = chunk.handler
+    handler, threads = chunk.handler, owner.result_threads
     depth = 1 + max(future.depth if isinstance(future, TaskHandle) else 0 for future in awaited)
     chunk.info = msgspec.structs.replace(chunk.info, depth=depth)
     if isinstance(handler, TaskHandle):
@@ -32,12 +34,32 @@ def after_futures(
     missing = len(awaited)  # it is set below zero once one has failed
 
     def arrived(future: Future[Any]) -> None:
-        nonlocal missing
         if missing < 0:
             return
-        error = CancelledError() if future.cancelled() else future.exception()
-        if error is None:
-            error = _offer_result(future, blobs)
+        if (error := CancelledError() if future.cancelled() else future.exception()) is not None:
+            count(future, error)
+        elif not isinstance(future, TaskHandle) or (held := future.held) is None:
+            count(future, _offer_result(future, blobs))
+        elif future.belongs_to(owner) and not chunk.resources.ranks:
+            blob = result_blob(future)
+            with lock:
+                if blob.claim is None:  # a batch is to have few such inputs, but may have one that many calls share
+                    blob.claim = held.claim
+                    chunk.row_size += held.record.size / len(chunk.rows)
+            count(future, None)
+        else:
+            held.when_fetched(partial(threads.run, partial(fetched, future, held)))
+
+    def fetched(future: Future[Any], held: HeldResult) -> None:
+        if (data := held.record.copy) is not None:
+            stand_in = result_blob(future)
+            blob = blobs.offer(Blob(stand_in.key, data))
+            with lock:
+                chunk.blobs = tuple(blob if each.key == blob.key else each for each in chunk.blobs)
+        count(future, held.record.error)
+
+    def count(future: Future[Any], error: Failure | None) -> None:
+        nonlocal missing
         if error is not None:
             with lock:
                 is_first, missing = missing > 0, -1
@@ -50,7 +72,7 @@ def after_futures(
         if was_last and handler.postpone(chunk):
             on_ready()
 
-    def end(error: BaseException, was_cancelled: bool) -> None:
+    def end(error: Failure, was_cancelled: bool) -> None:
         if was_cancelled and isinstance(handler, TaskHandle):
             handler.cancel()
         else:

@@ -17,6 +17,7 @@ from typing import Any, Concatenate, NoReturn, ParamSpec, Protocol, TypeVar
 from teamster.backends import open_backend
 from teamster.engine.addresses import hosts_to_listen_on
 from teamster.fleet.providers import provider_of
+from teamster.fleet.waiting import until
 from teamster.history.targets import Subject
 from teamster.journal.events import Notice
 from teamster.journal.folder import RunFolder
@@ -126,6 +127,7 @@ class Driver:
         self._unsettled: set[OpenCalls] = set()
         self._all_settled = threading.Event()
         self._ended_by: BaseException | None = None
+        self._is_exiting = False
         self._unfinished_at_signal = self._unfinished_at_close = 0
 
     def disown(self) -> None:
@@ -244,7 +246,7 @@ class Driver:
             return
         if isinstance(chunk.handler, TaskHandle):
             self.post(Scheduler.fail_if_unfit, chunk)
-        after_futures(awaited, chunk, partial(self.loop.post, command, chunk), self.blobs, self.result_threads)
+        after_futures(awaited, chunk, partial(self.loop.post, command, chunk), self.blobs, self)
 
     # For futures and maps
 
@@ -405,6 +407,7 @@ class Driver:
             await asyncio.wait([stopped], timeout=user_code.STUCK_AFTER)
         try:
             self._abandon_all()
+            await self.session.fetch_last_values(are_wanted=lambda: not self._is_exiting)
         finally:
             await self.session.close()
 
@@ -412,6 +415,7 @@ class Driver:
 
     def _close_unused(self) -> None:
         self.wait_for_tasks()  # and for callbacks that are due
+        self.wait_for_values()
         self.close()
 
     def _refuse(self, error: BaseException | None) -> None:
@@ -438,6 +442,26 @@ class Driver:
             if not self._unsettled:
                 return
 
+    def wait_for_values(self) -> None:
+        """Until the driver has the large results that users still hold, also those that must be computed again."""
+
+        async def fetch(scheduler: Scheduler) -> None:
+            await until(lambda: self._is_exiting or not scheduler.values.fetch_for_users(), interval=0.01)
+
+        if self._collect_unused_futures():
+            try:
+                self.loop.wait_for(fetch)
+            except Exception:
+                if not self.has_ended:
+                    raise
+
+    def _collect_unused_futures(self) -> bool:
+        """Free those that only a cycle holds, so as not to fetch their values. False if there are no values."""
+        has_values = self.is_running and self.loop.is_open and bool(self.session.scheduler.values)
+        if has_values and not self._is_exiting:
+            gc.collect()
+        return has_values
+
     def note_signal(self) -> None:
         """Unwinding cancels the calls of maps, views and pipelines before `close` could count them."""
         self._unfinished_at_signal = max(self._unfinished_at_signal, self._count_calls_to_cancel())
@@ -454,6 +478,8 @@ class Driver:
     def close(self, error: BaseException | None = None, is_exiting: bool = False) -> None:
         """Cancel all tasks and jobs. `error` is what ends the run, for its record."""
         self._ended_by = self._ended_by or error  # a second Ctrl-C leaves the rest to the program's end
+        self._is_exiting = is_exiting = self._is_exiting or is_exiting or isinstance(self._ended_by, SystemExit)
+        self._collect_unused_futures()
         with shutdown.terminations_deferred():
             with self._lock:
                 if not self.has_ended:
@@ -464,7 +490,6 @@ class Driver:
             self._abandon_all()
             self.result_threads.close()
             self.callback_thread.close()
-            is_exiting = is_exiting or isinstance(self._ended_by, SystemExit)
             cancelled = max(self._unfinished_at_close, self._unfinished_at_signal if is_exiting else 0)
             self.record.close(self._ended_by or self.loop.stopped.result(), cancelled, is_exiting)
             shutdown.unregister(self._at_exit)

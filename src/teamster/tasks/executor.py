@@ -28,7 +28,7 @@ Second = TypeVar("Second")
 Pending: TypeAlias = futures.Future[Any] | Iterable[futures.Future[Any]] | Mapping[Any, futures.Future[Any]]
 """An argument that is replaced by results before the call."""
 
-_info_for = functools.lru_cache(maxsize=1024)(CallInfo)
+_info_for = functools.lru_cache(maxsize=1024)(functools.partial(CallInfo, holds_result=True))
 _view_numbers = itertools.count(1)
 
 
@@ -92,7 +92,7 @@ class Executor(futures.Executor):
         code = driver.packer.code_for_one_call(fn)
         info = _info_for(code.name)
         if resources.checkpoint:
-            info = CallInfo(code.name, checkpoint=checkpoint_of(resources, fn, args, kwargs))
+            info = CallInfo(code.name, checkpoint=checkpoint_of(resources, fn, args, kwargs), holds_result=True)
         future = driver.submit(code, args, kwargs, resources, info)
         self._track_future(future)
         return future

@@ -3,19 +3,23 @@
 import _thread
 import asyncio
 import threading
+import time
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from concurrent.futures._base import CANCELLED, FINISHED, PENDING, RUNNING
+from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn, Protocol, TypeVar
 
 from teamster.model.resources import Resources
 from teamster.scheduler.chunks import LogRanges, ResultHandler, TaskChunk
+from teamster.scheduler.held.results import HeldResult
 from teamster.scheduler.unopened import Failure, Unopened, wrapped
 from teamster.tasks.user_code import CallbackThread, FreedElsewhere, ResultThreads
 from teamster.values.wire import Raised
 
 Result = TypeVar("Result")
+_WHY_NOT_YET = "its worker is silent, or it was lost and is being computed again"
 
 
 class Owner(Protocol):
@@ -114,6 +118,8 @@ class TaskHandle(TaskFuture[Result]):
     _is_withdrawn = False
     depth = 0
     """How many tasks lead up to this one."""
+    held: HeldResult | None = None
+    """Set if its result is large, and has stayed on a worker."""
 
     def __init__(self, owner: Owner, resources: Resources, on_done: Callable[[Any], None] | None = None) -> None:
         self._condition = _LazyCondition()  # type: ignore[assignment]
@@ -134,6 +140,53 @@ class TaskHandle(TaskFuture[Result]):
     @property
     def calls_wanted(self) -> int:
         return 0 if self.done() else 1
+
+    def result(self, timeout: float | None = None) -> Result:
+        deadline = None if timeout is None else time.monotonic() + timeout
+        try:
+            value = Future.result(self, timeout)
+            if (held := self.held) is None or type(value) is not HeldResult:
+                return value
+            if not held.wait(deadline):
+                raise TimeoutError(f"the task has finished, but its large result is not to be had yet: {_WHY_NOT_YET}")
+            self._open_held(held)
+            return Future.result(self)
+        finally:
+            del self  # as in the base class: its exception's traceback would otherwise hold it in a cycle
+
+    def _open_held(self, held: HeldResult) -> None:
+        with held.opening:
+            if self._result is held:
+                value = held.open()
+                self._opened = FreedElsewhere(value, self._owner.result_threads)
+                with self._condition:
+                    self._result, self._exception = (None, value.error) if type(value) is Raised else (value, None)
+
+    def add_done_callback(self, fn: Callable[[Future[Result]], object]) -> None:
+        if getattr(fn, "__module__", None) == "asyncio.futures":
+            fn = partial(self._call_with_value_at_hand, fn)
+        super().add_done_callback(fn)
+
+    @staticmethod
+    def _call_with_value_at_hand(fn: Callable[[Future[Any]], object], future: Any) -> None:
+        """asyncio asks for the result on its event loop, which must not wait, and expects no error then."""
+        future.when_opened(partial(fn, future))
+
+    def when_opened(self, then: Callable[[], object]) -> None:
+        """For a future that is done. `then` is called, perhaps in another thread, once `result` takes no time."""
+
+        def open_and_go_on(held: HeldResult) -> None:
+            self._open_held(held)
+            with suppress(RuntimeError):  # its event loop has closed
+                then()
+
+        if (held := self.held) is None:
+            then()
+        else:
+            held.when_fetched(partial(self._owner.result_threads.run, partial(open_and_go_on, held)))
+
+    def belongs_to(self, owner: Owner) -> bool:
+        return self._owner is owner
 
     def withdraw(self) -> None:
         """Cancel the task, now or when its batch hands it back, unless it has really begun."""
@@ -173,6 +226,8 @@ class TaskHandle(TaskFuture[Result]):
         if type(value) is Unopened:
             self._open_elsewhere(value)
         else:
+            if type(value) is HeldResult:
+                self.held = value
             self._finish(value, None)
 
     def fail(self, chunk: TaskChunk, error: Failure) -> None:

@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import nullcontext
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from msgspec.msgpack import Ext
@@ -14,6 +15,7 @@ from teamster.model.errors import TaskDied
 from teamster.model.resources import Resources
 from teamster.protocol.messages import CallInfo
 from teamster.scheduler.chunks import TaskChunk
+from teamster.scheduler.held.results import HeldResult
 from teamster.scheduler.unopened import Failure, Unopened, open_result
 from teamster.tasks.checkpoints import checkpoint_of
 from teamster.tasks.driver import Driver
@@ -25,7 +27,10 @@ LARGEST_CHUNK = 2**14
 CHUNK_TIME = 0.02
 """A slow iterable is read in chunks that take about so long, so that its first items do not wait for its last."""
 CHUNK_BYTES = 2**22
-_PICKLED = frozenset({Ext, Unopened})
+FETCHED_AHEAD = 2**25
+"""So many bytes of large results are fetched before their turn, from among the next `LOOK_AHEAD` outcomes."""
+LOOK_AHEAD = 32
+_PICKLED = frozenset({Ext, Unopened, HeldResult})
 
 
 class _FailedCalls(NamedTuple):
@@ -51,7 +56,7 @@ class MapCalls:
         self._is_ordered, self._returns_exceptions = ordered, return_exceptions
         self._driver, self._function, self._resources = driver, function, resources
         self._code = driver.packer.code(function)
-        self._info = CallInfo(self._code.name)
+        self._info = CallInfo(self._code.name, holds_result=True)
         self._serial = driver.next_serial()
         self._items_are_tuples = len(iterables) != 1
         self._items: Iterator[Any] | None
@@ -87,7 +92,13 @@ class MapCalls:
                 if isinstance(values, _FailedCalls):
                     values = self._errors_of(values)
                 for position, value in enumerate(values, first):
-                    yield self._opened(value, position) if type(value) in _PICKLED else value
+                    if type(value) not in _PICKLED:
+                        yield value
+                    elif type(value) is HeldResult:
+                        del value
+                        yield self._take_held(values, position - first, position, deadline)
+                    else:
+                        yield self._opened(value, position)
                 taken += len(values)
                 self._submit_items(buffersize and taken + buffersize)
         except KeyboardInterrupt:  # a notebook goes on, and would have no way to stop the calls
@@ -122,6 +133,20 @@ class MapCalls:
         if not self._returns_exceptions:
             raise error
         return [error] * len(chunk.rows)
+
+    def _take_held(self, outcomes: list[Any], index: int, position: int, deadline: float | None) -> Any:
+        held, outcomes[index] = outcomes[index], None
+        held.fetch()
+        with self._changed:
+            later = [each for each in islice(self._outcomes.values(), LOOK_AHEAD) if isinstance(each, list)]
+        size = 0
+        for outcome in islice(chain(outcomes[index + 1 : index + LOOK_AHEAD], *later), LOOK_AHEAD):
+            if type(outcome) is HeldResult and size < FETCHED_AHEAD:
+                outcome.fetch()
+                size += outcome.record.size
+        if not held.wait(deadline):
+            raise TimeoutError(f"result {position} of map({self._code.name}) did not come in time")
+        return self._opened(Unopened(partial(held.open, is_last_use=True), is_failure=False), position)
 
     def _opened(self, outcome: Any, position: int) -> Any:
         value = outcome.open() if type(outcome) is Unopened else open_result(outcome)
@@ -158,7 +183,8 @@ class MapCalls:
         size = 0
         for item in items:
             args = item if self._items_are_tuples else (item,)
-            self._info = CallInfo(self._code.name, checkpoint=checkpoint_of(self._resources, self._function, args, {}))
+            checkpoint = checkpoint_of(self._resources, self._function, args, {})
+            self._info = CallInfo(self._code.name, checkpoint=checkpoint, holds_result=True)
             size += self._submit_alike([item])
         return size
 

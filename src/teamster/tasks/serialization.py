@@ -21,10 +21,12 @@ from teamster.model.resources import name_of
 from teamster.protocol.messages import encode
 from teamster.scheduler.blobs import Blob, Blobs
 from teamster.scheduler.chunks import PickledFunction
+from teamster.scheduler.held.records import ResultBlob
 from teamster.tasks.large_arrays import LargeArrays
 from teamster.tasks.snapshots import Snapshots
 from teamster.tasks.unpicklable import locate_unpicklable
 from teamster.values import wire
+from teamster.values.buffers import LargeBuffers
 from teamster.values.imports import modules_imported_by
 from teamster.values.names import SCRIPT, is_script, names_in
 from teamster.worker.shell import mpi
@@ -67,8 +69,14 @@ class _ScriptNamespace(dict[str, Any]):
 
 
 class _CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, references: References, stand_in: StandIn | None = None) -> None:
-        super().__init__(file)
+    def __init__(
+        self,
+        file: io.BytesIO,
+        references: References,
+        stand_in: StandIn | None = None,
+        large: LargeBuffers | None = None,
+    ) -> None:
+        super().__init__(file, buffer_callback=None if large is None else large.take)
         self.references, self._stand_in = references, stand_in
 
     def reducer_override(self, value: object) -> Any:
@@ -108,9 +116,9 @@ def _lines_of_cell(file: str) -> list[str] | None:
     return None
 
 
-def result_blob(future: Future[Any]) -> Blob:
+def result_blob(future: Future[Any]) -> ResultBlob:
     """The blob that will have a future's result. It is empty until then."""
-    blob: Blob = vars(future).setdefault("_teamster_blob", Blob(os.urandom(16).hex(), b""))
+    blob: ResultBlob = vars(future).setdefault("_teamster_blob", ResultBlob(os.urandom(16).hex()))
     return blob
 
 
@@ -120,11 +128,15 @@ def pack(
     what: str,
     variables: Callable[[], Variables] | None = None,
     stand_in: StandIn | None = None,
+    large: LargeBuffers | None = None,
 ) -> bytes:
-    """`what` describes the value for an error. If it holds several of the user's, `variables` gives them with names."""
+    """`what` describes the value for an error. If it holds several of the user's, `variables` gives them with names.
+
+    With `large`, which is to be empty, the result is for `buffers.loads`, and a slot can map its large arrays.
+    """
     buffer = io.BytesIO()
     try:
-        _CallPickler(buffer, references, stand_in).dump(value)
+        _CallPickler(buffer, references, stand_in, large).dump(value)
     except Exception as error:
         error.add_note(f"{what} cannot be pickled, so it cannot be sent. Make such objects inside the task.")
         for name, part in variables() if variables else [("", value)]:
@@ -132,7 +144,7 @@ def pack(
                 error.add_note(f"It is {place}.")
                 break
         raise
-    return buffer.getvalue()
+    return b"".join(large.parts_with(buffer.getvalue())) if large else buffer.getvalue()
 
 
 def _can_pickle(value: object) -> bool:
@@ -165,14 +177,15 @@ class Packer:
 
     def share(self, value: object) -> Shared:
         references = References([], [], set())
-        return Shared(references, self._blobs.of(pack(value, references, "The value given to put()")))
+        data = pack(value, references, "The value given to put()", large=LargeBuffers())
+        return Shared(references, self._blobs.of(data))
 
     def share_call(self, call: object, arrays: LargeArrays) -> Shared:
         """A stand-in for one call's data. The large arrays in it travel apart, once to each worker."""
 
         def share(value: object, stand_in: StandIn | None = None) -> Shared:
             references = References([], [], set())
-            data = pack(value, references, "A function or one of its arguments", stand_in=stand_in)
+            data = pack(value, references, "A function or one of its arguments", None, stand_in, LargeBuffers())
             return Shared(references, self._blobs.of(data), is_copied=True)
 
         return share(call, lambda value: arrays.stand_in(value, share))
@@ -222,7 +235,8 @@ class Packer:
         if not kwargs and (size := size_of_atoms(args)) is not None and size <= LARGEST_ROW:
             return args, size, None
         references = References([], [], set())
-        data = pack((args, kwargs), references, f"An argument of {name}", lambda: _named_arguments(args, kwargs))
+        what = f"An argument of {name}"
+        data = pack((args, kwargs), references, what, lambda: _named_arguments(args, kwargs), None, LargeBuffers())
         if len(data) > LARGEST_ROW:
             references.blobs.append(blob := self._blobs.of(data))
             return Ext(wire.IN_BLOB, blob.key.encode()), len(data), references

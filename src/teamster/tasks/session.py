@@ -122,6 +122,18 @@ class ClusterSession:
     def is_used_through_dask(self) -> bool:
         return self.is_listening.is_set() and self.engine.scheduler.has_clients_or_tasks()
 
+    async def fetch_last_values(self, are_wanted: Callable[[], bool]) -> None:
+        """Before `close`: bring home the large results that users still hold, from the workers that answer."""
+        if hasattr(self, "scheduler"):
+            values = self.scheduler.values
+            values.stop_recomputing()
+            try:
+                await until(
+                    lambda: not (are_wanted() and any(each.is_within_reach for each in values.fetch_for_users()))
+                )
+            finally:
+                values.close()
+
     async def close(self) -> None:
         await self._background.cancel()
         jobs_are_gone = await self._end_or_keep_jobs()
@@ -157,7 +169,9 @@ class ClusterSession:
 
     # Large blobs, which workers fetch
 
-    def blob(self, key: str) -> bytes:
+    def blob(self, key: str) -> bytes | memoryview:
+        if (value := self.scheduler.values.copy_of(key)) is not None:
+            return value
         blob = self._blobs.find(key)
         if blob is None:
             raise KeyError(f"no call needs the blob {key} any more")

@@ -21,6 +21,7 @@ import cloudpickle
 from msgspec import EncodeError, msgpack
 
 from teamster.model.errors import TeamsterError
+from teamster.values import buffers
 
 ATOMS = frozenset({int, float, str, bytes, bool, type(None)})
 UNENCODABLE = (OverflowError, UnicodeEncodeError, EncodeError)
@@ -30,6 +31,8 @@ PICKLED = 1
 FAILED = 2
 IN_BLOB = 3
 """The data is the key of a blob that has the pickle."""
+HELD = 4
+"""The result stays on its worker. The data is a `Held`."""
 LONGEST_TRACEBACK = 50_000
 
 
@@ -96,9 +99,10 @@ def _script_class(module: str, name: str, definition: bytes) -> Any:
         return pickle.loads(definition)
 
 
-def pickle_result(value: object) -> bytes:
+def pickle_result(value: object, large: buffers.LargeBuffers | None = None) -> bytes:
+    """With `large`, large buffers are left out of the pickle and put there."""
     buffer = io.BytesIO()
-    _ResultPickler(buffer).dump(value)
+    _ResultPickler(buffer, buffer_callback=None if large is None else large.take).dump(value)
     return buffer.getvalue()
 
 
@@ -172,7 +176,7 @@ def open_outcome(code: int, data: bytes | memoryview) -> Any:
     if code == FAILED:
         return Raised(unpickle_failure(data))
     try:
-        return pickle.loads(data)
+        return buffers.loads(data)
     except Exception as error:
         error.add_note("The task finished, but the driver could not unpickle its result.")
         return Raised(error)

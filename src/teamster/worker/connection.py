@@ -17,6 +17,7 @@ import psutil
 from distributed import Security, Worker
 
 from teamster.dask_compat import messages
+from teamster.dask_compat.value_store import ValueStore
 from teamster.model.errors import TeamsterError
 from teamster.model.units import GIB
 from teamster.protocol.messages import Batch
@@ -144,6 +145,7 @@ class DriverConnection:
         threads: int,
         memory: int | None,
         resources: dict[str, float],
+        values: ValueStore,
     ) -> None:
         logging.getLogger("distributed").setLevel(logging.WARNING)
         settings: dict[str, object] = {
@@ -159,7 +161,7 @@ class DriverConnection:
         dask.config.set({"distributed.worker.http.routes": []})
         options = {"nthreads": threads, "memory_limit": memory or 0} | json.loads(os.environ.get(WORKER_OPTIONS, "{}"))
         self._options = {"security": security, "name": name, "resources": resources, **options}
-        self._route = route
+        self._route, self._values = route, values
         self._host = _address_on(interface) if interface else route.own_host
         self._worker: Worker | None = None
 
@@ -181,16 +183,18 @@ class DriverConnection:
             protocol="tls",
             dashboard_address="127.0.0.1:0",
             death_timeout=HANDSHAKE_TIMEOUT,
+            plugins=(self._values,),
             **options,
         )
         messages.listen_to_scheduler(worker, on_message)
         messages.listen_for_tasks(worker, _shared_tasks.receive)
         await worker
         self._worker = worker
+        self._values.attach(worker)
         messages.send_without_delay(worker)
         nanny.watch_memory(messages.memory_limit_of(worker))
 
-    def send(self, data: bytes, large: bytes | None = None) -> None:
+    def send(self, data: bytes, large: bytes | memoryview | None = None) -> None:
         """Without a connection, the message is dropped."""
         if self._worker:
             messages.send_to_scheduler(self._worker, data, large)

@@ -12,6 +12,7 @@ from teamster.model.units import format_time
 from teamster.protocol.messages import Batch, Began, CallInfo, Death, Finished, Report, Span, Wrote, encode
 from teamster.protocol.task_folders import output_folder, remove_folder, task_directory
 from teamster.worker import result_buffer
+from teamster.worker.held_values import SlotExchange
 from teamster.worker.memory import ProcessTree
 from teamster.worker.slot_process import SlotProcess
 
@@ -29,8 +30,8 @@ class Execution:
     Runs on the supervisor's event loop.
     """
 
-    def __init__(self, batch: Batch, report: Reporter) -> None:
-        self.batch = batch
+    def __init__(self, batch: Batch, report: Reporter, values: SlotExchange) -> None:
+        self.batch, self.values = batch, values
         self.slot: SlotProcess | None = None
         self.processes: ProcessTree | None = None
         self.used = self.peak = 0
@@ -67,7 +68,9 @@ class Execution:
         while not isinstance(message := await slot.receive(), Finished | None):
             if isinstance(message, Wrote):
                 self._outputs.append((message.position, message.start, message.end))
-            elif isinstance(message, Began) and self.batch.timeout:
+            elif not isinstance(message, Began):
+                slot.answer(await self.values.answer(message))
+            elif self.batch.timeout:
                 overdue = Death("timeout", f"it was still running after {format_time(self.batch.timeout)}")
                 self._timers.append(loop.call_later(self.batch.timeout, self.kill, overdue))
         for timer in self._timers:
@@ -77,6 +80,7 @@ class Execution:
             message = None
         death = await self._death(slot, message, explain)
 
+        self.values.close(calls_finished=slot.buffer.progress()[0])
         self._ended = True
         report = self._collect(slot, final=True)
         report.kept = self._reported if large is None else self._reported + 1
@@ -183,5 +187,6 @@ class Execution:
         outcomes = slot.buffer.memory[self._reported_end : end]
         report = Report(self.batch.id, done - self._reported, outcomes, self._kept, final, time=time.time())
         report.log, report.outputs, self._outputs = str(slot.log), self._outputs, []
+        report.holds_results = bool(self.values.results)
         self._reported, self._reported_end = done, end
         return report

@@ -70,13 +70,17 @@ class DriverLink:
         """There will be no other connection to this driver."""
         self._is_abandoned = True
 
-    def send(self, message: ToDriver | Introduction | Goodbye, large: bytes | None = None) -> None:
+    def send(self, message: ToDriver | Introduction | Goodbye, large: bytes | memoryview | None = None) -> None:
         data = encode(FrameToDriver(self._id, self._numbering.sent + 1, message))
         self._numbering.keep(data, large)
         self.connection.send(data, large)
         self._bytes_since_ping += len(data) + len(large or b"")
         if self._bytes_since_ping > CONFIRM_AFTER_BYTES:
             self._ping()
+
+    @property
+    def unconfirmed_bytes(self) -> int:
+        return sum(len(frame.large or b"") for frame in self._numbering.unconfirmed)
 
     async def fetch(self, key: str) -> bytes:
         """A large blob from the driver. A cut only delays it."""

@@ -19,8 +19,12 @@ RESCAN_INTERVAL = 30.0
 _PEAK = re.compile(rb"^VmHWM:\s*(\d+)", re.MULTILINE)
 
 
+def nearly(limit: int) -> int:
+    return limit - max(limit // 25, 16 * MIB)
+
+
 def is_near(used: int, limit: int) -> bool:
-    return used > limit - max(limit // 25, 16 * MIB)
+    return used > nearly(limit)
 
 
 def furthest_over(usage: Mapping[Holder, tuple[int, int]]) -> Holder | None:

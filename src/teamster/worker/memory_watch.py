@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import os
 import signal
 from collections.abc import Awaitable, Callable, Mapping
@@ -10,11 +11,14 @@ from teamster.model.units import MIB, format_memory
 from teamster.protocol.messages import Death
 from teamster.worker import memory
 from teamster.worker.execution import Execution
+from teamster.worker.held_values import HeldValues
 from teamster.worker.slot_process import SlotProcess
 
 SAMPLE_INTERVAL = 0.1
 SAMPLES_PER_SCAN = 5
 """Child processes are looked for at every so many samples."""
+SPILL_ABOVE = 0.75
+"""Large results go to the disk while the job uses more than this part of its memory."""
 LARGE_SLOT = 50 * MIB
 """An idle slot that holds less is little more than an interpreter, and is not ended as a precaution."""
 
@@ -22,7 +26,8 @@ LARGE_SLOT = 50 * MIB
 class MemoryWatch:
     """Owns the measurements of a worker's processes. Runs on the supervisor's event loop.
 
-    When memory runs short it ends idle slots first, and only then the task that is furthest over its request.
+    When memory runs short it spills large results and ends idle slots first, and only then
+    the task that is furthest over its request.
     """
 
     def __init__(
@@ -31,9 +36,13 @@ class MemoryWatch:
         executions: Mapping[int, Execution],
         idle: list[SlotProcess],
         close_idle: Callable[[list[SlotProcess], float], Awaitable[None]],
+        values: HeldValues,
     ) -> None:
         """`executions` and `idle` are the slot pool's, and are only read here."""
         self._limit, self._executions, self._idle, self._close_idle = limit, executions, idle, close_idle
+        self._values = values
+        self._spills_all = False
+        """Set when the kernel was quicker than the spilling, so that the task's next attempt has all the memory."""
         self._supervisor = memory.ProcessTree(os.getpid())
         self._supervisor_holds = self._supervisor.memory()
         self._cgroup = memory.ControlGroup()
@@ -43,6 +52,28 @@ class MemoryWatch:
         slot.holds = slot.processes.memory()
         if slot.holds > LARGE_SLOT and not slot.kind.rank:
             slot.processes.set_oom_priority(first=True)
+
+    async def spill_for_requests(self) -> None:
+        """Make room for what the running tasks have stated that they need."""
+        if self._limit and self._values.store.sizes:
+            needed = sum(max(each.used, each.batch.asked_memory or 0) for each in self._executions.values())
+            await self._spill(self._measure_supervisor() + needed - memory.nearly(self._limit))
+
+    async def _spill(self, amount: float) -> bool:
+        """Whether any memory was freed."""
+        freed = amount > 0 and await self._values.spill(amount, self._lent())
+        if freed:
+            self._measure_supervisor()
+        return bool(freed)
+
+    def _lent(self) -> set[str]:
+        """A task's inputs count as its own memory, and the other large results as the supervisor's."""
+        return {key for execution in self._executions.values() for key in execution.values.lent}
+
+    def _measure_supervisor(self) -> int:
+        shared = self._values.bytes_in_memory(self._lent(), shared_only=True)
+        self._supervisor_holds = self._supervisor.memory() + shared
+        return self._supervisor_holds
 
     def idle_slots_in_the_way(self) -> list[SlotProcess]:
         """Those that must end so that every running task can take what it has reserved. The largest go first."""
@@ -63,6 +94,9 @@ class MemoryWatch:
         scanner = memory.ProcessScanner()
         for sample in itertools.count():
             await asyncio.sleep(SAMPLE_INTERVAL)
+            if self._spills_all:
+                self._spills_all = False
+                await self._spill(math.inf)
             if not self._executions:
                 continue
             if sample % SAMPLES_PER_SCAN == 0:
@@ -70,7 +104,7 @@ class MemoryWatch:
             # What earlier tasks left in a slot is not growth of the task that has it now.
             used_before = sum(max(each.used, each.inherited) for each in self._executions.values())
             used = self._measure_running()
-            self._supervisor_holds = self._supervisor.memory()
+            self._measure_supervisor()
             for slot in self._idle:
                 slot.holds = slot.processes.memory()
             if self._limit:
@@ -80,6 +114,8 @@ class MemoryWatch:
         others = self._supervisor_holds + sum(slot.holds for slot in self._idle)
         total = others + used
         if any(execution.kill_reason for execution in self._usage()):  # its memory is about to be free
+            return
+        if await self._spill(total + 2 * growth - SPILL_ABOVE * limit):
             return
         large = self._large_idle_slots()
         spare = [slot for slot in self._idle if not slot.kind.rank]
@@ -117,6 +153,9 @@ class MemoryWatch:
         if reserved and execution.inherited > reserved / 2:
             left = format_memory(execution.inherited)
             return Death("memory", f"{evidence}; earlier tasks had left {left} in its process", blameless=True)
+        if (results := self._values.bytes_in_memory(self._lent())) > LARGE_SLOT:
+            self._spills_all = True
+            return Death("memory", f"{evidence}; earlier results still held {format_memory(results)}", blameless=True)
         if large := self._large_idle_slots():
             held = format_memory(sum(slot.holds for slot in large))
             for slot in large:
@@ -135,6 +174,6 @@ class MemoryWatch:
     def _measure_running(self, exact: bool = False) -> int:
         for execution in self._executions.values():
             if execution.processes and execution.slot and execution.slot.alive:
-                execution.used = execution.processes.memory(exact)
+                execution.used = execution.processes.memory(exact) + sum(execution.values.lent.values())
                 execution.peak = max(execution.peak, execution.used)
         return sum(execution.used for execution in self._executions.values())

@@ -14,7 +14,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 from msgspec.msgpack import Ext
@@ -24,7 +24,7 @@ from teamster.protocol.messages import Batch, Began, Finished, Span, Wrote, enco
 from teamster.protocol.snapshot import Snapshot
 from teamster.protocol.task_folders import output_folder, remove_folder, task_directory
 from teamster.software.activation import active
-from teamster.values import last_collection, opens, wire
+from teamster.values import buffers, last_collection, opens, wire
 from teamster.worker.context import Context, RankContext, acting_as
 from teamster.worker.history import history
 from teamster.worker.initializers import run_initializer
@@ -33,9 +33,13 @@ from teamster.worker.process_pools import support_script_functions
 from teamster.worker.process_state import flush_streams
 from teamster.worker.result_buffer import INTERRUPTED, OUTPUT_START, PROGRESS, SIZE, STOP, USED_SCRATCH, ResultBuffer
 from teamster.worker.snapshot_import import SnapshotFinder
+from teamster.worker.value_channel import ValueChannel
 
 _SPANS = msgspec.msgpack.Decoder(list[Span])
 _SMALL_VALUES = 64
+_ROOM_FOR_HELD = 100
+_HELD_BY_A_BATCH = 2**24
+"""A batch ends once its results take so many bytes, so that the calls that need them can follow it."""
 # Looking at what a call has left behind costs as much as fifty trivial calls. So a function that has left nothing in
 # `_TRUSTED_AFTER` calls is looked at only every `_CLEAN_UP_INTERVAL` seconds, before another function runs,
 # and after a call for which Python reports a change.
@@ -74,7 +78,12 @@ class Slot:
 
     def __init__(self, config: SlotConfig) -> None:
         self.config, self.pid = config, os.getpid()
-        self.channel = socket.socket(fileno=config.channel).makefile("rwb")
+        self.socket = channel = socket.socket(fileno=config.channel)
+        self.channel = channel.makefile("rwb")
+        self.values = ValueChannel(channel, self._send, lambda: self._retire(None))
+        self.input_keys: dict[str, tuple[str, bool]] = {}
+        """For the blobs that stand for the batch's large inputs: each one's key, and whether it is in a file."""
+        self.held_bytes = 0
         self.buffer = ResultBuffer(config.buffer)
         self.log = os.dup(1)  # a task may close or redirect its own
         self.finder = SnapshotFinder()
@@ -120,6 +129,8 @@ class Slot:
         for key in [key for key in self.shared if not os.path.exists(os.path.join(self.config.blob_folder, key))]:
             del self.shared[key]
         self.span_start = 0
+        self.input_keys = {each.name: (each.key, each.is_from_driver) for each in self.batch.inputs}
+        self.held_bytes = 0
         self.began: tuple[float, float] | None = None
         ending = _BatchCutShort()
         try:
@@ -163,7 +174,7 @@ class Slot:
         """The inner loop. It can run a million times a second, so keep it free of system calls."""
         cells, memory, atoms, now = self.buffer.cells, self.buffer.memory, wire.ATOMS, time.perf_counter
         done, end = self.buffer.progress()
-        stdout = self.stdout
+        stdout, room = self.stdout, buffers.LARGE
         for row in rows:
             if cells[STOP] and done:
                 raise _BatchCutShort
@@ -181,8 +192,9 @@ class Slot:
                     outcome = encode(value) if type(value) in atoms else None
                 except wire.UNENCODABLE:
                     outcome = None
-                if outcome is None or len(outcome) > SIZE - end:
-                    outcome = _buffer_entry(wire.PICKLED, _pickle_result(value), end)
+                if outcome is None or len(outcome) > room or len(outcome) > SIZE - end:
+                    outcome = None
+                    outcome = self._pickled_outcome(value, done, end)
                 del value
             except _BatchCutShort:
                 raise
@@ -194,6 +206,20 @@ class Slot:
             memory[start:end] = outcome
             done += 1
             cells[PROGRESS] = done << 32 | end
+
+    def _pickled_outcome(self, value: object, position: int, end: int) -> bytes:
+        large = buffers.LargeBuffers() if self.span.info.holds_result and not self.batch.rank else None
+        pickled = _pickle_result(value, large)
+        if large is None or not (large or len(pickled) >= buffers.LARGE):
+            return _buffer_entry(wire.PICKLED, pickled, end)
+        parts = large.parts_with(pickled)
+        held = self.values.leave(parts, position) if SIZE - end > _ROOM_FOR_HELD else None
+        if held is None:
+            return _buffer_entry(wire.PICKLED, b"".join(parts), end)
+        self.held_bytes += held.size
+        if self.held_bytes >= _HELD_BY_A_BATCH:
+            self.buffer.cells[STOP] = 1
+        return encode(Ext(wire.HELD, encode(held)))
 
     def _clean_up(self) -> None:
         """Undo what the calls since the last time have done to this process. Retire the slot if that is impossible."""
@@ -336,17 +362,27 @@ class Slot:
                 self.shared[key] = self._unpickle(self._blob(key))
         return self.shared[key]
 
-    def _unpickle(self, data: bytes | bytearray | memoryview) -> Any:
-        value = pickle.loads(data)
+    def _unpickle(self, data: buffers.Bytes) -> Any:
+        value = buffers.loads(data)
         while wire.script_namespaces:
             wire.script_namespaces.pop().update(self.initialized)
         return value
 
-    def _blob(self, key: str) -> bytes:
+    def _blob(self, key: str) -> buffers.Bytes:
+        """A large one is mapped, and copied only where a task writes to it."""
+        if key in self.input_keys:
+            key, is_in_file = self.input_keys[key]
+            if not is_in_file:
+                return self.values.read(key) or self._hand_back()
         if key in self.batch.inline:
             return self.batch.inline[key]
         with opens.unobserved(), open(os.path.join(self.config.blob_folder, key), "rb") as file:
-            return file.read()
+            is_large = os.fstat(file.fileno()).st_size >= buffers.LARGE
+            return buffers.map_privately(file.fileno()) if is_large else file.read()
+
+    def _hand_back(self) -> NoReturn:
+        """The worker has lost an input. The driver has it computed again, and the call then runs."""
+        raise _BatchCutShort
 
     def _index(self) -> int:
         """The running call's position in its `map`."""
@@ -419,9 +455,9 @@ def _buffer_entry(code: int, data: bytes, end: int) -> bytes:
     return encode(Ext(code, data))
 
 
-def _pickle_result(value: object) -> bytes:
+def _pickle_result(value: object, large: buffers.LargeBuffers | None) -> bytes:
     try:
-        return wire.pickle_result(value)
+        return wire.pickle_result(value, large)
     except Exception as error:
         error.add_note(f"The task finished, but its result (a {type(value).__name__}) cannot be pickled.")
         raise
@@ -455,3 +491,4 @@ def main() -> None:
     slot = Slot(config)
     slot.serve()
     slot.channel.close()
+    slot.socket.close()

@@ -18,6 +18,7 @@ from teamster.values.variables import KEPT
 from teamster.worker import environment
 from teamster.worker.echo import EchoedLog
 from teamster.worker.execution import Execution, Reporter, SlotFate
+from teamster.worker.held_values import HeldValues, SlotExchange
 from teamster.worker.memory_watch import MemoryWatch
 from teamster.worker.notices import Notices
 from teamster.worker.scratch import ScratchSpace
@@ -101,11 +102,13 @@ class SlotPool:
         report: Reporter,
         echo: Callable[[Echo], None],
         fetch: Callable[[str], Awaitable[bytes]],
+        values: HeldValues,
     ) -> None:
         self.config, self._starter = config, starter
         self.executions: dict[int, Execution] = {}
         self.task_folder = config.folder.tasks
         self._report, self._echo, self._fetch = report, echo, fetch
+        self._values = values
         self._idle: list[SlotProcess] = []
         self._numbers: set[int] = set()
         self._closing_ranks: set[asyncio.Task[None]] = set()
@@ -119,11 +122,11 @@ class SlotPool:
         self.notices = Notices()
         self._background: set[asyncio.Task[Any]] = set()
         self.scratch = ScratchSpace(config.scratch)
-        self._memory = MemoryWatch(config.memory, self.executions, self._idle, self._close_idle)
+        self._memory = MemoryWatch(config.memory, self.executions, self._idle, self._close_idle, values)
         self.spawn(self._memory.run())
         self.spawn(asyncio.to_thread(self.scratch.remove_abandoned))
 
-    def spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def spawn(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         """Run `coroutine` in the background. The event loop itself keeps only a weak reference to it."""
         task = asyncio.create_task(coroutine)
         self._background.add(task)
@@ -131,7 +134,7 @@ class SlotPool:
         return task
 
     async def run(self, batch: Batch) -> None:
-        execution = Execution(batch, self._report)
+        execution = Execution(batch, self._report, SlotExchange(self._values))
         if self._ending or batch.id in self._aborted_early:
             execution.end_unstarted(None)
             return
@@ -176,8 +179,13 @@ class SlotPool:
     async def _run(self, execution: Execution, gpus: list[str]) -> None:
         batch = execution.batch
         try:
-            for key in batch.blobs:
+            for key in (*batch.blobs, *(each.key for each in batch.inputs if each.is_from_driver)):
                 await self._have_blob(key)
+            if batch.inputs and not await self._values.obtain(batch.inputs):
+                execution.end_unstarted(None)
+                return
+            if batch.asked_memory:
+                await self._memory.spill_for_requests()
             if self._closing_ranks and (gpus or batch.rank):  # the old ranks still hold their devices and ports
                 await asyncio.wait(self._closing_ranks)
             if death := self._death_between_calls(execution):
@@ -221,6 +229,7 @@ class SlotPool:
 
     def forget(self, keys: list[str]) -> None:
         for key in keys:
+            self._values.store.release(key)
             if self._blobs.pop(key, None):
                 Path(self._blob_folder.name, key).unlink(missing_ok=True)
 

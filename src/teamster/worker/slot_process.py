@@ -105,6 +105,13 @@ class SlotProcess:
     def send(self, frame: bytes) -> None:
         self._writer.write(len(frame).to_bytes(8, "big") + frame)
 
+    def answer(self, descriptor: int | None) -> None:
+        """Answer a request about a large value. The slot waits for this, so nothing else is on its way there."""
+        with suppress(OSError):  # it has died
+            socket.send_fds(self._socket, [b"\0"], [] if descriptor is None else [descriptor])
+        if descriptor is not None:
+            os.close(descriptor)
+
     async def receive_frame(self) -> bytes | None:
         """None once the slot has died."""
         try:

@@ -8,10 +8,13 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+from teamster.dask_compat.value_store import ValueStore
 from teamster.journal.folder import RunFolder
 from teamster.model.units import format_time
 from teamster.protocol import run_files
+from teamster.protocol.held_values import CopyValues, HandedOver, HandOver, SendValue
 from teamster.protocol.link import Goodbye, Introduction
 from teamster.protocol.messages import (
     Abort,
@@ -37,6 +40,7 @@ from teamster.protocol.run_files import Contact, ExitRecord, JobSpec
 from teamster.protocol.worker_lease import LeaseTimes
 from teamster.worker.connection import DriverConnection, DriverRoute, Unreachable, find_route
 from teamster.worker.contact import ContactFile
+from teamster.worker.held_values import HeldValues
 from teamster.worker.link import DriverLink
 from teamster.worker.slot_pool import SlotPool, WorkerConfig
 from teamster.worker.slot_starter import SlotStarter
@@ -72,7 +76,9 @@ class Supervisor:
         self._grant = grant
         self._times = LeaseTimes(spec.reconnect_timeout)
         self._contact_file = ContactFile(config.folder)
-        self._slots = SlotPool(config, starter, self._report, self._send, self._fetch)
+        self._values = HeldValues(ValueStore(config.memory), self._send, self._unconfirmed_bytes)
+        self._handed_over = asyncio.Event()
+        self._slots = SlotPool(config, starter, self._report, self._send, self._fetch, self._values)
         watchdog.remove_at_end(self._slots.scratch.path)
         self._link: DriverLink | None = None
         self._orphans: list[Orphan] = []
@@ -94,10 +100,12 @@ class Supervisor:
         for duty in duties:
             duty.add_done_callback(self._duty_ended)
         record, grace = await self._exit
+        deadline = self._loop.time() + grace
 
         self._send(JobEnding())
         interrupts_tasks = bool(self._slots.executions)
         await self._slots.end(Death(record.cause, record.reason, blameless=True), grace)
+        await self._hand_over(deadline, duties)
         for duty in duties:
             duty.cancel()
         await self._watchdog.close(kill_leftovers=interrupts_tasks)
@@ -105,6 +113,16 @@ class Supervisor:
             self._link.send(Goodbye())
             await self._link.connection.close()
         return record
+
+    async def _hand_over(self, deadline: float, duties: list[asyncio.Task[ExitRecord]]) -> None:
+        """Stay until the driver has saved the large results. A worker that it dismisses has no such time, nor need."""
+        if self._values.store.sizes and self._link and deadline > self._loop.time():
+            self._send(HandOver())
+            answer = asyncio.ensure_future(self._handed_over.wait())
+            ends: list[asyncio.Future[Any]] = [answer, *duties]
+            await asyncio.wait(ends, timeout=deadline - self._loop.time(), return_when=asyncio.FIRST_COMPLETED)
+            answer.cancel()
+        self._values.store.clear()
 
     def _duty_ended(self, duty: asyncio.Task[ExitRecord]) -> None:
         if duty.cancelled() or self._exit.done():
@@ -204,6 +222,7 @@ class Supervisor:
             threads=config.cores,
             memory=config.memory,
             resources=self.spec.resources | ({"GPU": gpus} if gpus else {}),
+            values=self._values.store,
         )
         link = DriverLink(connection, self._times, self._run_batch, self._obey, self._watchdog.confirm)
         await link.connect()
@@ -217,6 +236,7 @@ class Supervisor:
             await link.ping_until_disconnected()
         link.abandon()
         self._link = None
+        self._values.store.clear()
         _log("the driver is gone")
         if not self._exit.done():
             self._orphans = await self._slots.orphan()
@@ -322,9 +342,12 @@ class Supervisor:
             if self._orphans:
                 self._tell_orphans()
 
-    def _send(self, message: ToDriver) -> None:
+    def _send(self, message: ToDriver, large: memoryview | None = None) -> None:
         if self._link:
-            self._link.send(message)
+            self._link.send(message, large)
+
+    def _unconfirmed_bytes(self) -> int:
+        return self._link.unconfirmed_bytes if self._link else 0
 
     async def _fetch(self, key: str) -> bytes:
         if self._link is None:
@@ -337,6 +360,12 @@ class Supervisor:
                 self._slots.abort(order.batch, order.position)
             case Forget():
                 self._slots.forget(order.blobs)
+            case SendValue():
+                self._slots.spawn(self._values.send_to_driver(order.key))
+            case CopyValues():
+                self._slots.spawn(self._values.obtain(order.inputs))
+            case HandedOver():
+                self._handed_over.set()
             case TimeLeft():
                 self._set_time_left(order.seconds)
             case ReserveRanks() if self._link:

@@ -73,7 +73,7 @@ def freeze(graph: Graph, targets: list[TargetDefinition], modules: list[str]) ->
                 f"{_unpicklable_part(graph)} cannot be handed to a detached driver: {error}. "
                 "Make what it uses inside the function"
             ) from error
-        snapshot = Snapshots(Blobs(lambda key: None)).current([*pickler.imports, *modules]).blob.data
+        snapshot = bytes(Snapshots(Blobs(lambda key: None)).current([*pickler.imports, *modules]).blob.data)
         scripts, cells = {}, {}
         for name in pickler.files:
             if project.is_project_file(name):

@@ -1,0 +1,1 @@
+"""Large results, which stay on their workers until someone needs them."""

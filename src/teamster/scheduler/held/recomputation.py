@@ -1,0 +1,113 @@
+"""Computes lost results again, and refuses one that would give its future a second value."""
+
+import copy
+import pickle
+from typing import Any, Protocol
+
+from msgspec.msgpack import Ext
+
+from teamster.journal.events import Notice
+from teamster.journal.log import Journal
+from teamster.model.errors import TaskDied
+from teamster.scheduler.chunks import TaskChunk
+from teamster.scheduler.held.records import Claim, ResultBlob, ValueRecord, inputs_of
+from teamster.scheduler.held.results import HeldResult
+from teamster.scheduler.registry import WorkerRegistry
+from teamster.scheduler.unopened import Failure, Unopened
+from teamster.values.buffers import Bytes
+
+MOST_LOSSES = 5
+
+
+class Table(Protocol):
+    def claim(self, record: ValueRecord) -> Claim: ...
+    def replace(self, record: ValueRecord, new: ValueRecord) -> None: ...
+    def arrived(self, record: ValueRecord, data: Bytes) -> None: ...
+    def fail(self, record: ValueRecord, error: Failure) -> None: ...
+
+
+class Recomputations:
+    """Owns the calls that compute values again, and is their `ResultHandler`. It runs on the scheduler's thread."""
+
+    def __init__(self, table: Table, registry: WorkerRegistry, journal: Journal) -> None:
+        self._table, self._registry, self._journal = table, registry, journal
+        self._records: dict[TaskChunk, ValueRecord] = {}
+        self._calls: dict[ValueRecord, TaskChunk] = {}
+
+    def call_for(self, record: ValueRecord) -> TaskChunk | None:
+        """The call to submit for a value that nobody has. None if there is one already, or if it is given up."""
+        if record in self._calls:
+            return None
+        assert record.call is not None
+        what = f"the large result of {record.label}"
+        if record.lost_with:
+            record.losses += 1
+        if record.losses > MOST_LOSSES:
+            text = f"{what} {record.lost_with}, after {MOST_LOSSES} earlier losses"
+            self._table.fail(record, TaskDied(f"{text}. Look for a cause in the job's log, or try another pool"))
+            return None
+        if record.lost_with:
+            self._journal.write(Notice(text=f"{what} {record.lost_with}, and is computed again", level="warning"))
+        else:
+            self._journal.write(Notice(text=f"{what} is computed again, since a lost result was made from it"))
+        record.call.attempt += 1
+        call = copy.copy(record.call)
+        call.failures = call.losses = 0
+        call.blobs += tuple(ResultBlob(name, self._table.claim(each)) for name, each in record.inputs.items())
+        self._records[call], self._calls[record] = record, call
+        return call
+
+    def drop(self, record: ValueRecord) -> None:
+        if call := self._calls.pop(record, None):
+            del self._records[call]
+
+    def _has_been_used(self, record: ValueRecord) -> bool:
+        """Whether anything that is left, or that a running call will give, comes from the lost value."""
+        batches = (batch for worker in self._registry.workers.values() for batch in worker.batches.values())
+        in_use = {each for batch in batches for chunk in batch.chunks for each in inputs_of(chunk).values()}
+        return any(each.is_seen or each.holders or each in in_use for each in record.with_derived())
+
+    # As a `ResultHandler`
+
+    def cancel(self) -> bool:
+        return False
+
+    def begin(self, chunk: TaskChunk) -> bool:
+        return chunk in self._records
+
+    postpone = begin
+
+    def deliver(self, chunk: TaskChunk, values: list[Any]) -> None:
+        record, (value,) = self._records.get(chunk), values
+        if record is None:
+            return
+        self.drop(record)
+        if record.holders or record.arrival.done():  # a copy was on its way
+            return
+        is_same = type(value) is HeldResult and value.record.digest == record.digest
+        if type(value) is Unopened:
+            self._table.fail(record, TaskDied(f"{_lost(record)}, and its new worker has no room to hold it", "memory"))
+        elif not is_same and self._has_been_used(record):
+            text = (
+                f"{_lost(record)}. Computed again it came out differently, and other tasks have used the first. Make "
+                "the task repeatable, as with tm.context().seed, or call result() early so that the driver has it"
+            )
+            self._journal.write(Notice(text=text, level="warning"))
+            self._table.fail(record, TaskDied(text))
+        elif type(value) is HeldResult:
+            self._table.replace(record, value.record)
+        else:
+            self._table.arrived(record, bytes(value.data) if type(value) is Ext else pickle.dumps(value))
+
+    def fail(self, chunk: TaskChunk, error: Failure) -> None:
+        if record := self._records.get(chunk):
+            self.drop(record)
+            if not record.holders:
+                self._table.fail(record, error)
+
+    def abandon(self, error: Failure | None) -> None:
+        """The table tells those who wait."""
+
+
+def _lost(record: ValueRecord) -> str:
+    return f"the large result of {record.label} {record.lost_with or 'was needed again for a lost result'}"
