@@ -47,9 +47,12 @@ def test_targets_share_batches_whatever_their_function_and_keep_what_is_their_ow
     script(
         "script.py",
         """
+        seen = []
+
         def work(n):
             print("output of", n)
-            return n, int(Path(f"in/{n % 2}").read_text()), tm.context().seed, str(tm.context().directory), batch()
+            seen.append(n)
+            return sum(seen), int(Path(f"in/{n % 2}").read_text()), tm.context().seed, str(tm.context().directory), batch()
 
         def closure(n):
             return lambda: work(n)

@@ -43,7 +43,7 @@ class Bench:
         self.choose = choose or (random.Random(seed).choice if seed is not None else lambda calls: calls[0])
         self.events = []
         self.expected = []
-        self.journal = SimpleNamespace(write=self.events.append)
+        self.journal = SimpleNamespace(write=self.events.append, write_all=self.events.extend)
         self.waiting = []
         self.ran = []
 
@@ -99,7 +99,7 @@ class Bench:
         else:
             call.set_result(result)
 
-    def prepare(self, function):
+    def prepare(self, function, isolated=False):
         return cloudpickle.dumps(function)
 
     def submitting_together(self):

@@ -8,6 +8,7 @@ import time
 
 import pytest
 
+import teamster as tm
 from teamster.engine import transport
 from teamster.journal.events import BatchStarted
 from teamster.tasks import serialization
@@ -108,6 +109,17 @@ def test_a_chain_of_quick_calls_shares_dask_tasks_which_are_then_released(cluste
         future = cluster.submit(operator.add, future, 1)
     assert future.result() == 100 and len(submitted) < 50
     wait_until(lambda: not dask_tasks(cluster))
+
+
+def test_a_chain_of_quick_targets_shares_dask_tasks_and_stays_in_its_slot(cluster, every_batch_is_quick, monkeypatch):
+    monkeypatch.setattr(transport, "SHARED_FOR", 1.0)
+    submitted = count_calls(monkeypatch, transport.DaskTransport, "_submit")
+    pipeline, last = tm.Pipeline(), []
+    for number in range(100):
+        last = pipeline.add(f"link{number}", lambda slots: [*slots, os.getpid()], last)
+    pipeline.run(cluster=cluster)
+    slots = pipeline.read(last)
+    assert len(slots) == 100 and len(set(slots[1:])) == 1 and len(submitted) < 50
 
 
 def test_a_slow_call_after_quick_ones_runs_once_and_is_shown_under_its_own_name(

@@ -18,6 +18,8 @@ QUICK = 0.02
 SHARED_FOR = 0.1
 """How long a Dask task takes further batches. One that still runs then gets a task of its own, under its own name."""
 _MOST_QUICK_GROUPS = 1000
+_QUICK_CHAIN = 2
+"""Each target of a chain has only one batch. After so many quick ones in a row, the next is expected to be quick too."""
 
 
 @dataclass(slots=True)
@@ -41,6 +43,8 @@ class DaskTransport:
         self._shared: dict[str, dict[str, OpenBatch | None]] = {}
         """For each worker, the keys of the tasks that take further batches, and the batch that each runs now."""
         self._quick_groups: set[str] = set()
+        self._quick_in_a_row = 0
+        """Counts the latest batches that were the first quick ones of their groups."""
         self._removals: set[asyncio.Task[None]] = set()
 
     def attach(self, scheduler: BaseScheduler, submitter: Submitter) -> None:
@@ -64,7 +68,7 @@ class DaskTransport:
         if not submit:
             return
         idle = [task for task, running in self._shared.get(address, {}).items() if running is None]
-        if group not in self._quick_groups:
+        if group not in self._quick_groups and self._quick_in_a_row < _QUICK_CHAIN:
             for task in idle:  # each holds one of the worker's threads
                 self._stop_sharing(address, task)
             self._submit(added)
@@ -89,7 +93,9 @@ class DaskTransport:
     def _note_duration(self, batch: OpenBatch) -> None:
         if time.monotonic() - batch.began > QUICK:
             self._quick_groups.discard(batch.group)
+            self._quick_in_a_row = 0
             return
+        self._quick_in_a_row = 0 if batch.group in self._quick_groups else self._quick_in_a_row + 1
         if len(self._quick_groups) >= _MOST_QUICK_GROUPS:
             self._quick_groups.clear()
         self._quick_groups.add(batch.group)

@@ -13,7 +13,7 @@ from teamster.model.config import Config, load_config
 from teamster.model.errors import ConfigError, PipelineFailed
 from teamster.model.resources import Request
 from teamster.pipeline import spellings
-from teamster.pipeline.binding import signature_to_bind
+from teamster.pipeline.binding import bind
 from teamster.pipeline.picks import pick_entry
 from teamster.pipeline.publication import Publication
 from teamster.store import pickling
@@ -98,9 +98,10 @@ class TargetDefinition:
         """The arguments by parameter, where the function tells its parameters."""
         assert self.function is not None
         try:
-            return dict(signature_to_bind(self.function).bind(*self.args, **self.kwargs).arguments)
-        except (TypeError, ValueError):
-            return self.written_arguments()
+            bound = bind(self.function, self.args, self.kwargs)
+        except TypeError:
+            bound = None
+        return self.written_arguments() if bound is None else bound
 
     def written_arguments(self) -> dict[str, Any]:
         positional = {spellings.positional_name(number): value for number, value in enumerate(self.args, 1)}

@@ -14,6 +14,7 @@ from teamster.pipeline.definition import Pipeline, file_being_loaded
 from teamster.store.index import Store
 from teamster.store.last_overrides import last_overrides
 from teamster.store.projects import layout_to_read
+from teamster.tasks import garbage_collection
 from teamster.values import project
 from teamster.values.overrides import Overrides
 from teamster.values.overrides import state as parameters
@@ -40,7 +41,8 @@ def load_pipeline(file: Path, overrides: Overrides | None = None, may_be_unknown
     loading = file_being_loaded.set(file)
     arguments, sys.argv = sys.argv, [str(file)]
     try:
-        exec(compile(project.source_of(str(file)), str(file), "exec", dont_inherit=True), vars(module))
+        with garbage_collection.relaxed():
+            exec(compile(project.source_of(str(file)), str(file), "exec", dont_inherit=True), vars(module))
     except TeamsterError as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
         raise ConfigError(f"{file}, line {lines[-1]}: {error}") from error

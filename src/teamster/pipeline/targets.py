@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Self, Unpack
 from teamster.model.errors import ConfigError
 from teamster.model.keywords import lists_keys
 from teamster.model.resources import layered, name_of, refuse_misplaced_resources
-from teamster.pipeline.binding import signature_to_bind
+from teamster.pipeline.binding import bind
 from teamster.pipeline.graph import (
     MAX_BRANCHES,
     BranchAxis,
@@ -256,12 +256,9 @@ def check_call(name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str
         raise ConfigError(f"`{name}`: {name_of(function)}() is async; call it from a plain function, with asyncio.run")
     refuse_misplaced_resources(function, kwargs, f"pipeline.add({name!r}, ...).using({{}})")
     try:
-        signature = signature_to_bind(function, follow_wrapped=False)
-    except (TypeError, ValueError):
-        return
-    try:
-        signature.bind(*args, **kwargs)
+        bind(function, args, kwargs, follow_wrapped=False)
     except TypeError as error:
+        signature = inspect.signature(function, follow_wrapped=False)
         misplaced = sorted(OPTION_CHECKS.keys() & kwargs.keys() - signature.parameters.keys())
         hint = f". If `{misplaced[0]}` is meant for the target, write .using({misplaced[0]}=...)" if misplaced else ""
         raise ConfigError(f"`{name}`: the arguments do not suit {name_of(function)}(): {error}{hint}") from None

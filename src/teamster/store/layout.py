@@ -15,6 +15,7 @@ from teamster.journal.folder import cannot_read, write_atomically
 from teamster.store.records import Place, StoreError
 
 FORMAT = 1
+_UNSAFE_IN_NAME = re.compile(r"[^\w-]", flags=re.ASCII)
 DRAFT = ".draft-"
 _WORK_FOLDER = re.compile(r".*/store/work/[^/]+/[0-9a-f]{32}(?:\.[0-9a-f]{12})?(?:/|$)", re.DOTALL)
 
@@ -81,7 +82,7 @@ class Layout:
         return f"{self.path}/values/{place.checksum.hex()}"
 
     def work_of(self, target: str) -> str:
-        plain = re.sub(r"[^\w-]", "_", target, flags=re.ASCII)[:100]
+        plain = _UNSAFE_IN_NAME.sub("_", target)[:100]
         if plain != target:
             plain += f".{xxh3_64_hexdigest(target.encode())}"
         return f"{self.path}/work/{plain}"

@@ -108,9 +108,14 @@ class TaskClient:
 
     # Tasks
 
-    def prepare(self, function: Callable[..., Any]) -> Code:
-        """Pickle a function once for many calls, and pin the modules that they run against."""
-        return self.driver.packer.code(function)
+    def prepare(self, function: Callable[..., Any], isolated: bool = False) -> Code:
+        """Pickle a function once for many calls, and pin the modules that they run against.
+
+        If it is `isolated`, each call gets a copy of its own, unless the pickle is so large that slots keep it anyway.
+        """
+        code = self.driver.packer.code(function)
+        code.function.reusable = not (isolated and code.function.blob.is_inline)
+        return code
 
     def share_call(self, call: object, arrays: LargeArrays) -> Shared:
         """An argument that arrives as `call`. Large arrays that several calls have are pickled and sent once."""

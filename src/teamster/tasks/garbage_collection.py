@@ -2,6 +2,8 @@
 
 import gc
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 RELAXED_THRESHOLD = 50_000
 
@@ -26,3 +28,12 @@ def restore(holder: object) -> None:
             _holders.remove(holder)
             if not _holders:
                 gc.set_threshold(*_usual)
+
+
+@contextmanager
+def relaxed() -> Iterator[None]:
+    relax(holder := object())
+    try:
+        yield
+    finally:
+        restore(holder)

@@ -68,7 +68,7 @@ class _TargetWork:
         request = {**context.config.defaults, **context.request(definition)}
         fixed = {key: value for key, value in request.items() if not callable(value) and key != "checkpoint"}
         self._is_computed = bool(request.keys() - fixed.keys() - {"checkpoint", "initializer"})
-        self._request = Resources(**fixed)
+        self._request = context.resources(fixed)
         self._request = requests.setdefault(self._request, self._request)
         self._computed: dict[int, Resources] = {}
         self._is_fingerprinted = bool(target.recipe.parts)
@@ -200,6 +200,8 @@ def _shown(targets: Iterable[TargetState]) -> tuple[str, ...]:
 
 def _sample(states: bytearray, unfinished: int) -> list[int]:
     """The positions of the unfinished branches, or of some that are spread over them."""
+    if unfinished == len(states) <= MAX_LOOKED_AT:
+        return list(range(unfinished))
     step = math.ceil(unfinished / MAX_LOOKED_AT)
     positions: list[int] = []
     start = 0

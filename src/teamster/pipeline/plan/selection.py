@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from teamster.model.errors import ConfigError
 from teamster.pipeline.graph import Graph, TargetDefinition
@@ -23,7 +24,7 @@ class Selection:
     """The patterns for each target that was asked for. None means all of its branches."""
     first: int | None = None
 
-    @property
+    @cached_property
     def is_partial(self) -> bool:
         return self.first is not None or any(None not in labels for labels in self.labels.values())
 

@@ -2,6 +2,7 @@
 
 import io
 import os
+import pickle
 import re
 import time
 import warnings
@@ -10,6 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import chdir, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
+from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from msgspec import msgpack
@@ -80,6 +82,12 @@ class Builder:
     target_spec: bytes = b""
     companions: Collection[object] = ()
     """Functions among the arguments. They come along so that what they import is in the snapshot."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Thousands of targets may each have a builder, so what they share is pickled and unpickled once."""
+        shared = _pickle_shared(self.token, self.layout, self.project.root, self.project.home)
+        rest = self.token, self.lag, self.function, self.format, self.target_spec, self.companions
+        return _unpickle_builder, (shared, self.project.classes, *rest)
 
     def __call__(self, encoded_call: bytes) -> bytes:
         call = decode_call(encoded_call)
@@ -215,6 +223,19 @@ class Builder:
                 file.path,
             )
         return view
+
+
+@lru_cache(maxsize=1)
+def _pickle_shared(_run: str, layout: Layout, root: Path, home: str | None) -> bytes:
+    return pickle.dumps((layout, Project(root, home=home)))
+
+
+_unpickle_shared = lru_cache(maxsize=1)(pickle.loads)
+
+
+def _unpickle_builder(shared: bytes, classes: dict[str, type], *rest: Any) -> Builder:
+    layout, project = _unpickle_shared(shared)
+    return Builder(layout, project.with_classes(classes), *rest)
 
 
 class _PathUse:

@@ -79,7 +79,7 @@ def run_pipeline(
     if cluster is not None and not isinstance(cluster, Cluster):
         raise ConfigError(f"run(): cluster: a {type(cluster).__name__} is not a tm.Cluster")
     refuse_beside_detached_run(config)
-    with leased_store(config) as store, ExitStack() as stack:
+    with garbage_collection.relaxed(), leased_store(config) as store, ExitStack() as stack:
         client = client_of(stack.enter_context(cluster_for(config)) if cluster is None else cluster)
         client.raise_if_closed()
         with progress(client.journal, quiet=quiet):
@@ -96,20 +96,19 @@ def run_on(
     observer: RunObserver | None = None,
 ) -> None:
     context = PlanContext(graph, client.config, store, errors)
-    run = PipelineRun(context, selection, client, borrowed)
     # Each full collection reads every table of branches, so at the usual rate a run's time would be quadratic.
-    garbage_collection.relax(run)
-    try:
-        with unchanging():
-            run.run(observer)
-    except (Exception, KeyboardInterrupt, SystemExit):
-        # A cluster of the run's own is about to be closed, which ends its calls or keeps them as it should.
-        run.abandon(abort=borrowed and not client.config.keep)
-        raise
-    finally:
-        garbage_collection.restore(run)
-        run.announcer.close()
-        context.history.save()
+    with garbage_collection.relaxed():
+        run = PipelineRun(context, selection, client, borrowed)
+        try:
+            with unchanging():
+                run.run(observer)
+        except (Exception, KeyboardInterrupt, SystemExit):
+            # A cluster of the run's own is about to be closed, which ends its calls or keeps them as it should.
+            run.abandon(abort=borrowed and not client.config.keep)
+            raise
+        finally:
+            run.announcer.close()
+            context.history.save()
     if run.failures:
         run.publisher.report_errors()
         failure = failure_of(run.planner.targets.values(), run.failures, run.planner.demand)
@@ -430,8 +429,8 @@ class PipelineRun:
         demand = self.planner.demand
         self._intents.update(touched.values())
         self.publisher.note_changes(touched.values())
+        self._reporter.progress(touched.values(), demand)
         for target in touched.values():
-            self._reporter.progress(target, demand.needed(target) if demand else None)
             if target.finished:
                 self._record(target)
 

@@ -45,40 +45,10 @@ class Reporter:
         listed = [target for target in targets if target.definition.picked_from is None]
         self._journal.write(TargetsPlanned(targets={target.name: shown_names(target.upstream) for target in listed}))
 
-    def progress(self, target: TargetState, needed: set[int] | None = None) -> None:
-        """`needed` has the branches that count, if the run was asked for only some."""
-        if target.definition.picked_from is not None:
-            return
-        states = target.states
-        if needed is not None and target.branched:
-            states = bytearray(states[position] for position in needed | target.errors.keys() if states)
-        count = states.count
-        unsettled = count(State.WAITING) + count(State.OUTDATED)
-        failed = len(target.errors)
-        total = None
-        if target.expanded:
-            total = len(states) - count(State.REPLACED)
-        elif target.outcome or not target.branched:
-            total = 1
-        unbuilt = count(State.FAILED) + count(State.BLOCKED) + count(State.LEFT_OUT)
-        no_value = count(State.SKIPPED)
-        if target.outcome is State.SKIPPED:
-            no_value += 1
-        elif target.outcome:
-            unbuilt += 1
-        self._journal.write(
-            TargetProgress(
-                target=target.name,
-                total=total,
-                built=target.built,
-                skipped=max(count(State.DONE) - target.built, 0),
-                failed=failed,
-                blocked=unbuilt - failed,
-                upstream=[] if target.finished else shown_names(up for up in target.upstream if not up.finished),
-                no_value=no_value,
-                not_asked=target.unsettled - unsettled,
-            )
-        )
+    def progress(self, targets: Iterable[TargetState], demand: Demand | None) -> None:
+        listed = [target for target in targets if target.definition.picked_from is None]
+        if listed:
+            self._journal.write_all([_progress_of(each, demand.needed(each) if demand else None) for each in listed])
 
     def noted(self, target: TargetState, position: int) -> None:
         """Report that a branch raised `tm.Skip`, or that its group lacks members."""
@@ -125,6 +95,39 @@ class Reporter:
                 target=target, label=name, error=describe_error(error), traceback=traceback_of(error), cause=cause
             )
             self._journal.write(event)
+
+
+def _progress_of(target: TargetState, needed: set[int] | None) -> TargetProgress:
+    """`needed` has the branches that count, if the run was asked for only some."""
+    states = target.states
+    if needed is not None and target.branched:
+        states = bytearray(states[position] for position in needed | target.errors.keys() if states)
+    count = states.count
+    unsettled = count(State.WAITING) + count(State.OUTDATED)
+    failed = len(target.errors)
+    total = None
+    if target.expanded:
+        total = len(states) - count(State.REPLACED)
+    elif target.outcome or not target.branched:
+        total = 1
+    unbuilt = count(State.FAILED) + count(State.BLOCKED) + count(State.LEFT_OUT)
+    no_value = count(State.SKIPPED)
+    if target.outcome is State.SKIPPED:
+        no_value += 1
+    elif target.outcome:
+        unbuilt += 1
+    awaited = [] if target.finished else [other for other in target.upstream if not other.finished]
+    return TargetProgress(
+        target=target.name,
+        total=total,
+        built=target.built,
+        skipped=max(count(State.DONE) - target.built, 0),
+        failed=failed,
+        blocked=unbuilt - failed,
+        upstream=shown_names(awaited) if awaited else [],
+        no_value=no_value,
+        not_asked=target.unsettled - unsettled,
+    )
 
 
 def traceback_of(error: BaseException) -> str:

@@ -170,11 +170,12 @@ class BranchSubmitter:
             own = replace(
                 builder, target_spec=encode(specs.target_spec) if target.branched else b"", companions=target.functions
             )
-            code = self._client.prepare(own)
+            code = self._client.prepare(own, isolated=not target.branched)
         elif id(builder) in self._codes:
             code = self._codes[id(builder)]
         else:
-            code = self._codes[id(builder)] = self._client.prepare(builder)
+            # What one target does to the script's globals must not reach the next one in its batch.
+            code = self._codes[id(builder)] = self._client.prepare(builder, isolated=True)
         return _PreparedTarget(target, specs, requests, code, provenance, initializer, subjects, self._kinds.of(target))
 
     def _pickled_initializer(self, target: TargetState) -> Initializer | None:
