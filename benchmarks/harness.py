@@ -29,14 +29,14 @@ def scratch() -> Iterator[Path]:
         yield Path(folder)
 
 
-def run(command: list[Any], folder: Path, **variables: str) -> tuple[float, str]:
+def run(command: list[Any], folder: Path, exit_code: int = 0, **variables: str) -> tuple[float, str]:
     """The seconds that a whole process took, and its output."""
     environment = os.environ | {"TEAMSTER_HOST": LOOPBACK, "PYTHONPATH": str(HERE)} | variables
     began = time.perf_counter()
     done = subprocess.run(
         list(map(str, command)), cwd=folder, env=environment, capture_output=True, text=True, timeout=PATIENCE
     )
-    if done.returncode:
+    if done.returncode != exit_code:
         raise RuntimeError(f"{command} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
     return time.perf_counter() - began, done.stdout
 

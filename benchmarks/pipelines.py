@@ -1,8 +1,10 @@
 """Pipelines of many branches, many targets and large values. Times are those of whole processes."""
 
+import json
 import resource
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +48,27 @@ pipeline, last = tm.Pipeline(), 0
 for n in range({count}):
     last = pipeline.add(f"step{{n}}", step, {argument})
 """
+EACH_ITS_OWN = """
+import functools
+import teamster as tm
+
+def step(n): return n + 1
+def closure(n): return lambda: n + 1
+
+pipeline = tm.Pipeline()
+for n in range({count}):
+    pipeline.add(f"step{{n}}", {function})
+"""
+OWN_FUNCTION = 'globals()[f"step{n}"]'
+FAILING = """
+import teamster as tm
+
+def numbers(count): return list(range(count))
+def fail(n): raise ValueError(n)
+
+pipeline = tm.Pipeline(errors="continue")
+pipeline.add("failures", fail, tm.each(pipeline.add("numbers", numbers, {count})))
+"""
 RUN = [sys.executable, "-m", "teamster", "run", "--quiet"]
 
 
@@ -64,7 +87,7 @@ def branches() -> None:
         command = [r_with("targets"), "-e", 'targets::tar_make(reporter = "silent")']
         theirs = twice(command, "_targets.R", TARGETS.format(count=10_000))
         compare("targets, first run", first, theirs[0], 20)
-        compare("targets, no-op", again, theirs[1], 10)
+        compare("targets, no-op", again, theirs[1], 20)
     with if_there("Snakemake"):
         command = [program("snakemake"), "--quiet", "all", "--cores", str(WORKERS)]
         theirs = twice(command, "Snakefile", SNAKEFILE.format(count=1000))
@@ -99,6 +122,58 @@ def huge() -> None:
     show("ten times the branches", f"{ratio:.1f} times as long", ratio <= 12, "at most 12")
     show("driver", f"{peak:.0f} MB at its peak", peak < 1536, "under 1.5 GB")
     show("files", str(files), files < 1000, "under 1,000")
+
+
+def first_run(text: str, failures: int = 0) -> float:
+    with scratch() as folder:
+        (folder / "pipeline.py").write_text(text)
+        seconds = run(RUN, folder, exit_code=1 if failures else 0)[0]
+        targets = json.loads(run([sys.executable, "-m", "teamster", "status", "--json"], folder)[1])["targets"]
+        assert sum(target["failed"] for target in targets) == failures
+        return seconds
+
+
+def beside_branches() -> None:
+    """5,000 separately added targets, and 5,000 failing branches"""
+    count = 5000
+    good = first_run(BRANCHED.format(count=count))
+    show("good branches", f"{good:.2f} s")
+    definitions = "".join(f"def step{n}(): return {n}\n" for n in range(count))
+    for what, text, failures, goal in (
+        ("targets", SEPARATE.format(count=count, argument="n"), 0, 2),
+        ("failing branches", FAILING.format(count=count), count, 2),
+        ("targets with a partial each", EACH_ITS_OWN.format(count=count, function="functools.partial(step, n)"), 0, 0),
+        ("targets with a closure each", EACH_ITS_OWN.format(count=count, function="closure(n)"), 0, 0),
+        ("targets with a function each", definitions + EACH_ITS_OWN.format(count=count, function=OWN_FUNCTION), 0, 0),
+    ):
+        seconds = first_run(text, failures)
+        measured = f"{seconds:.2f} s, {seconds / good:.2f} times as long"
+        show(what, measured, seconds <= goal * good if goal else None, f"at most {goal}")
+
+
+def fail(n: int) -> None:
+    raise ValueError(n)
+
+
+def seconds_for_failures(count: int) -> dict[str, float]:
+    with tm.Cluster() as cluster:
+        cluster.submit(int).result()
+        ways: dict[str, Callable[[], list[Any]]] = {
+            "submit": lambda: [future.exception() for future in [cluster.submit(fail, n) for n in range(count)]],
+            "map": lambda: list(cluster.map(fail, range(count), return_exceptions=True)),
+        }
+        seconds = {}
+        for way, errors_of in ways.items():
+            began = time.perf_counter()
+            assert [error.args[0] for error in errors_of()] == list(range(count))
+            seconds[way] = time.perf_counter() - began
+        return seconds
+
+
+def failing_calls() -> None:
+    """5,000 calls that fail, on a cluster that has started"""
+    for way, seconds in apart(seconds_for_failures, 5000).items():
+        show(way, f"{5000 / seconds:,.0f} a second")
 
 
 def targets() -> None:

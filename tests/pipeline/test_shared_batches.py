@@ -52,7 +52,8 @@ def test_targets_share_batches_whatever_their_function_and_keep_what_is_their_ow
         def work(n):
             print("output of", n)
             seen.append(n)
-            return sum(seen), int(Path(f"in/{n % 2}").read_text()), tm.context().seed, str(tm.context().directory), batch()
+            read = int(Path(f"in/{n % 2}").read_text())
+            return sum(seen), read, tm.context().seed, str(tm.context().directory), batch()
 
         def closure(n):
             return lambda: work(n)

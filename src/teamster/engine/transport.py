@@ -19,7 +19,7 @@ SHARED_FOR = 0.1
 """How long a Dask task takes further batches. One that still runs then gets a task of its own, under its own name."""
 _MOST_QUICK_GROUPS = 1000
 _QUICK_CHAIN = 2
-"""Each target of a chain has only one batch. After so many quick ones in a row, the next is expected to be quick too."""
+"""Each target of a chain has one batch. After so many quick ones in a row, the next is expected to be quick too."""
 
 
 @dataclass(slots=True)
