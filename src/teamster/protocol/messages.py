@@ -1,14 +1,18 @@
 """What the driver, a supervisor and a slot say to each other. Both ends always run the same version."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Struct
 
 from teamster.model.errors import Cause
 from teamster.model.software import Software
 from teamster.protocol.held_values import Input, ValueNews, ValueOrder, ValueRequest
 from teamster.protocol.task_folders import new_attempt_id
+
+LARGEST_BATCH = 100_000
+"""In calls. A slot has room for no more outcomes."""
 
 
 class CallInfo(Struct, frozen=True, array_like=True, gc=False):
@@ -33,6 +37,20 @@ class CallInfo(Struct, frozen=True, array_like=True, gc=False):
     """Whether a large result is to stay on the worker."""
 
 
+class Numbers(Struct, gc=False):
+    """Rows that are a `range`."""
+
+    start: int
+    stop: int
+    step: int
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(self.start, self.stop, self.step))
+
+    def __len__(self) -> int:
+        return len(range(self.start, self.stop, self.step))
+
+
 class Span(Struct, array_like=True, gc=False):
     """Consecutive calls of one function. `values.wire` describes the rows."""
 
@@ -43,7 +61,7 @@ class Span(Struct, array_like=True, gc=False):
     function: str
     reusable: bool
     """Whether one unpickled copy of the function may serve many calls."""
-    rows: list[Any]
+    rows: list[Any] | Numbers
     info: CallInfo
     attempt: int
     stops: bool = False
@@ -95,8 +113,8 @@ class Batch(Struct, tag=True):
 
     id: int
     calls: int
-    spans: Raw
-    """A list of `Span`, which the supervisor passes on unread."""
+    spans: bytes
+    """An encoded list of `Span`, which the supervisor passes on unread."""
     inline: dict[str, bytes]
     """Small blobs, by key."""
     blobs: list[str]

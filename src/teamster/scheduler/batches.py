@@ -1,17 +1,26 @@
 """Starts batches on workers, and records their start and end."""
 
 import itertools
-import sys
 import time
 from collections import deque
 from typing import Any
 
-from msgspec import Raw
-
 from teamster.journal.events import BatchEnded, BatchStarted, Size
 from teamster.journal.log import Journal
 from teamster.model.resources import Resources
-from teamster.protocol.messages import Batch, CallInfo, Orphan, Rank, Report, Share, Span, Timeouts, encode
+from teamster.protocol.messages import (
+    LARGEST_BATCH,
+    Batch,
+    CallInfo,
+    Numbers,
+    Orphan,
+    Rank,
+    Report,
+    Share,
+    Span,
+    Timeouts,
+    encode,
+)
 from teamster.protocol.task_folders import new_attempt_id
 from teamster.scheduler import outcomes, placement
 from teamster.scheduler.batch_parts import BatchParts
@@ -36,7 +45,9 @@ class BatchLauncher:
         slots = cores // task.cores
         timeouts = placement.timeouts(queue, slots)
         locality.put_nearest_first(queue, worker)
-        chunks = queues.take(queue, min(placement.batch_size(queue, slots), connected.tasks_left or sys.maxsize))
+        chunks = queues.take(
+            queue, min(placement.batch_size(queue, slots), connected.tasks_left or LARGEST_BATCH, LARGEST_BATCH)
+        )
         if not chunks:
             return None
         batch = self.launch(worker, chunks, task, worker.capacity.reserve(worker.share_for(task)), timeouts)
@@ -145,7 +156,10 @@ def _message_for(batch: RunningBatch, task: Resources, timeouts: Timeouts, rank:
             inputs.update(inputs_of(chunk))
         info, key = chunk.info, function.blob.key
         stops = info.stops and not chunk.has_retry_left
-        spans.append(Span(chunk.serial, chunk.first, key, function.reusable, chunk.rows, info, chunk.attempt, stops))
+        rows: Any = chunk.rows
+        if isinstance(rows, range):
+            rows = Numbers(rows.start, rows.stop, rows.step)
+        spans.append(Span(chunk.serial, chunk.first, key, function.reusable, rows, info, chunk.attempt, stops))
         snapshot = function.snapshot
     blobs.add(snapshot.blob)
     if task.initializer:
@@ -153,7 +167,7 @@ def _message_for(batch: RunningBatch, task: Resources, timeouts: Timeouts, rank:
     return Batch(
         batch.id,
         batch.calls,
-        Raw(encode(spans)),
+        encode(spans),
         inline={blob.key: bytes(blob.data) for blob in blobs if blob.is_inline},
         blobs=[blob.key for blob in blobs if not blob.is_inline],
         snapshot=snapshot.blob.key,

@@ -19,12 +19,12 @@ def values_in(report: Report, large: bytes | None) -> tuple[list[Any], bool]:
     """The outcomes, as `ResultHandler.deliver` takes them, and whether any of them is an exception."""
     values = wire.decode_outcomes(report.count, report.outcomes)
     any_failed = False
-    if Ext in map(type, values):
+    if type(values) is not wire.Atoms:
         for position, value in enumerate(values):
             if type(value) is Ext and value.code == wire.FAILED:
                 values[position], any_failed = from_wire(value.code, memoryview(value.data)), True
     if large is not None:
-        values.append(from_wire(large[-1], memoryview(large)[:-1]))
+        values = [*values, from_wire(large[-1], memoryview(large)[:-1])]
         any_failed = any_failed or is_failure(values[-1])
     return values, any_failed
 
@@ -50,12 +50,18 @@ def settle(batch: RunningBatch, values: list[Any], any_failed: bool) -> list[Tas
                 chunk.handler.fail(chunk, values[position])
             position += 1
             continue
+        if len(batch.chunks[0].rows) == 1:  # as from `submit`, so there may be very many
+            chunk = batch.chunks.popleft()
+            batch.done += 1
+            chunk.handler.deliver(chunk, [values[position]])
+            position += 1
+            continue
         end = min(position + len(batch.chunks[0].rows), len(values))
         if any_failed:
             end = next((index for index in range(position, end) if is_failure(values[index])), end)
         chunk = _take_first(batch, end - position)
         batch.done += end - position
-        chunk.handler.deliver(chunk, values[position:end])
+        chunk.handler.deliver(chunk, type(values)(values[position:end]))
         position = end
     return retries
 

@@ -228,7 +228,7 @@ class Driver:
     ) -> None:
         """Pass calls to the scheduler by `command`, once the futures among their arguments have their results."""
         if not self.is_started:
-            self.start(lambda: self.enqueue(chunk, code, references, command))
+            self.start(partial(self.enqueue, chunk, code, references, command))
             return
         if self._may_repeat_initializer:
             self._warn_if_initializer_repeats(chunk.resources)

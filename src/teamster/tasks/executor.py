@@ -39,6 +39,7 @@ class Executor(futures.Executor):
         self._driver, self._request = driver, request
         driver.users.add(self)
         self._usual_resources = Resources(**layered(driver.config.defaults, request))
+        self._are_usual_ready = not (self._usual_resources.initializer or self._usual_resources.software_request)
 
     # Types cannot say "each argument, or a future of it". So a call that fails the first signature is let through
     # if a future is among its first three arguments, or may be among later ones or its keywords.
@@ -159,7 +160,7 @@ class Executor(futures.Executor):
             raise TypeError(f"{function!r} is not callable; pass the function, and its arguments after it")
         own = request_of(function)
         if not own:
-            return self._driver.ready(self._usual_resources)
+            return self._usual_resources if self._are_usual_ready else self._driver.ready(self._usual_resources)
         merged = layered(self._driver.config.defaults, own, self._request)
         for key, value in merged.items():
             if callable(value) and key != "checkpoint":

@@ -11,6 +11,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn, Protocol, TypeVar
 
+from msgspec.msgpack import Ext
+
 from teamster.model.resources import Resources
 from teamster.scheduler.chunks import LogRanges, ResultHandler, TaskChunk
 from teamster.scheduler.held.results import HeldResult
@@ -113,7 +115,8 @@ class TaskHandle(TaskFuture[Result]):
     thread that ends the task.
     """
 
-    _done_callbacks: list[Callable[[Future[Result]], object]]
+    _waiter_list: list[Any] | None = None
+    _callback_list: list[Callable[[Future[Result]], object]] | None = None
     _followers: list[Callable[[Future[Result]], object]] | None = None
     _is_withdrawn = False
     depth = 0
@@ -124,12 +127,26 @@ class TaskHandle(TaskFuture[Result]):
     def __init__(self, owner: Owner, resources: Resources, on_done: Callable[[Any], None] | None = None) -> None:
         self._condition = _LazyCondition()  # type: ignore[assignment]
         self._state, self._result, self._exception = PENDING, None, None
-        self._waiters, self._done_callbacks = [], []
         self._owner = owner
         self.resources = resources
         """What its latest attempt asked for. This is the submitted object itself, unless a retry asked for more."""
         self.on_done = on_done
         self.chunk = None
+
+    # The base class uses these two with the condition held. Most futures need neither, and the garbage collector would
+    # have to look at each list.
+
+    @property
+    def _waiters(self) -> list[Any]:  # type: ignore[override]
+        if self._waiter_list is None:
+            self._waiter_list = []
+        return self._waiter_list
+
+    @property
+    def _done_callbacks(self) -> list[Callable[[Future[Result]], object]]:
+        if self._callback_list is None:
+            self._callback_list = []
+        return self._callback_list
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -142,6 +159,8 @@ class TaskHandle(TaskFuture[Result]):
         return 0 if self.done() else 1
 
     def result(self, timeout: float | None = None) -> Result:
+        if self._state == FINISHED and self._exception is None and self.held is None:  # the state is set last
+            return self._result  # type: ignore[return-value]
         deadline = None if timeout is None else time.monotonic() + timeout
         try:
             value = Future.result(self, timeout)
@@ -222,9 +241,9 @@ class TaskHandle(TaskFuture[Result]):
         return self._state == PENDING
 
     def deliver(self, chunk: TaskChunk, values: list[Any]) -> None:
-        value = wrapped(values[0])
-        if type(value) is Unopened:
-            self._open_elsewhere(value)
+        value = values[0]
+        if type(value) is Ext or type(value) is Unopened:
+            self._open_elsewhere(wrapped(value))
         else:
             if type(value) is HeldResult:
                 self.held = value
@@ -264,8 +283,8 @@ class TaskHandle(TaskFuture[Result]):
         with self._condition:
             if self._state not in (PENDING, RUNNING):
                 return
-            self._state, self._result, self._exception = FINISHED, result, error
-            for waiter in self._waiters:
+            self._result, self._exception, self._state = result, error, FINISHED
+            for waiter in self._waiter_list or ():
                 if error is None:
                     waiter.add_result(self)
                 else:
@@ -296,6 +315,6 @@ class TaskHandle(TaskFuture[Result]):
                 follower(self)
         if self.on_done:
             self.on_done(self)
-        if self._done_callbacks:
-            self._owner.callback_thread.run(self._done_callbacks, self)
+        if self._callback_list:
+            self._owner.callback_thread.run(self._callback_list, self)
         self._owner.settled(self)

@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError
 from contextlib import nullcontext
 from functools import partial
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from msgspec.msgpack import Ext
 
@@ -21,8 +21,9 @@ from teamster.tasks.checkpoints import checkpoint_of
 from teamster.tasks.driver import Driver
 from teamster.tasks.items import NOT_KEPT, name_item
 from teamster.tasks.serialization import LARGEST_ROW, References, size_of_atoms
-from teamster.values.wire import Raised
+from teamster.values.wire import Atoms, Raised
 
+Rows = list[Any] | range
 LARGEST_CHUNK = 2**14
 CHUNK_TIME = 0.02
 """A slow iterable is read in chunks that take about so long, so that its first items do not wait for its last."""
@@ -36,6 +37,11 @@ _PICKLED = frozenset({Ext, Unopened, HeldResult})
 class _FailedCalls(NamedTuple):
     error: Failure
     chunk: TaskChunk
+
+
+def _travels_as_range(items: Iterable[Any]) -> TypeGuard[range]:
+    """Its numbers are then made in the slots. With these limits, each slice of it can be encoded."""
+    return type(items) is range and max(map(abs, (items.start, items.stop, items.step))) < 2**62
 
 
 class MapCalls:
@@ -63,6 +69,7 @@ class MapCalls:
         self._items = zip(*iterables, strict=False) if self._items_are_tuples else iter(iterables[0])
         self._has_items_at_hand = all(type(iterable) in (list, tuple, range) for iterable in iterables)
         """Any other iterable may wait for a call of the same cluster."""
+        self._range = iterables[0] if len(iterables) == 1 and _travels_as_range(iterables[0]) else None
         self._chunk_size = 1
         self._submitted = self._unfinished = 0
         self._outcomes: dict[int, list[Any] | _FailedCalls] = {}
@@ -91,14 +98,17 @@ class MapCalls:
                 first, values = self._wait_for_outcomes(taken, deadline)
                 if isinstance(values, _FailedCalls):
                     values = self._errors_of(values)
-                for position, value in enumerate(values, first):
-                    if type(value) not in _PICKLED:
-                        yield value
-                    elif type(value) is HeldResult:
-                        del value
-                        yield self._take_held(values, position - first, position, deadline)
-                    else:
-                        yield self._opened(value, position)
+                if type(values) is Atoms:
+                    yield from values
+                else:
+                    for position, value in enumerate(values, first):
+                        if type(value) not in _PICKLED:
+                            yield value
+                        elif type(value) is HeldResult:
+                            del value
+                            yield self._take_held(values, position - first, position, deadline)
+                        else:
+                            yield self._opened(value, position)
                 taken += len(values)
                 self._submit_items(buffersize and taken + buffersize)
         except KeyboardInterrupt:  # a notebook goes on, and would have no way to stop the calls
@@ -161,7 +171,11 @@ class MapCalls:
         while self._items is not None and (up_to is None or self._submitted < up_to):
             began = time.monotonic()
             wanted = self._chunk_size if up_to is None else min(self._chunk_size, up_to - self._submitted)
-            items = list(islice(self._items, wanted))
+            items: Rows
+            if self._range is None:
+                items = list(islice(self._items, wanted))
+            else:
+                items = self._range[self._submitted : self._submitted + wanted]
             if len(items) < wanted:
                 self._items = None
             size = self._submit(items) if items else 0
@@ -176,19 +190,22 @@ class MapCalls:
         self._items = None
         self._driver.users.discard(self)
 
-    def _submit(self, items: list[Any]) -> int:
+    def _submit(self, items: Rows) -> int:
         """Returns their size in bytes."""
         if not self._resources.checkpoint:
             return self._submit_alike(items)
         size = 0
         for item in items:
-            args = item if self._items_are_tuples else (item,)
+            args: Any = item if self._items_are_tuples else (item,)
             checkpoint = checkpoint_of(self._resources, self._function, args, {})
             self._info = CallInfo(self._code.name, checkpoint=checkpoint, holds_result=True)
             size += self._submit_alike([item])
         return size
 
-    def _submit_alike(self, items: list[Any]) -> int:
+    def _submit_alike(self, items: Rows) -> int:
+        if isinstance(items, range):
+            self._enqueue(items, 0)
+            return 0
         size = size_of_atoms(items, nested=self._items_are_tuples)
         if size is not None and size <= LARGEST_ROW * len(items):
             self._enqueue(items, size)
@@ -209,7 +226,7 @@ class MapCalls:
         self._enqueue(rows, size)
         return total
 
-    def _enqueue(self, rows: list[Any], size: int, references: References | None = None) -> None:
+    def _enqueue(self, rows: Rows, size: int, references: References | None = None) -> None:
         if not rows:
             return
         with self._changed:
@@ -218,7 +235,8 @@ class MapCalls:
             self._driver.opened(self)
             self._unfinished += len(rows)
         function, first = self._code.function, self._submitted
-        chunk = TaskChunk(function, rows, self._resources, self._info, self, self._serial, first, size / len(rows))
+        given: Any = rows
+        chunk = TaskChunk(function, given, self._resources, self._info, self, self._serial, first, size / len(rows))
         self._submitted += len(rows)
         self._driver.enqueue(chunk, self._code, references)
 

@@ -205,9 +205,10 @@ class Packer:
         """As `code`, but a function is pickled again only if something that it refers to may have changed."""
         if type(function) not in (FunctionType, BuiltinFunctionType, type):
             return self.code(function, reusable=False)
-        if function in self._cache:
-            code, seen = self._cache[function]
-            if code.function.snapshot is self._snapshots.current() and all(get() is value for get, value in seen):
+        if cached := self._cache.get(function):
+            code, seen = cached
+            is_unchanged = not seen or all(get() is value for get, value in seen)
+            if is_unchanged and code.function.snapshot is self._snapshots.current():
                 return code
         getters: list[Callable[[], object]] = []
         is_constant = _is_constant(function, getters, set())
@@ -234,6 +235,11 @@ class Packer:
         """One call's arguments as `values.wire` has them, their size, and what they refer to, if anything."""
         if not kwargs and (size := size_of_atoms(args)) is not None and size <= LARGEST_ROW:
             return args, size, None
+        return self._pickled_row(args, kwargs, name)
+
+    def _pickled_row(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], name: str
+    ) -> tuple[Ext, int, References | None]:
         references = References([], [], set())
         what = f"An argument of {name}"
         data = pack((args, kwargs), references, what, lambda: _named_arguments(args, kwargs), None, LargeBuffers())

@@ -18,7 +18,7 @@ from types import CodeType
 from typing import Any
 
 import cloudpickle
-from msgspec import EncodeError, msgpack
+from msgspec import EncodeError, ValidationError, msgpack
 
 from teamster.model.errors import TeamsterError
 from teamster.values import buffers
@@ -26,6 +26,7 @@ from teamster.values import buffers
 ATOMS = frozenset({int, float, str, bytes, bool, type(None)})
 UNENCODABLE = (OverflowError, UnicodeEncodeError, EncodeError)
 """Raised for the few atoms that MessagePack cannot hold: huge numbers and strings, and lone surrogates."""
+_USUAL_ATOMS = msgpack.Decoder(list[int | float | str | bool | None])  # it cannot take both `str` and `bytes`
 
 PICKLED = 1
 FAILED = 2
@@ -156,10 +157,18 @@ def unpickle_failure(data: bytes | memoryview) -> BaseException:
     return error
 
 
+class Atoms(list[Any]):
+    """Outcomes of which none is pickled, so that nobody need look at each."""
+
+
 def decode_outcomes(count: int, outcomes: bytes) -> list[Any]:
     """Outcomes are written one after another; with an array's header in front they are one list."""
-    decoded: list[Any] = msgpack.decode(b"\xdd" + count.to_bytes(4, "big") + outcomes)
-    return decoded
+    data = b"\xdd" + count.to_bytes(4, "big") + outcomes
+    try:
+        return Atoms(_USUAL_ATOMS.decode(data))
+    except ValidationError:
+        decoded: list[Any] = msgpack.decode(data)
+        return decoded
 
 
 class Raised:

@@ -6,11 +6,17 @@ results, and hand back unstarted calls, while a slow call holds the slot's inter
 
 import mmap
 
+from teamster.protocol.messages import LARGEST_BATCH
+
 SIZE = 4 * 2**20
+ALWAYS_FITS = 16
+"""An outcome must end within `SIZE`, unless it has no more bytes than this, as every number has."""
+_ENDS = SIZE + ALWAYS_FITS * LARGEST_BATCH
+FILE_SIZE = _ENDS + 8 * (LARGEST_BATCH + 1)
 
 # Cells of 64 bits.
 PROGRESS = 0
-"""Written by the slot: calls finished, shifted left by 32, and the end of their outcomes, so both change at once."""
+"""Written by the slot: how many calls have finished."""
 OUTPUT_START = 1
 """Written by the slot: where its log stood when the current span began."""
 STOP = 2
@@ -26,14 +32,17 @@ class ResultBuffer:
     """One process's view of that memory: `cells` are the counters and flags, and the outcomes follow them."""
 
     def __init__(self, descriptor: int) -> None:
-        self.memory = mmap.mmap(descriptor, SIZE)
+        self.memory = mmap.mmap(descriptor, FILE_SIZE)
         self.cells = memoryview(self.memory)[:FIRST_OUTCOME].cast("q")
+        self.ends = memoryview(self.memory)[_ENDS:].cast("q")
+        """For each count of finished calls, where their outcomes end. It is written before that count is."""
 
     def reset(self, output_start: int) -> None:
-        self.cells[PROGRESS] = FIRST_OUTCOME
+        self.cells[PROGRESS], self.ends[0] = 0, FIRST_OUTCOME
         self.cells[OUTPUT_START] = output_start
         self.cells[STOP] = self.cells[INTERRUPTED] = 0
 
     def progress(self) -> tuple[int, int]:
         """How many calls have finished, and where their outcomes end."""
-        return divmod(self.cells[PROGRESS], 2**32)
+        done = self.cells[PROGRESS]
+        return done, self.ends[done]

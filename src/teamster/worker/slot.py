@@ -12,7 +12,7 @@ import time
 import traceback
 import zlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NoReturn
 
@@ -31,11 +31,21 @@ from teamster.worker.initializers import run_initializer
 from teamster.worker.isolation import Isolation, end_forked_child, notify_of_changes
 from teamster.worker.process_pools import support_script_functions
 from teamster.worker.process_state import flush_streams
-from teamster.worker.result_buffer import INTERRUPTED, OUTPUT_START, PROGRESS, SIZE, STOP, USED_SCRATCH, ResultBuffer
+from teamster.worker.result_buffer import (
+    ALWAYS_FITS,
+    INTERRUPTED,
+    OUTPUT_START,
+    PROGRESS,
+    SIZE,
+    STOP,
+    USED_SCRATCH,
+    ResultBuffer,
+)
 from teamster.worker.snapshot_import import SnapshotFinder
 from teamster.worker.value_channel import ValueChannel
 
 _SPANS = msgspec.msgpack.Decoder(list[Span])
+_encode = msgspec.msgpack.Encoder().encode
 _SMALL_VALUES = 64
 _ROOM_FOR_HELD = 100
 _HELD_BY_A_BATCH = 2**24
@@ -170,11 +180,11 @@ class Slot:
                 cells[OUTPUT_START] = output_end
         self.span_start += len(self.span.rows)
 
-    def _call_each(self, function: Callable[..., Any], rows: list[Any]) -> None:
+    def _call_each(self, function: Callable[..., Any], rows: Iterable[Any]) -> None:
         """The inner loop. It can run a million times a second, so keep it free of system calls."""
-        cells, memory, atoms, now = self.buffer.cells, self.buffer.memory, wire.ATOMS, time.perf_counter
+        cells, ends, memory, now = self.buffer.cells, self.buffer.ends, self.buffer.memory, time.perf_counter
         done, end = self.buffer.progress()
-        stdout, room = self.stdout, buffers.LARGE
+        stdout, atoms, room = self.stdout, wire.ATOMS, buffers.LARGE
         for row in rows:
             if cells[STOP] and done:
                 raise _BatchCutShort
@@ -189,10 +199,12 @@ class Slot:
                 else:
                     value = function(row)
                 try:
-                    outcome = encode(value) if type(value) in atoms else None
+                    outcome = _encode(value) if type(value) in atoms else None
                 except wire.UNENCODABLE:
                     outcome = None
-                if outcome is None or len(outcome) > room or len(outcome) > SIZE - end:
+                if outcome is None or (
+                    len(outcome) > ALWAYS_FITS and (len(outcome) > room or len(outcome) > SIZE - end)
+                ):
                     outcome = None
                     outcome = self._pickled_outcome(value, done, end)
                 del value
@@ -205,7 +217,8 @@ class Slot:
             start, end = end, end + len(outcome)
             memory[start:end] = outcome
             done += 1
-            cells[PROGRESS] = done << 32 | end
+            ends[done] = end
+            cells[PROGRESS] = done
 
     def _pickled_outcome(self, value: object, position: int, end: int) -> bytes:
         large = buffers.LargeBuffers() if self.span.info.holds_result and not self.batch.rank else None
@@ -294,9 +307,11 @@ class Slot:
     def _function(self) -> Callable[..., Any]:
         """The span's function or, if it cannot be loaded, one that fails every call with the reason."""
         try:
-            if self.span_start == 0 or self.snapshot_key != self.batch.snapshot:
+            if self.snapshot_key != self.batch.snapshot:
                 with self._keeping_changes():
                     self._prepare()
+            elif self.span_start == 0:
+                self._prepare()
             function: Callable[..., Any] = self._load(self.span.function, self.span.reusable)
         except BaseException as error:
             reason, frames = error, error.__traceback__

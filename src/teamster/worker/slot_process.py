@@ -64,7 +64,7 @@ class SlotProcess:
         self._socket, theirs = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
         with theirs, tempfile.TemporaryFile() as shared, open(lifeline, "rb"):
-            shared.truncate(result_buffer.SIZE)
+            shared.truncate(result_buffer.FILE_SIZE)
             self.buffer = result_buffer.ResultBuffer(shared.fileno())
             descriptors: dict[str, Any] = {"channel": theirs.fileno(), "buffer": shared.fileno(), "lifeline": lifeline}
             self.config = SlotConfig(**config, **descriptors)

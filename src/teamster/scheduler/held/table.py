@@ -64,11 +64,11 @@ class ValueTable:
 
     def batch_reported(self, batch: RunningBatch, outcomes: list[Any]) -> None:
         """Put a `HeldResult` in place of each outcome that stays on the worker. Before they are taken off the batch."""
-        position = 0
+        position, are_atoms = 0, type(outcomes) is wire.Atoms
         for chunk in batch.chunks:
             inputs, count = inputs_of(chunk), min(len(chunk.rows), len(outcomes) - position)
-            has_reached_driver = False
-            for offset, outcome in enumerate(outcomes[position : position + count]):
+            has_reached_driver = are_atoms and count > 0
+            for offset, outcome in enumerate(() if are_atoms else outcomes[position : position + count]):
                 if type(outcome) is Ext and outcome.code == wire.HELD:
                     held = msgspec.msgpack.decode(outcome.data, type=Held)
                     outcomes[position + offset] = self._add(held, batch.worker, _one_call(chunk, offset), inputs)
