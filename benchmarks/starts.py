@@ -1,10 +1,14 @@
 """How long things take to start."""
 
+import shutil
 import statistics
+import subprocess
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from harness import LOOPBACK, best_of, compare, if_there, need_slurm, run, scratch, show
+from harness import HERE, LOOPBACK, Missing, best_of, compare, if_there, need_slurm, program, run, scratch, show
 
 OURS = """
 import time, teamster as tm
@@ -24,12 +28,34 @@ with SLURMCluster(queue="cpu", cores=1, memory="1GB", scheduler_options=schedule
         client.submit(abs, -1).result()
         print(time.time())
 """
+RELEASE = "3aaf852"
+ONE_BRANCH = "import teamster as tm\npipeline = tm.Pipeline()\npipeline.add('a', int)"
+FRESH = """
+import teamster as tm
+def fit(number):
+    from sklearn.linear_model import LinearRegression
+    return round(LinearRegression().fit([[0], [1]], [0, number]).coef_[0])
+with tm.Cluster() as cluster:
+    assert list(cluster.using(fresh=True).map(fit, range(40))) == list(range(40))
+"""
 
 
-def until_first_result(script: str) -> float:
+@contextmanager
+def release() -> Iterator[dict[str, str]]:
+    """The variables with which a process imports the last release."""
+    archive = subprocess.run([program("git"), "archive", RELEASE, "src"], cwd=HERE.parent, capture_output=True)
+    if archive.returncode:
+        raise Missing(f"this checkout has no history with commit {RELEASE}")
+    with scratch() as folder:
+        subprocess.run([program("tar"), "-x"], input=archive.stdout, cwd=folder, check=True)
+        run([sys.executable, "-m", "compileall", "-q", "src"], folder)
+        yield {"PYTHONPATH": str(folder / "src")}
+
+
+def until_first_result(script: str, **variables: str) -> float:
     with scratch() as folder:
         began = time.time()
-        return float(run([sys.executable, "-c", script], folder)[1]) - began
+        return float(run([sys.executable, "-c", script], folder, **variables)[1]) - began
 
 
 def first() -> None:
@@ -40,12 +66,45 @@ def first() -> None:
         ours, theirs = (statistics.median(times) for times in zip(*pairs, strict=True))
         show("Teamster", f"{ours:.2f} s")
         compare("dask-jobqueue with adapt", ours, theirs, 1)
+        with if_there("the release"), release() as variables:
+            compare("the release", ours, statistics.median(until_first_result(OURS, **variables) for _ in range(5)))
+
+
+def _time_one_branch(**variables: str) -> tuple[float, float]:
+    """Seconds for a run that builds it, and for one that finds it built."""
+    with scratch() as folder:
+        (folder / "pipeline.py").write_text(ONE_BRANCH)
+        building, idle = [], []
+        for _ in range(5):
+            shutil.rmtree(folder / ".teamster", ignore_errors=True)
+            building.append(run([sys.executable, "-m", "teamster", "run"], folder, **variables)[0])
+            idle.append(run([sys.executable, "-m", "teamster", "run"], folder, **variables)[0])
+        return min(building), min(idle)
+
+
+def one() -> None:
+    """`teamster run` of one trivial branch, from process start to exit (best of 5)"""
+    building, idle = _time_one_branch()
+    show("Teamster", f"{building:.2f} s, and {idle:.2f} s with nothing to do")
+    with if_there("the release"), release() as variables:
+        released_building, released_idle = _time_one_branch(**variables)
+        compare("the release", building, released_building)
+        compare("the release with nothing to do", idle, released_idle)
+
+
+def fresh() -> None:
+    """40 fresh tasks that import scikit-learn, from process start to exit"""
+    with scratch() as folder:
+        ours = run([sys.executable, "-c", FRESH], folder)[0]
+        show("Teamster", f"{ours:.1f} s")
+        with if_there("the release"), release() as variables:
+            compare("the release", ours, run([sys.executable, "-c", FRESH], folder, **variables)[0], 5)
 
 
 def commands() -> None:
     """start-up (best of 15)"""
     with scratch() as folder:
-        (folder / "pipeline.py").write_text("import teamster as tm\npipeline = tm.Pipeline()\npipeline.add('a', int)")
+        (folder / "pipeline.py").write_text(ONE_BRANCH)
         run([sys.executable, "-m", "teamster", "run"], folder)
 
         def timed(*arguments: str) -> float:

@@ -14,6 +14,8 @@ from importlib.machinery import ExtensionFileLoader
 from itertools import compress, filterfalse
 from types import AsyncGeneratorType, CoroutineType, GeneratorType, ModuleType
 
+from teamster.values.project import file_of
+
 _WITH_IDLE_FINALIZERS = frozenset(
     {"teamster", "dask", "distributed", "locket", "tornado", "asyncio", "_asyncio", "_socket", "concurrent"}
 )
@@ -24,7 +26,9 @@ _HOLDING_ONLY_MEMORY = (sys.stdlib_module_names - {"sqlite3", "_sqlite3", "_dbm"
     *("numpy", "pandas", "scipy", "sklearn", "Token"),  # the last is how `contextvars` names one of its own
 }
 """A compiled class of any other package may flush or close something as it is freed, without having a `__del__`."""
+_FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.BufferedRWPair, io.TextIOWrapper)
 _IMMUTABLE_TYPE = 1 << 8
+_libraries: list[ModuleType] = []
 
 
 def skip_if_needless() -> None:
@@ -41,13 +45,22 @@ def _before_collection(phase: str, details: object) -> None:
     """The first collection of a finalizing interpreter comes after all exit handlers, and no other thread runs."""
     if phase != "start" or not sys.is_finalizing():
         return
+    gc.callbacks[gc.callbacks.index(_before_collection)] = lambda phase, details: None  # Python is going through them
     is_needed = True
     with suppress(Exception):  # a class may be odd in any way
         is_needed = any(map(_may_need_finalizing, _suspects()))
     if is_needed:
         gc.unfreeze()  # a frozen module could keep that object alive
     else:
+        _keep_libraries()
         gc.freeze()
+
+
+def _keep_libraries() -> None:
+    """Python takes apart each module that it finds in `sys.modules`, which makes a forked process copy its memory."""
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] not in sys.stdlib_module_names and not name.startswith("_") and not file_of(module):
+            _libraries.append(sys.modules.pop(name))
 
 
 def _suspects() -> Iterator[object]:
@@ -91,7 +104,7 @@ def _may_need_finalizing(suspect: object) -> bool:
 
 def _is_idle_file(suspect: object) -> bool:
     """Closed, or a layer of a standard stream, which Python flushes by itself."""
-    if type(suspect) not in (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper):
+    if type(suspect) not in _FILES and (type(suspect).__module__, type(suspect).__name__) != ("socket", "SocketIO"):
         return False
     for stream in (sys.__stdin__, sys.__stdout__, sys.__stderr__):
         buffer = getattr(stream, "buffer", None)

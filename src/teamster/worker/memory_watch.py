@@ -13,6 +13,7 @@ from teamster.worker import memory
 from teamster.worker.execution import Execution
 from teamster.worker.held_values import HeldValues
 from teamster.worker.slot_process import SlotProcess
+from teamster.worker.warm.parents import WarmParents
 
 SAMPLE_INTERVAL = 0.1
 SAMPLES_PER_SCAN = 5
@@ -37,12 +38,14 @@ class MemoryWatch:
         idle: list[SlotProcess],
         close_idle: Callable[[list[SlotProcess], float], Awaitable[None]],
         values: HeldValues,
+        parents: WarmParents,
     ) -> None:
         """`executions` and `idle` are the slot pool's, and are only read here."""
         self._limit, self._executions, self._idle, self._close_idle = limit, executions, idle, close_idle
         self._values = values
         self._spills_all = False
         """Set when the kernel was quicker than the spilling, so that the task's next attempt has all the memory."""
+        self._parents = parents
         self._supervisor = memory.ProcessTree(os.getpid())
         self._supervisor_holds = self._supervisor.memory()
         self._cgroup = memory.ControlGroup()
@@ -113,6 +116,7 @@ class MemoryWatch:
     async def _keep_within(self, limit: int, used: int, growth: int) -> None:
         others = self._supervisor_holds + sum(slot.holds for slot in self._idle)
         total = others + used
+        self._parents.keep_within(limit * 3 // 4 - total - 2 * growth)
         if any(execution.kill_reason for execution in self._usage()):  # its memory is about to be free
             return
         if await self._spill(total + 2 * growth - SPILL_ABOVE * limit):

@@ -56,6 +56,9 @@ _HELD_BY_A_BATCH = 2**24
 _TRUSTED_AFTER = 1000
 _CLEAN_UP_INTERVAL = 0.002
 
+after_preparing: list[Callable[[], None]] = []
+"""These are called when a batch's variables, directory and initializers are in place."""
+
 
 class SlotConfig(msgspec.Struct):
     """What the supervisor tells a slot once, at its start."""
@@ -335,6 +338,8 @@ class Slot:
             self._initialize(snapshot.initializer)
             self.snapshot_key = self.batch.snapshot
         self._enter_directory()
+        for listener in after_preparing:
+            listener()
 
     def _initialize(self, of_cluster: bytes | None) -> None:
         """One that fails is tried again for the next batch."""

@@ -10,10 +10,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from teamster.journal.folder import RunFolder
 from teamster.model.gpus import VisibleGpus
 from teamster.model.software import Software
-from teamster.protocol.messages import Batch, Death, Echo, Orphan, Rank
+from teamster.protocol.messages import Batch, Death, Echo, Orphan, Rank, Span
 from teamster.values.variables import KEPT
 from teamster.worker import environment
 from teamster.worker.echo import EchoedLog
@@ -63,6 +65,11 @@ def _fixed_at_start(software: Software | None) -> Software | None:
     if software is None or software.container is None or software.python:
         return software
     return replace(software, container=replace(software.container, binds=()))
+
+
+def _name_of(batch: Batch) -> str:
+    """That of its first function or target."""
+    return msgspec.msgpack.decode(batch.spans, type=list[Span])[0].info.group
 
 
 def slot_environment(
@@ -122,7 +129,9 @@ class SlotPool:
         self.notices = Notices()
         self._background: set[asyncio.Task[Any]] = set()
         self.scratch = ScratchSpace(config.scratch)
-        self._memory = MemoryWatch(config.memory, self.executions, self._idle, self._close_idle, values)
+        self._memory = MemoryWatch(
+            config.memory, self.executions, self._idle, self._close_idle, values, starter.parents
+        )
         self.spawn(self._memory.run())
         self.spawn(asyncio.to_thread(self.scratch.remove_abandoned))
 
@@ -260,6 +269,7 @@ class SlotPool:
         await slot.start(
             slot_environment(self.config, batch.share.cores, gpus, rank),
             self._starter,
+            (_name_of(batch), batch.snapshot, kind.software, kind.initializer) if batch.fresh and not rank else None,
             has_gpus=bool(batch.share.gpus),
             name=name,
             job_id=self.config.job_id,
@@ -317,6 +327,9 @@ class SlotPool:
 
     def _explain(self, execution: Execution, status: int) -> Death:
         """Why a slot died that the supervisor did not kill."""
+        if module := execution.slot and execution.slot.needs_new_process:
+            evidence = f"it changed its variables, folder or path before importing {module}, which was imported ahead"
+            return Death("crash", f"{evidence}, so it needs a new process", blameless=True)
         if status >= 0:
             return Death("crash", f"its process exited with status {status}")
         name = signal.strsignal(-status) or "an unknown signal"
@@ -356,6 +369,7 @@ class SlotPool:
     async def end(self, death: Death, grace: float) -> None:
         """Send running calls SIGTERM, and kill those that are left after `grace`."""
         self._ending = True
+        self._starter.parents.retire()
         for execution in self.executions.values():
             if execution not in self.notices:
                 execution.kill(death, signal.SIGTERM)

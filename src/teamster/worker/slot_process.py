@@ -6,7 +6,7 @@ import signal
 import socket
 import tempfile
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from teamster.worker import result_buffer
 from teamster.worker.leftovers import SlotDescendants, is_alive
 from teamster.worker.memory import ProcessTree
 from teamster.worker.slot import SlotConfig
-from teamster.worker.slot_starter import MAIN, SlotStarter, marked, new_process
+from teamster.worker.slot_starter import MAIN, Process, SlotStarter, marked, new_process
 
 _DECODER: msgspec.msgpack.Decoder[FromSlot] = msgspec.msgpack.Decoder(FromSlot)
 _TAIL_BYTES = 2000
@@ -54,10 +54,17 @@ class SlotProcess:
         self._children: list[psutil.Process] = []
         self.config: SlotConfig
         self.processes: ProcessTree
-        self.process: asyncio.subprocess.Process
+        self.process: Process
+        self.needs_new_process = ""
+        """The module that its task could import only in a new process, if it ended for that."""
 
     async def start(
-        self, environment: Mapping[str, str], starter: SlotStarter, has_gpus: bool = False, **config: Any
+        self,
+        environment: Mapping[str, str],
+        starter: SlotStarter,
+        fresh_task: Hashable | None,
+        has_gpus: bool = False,
+        **config: Any,
     ) -> None:
         self._log = os.open(self.log, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
         os.lseek(self._log, 0, os.SEEK_END)
@@ -73,14 +80,15 @@ class SlotProcess:
                 command, environment = python_command(software, MAIN, marked(environment), folders, has_gpus)
                 self.process = await new_process(command, environment, self.config, self._log)
             else:
-                self.process, environment = await starter.start(environment, self.config, self._log)
+                self.process, environment = await starter.start(environment, self.config, self._log, fresh_task)
         self.processes = ProcessTree(self.process.pid)
         self._descendants = SlotDescendants(self.process.pid, environment)
         self._reader, self._writer = await asyncio.open_connection(sock=self._socket, limit=2**22)
-        self.exited = asyncio.create_task(self._wait_for_exit())
+        self.exited = asyncio.create_task(self._wait_for_exit(starter))
 
-    async def _wait_for_exit(self) -> int:
+    async def _wait_for_exit(self, starter: SlotStarter) -> int:
         status = await self.process.wait()
+        self.needs_new_process = starter.ended(self.process)
         if not self._is_killed:
             self._signal_group(signal.SIGKILL)
         await self._end_descendants()

@@ -15,6 +15,9 @@ class StartRequest(msgspec.Struct):
 
     config: SlotConfig
     mark: str
+    """The slot's value of `SLOT_VARIABLE`."""
+    notes_file: str
+    """Where a fresh slot tells of its imports, if it is to."""
 
 
 def send_request(control: socket.socket, request: StartRequest, log: int) -> None:
@@ -40,11 +43,3 @@ def become_slot(request: StartRequest, descriptors: list[int]) -> None:
     config = msgspec.structs.replace(request.config, channel=channel, buffer=buffer, lifeline=lifeline)
     sys.argv.append(msgspec.json.encode(config).decode())
     slot.main()
-
-
-def serve_as_spare() -> None:
-    """Wait, with a slot's imports done, until there is work."""
-    with socket.socket(fileno=int(sys.argv.pop())) as control:
-        received = receive_request(control)
-    if received:
-        become_slot(*received)

@@ -3,7 +3,7 @@
 import itertools
 import random
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any, Self
@@ -11,6 +11,7 @@ from typing import Any, Self
 from xxhash import xxh3_64_digest, xxh32_intdigest
 
 from teamster.pipeline import spellings
+from teamster.values import preloading
 from teamster.worker import context
 
 _NUMPY_RANDOM = "numpy.random"
@@ -60,9 +61,12 @@ class Seeded:
             self._seed_numpy(module)
         else:
             sys.meta_path.insert(0, self)
+            preloading.listeners.append(self._seed_if_among)
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self._seed_if_among in preloading.listeners:
+            preloading.listeners.remove(self._seed_if_among)
         if self in sys.meta_path:
             sys.meta_path.remove(self)
         # Seeding again is quicker than copying the generator's state before and after the call.
@@ -84,6 +88,10 @@ class Seeded:
 
             loader.exec_module = execute_and_seed
         return spec
+
+    def _seed_if_among(self, modules: Mapping[str, ModuleType]) -> None:
+        if _NUMPY_RANDOM in modules:
+            self._seed_numpy(modules[_NUMPY_RANDOM])
 
     def _seed_numpy(self, module: ModuleType) -> None:
         module.seed(self._seed)
