@@ -97,12 +97,7 @@ def submits() -> None:
     with if_there("ProcessPoolExecutor"):
         if sys.version_info < (3, 11, 5):
             raise Missing("before Python 3.11.5 it deadlocks on so many calls")
-        compare(
-            "ProcessPoolExecutor (four times its time for 25,000)",
-            ours,
-            4 * apart(time_submits, "processes", 25_000),
-            7,
-        )
+        compare("ProcessPoolExecutor", ours, apart(time_submits, "processes", 100_000), 7)
     compare("Dask's client.map (twenty times its time for 5,000)", ours, 20 * apart(time_submits, "dask", 5000), 30)
 
 

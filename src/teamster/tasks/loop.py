@@ -18,9 +18,10 @@ from teamster.tasks import user_code
 
 Result = TypeVar("Result")
 POSTS_PER_TURN = 20_000
-STREAM, STREAM_INTERVAL = 8, 0.002
-"""While so many posts come at once, they are taken at this interval. Waking the loop for each few would cost more
-than they do, since the two threads must then keep handing each other the interpreter."""
+STREAM = 8
+"""While so many posts come at once, they are gathered for a moment. Waking the loop for each few would cost more than
+they do, since the two threads must then keep handing each other the interpreter."""
+GATHERING_PER_POST, LONGEST_GATHERING = 20e-6, 0.02
 _OUR_LOOP_CODE = ("teamster.scheduler.", "teamster.tasks.", "teamster.fleet.", "teamster.engine.")
 
 
@@ -36,7 +37,7 @@ class SchedulerLoop:
         self._loop: asyncio.AbstractEventLoop
         self._scheduler: Future[Scheduler] = Future()
         self._posts: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
-        self._wake_up_is_due = False
+        self._wake_up_is_due = self._is_stopping = False
         self._has_ended = threading.Event()
 
     def start(self, main: Callable[[], Awaitable[None]]) -> None:
@@ -55,6 +56,7 @@ class SchedulerLoop:
         return self._scheduler.done()
 
     def stop(self, error: BaseException | None) -> None:
+        self._is_stopping = True  # quicker to ask than `stopped`
         with suppress(concurrent.futures.InvalidStateError):
             self.stopped.set_result(error)
 
@@ -96,14 +98,15 @@ class SchedulerLoop:
         if not self.is_open:
             return
         scheduler = self._scheduler.result()
-        for _ in range(min(len(self._posts), POSTS_PER_TURN)):
+        count = min(len(self._posts), POSTS_PER_TURN)
+        for _ in range(count):
             command, args = self._posts.popleft()
-            if not self.stopped.done():
+            if not self._is_stopping:
                 command(scheduler, *args)
         if len(self._posts) >= POSTS_PER_TURN:
             self._loop.call_soon(self._take_posts)
         elif is_stream:
-            self._loop.call_later(STREAM_INTERVAL, self._take_posts)
+            self._loop.call_later(min(count * GATHERING_PER_POST, LONGEST_GATHERING), self._take_posts)
 
     def wait_for(self, request: Callable[[Scheduler], Awaitable[Result]]) -> Result:
         """Await `request(scheduler)` on the loop, and block until it has its result."""
