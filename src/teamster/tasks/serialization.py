@@ -28,7 +28,7 @@ from teamster.tasks.unpicklable import locate_unpicklable
 from teamster.values import wire
 from teamster.values.buffers import LargeBuffers
 from teamster.values.imports import modules_imported_by
-from teamster.values.names import SCRIPT, is_script, names_in
+from teamster.values.names import SCRIPT, is_part_of_cloudpickle, is_script, names_in
 from teamster.worker.shell import mpi
 
 LARGEST_ROW = 256 * 1024
@@ -80,6 +80,8 @@ class _CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.references, self._stand_in = references, stand_in
 
     def reducer_override(self, value: object) -> Any:
+        if is_part_of_cloudpickle(value):
+            return NotImplemented
         references = self.references
         if self._stand_in:
             value = self._stand_in(value) or value

@@ -11,7 +11,6 @@ import io
 import linecache
 import pickle
 import sys
-import traceback
 from collections.abc import Callable
 from functools import reduce
 from types import CodeType
@@ -22,6 +21,7 @@ from msgspec import EncodeError, ValidationError, msgpack
 
 from teamster.model.errors import TeamsterError
 from teamster.values import buffers
+from teamster.values.tracebacks import format_error
 
 ATOMS = frozenset({int, float, str, bytes, bool, type(None)})
 UNENCODABLE = (OverflowError, UnicodeEncodeError, EncodeError)
@@ -109,8 +109,7 @@ def pickle_result(value: object, large: buffers.LargeBuffers | None = None) -> b
 
 def pickle_failure(error: BaseException) -> bytes:
     # The first frame is the slot's own loop.
-    lines = traceback.format_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
-    text = "".join(lines)
+    text = format_error(error, error.__traceback__ and error.__traceback__.tb_next)
     if len(text) > LONGEST_TRACEBACK:
         text = f"{text[: LONGEST_TRACEBACK // 2]}\n[...]\n{text[-LONGEST_TRACEBACK // 2 :]}"
     return pickle.dumps((_pickle_exception(error), text))
