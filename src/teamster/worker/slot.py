@@ -163,7 +163,7 @@ class Slot:
     def _run_span(self) -> None:
         cells = self.buffer.cells
         if self.span.info.group != self.group:
-            if self.span_start:
+            if self.span_start and self.clean_calls[self.group] > _TRUSTED_AFTER:  # else its last call was looked at
                 self._clean_up()
             self.group, self.clean_up_at = self.span.info.group, 0.0
         if cells[STOP] and self.span_start:
