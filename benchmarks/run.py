@@ -2,6 +2,7 @@
 
 import sys
 
+import allocation
 import calls
 import pipelines
 import scale
@@ -26,6 +27,10 @@ CASES = [
     scale.dispatch,
     scale.workers,
     starts.commands,
+    allocation.mixed,
+    allocation.tail,
+    allocation.shapes,
+    allocation.workloads,
 ]
 
 

@@ -11,13 +11,14 @@ import random
 import tempfile
 import time
 from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
 import msgspec
 
 from teamster.fleet.providers import Provider
-from teamster.journal.events import Notice
+from teamster.journal.events import Notice, Waiting
 from teamster.journal.folder import RunFolder
 from teamster.journal.log import Journal
 from teamster.model.config import Config
@@ -26,6 +27,7 @@ from teamster.protocol import run_files
 from teamster.protocol.messages import CallInfo, Hello, Leave, Report, warning_time
 from teamster.scheduler.blobs import Blob
 from teamster.scheduler.chunks import PickledFunction, PickledSnapshot, TaskChunk
+from teamster.scheduler.interfaces import PlainActivity
 from teamster.scheduler.scheduler import GATHERING, Scheduler
 
 from support.fake_site import FakeSite, Habits
@@ -38,14 +40,14 @@ _SNAPSHOT = PickledSnapshot(_BLOB, 0)
 _versions = functools.cache(run_files.versions)
 
 
-def simulate(story, pools, habits=None, max_jobs=None, seed=0, gathering=GATHERING, limits=None):
+def simulate(story, pools, habits=None, max_jobs=None, seed=0, gathering=GATHERING, limits=None, keep=0, tick=TICK):
     """Run `await story(world)`, then close the cluster. Returns the world.
 
-    Reviews take no virtual time, so with many jobs a longer `gathering` is needed to keep them few.
+    Reviews take no virtual time, so many jobs need a longer `gathering`, and long runs a longer `tick`.
     """
 
     async def run(directory):
-        world = World(directory, pools, habits or Habits(), max_jobs, seed, limits)
+        world = World(directory, pools, habits or Habits(), max_jobs, seed, limits, keep)
         with mock.patch("teamster.fleet.fleet.in_thread", world.in_thread):
             await story(world)
             await world.close()
@@ -54,9 +56,9 @@ def simulate(story, pools, habits=None, max_jobs=None, seed=0, gathering=GATHERI
     with (
         tempfile.TemporaryDirectory() as directory,
         mock.patch("teamster.fleet.requests.versions", _versions),
-        mock.patch("teamster.fleet.fleet.STEP_INTERVAL", TICK),
-        mock.patch("teamster.scheduler.scheduler.REVIEW_INTERVAL", TICK),
-        mock.patch("teamster.scheduler.scheduler.WAITS_INTERVAL", 30 * TICK),
+        mock.patch("teamster.fleet.fleet.STEP_INTERVAL", tick),
+        mock.patch("teamster.scheduler.scheduler.REVIEW_INTERVAL", tick),
+        mock.patch("teamster.scheduler.scheduler.WAITS_INTERVAL", 30 * tick),
         mock.patch("teamster.scheduler.failures.in_thread", _at_once),
         mock.patch("teamster.scheduler.scheduler.GATHERING", gathering),
     ):
@@ -79,20 +81,43 @@ class _NoPlainDask:
 
     take_notices = standing_warnings = capacity_changed = loads
 
+    def take_activity(self):
+        return PlainActivity({}, 0, 0)
+
+    def review(self, *_, **__):
+        return False, False, False
+
     async def retire(self, *_, **__):
         return True
+
+
+@dataclass
+class JobAccount:
+    """What the site charges for. Times are the world's."""
+
+    pool: str
+    cores: int
+    gpus: int
+    walltime: float | None
+    submitted: float
+    started: float | None = None
+    ended: float | None = None
+
+    @property
+    def seconds(self):
+        return 0.0 if self.started is None else self.ended - self.started
 
 
 class World:
     """Also the engine of its scheduler, and the result handler of its tasks."""
 
-    plain = _NoPlainDask()
-
-    def __init__(self, directory, pools, habits, max_jobs, seed, limits=None):
+    def __init__(self, directory, pools, habits, max_jobs, seed, limits=None, keep=0):
+        self.plain = _NoPlainDask()
         self.site = site = FakeSite(habits, random.Random(seed))
         site.on_enter, site.on_start, site.on_end, site.on_cancel = self._entered, self._boot, self._lose, self._check
         self.submitted, self.done, self.errors, self.interrupted = 0, Counter(), [], Counter()
         self.notices, self.most_connected, self.is_closing, self.is_empty = [], 0, False, None
+        self.ahead, self._accounts = [], {}
         self.start_failure = lambda job: None
         """What a job prints before it exits without connecting, if it does."""
         self._serials, self._began = itertools.count(), time.monotonic()
@@ -103,9 +128,9 @@ class World:
         folder.jobs.mkdir()
         folder.logs.mkdir()
         self._journal = Journal(folder.journal)
-        self._journal.listeners.append(lambda event: isinstance(event, Notice) and self.notices.append(event.text))
+        self._journal.listeners.append(self._heard)
         site.worker_overhead = 0
-        config = Config(directory, directory, max_jobs=max_jobs, limits=limits or {})
+        config = Config(directory, directory, max_jobs=max_jobs, limits=limits or {}, keep=keep)
         sites = {Provider(site): site.describe()}
         self.scheduler = Scheduler(config, pools, sites, self, folder, self._journal, _raise)
         self.workers = self.scheduler.registry.workers
@@ -118,6 +143,11 @@ class World:
     @property
     def now(self):
         return time.monotonic() - self._began
+
+    @property
+    def jobs(self):
+        """The account of each job that has been submitted."""
+        return list(self._accounts.values())
 
     def submit(self, count, seconds, kind=None, **resources):
         """Tasks of one `kind` are expected to take alike."""
@@ -154,9 +184,20 @@ class World:
         finally:
             await asyncio.sleep(pause)
 
+    def _heard(self, event):
+        if isinstance(event, Notice):
+            self.notices.append(event.text)
+        elif isinstance(event, Waiting):
+            self.ahead += event.ahead
+
     # The site's jobs
 
     def _entered(self, job):
+        request = job.request
+        for member in self.site.queue.values():
+            if member.request is request:
+                sizes = request.cores * request.nodes, request.gpus.number * request.nodes, request.walltime
+                self._accounts[member] = JobAccount(request.env["POOL"], *sizes, submitted=self.now)
         pool = job.request.env["POOL"]
         for name, most in ((pool, self.state.pools[pool].max_jobs), (None, self.state.max_jobs)):
             if most:
@@ -168,6 +209,7 @@ class World:
         assert self.is_closing or not (worker and worker.batches), "a busy job was ended"
 
     def _boot(self, job):
+        self._accounts[job].started = self.now
         if words := self.start_failure(job):
             self.site.log_file(job.request, job.index).write_text(words)
             self.site.after((0.1, 0.2), self.site.end, job)
@@ -183,6 +225,8 @@ class World:
             self.most_connected = max(self.most_connected, len(self.workers))
 
     def _lose(self, job):
+        if job.request:
+            self._accounts[job].ended = self.now
         if worker := self.workers.get(job.id):
             self.interrupted[job.cause] += len(worker.batches)
             self.scheduler.worker_lost(job.id)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from teamster.display.reasons import meanings_of
 from teamster.display.tables import target_words
 from teamster.display.text import a_few, as_text, first_line, harmless
-from teamster.journal.events import Size, Wait
+from teamster.journal.events import JobsAhead, Size, Wait
 from teamster.journal.state import BatchRecord, RunState
 from teamster.journal.summary import TargetSummary, summarize_targets
 from teamster.model.units import counted, format_memory, format_time
@@ -38,6 +38,16 @@ def wait_lines(wait: Wait) -> list[str]:
     return lines
 
 
+def ahead_line(jobs: JobsAhead) -> str:
+    count = jobs.held or jobs.ordered
+    subject = (
+        f"{counted(count, 'idle job' if jobs.held else 'job')} of pool {jobs.pool} {'is' if count == 1 else 'are'}"
+    )
+    if jobs.held:
+        return f"  {subject} held for it, since a new one would not start in time"
+    return f"  {subject} ordered ahead for it, to start when it is ready"
+
+
 def explain(waits: list[Wait]) -> str:
     return harmless("\n".join(line for wait in waits for line in wait_lines(wait))) or NOTHING
 
@@ -51,6 +61,9 @@ class Chains:
         self._waits: defaultdict[str, list[Wait]] = defaultdict(list)
         for wait in run.waits:
             self._waits[wait.group].append(wait)
+        self._ahead: defaultdict[str, list[JobsAhead]] = defaultdict(list)
+        for jobs in run.ahead:
+            self._ahead[jobs.target].append(jobs)
 
     def reached_from(self, name: str) -> list[tuple[int, TargetSummary]]:
         """The target and all that it waits for, each once and with its depth."""
@@ -118,7 +131,7 @@ class Chains:
             lines.append(f"{name} is being checked or handed to the cluster")
         elif not lines and target.state == "running":
             lines.append(f"{name} has run, but its files are not yet visible on the driver's machine")
-        return lines or outcome_lines(self._run, target)
+        return (lines or outcome_lines(self._run, target)) + list(map(ahead_line, self._ahead[target.name]))
 
 
 def outcome_lines(run: RunState, target: TargetSummary) -> list[str]:

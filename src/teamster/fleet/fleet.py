@@ -12,7 +12,7 @@ from teamster.fleet import timing
 from teamster.fleet.client import QueueClient
 from teamster.fleet.endings import Ending
 from teamster.fleet.health import OUTSIDE_CAUSE_WEIGHT, OUTSIDE_CAUSES
-from teamster.fleet.jobs import Job, Submission
+from teamster.fleet.jobs import Job, LaterJobs, Submission
 from teamster.fleet.planner import plan
 from teamster.fleet.polling import Poller
 from teamster.fleet.providers import Provider
@@ -121,9 +121,15 @@ class Fleet:
 
     # What the scheduler tells
 
-    def set_targets(self, wanted: Mapping[Shape, int], held: Collection[str], for_tasks: Collection[Shape]) -> None:
-        """Say how many jobs of each shape are wanted, which pools `scale` holds, and which shapes have tasks."""
-        self.state.set_targets(wanted, held, time.monotonic(), for_tasks)
+    def set_targets(
+        self,
+        wanted: Mapping[Shape, int],
+        held: Collection[str],
+        for_tasks: Collection[Shape],
+        later: Mapping[Shape, LaterJobs],
+    ) -> None:
+        """Say how many jobs of each shape are wanted now and later, what `scale` holds, and which shapes have tasks."""
+        self.state.set_targets(wanted, held, time.monotonic(), for_tasks, later)
         self._woken.set()
 
     def connected(self, job: Job, job_id: str) -> bool:
@@ -139,6 +145,9 @@ class Fleet:
     def set_use(self, job: Job, *, idle_since: float | None, spent: bool, expiring: bool) -> None:
         """Say how a connected job is used. See the fields of `Job`."""
         self.state.set_use(job, idle_since, spent, expiring)
+
+    def set_idle_timeout(self, job: Job, seconds: float | None) -> None:
+        self.state.set_idle_timeout(job, seconds)
 
     def drain(self, job: Job) -> None:
         """A running job is to take no more tasks, and to leave when it has none."""

@@ -96,10 +96,22 @@ class Wait(Struct, omit_defaults=True):
     """Set if `max_parallel` or `[limits]` holds them back, and says which. No job is asked for them."""
 
 
+class JobsAhead(Struct, omit_defaults=True):
+    """Jobs that are there for a target whose tasks are not ready yet."""
+
+    target: str
+    pool: str
+    held: int = 0
+    """They are running, and idle."""
+    ordered: int = 0
+    """They have been submitted."""
+
+
 class Waiting(Event, kw_only=True):
     """Everything that waits now. It replaces the one before."""
 
     waits: list[Wait]
+    ahead: list[JobsAhead] = field(default_factory=list)
 
 
 class StandingWarnings(Event, kw_only=True):

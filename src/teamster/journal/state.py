@@ -116,6 +116,7 @@ class RunState:
         self.batches: list[BatchRecord] = []
         self.plain: list[PlainRecord] = []
         self.waits: list[Wait] = []
+        self.ahead: list[events.JobsAhead] = []
         self.standing_warnings: list[str] = []
         self.failures: dict[str, LossRecord] = {}
         self.notes: dict[tuple[str, str], BranchNote] = {}
@@ -141,7 +142,7 @@ class RunState:
         if outcome != "finished":  # else the waits are only a second out of date
             for wait in self.waits:
                 self.groups[wait.group].abandoned += wait.tasks
-        self.outcome, self.waits, self.standing_warnings = outcome, [], []
+        self.outcome, self.waits, self.ahead, self.standing_warnings = outcome, [], [], []
         for job in self.open_jobs.values():
             job.ended = self.last_heard
         self.open_jobs.clear()
@@ -171,7 +172,7 @@ class RunState:
             case events.StandingWarnings():
                 self.standing_warnings = event.texts
             case events.Waiting():
-                self.waits = event.waits
+                self.waits, self.ahead = event.waits, event.ahead
                 for wait in event.waits:
                     self._group(wait.group)
             case events.JobsSubmitted():
@@ -209,7 +210,7 @@ class RunState:
     def _change_driver(self, event: events.DriverChanged) -> None:
         self.start = structs.replace(self.start, host=event.host, pid=event.pid)
         self.is_detached, self.driver_job = True, event.job
-        self.waits, self.standing_warnings = [], []
+        self.waits, self.ahead, self.standing_warnings = [], [], []
         for batch in self.running.values():
             self._end_batch(batch, events.BatchEnded(batch=batch.start.batch, done=0, time=event.time))
         self.running.clear()

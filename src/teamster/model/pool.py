@@ -106,6 +106,11 @@ def _configure(pool: Pool, settings: Mapping[str, Any], where: str) -> None:
         raise ConfigError(f"{where}: {pool.processes} processes cannot share gpus = {pool.gpus} evenly; change one")
 
 
+def has_own_idle_timeout(pool: Pool) -> bool:
+    """Whether the user has set it. The default gives way to what a pipeline knows of its future."""
+    return "idle_timeout" in vars(pool)
+
+
 def cost_of(pool: Pool) -> tuple[float, float]:
     """Least memory first, then fewest cores. A fitted pool ranks by its bounds, unset ones last."""
     return pool.memory or pool.max_memory or math.inf, pool.cores or pool.max_cores or math.inf

@@ -35,6 +35,8 @@ class Stage(NamedTuple):
     """False if its branches are not all known yet, so that their number is a guess."""
     has_request: bool = True
     """False if it asks for a function of arguments that are not built yet, so that its requests are a guess."""
+    is_temporary: bool = False
+    """Its files are deleted once they have been used."""
 
     @property
     def number(self) -> int:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
@@ -13,9 +13,11 @@ from teamster.fleet.jobs import Job
 from teamster.model.errors import NoPoolFits, PoolFailed
 from teamster.model.resources import Resources
 from teamster.model.shape import Shape
+from teamster.scheduler import packing
 from teamster.scheduler.demand import BLIND_JOBS, Load, jobs_wanted
 from teamster.scheduler.interfaces import PlainTasks
 from teamster.scheduler.limits import Limits
+from teamster.scheduler.look_ahead import LookAhead
 from teamster.scheduler.queue import TaskQueue, Timing
 from teamster.scheduler.routes import Routes
 from teamster.scheduler.workers import ConnectedJob, WorkerState
@@ -27,7 +29,7 @@ class Review:
 
     to_retire: list[ConnectedJob] = field(default_factory=list)
     to_visit: list[WorkerState] = field(default_factory=list)
-    """Idle workers that may have turned a task down for want of time that they now have."""
+    """Workers that may now take a task that they have turned down."""
     warnings: list[str] = field(default_factory=list)
     busy: Counter[Shape] = field(default_factory=Counter)
     expiring: Counter[Shape] = field(default_factory=Counter)
@@ -37,8 +39,10 @@ class Review:
 class Autoscaler:
     """Owns the demand and what `scale` holds, and gives the fleets their targets. On the scheduler's thread."""
 
-    def __init__(self, fleets: Fleets, routes: Routes, defaults: Resources, limits: Limits) -> None:
-        self._limits = limits
+    def __init__(
+        self, fleets: Fleets, routes: Routes, defaults: Resources, limits: Limits, look_ahead: LookAhead
+    ) -> None:
+        self._limits, self._look_ahead = limits, look_ahead
         self._fleets, self._routes, self._defaults = fleets, routes, defaults
         self.held: dict[str, int] = {}
         """By pool, the job counts that `scale` has set."""
@@ -118,7 +122,7 @@ class Autoscaler:
             self._queue_time[job.shape].add(1, now - job.submission.made)
 
     def review(
-        self, queues: list[TaskQueue], jobs: Iterable[ConnectedJob], plain: PlainTasks | None, now: float
+        self, queues: list[TaskQueue], jobs: Collection[ConnectedJob], plain: PlainTasks | None, now: float
     ) -> Review:
         """Tell the fleets how their jobs are used, and how many are wanted."""
         review = Review()
@@ -130,7 +134,12 @@ class Autoscaler:
         for fleet in self._fleets:
             # While the engine starts, more tasks are on their way, and one array is to meet them all.
             if plain is not None or self.has_whole_burst or not fleet.provider.scales:
-                fleet.set_targets(self._targets_of(fleet, review, now), self.held, self.loads)
+                wanted, later = self._targets_of(fleet, review, now), {}
+                if fleet.provider.scales:
+                    later = self._look_ahead.review(fleet, wanted, self.held, bool(plain and plain.is_in_use), now)
+                fleet.set_targets(wanted, self.held, self.loads, later)
+        self._pack(queues, jobs, review, now)
+        self._choose_who_waits(queues, jobs, review)
         return review
 
     # Demand
@@ -176,12 +185,11 @@ class Autoscaler:
 
     def _expected(self, queue: TaskQueue, shape: Shape, now: float) -> float | None:
         """How long each call of a queue will take, if that is known."""
-        if queue.route.task.duration:
-            return queue.route.task.duration
         # Its history is not believed while all that run are far overdue.
-        is_overdue = queue.running and now - next(reversed(queue.running.values())) > 1 + 4 * queue.timing.longest
-        if queue.timing.mean is not None and not is_overdue:
-            return queue.timing.mean
+        longest = queue.timing.longest or queue.seconds or 0.0
+        is_overdue = queue.running and now - next(reversed(queue.running.values())) > 1 + 4 * longest
+        if (expected := queue.route.task.duration if is_overdue else queue.expected) is not None:
+            return expected
         # Tasks that come a few of a kind never have a history of their own. Others on such jobs are the guide.
         others = self._task_time[shape].mean or 0
         return others if queue.waiting <= BLIND_JOBS and others > 1 else None
@@ -256,6 +264,26 @@ class Autoscaler:
             review.to_retire.append(connected)
         elif job.state == "running" and not connected.is_complete:
             self._limit_assembly(connected, now)
+
+    def _pack(self, queues: list[TaskQueue], jobs: Collection[ConnectedJob], review: Review, now: float) -> None:
+        passed_over = packing.passed_over(queues, jobs, now) if self._look_ahead.releases_jobs else set()
+        for connected in jobs:
+            if connected.is_passed_over and connected not in passed_over:
+                review.to_visit += connected.workers
+            connected.is_passed_over = connected in passed_over
+
+    def _choose_who_waits(self, queues: list[TaskQueue], jobs: Collection[ConnectedJob], review: Review) -> None:
+        """A larger job is kept from long work only where it can leave instead."""
+        pools = set()
+        for queue in queues:
+            pool, could_wait = queue.route.shapes[0].pool, queue.can_wait
+            wait = None if self.kept_jobs(pool) else self._look_ahead.wait_for_another_job(self._fleets.of(pool), pool)
+            rounds = max(queue.waiting / (len(queue.running) + 1), 1)
+            queue.can_wait = wait is not None and rounds * (queue.expected or 0.0) > wait / 3
+            if could_wait and not queue.can_wait:
+                pools.add(pool)
+        if pools:
+            review.to_visit += [worker for each in jobs if each.job.shape.pool in pools for worker in each.workers]
 
     def _is_expiring(self, connected: ConnectedJob, time_to_spare: float, now: float) -> bool:
         """Its successor is ordered as long ahead as jobs have lately taken to start, within its last quarter."""

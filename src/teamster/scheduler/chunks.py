@@ -89,6 +89,10 @@ class TaskChunk:
     """The state of its directory when it last died."""
     batch_limit: int | None = None
     """After a batch was lost whole, its calls go in smaller ones until the call at fault is alone."""
+    seconds: float | None = None
+    """What history expects of each call."""
+    rank: float | None = None
+    """Roughly how long its run will take from its start. It is set once, and only for a pipeline's calls."""
     is_queued: bool = False
     job_id: str | None = None
     """Of the latest attempt, as is `outputs`."""

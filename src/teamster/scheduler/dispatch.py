@@ -120,4 +120,5 @@ class Dispatcher:
 def _may_take_tasks(worker: WorkerState) -> bool:
     """One whose cores plain tasks hold is considered too, so that ours can wait for their turn."""
     has_cores = worker.capacity.free_cores > 0 or worker.capacity.plain_reservations > 0
-    return has_cores and worker.connected.takes_tasks and worker.reachability.is_normal
+    connected = worker.connected
+    return has_cores and connected.takes_tasks and not connected.is_passed_over and worker.reachability.is_normal

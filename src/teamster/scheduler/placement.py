@@ -20,6 +20,8 @@ SMALLEST_SLICE = 0.01
 OVERRUN = 1.5
 """In short slices: how long a batch may outlast its own, and the least time in which a call must finish."""
 LARGEST_BATCH = 100_000
+LEAST_FILL = 0.8
+"""A larger job is wasted on tasks if they use less than this part of what they would use of their own."""
 
 Holders = Mapping[TaskQueue, Collection[WorkerState]]
 """The workers that are making room for each queue."""
@@ -49,7 +51,7 @@ def choose(
 ) -> Choice:
     """The first queue that fits. `held_for` continues an earlier search."""
     for queue in queues:
-        if not worker.connected.has_time_for(queue, now):
+        if not worker.connected.has_time_for(queue, now) or (queue.can_wait and _is_wasteful(worker, queue, now)):
             continue
         if queue.route.task.ranks:
             fits = place_ranks(worker, queue) is not None
@@ -61,6 +63,20 @@ def choose(
         elif held_for is None and _should_make_room(worker, queue, holders):
             held_for = queue
     return Choice(None, held_for)
+
+
+def _is_wasteful(worker: WorkerState, queue: TaskQueue, now: float) -> bool:
+    """Whether a job that was fitted to larger tasks would stay for these, and be partly empty."""
+    shape, task = worker.granted, queue.route.task
+    if worker.shape in queue.route.shapes:
+        return False
+    if any((queue.expected or 0.0) <= _time_to_go(batch, now) for batch in worker.batches.values()):
+        return False
+    together = min(shape.tasks_at_once(task), queue.waiting + len(worker.batches))
+    fitted = queue.route.shapes[0]
+    if task.gpus:
+        return together / shape.gpus.number < LEAST_FILL / fitted.gpus.number
+    return together / (shape.cores * shape.nodes) < LEAST_FILL / (fitted.cores * fitted.nodes)
 
 
 def _should_make_room(worker: WorkerState, queue: TaskQueue, holders: Holders) -> bool:
@@ -87,15 +103,13 @@ def _is_harmless(worker: WorkerState, queue: TaskQueue, held_for: TaskQueue, now
     both = Share(small.cores + large.cores, (small.memory or 0) + (large.memory or 0), 0)
     if not (small.gpus or small.tags or held_for.route.task.ranks) and worker.capacity.has_room(both):
         return True
-    expected = task.duration or queue.timing.mean
+    expected = queue.expected
     return expected is not None and any(expected <= _time_to_go(batch, now) for batch in worker.batches.values())
 
 
 def _time_to_go(batch: RunningBatch, now: float) -> float:
     """What has run for long will likely run for a while yet."""
-    elapsed, expected = now - batch.started, 0.0
-    if batch.queue:
-        expected = batch.queue.route.task.duration or batch.queue.timing.mean or 0.0
+    elapsed, expected = now - batch.started, (batch.queue and batch.queue.expected) or 0.0
     if expected > elapsed or elapsed > 1:
         return max(expected - elapsed, elapsed / 2)
     return 0.0

@@ -12,6 +12,7 @@ from teamster.model.routing import Route
 from teamster.model.shape import Shape
 from teamster.scheduler.chunks import ResultHandler, TaskChunk
 from teamster.scheduler.limits import Claim
+from teamster.scheduler.ranking import coarse
 
 BATCH_BYTES = 2**23
 _ORDER = attrgetter("order")
@@ -49,16 +50,29 @@ class TaskQueue:
     waiting: int = 0
     running: dict[int, float] = field(default_factory=dict)
     """When each of its batches started, by number."""
-    order: tuple[int, ...] | None = None
+    order: tuple[float, ...] | None = None
     """What it is sorted by among the queues, while any call waits."""
     claims: tuple[Claim, ...] = ()
     """What each of its running calls takes of the cluster's limits."""
+    rank: float = 0.0
+    """See `TaskChunk`."""
+    seconds: float | None = None
+    """What history expects of its first call. The others are within a factor of two, or all are very short."""
+    can_wait: bool = False
+    """Its calls will take so long that jobs of their own size are worth the wait."""
+
+    @property
+    def expected(self) -> float | None:
+        """How long each call will take, if anything tells. What like calls have just taken outranks history."""
+        if self.seconds is None:
+            return self.route.task.duration or self.timing.mean
+        return self.timing.mean or self.seconds
 
     @property
     def time_needed(self) -> float:
         """How long a job must have left to take one of its calls."""
-        task = self.route.task
-        return (task.duration or 1.2 * self.timing.longest) + (task.notice or 0) + 2
+        task, longest = self.route.task, self.timing.longest or self.seconds or 0.0
+        return (task.duration or 1.2 * longest) + (task.notice or 0) + 2
 
     def count_by_group(self, start: int, stop: int) -> dict[str, int]:
         """The groups of the calls that wait between these two positions."""
@@ -94,7 +108,7 @@ class ReadyQueues:
         """A queue for such calls, which have none."""
         key = _key_of(chunk)
         self._queues[key] = queue = TaskQueue(key, chunk.info.group, route, self._timings[key[0]], chunk.info.depth)
-        queue.claims = claims
+        queue.claims, queue.rank, queue.seconds = claims, chunk.rank or 0.0, chunk.seconds
         if claims:
             self._limited[queue] = None
         return queue
@@ -185,17 +199,17 @@ class ReadyQueues:
         def fitted_first(queue: TaskQueue) -> tuple[object, ...]:
             # Among equals, those that the job was fitted to go first: smaller ones have smaller jobs on the way.
             order = _ORDER(queue)
-            return order[:2], shape not in queue.route.shapes, order[2:]
+            return order[:3], shape not in queue.route.shapes, order[3:]
 
         return heapq.merge(*lists, key=fitted_first)
 
     def _sort(self, queue: TaskQueue) -> None:
-        """Priority first, then the deepest, then the oldest: so a stream of small calls cannot starve a large one."""
+        """By priority, rank and depth, and then the oldest: so a stream of small calls cannot starve a large one."""
         while queue.chunks and not queue.chunks[0].is_queued:
             queue.chunks.popleft()
         order = None
         if queue.waiting:
-            order = (-queue.route.task.priority, -queue.depth, queue.chunks[0].serial, id(queue))
+            order = (-queue.route.task.priority, -queue.rank, -queue.depth, queue.chunks[0].serial, id(queue))
         if order == queue.order:
             return
         for shape in queue.route.shapes:
@@ -217,4 +231,5 @@ def _key_of(chunk: TaskChunk) -> tuple[Hashable, ...]:
         kind = info.kind, chunk.resources
     # A limit counts a batch, and its output is shown, under the name of one group.
     only_for = info.group if chunk.resources.max_parallel or chunk.resources.echo else None
-    return kind, chunk.resources, function and function.snapshot, info.depth, only_for
+    length = None if chunk.seconds is None else coarse(chunk.seconds)
+    return (kind, length), chunk.resources, function and function.snapshot, info.depth, only_for, chunk.rank

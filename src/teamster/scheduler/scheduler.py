@@ -42,6 +42,7 @@ from teamster.scheduler.dispatch import Dispatcher
 from teamster.scheduler.earlier_attempts import EarlierAttempts
 from teamster.scheduler.explain import Explainer, JobInfo
 from teamster.scheduler.failures import FailureHandler
+from teamster.scheduler.forecast.near_future import NearFuture
 from teamster.scheduler.forecast.outlook import Outlook
 from teamster.scheduler.gangs.calls import GangCallQueue, QueuedGangCall
 from teamster.scheduler.gangs.manager import GangManager, RankDied
@@ -51,8 +52,10 @@ from teamster.scheduler.held.handover import Handover
 from teamster.scheduler.held.table import ValueTable
 from teamster.scheduler.interfaces import Engine
 from teamster.scheduler.limits import Limits
+from teamster.scheduler.look_ahead import LookAhead
 from teamster.scheduler.plain_usage import PlainUsageRecorder
 from teamster.scheduler.queue import ReadyQueues, TaskQueue
+from teamster.scheduler.ranking import Ranking
 from teamster.scheduler.registry import WorkerRegistry
 from teamster.scheduler.routes import Routes
 from teamster.scheduler.silence import SilentWorkers
@@ -96,7 +99,10 @@ class Scheduler:
         self._plain_usage = PlainUsageRecorder(journal, self.registry.workers)
         self._dispatcher = Dispatcher(self._queues, self._limits)
         self._launcher = BatchLauncher(engine, journal)
-        self._autoscaler = Autoscaler(self.fleets, self._routes, Resources(**config.defaults), self._limits)
+        self._ranking = Ranking()
+        self._look_ahead = LookAhead(NearFuture(self.outlook, self.queue_waits), keeps_jobs=bool(config.keep))
+        defaults = Resources(**config.defaults)
+        self._autoscaler = Autoscaler(self.fleets, self._routes, defaults, self._limits, self._look_ahead)
         self._failures = FailureHandler(self._routes, folder, journal)
         self._orphans = recovery.Orphans(journal)
         self.earlier_attempts = EarlierAttempts(self.fleets)
@@ -193,6 +199,8 @@ class Scheduler:
                 return
             for holder in locality.holders_for(chunk):  # they have the first choice
                 self._visit(holder)
+        if chunk.subject:
+            self._ranking.rank(chunk, self.outlook.stages)
         if queue := self._queues.find(chunk) or self._new_queue(chunk):
             if not queue.waiting:
                 self._demand_changed.set()
@@ -246,6 +254,8 @@ class Scheduler:
     def expect(self, owner: Hashable, stages: Sequence[Stage] | None, is_alone: bool) -> None:
         """What a pipeline's run has left, or None when it is over. If it `is_alone`, no other work will come."""
         self.outlook.expect(owner, stages, is_alone)
+        if stages is None:
+            self._ranking.forget()
         self._demand_changed.set()
 
     def forget_blob(self, key: str) -> None:
@@ -315,7 +325,7 @@ class Scheduler:
         """What waits just now, and why."""
         self.review()
         waits = self._explainer.waits()
-        self._status.record_waits(waits)
+        self._status.record_waits(waits, self._look_ahead.ahead)
         return waits
 
     # Events
@@ -526,6 +536,7 @@ class Scheduler:
             self._visit(batch.worker)
         if batch.done and report.time:
             self._autoscaler.tasks_ended(batch.worker.shape, batch.done + batch.failed, report.seconds)
+        self._look_ahead.tasks_ended(batch.worker.shape, report.seconds)
         if outcomes.learn_timing(batch, report) or not batch.worker.connected.takes_tasks:
             self._demand_changed.set()
 
@@ -598,7 +609,7 @@ class Scheduler:
     async def _record_waits_regularly(self) -> None:
         while True:
             await asyncio.sleep(WAITS_INTERVAL)
-            self._status.record_waits(self._explainer.waits())
+            self._status.record_waits(self._explainer.waits(), self._look_ahead.ahead)
             self.outlook.record(time.monotonic(), self._autoscaler.held)
             warnings = self._silent.warnings(time.monotonic()) + self.earlier_attempts.warnings()
             plain = self._engine.plain

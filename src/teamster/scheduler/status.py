@@ -1,6 +1,6 @@
 """What the journal is told of a running cluster: what waits, and what is wrong."""
 
-from teamster.journal.events import Notice, StandingWarnings, Wait, Waiting
+from teamster.journal.events import JobsAhead, Notice, StandingWarnings, Wait, Waiting
 from teamster.journal.log import Journal
 
 
@@ -10,7 +10,7 @@ class StatusRecorder:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._warned: set[str] = set()
-        self._waits: list[Wait] = []
+        self._waits: tuple[list[Wait], list[JobsAhead]] = [], []
         self._standing_warnings: list[str] = []
 
     def warn_once(self, text: str, about: str | None = None) -> None:
@@ -19,10 +19,10 @@ class StatusRecorder:
             self._warned.add(about or text)
             self._journal.write(Notice(text=text, level="warning"))
 
-    def record_waits(self, waits: list[Wait]) -> None:
-        if waits != self._waits:
-            self._waits = waits
-            self._journal.write(Waiting(waits=waits))
+    def record_waits(self, waits: list[Wait], ahead: list[JobsAhead]) -> None:
+        if (waits, ahead) != self._waits:
+            self._waits = waits, ahead
+            self._journal.write(Waiting(waits=waits, ahead=ahead))
 
     def record_standing_warnings(self, unannounced: list[str], announced: list[str]) -> None:
         """Each new one also becomes a notice, unless its source has `announced` it."""

@@ -39,6 +39,8 @@ class ConnectedJob:
     """Why it is leaving, if it is. Only `WorkerRegistry.mark_leaving` sets this, and nothing takes it back."""
     is_retiring: bool = False
     """Its plain Dask results are being moved to other workers, after which it may leave."""
+    is_passed_over: bool = False
+    """For now, the last tasks of a stage go to other jobs, so that this one can leave."""
     workers_lost: int = 0
     batches_lost: int = 0
     """Those that were running when its workers were lost."""

@@ -6,7 +6,7 @@ import heapq
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -46,8 +46,6 @@ class Estimate:
     seconds: float = 0.0
     stages: dict[str, Span] = field(default_factory=dict)
     pools: dict[str, Usage] = field(default_factory=dict)
-    needs: dict[Shape, list[tuple[float, int]]] = field(default_factory=dict)
-    """For each shape that a task may use: each time at which the number of its busy jobs changes, with that number."""
     unknown_from: float = math.inf
     """When the first task of unknown duration starts. Later times may be too early."""
     unplaceable: list[str] = field(default_factory=list)
@@ -61,9 +59,28 @@ class Estimate:
         return {name: self.pools[name].share(own, self.held_in_all[name]) for name, own in self.held[stage].items()}
 
 
-def estimate(stages: Sequence[Stage], supply: Supply, running: Mapping[str, Sequence[float]] | None = None) -> Estimate:
-    """`running` has, for some stages, how long each of their running tasks has run."""
-    return _Projection(stages, supply).run(running or {})
+class Change(NamedTuple):
+    """Like tasks of a stage become ready or end."""
+
+    time: float
+    stage: Stage
+    shape: Shape
+    jobs: float
+    """How many jobs of that shape they fill. It is negative if they end."""
+    seconds: float | None
+    most_jobs: float
+    """How many the stage can use at once."""
+
+
+def estimate(
+    stages: Sequence[Stage],
+    supply: Supply,
+    running: Mapping[str, Sequence[float]] | None = None,
+    until: float = math.inf,
+    watch: Callable[[Change], None] | None = None,
+) -> Estimate:
+    """`running` has, for some stages, how long each of their running tasks has run. It stops soon after `until`."""
+    return _Projection(stages, supply, watch).run(running or {}, until)
 
 
 @dataclass(eq=False)
@@ -123,8 +140,8 @@ class _Started(NamedTuple):
 
 
 class _Projection:
-    def __init__(self, stages: Sequence[Stage], supply: Supply) -> None:
-        self._supply = supply
+    def __init__(self, stages: Sequence[Stage], supply: Supply, watch: Callable[[Change], None] | None) -> None:
+        self._supply, self._watch = supply, watch
         self._result = Estimate()
         self._now = 0.0
         self._serials = itertools.count()
@@ -189,7 +206,7 @@ class _Projection:
             self._accounts[shape] = ShapeAccount(shape, self._pools[shape.pool], present)
         return self._accounts[shape]
 
-    def run(self, running: Mapping[str, Sequence[float]]) -> Estimate:
+    def run(self, running: Mapping[str, Sequence[float]], until: float) -> Estimate:
         for name, progress in self._stages.items():
             self._release(progress, min(max(progress.stage.ready, len(running.get(name, ()))), progress.total))
             if name in running:
@@ -197,7 +214,7 @@ class _Projection:
         self._pass_on(list(reversed(self._stages.values())))
         for step in itertools.count():
             self._start_what_fits()
-            if not self._wait(_PRECISION * self._now if step > _EXACT_STEPS else 0.0):
+            if self._now > until or not self._wait(_PRECISION * self._now if step > _EXACT_STEPS else 0.0):
                 break
         return self._close()
 
@@ -223,6 +240,9 @@ class _Projection:
     def _add_backlog(self, part: _Part, tasks: int) -> None:
         for account, share in part.kind.shares.items():
             account.backlog += tasks * share * (WORTH_A_JOB if part.seconds is None else part.seconds)
+            if self._watch:
+                stage, most = part.progress.stage, part.kind.most_at_once * share
+                self._watch(Change(self._now, stage, account.shape, tasks * share, part.seconds, most))
 
     def _pass_on(self, changed: list[_Progress]) -> None:
         """Release what these stages can now start, and end those that are done."""
@@ -344,9 +364,8 @@ class _Projection:
     def _close(self) -> Estimate:
         result = self._result
         result.seconds = self._now
-        for shape, account in self._accounts.items():
+        for account in self._accounts.values():
             account.close(self._now)
-            result.needs[shape] = account.steps
         for name, pool in self._pools.items():
             pool.close(self._now, result.held_in_all[name])
             result.pools[name] = pool.usage

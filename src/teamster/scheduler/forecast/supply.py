@@ -139,8 +139,6 @@ class ShapeAccount:
     """For how long one job would run the tasks that are ready or running."""
     used: float = 0.0
     busy: int = 0
-    steps: list[tuple[float, int]] = field(default_factory=list)
-    """Each time at which `busy` changes, with its new value."""
     _idle: list[_IdleJobs] = field(default_factory=list)
     _changed: float = 0.0
     _jobs: int = 0
@@ -180,10 +178,6 @@ class ShapeAccount:
         else:
             self._idle.append(_IdleJobs(-change, now))
             self.pool.add_idle(self._idle[-1])
-        if self.steps and self.steps[-1][0] == now:
-            self.steps.pop()
-        if not self.steps or self.steps[-1][1] != self.busy:
-            self.steps.append((now, self.busy))
 
     def _take_jobs(self, number: int, now: float) -> None:
         """An idle job was kept for this unless a new one could be had in the meantime."""
