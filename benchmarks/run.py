@@ -6,6 +6,7 @@ import allocation
 import calls
 import pipelines
 import scale
+import sizes
 import starts
 
 CASES = [
@@ -31,6 +32,7 @@ CASES = [
     allocation.tail,
     allocation.shapes,
     allocation.workloads,
+    sizes.autosize,
 ]
 
 

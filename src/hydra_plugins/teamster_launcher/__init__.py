@@ -14,7 +14,7 @@ from omegaconf import DictConfig
 
 RESOURCE_KEYS = (
     *("cores", "memory", "gpus", "duration", "timeout", "tags", "pool", "retries", "grow", "priority", "max_parallel"),
-    *("fresh", "dedicated", "job_name", "options", "echo", "checkpoint", "notice"),
+    *("fresh", "dedicated", "job_name", "options", "echo", "checkpoint", "notice", "autosize"),
     *("conda", "container", "modules", "env", "python"),
 )
 

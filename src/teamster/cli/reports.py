@@ -5,6 +5,7 @@ from pathlib import Path
 
 from teamster.cli.output import print_json, remark
 from teamster.cli.runs import Runs
+from teamster.display.sizes import describe_sizes
 from teamster.display.text import harmless
 from teamster.journal.folder import write_atomically
 from teamster.journal.state import RunState
@@ -68,6 +69,8 @@ def write_report(runs: Runs, run_name: str | None, output: Path | None, as_json:
         print_json(findings)
         return
     print(f"Wrote {path}.")
+    for sizes in [sizes for sizes in findings.autosize if sizes.memory or sizes.seconds][:20]:
+        print(harmless(describe_sizes(sizes)))
     if findings.advice:
         print("Next time, ask for:")
         print(harmless("\n".join(f"  {advice.code}  # {'; '.join(advice.reasons)}" for advice in findings.advice[:20])))

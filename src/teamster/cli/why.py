@@ -1,5 +1,6 @@
 """`teamster why`: the journal knows why something waits, and the pipeline why it is outdated."""
 
+import itertools
 import os
 import time
 from dataclasses import asdict, replace
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from teamster.cli.output import print_json, remark
 from teamster.cli.runs import Runs
 from teamster.display.reasons import meanings_of
+from teamster.display.sizes import describe_sizes
 from teamster.display.tables import command_of, headline
 from teamster.display.text import harmless
 from teamster.display.waits import NOTHING, Chains, outcome_lines
@@ -20,12 +22,16 @@ if TYPE_CHECKING:
     from teamster.pipeline.explain import Explanation
 
 
+_RUNS_SEARCHED = 10
+"""For the last one that built a target."""
+
+
 class Answer:
     """The same findings, for people and as JSON."""
 
     def __init__(self) -> None:
         self.paragraphs: list[str] = []
-        self.fields: dict[str, list[Any]] = {"explanations": [], "runs": []}
+        self.fields: dict[str, list[Any]] = {"explanations": [], "runs": [], "autosize": []}
 
     def explained(self, explanations: "list[Explanation]") -> None:
         self.fields["explanations"] += [asdict(explanation) for explanation in explanations]
@@ -139,6 +145,17 @@ def _of_name(answer: Answer, runs: Runs, live: list[RunState], name: str) -> Non
             answer.paragraphs.append(_title(run, len(live)) + chain)
     if not answer.paragraphs:
         _of_earlier_run(answer, runs, group, list(pipeline or ()))
+    _of_sizes(answer, runs, runs_with_it, group)
+
+
+def _of_sizes(answer: Answer, runs: Runs, live: list[RunState], name: str) -> None:
+    """What `autosize` chose in the last run that had calls of it."""
+    for run in itertools.islice(itertools.chain(live, runs.each()), _RUNS_SEARCHED):
+        if (group := run.groups.get(name)) and group.sizes:
+            answer.fields["autosize"].append(group.sizes)
+            answer.paragraphs.append(f"In run {run.name}, {describe_sizes(group.sizes)}")
+        if group and (group.sizes or group.done or group.failed):
+            return
 
 
 def _of_earlier_run(answer: Answer, runs: Runs, group: str, known: list[str]) -> None:

@@ -21,7 +21,7 @@ class Sample(Struct, array_like=True, frozen=True, gc=False):
     code: bytes = b""
 
 
-class TargetRecord(Struct, array_like=True):
+class StoredHistory(Struct, array_like=True):
     """All that is kept of one target or function."""
 
     samples: list[Sample] = []
@@ -30,3 +30,6 @@ class TargetRecord(Struct, array_like=True):
     """The longest and the largest branches, which a fair choice may miss."""
     branches: _Amount | None = None
     mean_seconds: _Number = 0.0
+    memory_floor: _Amount = 0
+    floor_runs: _Amount = 0
+    """For how many more runs that holds."""

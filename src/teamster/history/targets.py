@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from teamster.history.files import read_table, write_table
-from teamster.history.samples import Sample, TargetRecord
+from teamster.history.samples import Sample, StoredHistory
 from teamster.history.trends import Line, fit_line
 
 MAX_SAMPLES = 400
@@ -19,10 +19,12 @@ MAX_SAMPLES_IN_FILE = 50_000
 """Beyond this, the targets that ran longest ago are forgotten."""
 _SAMPLES_PER_BRANCH = 5
 _ENOUGH_SINCE_EDIT = 5
+_FLOOR_RUNS = 10
+"""The failure may have had another cause, so a floor does not last for ever."""
 _SAME_SIZE = 0.05
 _REFIT_GROWTH = 1.25
 _random = random.Random(0)  # the module's own generator is the user's
-_Table = dict[str, TargetRecord]
+_Table = dict[str, StoredHistory]
 
 Basis = Literal["this run", "this code", "before an edit"]
 
@@ -54,10 +56,13 @@ class Evidence(NamedTuple):
 class TargetHistory:
     """One target or function: its earlier runs, and this one. Any thread may use it."""
 
-    def __init__(self, stored: TargetRecord, code: bytes) -> None:
+    def __init__(self, stored: StoredHistory, code: bytes) -> None:
         self.code = code
         self.branches = stored.branches
         """How many it had when it was last built, 1 if it does not branch. None if that is unknown."""
+        self.memory_floor = stored.memory_floor if stored.floor_runs else 0
+        """A call passed with so much after it had failed with less, though its peak was lower than either."""
+        self._floor_runs = max(stored.floor_runs - 1, 0)
         self.has_news = False
         self._stored = stored
         self._lock = threading.Lock()
@@ -155,8 +160,12 @@ class TargetHistory:
         peak_memory: int = 0,
         cores_busy: float = 0.0,
         calls: int = 1,
+        was_missed: bool = False,
     ) -> None:
-        """A call has succeeded, or so many like ones that took `seconds` each."""
+        """A call has succeeded, or so many like ones that took `seconds` each.
+
+        `was_missed` tells that a guess was too small for it. It is then sure to be kept, and counts at once.
+        """
         sample = Sample(input_size, seconds, peak_memory, cores_busy, branch, self.code)
         with self._lock:
             self.has_news = True
@@ -165,12 +174,19 @@ class TargetHistory:
             self._offered += 1
             if self._offered <= MAX_SAMPLES:
                 self._new.append(sample)
+            elif was_missed:
+                self._new[_random.randrange(MAX_SAMPLES)] = sample
             elif (position := int(_random.random() * self._offered)) < MAX_SAMPLES:
                 self._new[position] = sample  # so every call is equally likely to be kept
+            if was_missed:
+                self._refit_at = 0.0
             if branch is not None and (seconds > self._long or peak_memory > self._large or branch in self._by_branch):
                 self._by_branch[branch] = sample
                 if len(self._by_branch) > 2 * MAX_SAMPLES + 4 * MAX_STANDOUTS:
                     self._keep_only_standouts()
+
+    def raise_memory_floor(self, memory: int) -> None:
+        self.memory_floor, self._floor_runs = max(self.memory_floor, memory), _FLOOR_RUNS
 
     def note_branches(self, count: int) -> None:
         self.has_news |= count != self.branches
@@ -190,7 +206,7 @@ class TargetHistory:
             heapq.nlargest(MAX_STANDOUTS, known, key=attrgetter("peak_memory")),
         )
 
-    def to_record(self) -> TargetRecord:
+    def to_record(self) -> StoredHistory:
         with self._lock:
             self.has_news = False
             samples = self._samples()
@@ -198,7 +214,9 @@ class TargetHistory:
             longest, largest = self._standouts()
             # Whatever is among the samples need not be written twice.
             standouts = [each for each in dict.fromkeys(longest + largest) if latest.get(each.branch) != each]
-            return TargetRecord(samples, standouts, self.branches, self.mean_seconds or 0.0)
+            return StoredHistory(
+                samples, standouts, self.branches, self.mean_seconds or 0.0, self.memory_floor, self._floor_runs
+            )
 
 
 class Subject(NamedTuple):
@@ -236,10 +254,10 @@ class History:
         record = self._record_of(name)
         return self._targets.get(name) or TargetHistory(record, record.samples[-1].code if record.samples else b"")
 
-    def _record_of(self, name: str) -> TargetRecord:
+    def _record_of(self, name: str) -> StoredHistory:
         if self._stored is None:
             self._stored = read_table(self._path, _Table)
-        return self._stored.get(name) or TargetRecord()
+        return self._stored.get(name) or StoredHistory()
 
     def save(self) -> None:
         """What other runs have written meanwhile of other targets stays."""

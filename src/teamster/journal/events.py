@@ -197,6 +197,21 @@ class TaskLost(Event, kw_only=True):
     remedy: str | None = None
 
 
+class SizesChosen(Event, kw_only=True):
+    """What `autosize` has chosen so far for a target or a function. It replaces the one before."""
+
+    group: str
+    asked: Size
+    memory: tuple[int, int] | None = None
+    seconds: tuple[float, float] | None = None
+    """Each is the least and the most that it gave, or None if it left that as asked."""
+    basis: Literal["this run", "this code", "before an edit"] | None = None
+    calls: int = 0
+    """How many measured calls it went by."""
+    retried: int = 0
+    """Calls that failed with a guess."""
+
+
 class TargetsPlanned(Event, kw_only=True):
     """A pipeline run begins: each target in it, with those it depends on."""
 

@@ -69,6 +69,7 @@ class Group(Struct, eq=False):
     """For how long the calls that are done or failed held their slots."""
     abandoned: int = 0
     """Calls that were running or waiting when the run ended."""
+    sizes: events.SizesChosen | None = None
 
 
 class LossRecord(Struct, omit_defaults=True):
@@ -169,6 +170,8 @@ class RunState:
                 self._group(event.target).progress = event
             case events.TimeLeft():
                 self.time_left = event
+            case events.SizesChosen():
+                self._group(event.group).sizes = event
             case events.StandingWarnings():
                 self.standing_warnings = event.texts
             case events.Waiting():

@@ -33,6 +33,7 @@ class KeysBesidesPool(TypedDict, Generic[Computed], total=False):
     ranks: int | Computed | None
     retries: int | Computed | None
     grow: bool | Computed | None
+    autosize: bool | Computed | None
     priority: int | Computed | None
     max_parallel: int | Computed | None
     fresh: bool | Computed | None
@@ -75,6 +76,7 @@ pool: The pool to run in, or several to choose from. "driver" is this machine.
 ranks: Run on so many processes at once. The other keys are then per rank.
 retries: Further attempts after an exception, a crash or a timeout (0).
 grow: Whether to try again with more memory after running out (True).
+autosize: Learn `memory` and `duration` from history. What is asked is then only the first guess (False).
 priority: Higher goes first (0).
 max_parallel: Run at most so many of this target's, view's or function's tasks at once.
 fresh: Whether to run in a new process (True with GPUs, unless it has an `initializer`).

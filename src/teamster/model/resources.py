@@ -33,6 +33,7 @@ RESOURCE_CHECKS: dict[str, fields.Check] = {
     "ranks": fields.at_least(1),
     "retries": fields.at_least(0),
     "grow": fields.flag,
+    "autosize": fields.flag,
     "priority": fields.integer,
     "max_parallel": fields.at_least(1),
     "fresh": fields.flag,
@@ -83,6 +84,11 @@ class Resources:
     python: str | Path = ""
     software: Software | None = None
     """What the five keys above come to, once the driver has made it ready."""
+    autosize: bool = False
+    memory_is_guess: bool = False
+    """Whether `autosize` may have made `memory` less than the task would have had."""
+    duration_is_learnt: bool = False
+    """Then `duration` is a generous bound, which suits a walltime and not a forecast."""
 
     def __post_init__(self) -> None:
         for name, plain in (("memory", int), ("duration", float), ("timeout", float), ("notice", float)):
@@ -96,6 +102,10 @@ class Resources:
         if not (self.conda or self.container or self.modules or self.env or self.python):
             return None
         return SoftwareRequest(self.conda, self.container, self.modules, self.env, self.python)
+
+    @property
+    def stated_duration(self) -> float | None:
+        return None if self.duration_is_learnt else self.duration
 
     @property
     def needs_new_process(self) -> bool:

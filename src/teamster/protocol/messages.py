@@ -139,6 +139,7 @@ class Batch(Struct, tag=True):
     """What its tasks state that they need. Without that, the share's memory is only their part of the job's."""
     targets: list[str] = []
     """Those that its calls belong to, if there are several."""
+    memory_is_guess: bool = False
 
 
 class Death(Struct):
@@ -292,6 +293,8 @@ class Finished(Struct, tag=True):
     """The traceback of a `MemoryError` under an address-space limit."""
     retire: bool = False
     """The slot must run no further call."""
+    child_peak: int = 0
+    """The bytes of the largest program that the calls ran, if that is known."""
 
 
 ToDriver = Hello | Report | JobEnding | Echo | RanksReserved | ValueNews

@@ -6,6 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from teamster.journal.events import SizesChosen
 from teamster.journal.summary import TargetSummary
 from teamster.model.units import GIB, MIB, counted, format_memory, format_time
 from teamster.report.usage import TargetUse
@@ -32,14 +33,16 @@ class Advice(Struct):
     code: str
 
 
-def advise(use: TargetUse, target: TargetSummary, ran_out: bool, died_of_memory: bool) -> Advice | None:
-    """`ran_out` of memory in some attempt; `died_of_memory` in its last."""
+def advise(
+    use: TargetUse, target: TargetSummary, ran_out: bool, died_of_memory: bool, sizes: SizesChosen | None = None
+) -> Advice | None:
+    """`ran_out` of memory in some attempt; `died_of_memory` in its last. With `sizes`, `autosize` sees to both."""
     # Calls that did not run to their end may have needed more than was seen.
     is_whole = target.state == "built"
     found = {
         "cores": _cores(use, is_whole),
-        "memory": _memory(use, is_whole, ran_out, died_of_memory),
-        "duration": _duration(use, is_whole),
+        "memory": None if sizes and not died_of_memory else _memory(use, is_whole, ran_out, died_of_memory),
+        "duration": None if sizes else _duration(use, is_whole),
     }
     findings = {key: finding for key, finding in found.items() if finding}
     if not findings:

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from teamster.journal.events import SizesChosen
 from teamster.journal.state import LossRecord, RunState
 from teamster.journal.summary import Summary, summarize
 from teamster.report.advice import Advice, advise
@@ -14,6 +15,7 @@ class ReportData(Struct):
     pools: list[PoolUse]
     retries: list[LossRecord]
     advice: list[Advice]
+    autosize: list[SizesChosen]
 
 
 def findings_of(run: RunState, now: float) -> ReportData:
@@ -26,5 +28,13 @@ def findings_of(run: RunState, now: float) -> ReportData:
     starved = {failure.target for failure in status.failures if failure.cause == "memory"}
     # A pipeline's own helper tasks, such as "hashing files", are the only calls with a space in their function's name.
     own = [use for use in uses if states[use.name].kind == "target" or " " not in use.name]
-    advice = [advise(use, states[use.name], use.name in grown, use.name in starved) for use in own]
-    return ReportData(status, uses, use_by_pool(run, until), list(run.retries), [each for each in advice if each])
+    sizes = {name: group.sizes for name, group in run.groups.items() if group.sizes}
+    advice = [advise(use, states[use.name], use.name in grown, use.name in starved, sizes.get(use.name)) for use in own]
+    return ReportData(
+        status,
+        uses,
+        use_by_pool(run, until),
+        list(run.retries),
+        [each for each in advice if each],
+        list(sizes.values()),
+    )

@@ -6,6 +6,7 @@ from importlib.resources import files
 
 import jinja2
 
+from teamster.display.sizes import describe_sizes
 from teamster.display.tables import by_state, command_of, headline
 from teamster.display.text import a_few, first_line, harmless, moment, shortened
 from teamster.journal.events import PLAIN_GROUP
@@ -64,6 +65,7 @@ def render(run: RunState, findings: ReportData) -> str:
         advice=findings.advice,
         verdicts={advice.name: advice for advice in findings.advice},
         uses=[use for use in findings.targets if use.name in listed],
+        autosize=[describe_sizes(sizes) for sizes in findings.autosize],
         uses_left_out=len(findings.targets) - len(listed),
         pools=findings.pools,
         failures=_alike(status.failures),

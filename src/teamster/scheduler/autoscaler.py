@@ -69,6 +69,10 @@ class Autoscaler:
         """How many jobs a pool has with nothing to do."""
         return self.held.get(pool, max([self._fleets.of(pool).pools[pool].min_jobs, *self._awaited[pool]]))
 
+    def is_fixed(self, pool: str) -> bool:
+        """Whether the user has said how many jobs a pool is to have."""
+        return pool in self.held or bool(self.kept_jobs(pool))
+
     @contextmanager
     def keeping_at_least(self, pool: str, jobs: int) -> Iterator[None]:
         """Inside, the pool acts as if its `min_jobs` were at least `jobs`."""
@@ -188,7 +192,7 @@ class Autoscaler:
         # Its history is not believed while all that run are far overdue.
         longest = queue.timing.longest or queue.seconds or 0.0
         is_overdue = queue.running and now - next(reversed(queue.running.values())) > 1 + 4 * longest
-        if (expected := queue.route.task.duration if is_overdue else queue.expected) is not None:
+        if (expected := queue.route.task.stated_duration if is_overdue else queue.expected) is not None:
             return expected
         # Tasks that come a few of a kind never have a history of their own. Others on such jobs are the guide.
         others = self._task_time[shape].mean or 0

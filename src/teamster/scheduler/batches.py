@@ -180,6 +180,7 @@ def _message_for(batch: RunningBatch, task: Resources, timeouts: Timeouts, rank:
         echo=bool(rank) if task.echo is None else task.echo,
         rank=rank,
         notice=task.notice,
+        memory_is_guess=task.memory_is_guess,
         software=task.software,
         attempt_id=batch.attempt_id,
         inputs=[record.send_to(batch.worker, name) for name, record in inputs.items()],

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from teamster.history.targets import Subject
 from teamster.model.resources import Resources
@@ -36,6 +36,20 @@ class PickledFunction:
     """Whether one unpickled copy may serve many calls."""
     result_is_rank_zeros: bool = False
     """In a gang, its result is that of rank 0, rather than a list by rank."""
+
+
+class Autosized(NamedTuple):
+    """How a call stands with `autosize`."""
+
+    asked: Resources
+    is_guess: bool = False
+    """Whether its resources are other than those."""
+    may_cause_errors: bool = False
+    """Whether it has less memory than was asked, or another pool."""
+    misses: int = 0
+    """How many guesses it has given up."""
+    too_little: int = 0
+    """The most memory with which it has failed."""
 
 
 class ResultHandler(Protocol):
@@ -87,6 +101,8 @@ class TaskChunk:
     """Attempts that were lost through no fault of their own since the last progress."""
     progress: object = None
     """The state of its directory when it last died."""
+    resumed_seconds: float = 0.0
+    """How long the attempts took whose progress it goes on from."""
     batch_limit: int | None = None
     """After a batch was lost whole, its calls go in smaller ones until the call at fault is alone."""
     seconds: float | None = None
@@ -99,10 +115,16 @@ class TaskChunk:
     outputs: LogRanges | None = None
     subject: Subject | None = None
     """Set if history is kept of such calls."""
+    autosized: Autosized | None = None
 
     @property
     def label(self) -> str:
         return self.info.label or self.info.group
+
+    @property
+    def own_resources(self) -> Resources:
+        """Its resources, without any guess of `autosize`."""
+        return self.autosized.asked if self.autosized and self.autosized.is_guess else self.resources
 
     @property
     def has_retry_left(self) -> bool:

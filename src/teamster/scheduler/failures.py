@@ -15,6 +15,7 @@ from teamster.model.resources import Resources
 from teamster.model.units import format_time
 from teamster.protocol.messages import Death, Report
 from teamster.protocol.task_folders import remove_outputs, task_directory
+from teamster.scheduler.autosize import Autosizer
 from teamster.scheduler.chunks import TaskChunk
 from teamster.scheduler.retries import Diagnosis, decide_retry, describe
 from teamster.scheduler.routes import Routes
@@ -30,8 +31,9 @@ SPLIT_FACTOR = 8
 class FailureHandler:
     """Fails the calls that died for good, and returns the others. It holds no state; on the scheduler's thread."""
 
-    def __init__(self, routes: Routes, folder: RunFolder, journal: Journal) -> None:
+    def __init__(self, routes: Routes, folder: RunFolder, journal: Journal, autosizer: Autosizer) -> None:
         self._routes, self._folder, self._journal = routes, folder, journal
+        self._autosizer = autosizer
 
     async def batch_died(self, batch: RunningBatch, death: Death | None, report: Report | None) -> list[TaskChunk]:
         """Returns the calls to queue again.
@@ -61,7 +63,8 @@ class FailureHandler:
         state = await in_thread(_state_of, directory, chunk.info.checkpoint)
         progressed = state is not None and state != chunk.progress
         chunk.progress = state
-        decision = decide_retry(chunk, diagnosis, progressed, self._routes.stretch)
+        decision = self._autosizer.decide_retry(chunk, diagnosis)
+        decision = decision or decide_retry(chunk, diagnosis, progressed, self._routes.stretch)
         message = describe(label, chunk, diagnosis, decision)
         self._record(chunk, label, diagnosis, message, decision.message if decision.resources else None)
         if decision.resources is None:
@@ -71,6 +74,7 @@ class FailureHandler:
         chunk.attempt += 1
         if progressed:
             chunk.losses = 0
+            chunk.resumed_seconds += diagnosis.seconds
         if decision.counts_as == "failure":
             chunk.failures += 1
         elif decision.counts_as == "loss":

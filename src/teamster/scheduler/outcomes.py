@@ -2,6 +2,7 @@
 
 import itertools
 from bisect import bisect_right
+from collections.abc import Callable
 from typing import Any
 
 from msgspec.msgpack import Ext
@@ -33,8 +34,13 @@ def is_failure(value: object) -> bool:
     return type(value) is Unopened and value.is_failure
 
 
-def settle(batch: RunningBatch, values: list[Any], any_failed: bool) -> list[TaskChunk]:
-    """Give outcomes to their handlers. Returns the calls that raised and are to be retried."""
+def settle(
+    batch: RunningBatch, values: list[Any], any_failed: bool, retries_free: Callable[[TaskChunk, RunningBatch], bool]
+) -> list[TaskChunk]:
+    """Give outcomes to their handlers. Returns the calls that raised and are to be retried.
+
+    `retries_free` may prepare a call for an attempt that does not count against its `retries`.
+    """
     if values and batch.rank is None and (outputs := batch.chunks[0].outputs):
         # A call that ends with its range still open wrote nothing. What follows in the log is another call's.
         batch.chunks[0].outputs = {start: end for start, end in outputs.items() if end is not None}
@@ -43,7 +49,9 @@ def settle(batch: RunningBatch, values: list[Any], any_failed: bool) -> list[Tas
         if any_failed and is_failure(values[position]):
             chunk = _take_first(batch, 1)
             batch.failed += 1
-            if chunk.has_retry_left and batch.rank is None:  # a gang retries all its ranks together
+            if batch.rank is None and retries_free(chunk, batch):
+                retries.append(chunk)
+            elif chunk.has_retry_left and batch.rank is None:  # a gang retries all its ranks together
                 chunk.use_retry()
                 retries.append(chunk)
             else:

@@ -163,7 +163,7 @@ def timeouts(queue: TaskQueue, slots: int) -> Timeouts:
 def batch_size(queue: TaskQueue, slots: int) -> int:
     """As many calls as fill a time slice, but no more than this slot's part of those that wait."""
     task, timing = queue.route.task, queue.timing
-    if timing.recent is None or task.timeout or task.needs_new_process or task.dedicated or task.duration:
+    if timing.recent is None or task.timeout or task.needs_new_process or task.dedicated or task.stated_duration:
         return 1
     fair = max(math.ceil(queue.waiting / max(slots, 1)), SMALLEST_SLICE / timing.recent)
     return max(int(min(_time_slice(queue, slots) / timing.recent, fair, timing.batch_limit or LARGEST_BATCH)), 1)

@@ -65,7 +65,7 @@ class TaskQueue:
     def expected(self) -> float | None:
         """How long each call will take, if anything tells. What like calls have just taken outranks history."""
         if self.seconds is None:
-            return self.route.task.duration or self.timing.mean
+            return self.route.task.stated_duration or self.timing.mean
         return self.timing.mean or self.seconds
 
     @property

@@ -14,7 +14,7 @@ from teamster.journal.events import JobGrew, Notice, Size, Wait
 from teamster.journal.folder import RunFolder
 from teamster.journal.log import Journal
 from teamster.model.config import Config
-from teamster.model.errors import NoPoolFits
+from teamster.model.errors import NoPoolFits, PoolFailed
 from teamster.model.pool import Pool
 from teamster.model.resources import Resources
 from teamster.model.site import Site
@@ -35,6 +35,7 @@ from teamster.protocol.messages import (
 )
 from teamster.scheduler import outcomes, placement, recovery
 from teamster.scheduler.autoscaler import Autoscaler
+from teamster.scheduler.autosize import Autosizer
 from teamster.scheduler.background import BackgroundTasks
 from teamster.scheduler.batches import BatchLauncher
 from teamster.scheduler.chunks import ResultHandler, TaskChunk
@@ -47,6 +48,7 @@ from teamster.scheduler.forecast.outlook import Outlook
 from teamster.scheduler.gangs.calls import GangCallQueue, QueuedGangCall
 from teamster.scheduler.gangs.manager import GangManager, RankDied
 from teamster.scheduler.gangs.reservation import GangReservation
+from teamster.scheduler.guessed_requests import PoolRules
 from teamster.scheduler.held import locality
 from teamster.scheduler.held.handover import Handover
 from teamster.scheduler.held.table import ValueTable
@@ -91,7 +93,6 @@ class Scheduler:
         self.fleets = Fleets(sites, pools, config.max_jobs, config.base, folder, journal, self._jobs_changed)
         self.registry = WorkerRegistry(self.fleets, engine)
         self.queue_waits = QueueWaits(config)
-        self._usage = UsageRecorder()
         self._routes = Routes(self.fleets.router, self.fleets.driver_router, config.limits)
         self._limits = Limits(config.limits)
         self._queues = ReadyQueues()
@@ -103,7 +104,10 @@ class Scheduler:
         self._look_ahead = LookAhead(NearFuture(self.outlook, self.queue_waits), keeps_jobs=bool(config.keep))
         defaults = Resources(**config.defaults)
         self._autoscaler = Autoscaler(self.fleets, self._routes, defaults, self._limits, self._look_ahead)
-        self._failures = FailureHandler(self._routes, folder, journal)
+        rules = PoolRules(self._routes, pools, self._autoscaler.is_fixed)
+        self._autosizer = Autosizer(config.directory, rules, journal)
+        self._usage = UsageRecorder(self._autosizer)
+        self._failures = FailureHandler(self._routes, folder, journal, self._autosizer)
         self._orphans = recovery.Orphans(journal)
         self.earlier_attempts = EarlierAttempts(self.fleets)
         self._silent = SilentWorkers(engine)
@@ -154,6 +158,7 @@ class Scheduler:
         await self._background.cancel()
         await self.fleets.settle()
         self.queue_waits.save()
+        self._autosizer.close()
 
     async def end_jobs(self) -> bool:
         """After `stop`: end every job. False if any may be left."""
@@ -187,6 +192,8 @@ class Scheduler:
             return
         if chunk.info.key:
             if self._orphans.claim(chunk):
+                if chunk.resources.autosize:
+                    self._autosizer.adopt(chunk)
                 for batch, _ in self.registry.running_calls_of(chunk.handler):
                     self._limits.acquire(batch.number, self._limits.claims_of(chunk))
                 return
@@ -201,6 +208,8 @@ class Scheduler:
                 self._visit(holder)
         if chunk.subject:
             self._ranking.rank(chunk, self.outlook.stages)
+        if chunk.resources.autosize:
+            self._autosizer.size(chunk)
         if queue := self._queues.find(chunk) or self._new_queue(chunk):
             if not queue.waiting:
                 self._demand_changed.set()
@@ -430,9 +439,21 @@ class Scheduler:
         if route.warning:
             self._status.warn_once(route.warning, about=chunk.info.group)
         if refusal := self._autoscaler.refusal(route.shapes, revive=True):
-            chunk.handler.fail(chunk, refusal)
+            self._refuse(chunk, refusal)
             return None
         return self._queues.create(chunk, route, self._limits.claims_of(chunk))
+
+    def _refuse(self, chunk: TaskChunk, refusal: PoolFailed) -> None:
+        if self._autosizer.give_up_guess(chunk):
+            self.submit(chunk)
+        else:
+            chunk.handler.fail(chunk, refusal)
+
+    def _resize_waiting_calls(self) -> None:
+        for queue in self._autosizer.queues_to_resize(self._queues):
+            for chunk in self._queues.remove_all(queue):
+                self.submit(chunk)
+            self._dispatcher.release_holders()
 
     def _queue_again(self, chunks: list[TaskChunk]) -> None:
         """Put calls back at the front of the queue, in their order."""
@@ -482,7 +503,10 @@ class Scheduler:
             self._background.spawn(self._run_gang(reservation, chunks[0]))
 
     async def _run_gang(self, reservation: GangReservation, chunk: TaskChunk) -> None:
+        began = time.monotonic()
         end = await self._gangs.run(reservation, chunk)
+        if end == "succeeded":
+            self._usage.gang_succeeded(chunk, time.monotonic() - began)
         if isinstance(end, RankDied):
             self._queue_again(await self._failures.call_died(chunk, end.label, end.diagnosis))
         elif end == "queue again":
@@ -506,7 +530,7 @@ class Scheduler:
             self._usage.batch_reported(batch, report, values)
             if report.holds_results or self.values:
                 self.values.batch_reported(batch, values)
-            again = outcomes.settle(batch, values, any_failed)
+            again = outcomes.settle(batch, values, any_failed, self._autosizer.retries_as_asked)
             if report.kept < batch.calls:
                 again += outcomes.take_back(batch, batch.calls - report.kept)
         if report.final:
@@ -514,6 +538,7 @@ class Scheduler:
         else:
             outcomes.doubt_timing(batch)
         self._queue_again(again)
+        self._resize_waiting_calls()
         if report.death:
             self._batch_died(batch, report.death, report)
         if batch.rank is not None:
@@ -565,9 +590,11 @@ class Scheduler:
         for queue in self._queues:
             if queue.waiting and (refusal := self._autoscaler.refusal(queue.route.shapes)):
                 for chunk in self._queues.remove_all(queue):
-                    chunk.handler.fail(chunk, refusal)
+                    self._refuse(chunk, refusal)
                 self._dispatcher.release_holders()
                 self._dispatch_soon()
+        self._resize_waiting_calls()
+        self._autosizer.report()
         self.registry.follow_walltimes(now)
         self._silent.review(now)
         self._handover.review(now)

@@ -180,7 +180,7 @@ def _submit_probe(cluster: Cluster, name: str, pool: Pool) -> PoolTrial:
     several = not pool.cores and not gpus and provider_of(client.backend).scales and (pool.max_cores or 1) > 1
     memory = None if pool.memory or pool.max_memory is None or pool.max_memory < 2**29 else "256MB"
     try:
-        executor = cluster.using(pool=name, cores=1 + several, memory=memory, gpus=gpus, grow=False)
+        executor = cluster.using(pool=name, cores=1 + several, memory=memory, gpus=gpus, grow=False, autosize=False)
         trial.future = executor.submit(probe, str(trial.question), str(client.folder.path))
     except TeamsterError as error:
         trial.future.set_exception(error)

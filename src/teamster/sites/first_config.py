@@ -76,6 +76,7 @@ def config_text(backend: str, site: Site, discovered: Mapping[str, object], subm
     if submit_via:
         lines.append(f"submit_via = {_toml(submit_via)}")
     lines += ["", "[defaults]  # for tasks that do not say", 'memory = "1GB"']
+    lines.append("autosize = true  # learn memory and duration from history; what is asked is only the first guess")
     lines += ["", "# A task goes to the smallest pool that can hold it, and each job is fitted to the tasks that wait."]
     if site.routes_jobs:
         lines.append("# This site may choose the queue itself. If it refuses jobs that name one, remove `queue`.")

@@ -13,9 +13,9 @@ from teamster.journal.folder import RunFolder
 from teamster.model.gpus import VisibleGpus
 from teamster.model.units import counted, format_memory
 from teamster.protocol import run_files
+from teamster.worker.cgroup import ControlGroup
 from teamster.worker.context import context
 from teamster.worker.granted import granted_cores, granted_memory
-from teamster.worker.memory import ControlGroup
 
 _CONNECT_TIMEOUT = 5.0
 

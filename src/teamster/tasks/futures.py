@@ -235,7 +235,7 @@ class TaskHandle(TaskFuture[Result]):
     def postpone(self, chunk: TaskChunk) -> bool:
         with self._condition:
             if self._state == RUNNING:
-                self._state, self.resources = PENDING, chunk.resources
+                self._state, self.resources = PENDING, chunk.own_resources
         if self._is_withdrawn:
             self._cancel(kill=False, tell_scheduler=False)
         return self._state == PENDING

@@ -26,8 +26,8 @@ from teamster.protocol import run_files
 from teamster.protocol.run_files import ExitRecord, JobSpec
 from teamster.protocol.worker_lease import WorkerRecord, record_file
 from teamster.worker import nanny
+from teamster.worker.cgroup import ControlGroup
 from teamster.worker.granted import grant_for
-from teamster.worker.memory import ControlGroup
 from teamster.worker.slot_pool import WorkerConfig, slot_environment
 from teamster.worker.slot_starter import SlotStarter
 from teamster.worker.watchdog_process import WatchdogProcess

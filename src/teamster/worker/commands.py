@@ -24,7 +24,7 @@ class CommandLog:
 
     def __init__(self) -> None:
         self._commands: list[FinishedCommand] = []
-        self._left_out = 0
+        self._left_out = self._peak = 0
         self._secrets: set[str] = set()
 
     def note_values(self, values: Mapping[str, object]) -> None:
@@ -43,10 +43,16 @@ class CommandLog:
             peak_memory = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         except ChildProcessError:  # the task ignores SIGCHLD, or has collected the process itself
             peak_memory = 0
+        self._peak = max(self._peak, peak_memory)
         if len(self._commands) < _MAX_KEPT:
             self._commands.append(FinishedCommand(line, process.wait(), peak_memory))
         else:
             self._left_out += 1
+
+    def take_peak(self) -> int:
+        """The bytes of the largest process of any command since this was last asked."""
+        peak, self._peak = self._peak, 0
+        return peak
 
     def take(self) -> tuple[list[FinishedCommand], int, set[str]]:
         """The commands, how many more there were, and the secrets that were put into them."""

@@ -91,7 +91,10 @@ class Execution:
             report.outputs.append((self._reported, written_from, slot.log_end()))
         report.seconds = message.seconds if message else time.monotonic() - started
         report.cpu_seconds = message.cpu_seconds if message else 0.0
-        report.peak_memory = max(self.peak, self.processes.peak())
+        own_peak = self.processes.peak()
+        report.peak_memory = max(self.peak, own_peak)
+        if message and message.child_peak > own_peak:  # a smaller figure may be only what the child had at its fork
+            report.peak_memory = max(self.peak, message.child_peak + self.processes.memory())
         report.crowded = large is not None
         if message and message.retire:
             await release("close")

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from teamster.model.units import MIB, format_memory
 from teamster.protocol.messages import Death
 from teamster.worker import memory
+from teamster.worker.cgroup import ControlGroup
 from teamster.worker.execution import Execution
 from teamster.worker.held_values import HeldValues
 from teamster.worker.slot_process import SlotProcess
@@ -48,8 +49,10 @@ class MemoryWatch:
         self._parents = parents
         self._supervisor = memory.ProcessTree(os.getpid())
         self._supervisor_holds = self._supervisor.memory()
-        self._cgroup = memory.ControlGroup()
+        self._cgroup = ControlGroup()
         self._kernel_kills = self._cgroup.kills()
+        self._child_kills = 0
+        """The kernel's kills that were of no slot."""
 
     def note_idle(self, slot: SlotProcess) -> None:
         slot.holds = slot.processes.memory()
@@ -104,6 +107,7 @@ class MemoryWatch:
                 continue
             if sample % SAMPLES_PER_SCAN == 0:
                 scanner.scan(each.processes for each in self._executions.values() if each.processes)
+                self._end_guesses_that_lost_a_child()
             # What earlier tasks left in a slot is not growth of the task that has it now.
             used_before = sum(max(each.used, each.inherited) for each in self._executions.values())
             used = self._measure_running()
@@ -132,6 +136,14 @@ class MemoryWatch:
                 worst.processes.set_oom_priority(first=True)
             if memory.is_near(total, limit):
                 self._kill_worst(limit, others + self._measure_running(exact=True))
+
+    def _end_guesses_that_lost_a_child(self) -> None:
+        """Such a task may wait for ever, as a pool of processes does. The kernel does not say whose child it was."""
+        before, self._child_kills = self._child_kills, self._cgroup.kills() - self._kernel_kills
+        if self._child_kills > before:
+            for execution in self._executions.values():
+                if execution.batch.memory_is_guess:
+                    execution.kill(Death("memory", "the kernel killed a process of its job for want of memory"))
 
     def _kill_worst(self, limit: int, total: int) -> None:
         if memory.is_near(total, limit) and (worst := memory.furthest_over(self._usage())):

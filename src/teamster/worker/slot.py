@@ -25,10 +25,12 @@ from teamster.protocol.snapshot import Snapshot
 from teamster.protocol.task_folders import output_folder, remove_folder, task_directory
 from teamster.software.activation import active
 from teamster.values import buffers, last_collection, opens, wire
+from teamster.worker.child_peaks import ChildPeaks
 from teamster.worker.context import Context, RankContext, acting_as
 from teamster.worker.history import history
 from teamster.worker.initializers import run_initializer
 from teamster.worker.isolation import Isolation, end_forked_child, notify_of_changes
+from teamster.worker.killed_children import killed_children
 from teamster.worker.process_pools import support_script_functions
 from teamster.worker.process_state import flush_streams
 from teamster.worker.result_buffer import (
@@ -120,6 +122,7 @@ class Slot:
         self.clean_up_at = 0.0
         self.hears_of_changes = False
         self.stdout = getattr(sys.stdout.buffer, "raw", sys.stdout.buffer)
+        self.child_peaks = ChildPeaks()
         self.is_new = True
         self.must_retire = False
 
@@ -156,7 +159,10 @@ class Slot:
         wall_now, cpu_now = _clocks()
         self._clean_up()
         is_large = ending.large is not None
-        self._send(encode(Finished(wall_now - wall, cpu_now - cpu, is_large, ending.refused_memory, self.must_retire)))
+        killed_children.stop()
+        finished = Finished(wall_now - wall, cpu_now - cpu, is_large, ending.refused_memory, self.must_retire)
+        finished.child_peak = self.child_peaks.of_batch(self.group, finished.seconds)
+        self._send(encode(finished))
         if ending.large is not None:
             self._send(ending.large)
 
@@ -175,6 +181,8 @@ class Slot:
                 self.began = _clocks()
                 if self.batch.timeout:
                     self._send(encode(Began()))
+            if self.batch.memory_is_guess:
+                function = killed_children.guarded(function)
             self._call_each(function, self.span.rows)
         finally:
             flush_streams()

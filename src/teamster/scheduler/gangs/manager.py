@@ -24,7 +24,7 @@ class RankDied(NamedTuple):
     diagnosis: Diagnosis
 
 
-GangEnd = Literal["finished", "queue again"] | RankDied
+GangEnd = Literal["succeeded", "finished", "queue again"] | RankDied
 
 
 class GangManager:
@@ -160,7 +160,7 @@ async def _run_one_call(reservation: GangReservation, chunk: TaskChunk) -> GangE
         await reservation.stop()
         if call.succeeded:
             chunk.handler.deliver(chunk, [call.result(by_rank=True)])
-            return "finished"
+            return "succeeded"
         if reservation.aborted:
             return "finished"
         await reservation.wait_while(lambda: _has_a_worker_out_of_reach(reservation))
