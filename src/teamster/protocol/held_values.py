@@ -24,7 +24,7 @@ class Input(Struct, array_like=True):
     """The worker fetches it from the driver instead, as it does a large blob."""
 
 
-# From a slot to its supervisor, which answers each with one byte, and the first two with a descriptor if it can.
+# From a slot to its supervisor, which answers each with one byte, and with a descriptor unless it refuses.
 
 
 class WantsValue(Struct, tag=True):
@@ -35,8 +35,6 @@ class WantsValue(Struct, tag=True):
 
 class WantsMemory(Struct, tag=True):
     """Asks for memory to write a result to."""
-
-    size: int
 
 
 class WroteValue(Struct, tag=True):

@@ -18,10 +18,10 @@ from teamster.values import wire
 class Unopened:
     """One outcome. `read` gives its value, or else a `wire.Raised`."""
 
-    __slots__ = ("_read", "is_failure")
+    __slots__ = ("_read", "is_failure", "pickled")
 
-    def __init__(self, read: Callable[[], Any], is_failure: bool) -> None:
-        self._read = read
+    def __init__(self, read: Callable[[], Any], is_failure: bool, pickled: bytes | memoryview = b"") -> None:
+        self._read, self.pickled = read, pickled
         self.is_failure = is_failure
 
     def open(self) -> Any:
@@ -62,7 +62,7 @@ def wrapped(value: Any) -> Any:
 
 
 def from_wire(code: int, data: bytes | memoryview) -> Unopened:
-    return Unopened(partial(wire.open_outcome, code, data), code == wire.FAILED)
+    return Unopened(partial(wire.open_outcome, code, data), code == wire.FAILED, data)
 
 
 def as_one_list(values: list[Any]) -> Any:

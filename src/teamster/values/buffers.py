@@ -8,16 +8,20 @@ import mmap
 import os
 import pickle
 import struct
+import sys
 import tempfile
 import weakref
-from collections.abc import Iterable
 from functools import cache
 from typing import Any
+
+import xxhash
 
 LARGE = 2**20
 """A buffer of so many bytes lies beside its pickle, and a result of so many stays on its worker."""
 _MARK = b"buffers\0"
 _ALIGNMENT = 64
+_HUGE_PAGE = 2**21
+_MADV_COLLAPSE = 25
 
 Bytes = bytes | memoryview
 
@@ -64,6 +68,13 @@ def loads(data: Bytes) -> Any:
     return pickle.loads(contents[0], buffers=[bytearray(each) if view.readonly else each for each in contents[1:]])
 
 
+def digest_of(parts: list[Bytes]) -> bytes:
+    digest = xxhash.xxh3_128()
+    for part in parts:
+        digest.update(part)
+    return digest.digest()
+
+
 def new_memory_file() -> int:
     """A descriptor of memory with no name. It is not limited by /dev/shm, and ends with its last user."""
     if hasattr(os, "memfd_create"):  # Pythons that were built for old systems lack it
@@ -72,9 +83,26 @@ def new_memory_file() -> int:
         return os.dup(file.fileno())
 
 
-def write(descriptor: int, parts: Iterable[Bytes]) -> None:
+def write(descriptor: int, parts: list[Bytes]) -> None:
+    """Fill a new memory file."""
+    size = sum(map(len, parts))
+    if size >= 2 * _HUGE_PAGE and sys.platform == "linux":
+        _ask_for_huge_pages(descriptor, size - size % _HUGE_PAGE)
     with open(descriptor, "wb", closefd=False) as file:
         file.writelines(parts)
+
+
+def _ask_for_huge_pages(descriptor: int, size: int) -> None:
+    """Small pages cost three times as much to fill, map and free. A kernel before 6.1 refuses, and gives those."""
+    os.ftruncate(descriptor, size)
+    for offset in range(0, size, _HUGE_PAGE):  # the kernel enlarges only pages that exist
+        os.pwrite(descriptor, b"\0", offset)
+    libc = _libc()
+    if free := _map(None, size + _HUGE_PAGE, descriptor):
+        libc.munmap(free, size + _HUGE_PAGE)
+        if aligned := _map(free + -free % _HUGE_PAGE, size, descriptor, mmap.MAP_SHARED):
+            libc.madvise(aligned, size, _MADV_COLLAPSE)
+            libc.munmap(aligned, size)
 
 
 def memory_file_with(data: Bytes) -> int:
@@ -94,13 +122,18 @@ def map_privately(descriptor: int) -> memoryview:
     """
     import ctypes
 
-    libc, size = _libc(), os.fstat(descriptor).st_size
-    address = libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, descriptor, 0)
-    if address == ctypes.c_void_p(-1).value:
+    size = os.fstat(descriptor).st_size
+    address = _map(None, size, descriptor)
+    if address is None:
         raise MemoryError(f"cannot map a value of {size:,} bytes: {os.strerror(ctypes.get_errno())}")
     memory = (ctypes.c_char * size).from_address(address)
-    weakref.finalize(memory, libc.munmap, address, size).atexit = False
+    weakref.finalize(memory, _libc().munmap, address, size).atexit = False
     return memoryview(memory).cast("B")
+
+
+def _map(near: int | None, size: int, descriptor: int, flags: int = mmap.MAP_PRIVATE) -> int | None:
+    address: int = _libc().mmap(near, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
+    return None if address == -1 else address
 
 
 @cache
@@ -108,7 +141,8 @@ def _libc() -> Any:
     import ctypes
 
     libc = ctypes.CDLL(None, use_errno=True)
-    libc.mmap.restype = ctypes.c_void_p
+    libc.mmap.restype = ctypes.c_ssize_t
     libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
     libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
     return libc

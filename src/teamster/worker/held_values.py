@@ -31,9 +31,14 @@ class HeldValues:
     """Owns a worker's transfers of large results. The results themselves are Dask's. On the supervisor's event loop."""
 
     def __init__(
-        self, store: "ValueStore", send: Callable[[ValueNews, memoryview | None], None], unconfirmed: Callable[[], int]
+        self,
+        store: "ValueStore",
+        most: int,
+        send: Callable[[ValueNews, memoryview | None], None],
+        unconfirmed: Callable[[], int],
     ) -> None:
-        self.store = store
+        """While `most` bytes are in memory, because they cannot be spilled, further results go to the driver."""
+        self.store, self._most = store, most
         self._send, self._unconfirmed = send, unconfirmed
         self._copying: dict[str, asyncio.Task[bool]] = {}
         self._sending = asyncio.Lock()
@@ -60,8 +65,14 @@ class HeldValues:
         async with self._sending:  # or all that is spilled would be read back at once
             while self._unconfirmed() > SENT_AHEAD:
                 await asyncio.sleep(0.01)
-            segment = self.store.get(key)
-            self._send(ValueSent(key), segment and segment.view)
+            segment, view = self.store.get(key), None
+            with suppress(MemoryError):
+                view = segment and segment.view()
+            self._send(ValueSent(key), view)
+
+    @property
+    def has_room(self) -> bool:
+        return self.bytes_in_memory(lent=()) < self._most
 
     def report_loss(self, key: str) -> None:
         self._send(ValueSent(key), None)
@@ -69,7 +80,7 @@ class HeldValues:
     def bytes_in_memory(self, lent: Collection[str], shared_only: bool = False) -> int:
         """Without those that running tasks have mapped. Shared memory is no part of the worker's own size."""
         segments = (each for each in Segment.in_memory() if each.key not in lent)
-        return sum(len(each.view) for each in segments if each.is_shared or not shared_only)
+        return sum(each.size for each in segments if each.is_shared or not shared_only)
 
     async def spill(self, amount: float, lent: Collection[str]) -> int:
         """Free about so many bytes, as far as can be done. Returns how many were freed."""
@@ -96,23 +107,24 @@ class SlotExchange:
         match request:
             case WantsValue():
                 return await self._lend(request.key)
-            case WantsMemory():
+            case WantsMemory() if self._values.has_room:
                 self._close_unfinished()
                 with suppress(OSError):  # the result then goes to the driver
                     self._unfinished = buffers.new_memory_file()
                     return os.dup(self._unfinished)
             case WroteValue() if self._unfinished is not None:
-                descriptor, self._unfinished = self._unfinished, None
-                self.results[request.key] = request.position
-                with suppress(OSError, MemoryError):  # it is then found to be lost
-                    segment = Segment.in_file(request.key, descriptor)
-                    self._values.store.put(request.key, segment, len(segment.view))
+                with suppress(OSError, MemoryError):
+                    segment = Segment.in_file(request.key, self._unfinished)
+                    self._values.store.put(request.key, segment, segment.size)
+                    self.results[request.key] = request.position
+                    descriptor, self._unfinished = self._unfinished, None
+                    return descriptor
         return None
 
     async def _lend(self, key: str) -> int | None:
         segment: Segment | None = self._values.store.get(key)
         if segment:
-            self.lent[key] = len(segment.view)
+            self.lent[key] = segment.size
             with suppress(OSError, MemoryError):
                 return await segment.open()
         self._values.report_loss(key)

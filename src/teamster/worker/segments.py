@@ -21,10 +21,11 @@ class Segment:
     _alive: ClassVar["weakref.WeakValueDictionary[int, Segment]"] = weakref.WeakValueDictionary()
     _descriptors: ClassVar[set[int]] = set()
 
-    def __init__(self, key: str, data: Any, is_shared: bool = False) -> None:
-        self.key, self.is_shared = key, is_shared
-        self.view = memoryview(data).cast("B")
+    def __init__(self, key: str, data: Any) -> None:
         self._descriptor: int | None = None
+        self._data = memoryview(data).cast("B")
+        """Empty while there is a descriptor, since a job's limit may be on address space."""
+        self.key, self.size, self.is_shared = key, len(self._data), False
         self._alive[id(self)] = self
 
     @classmethod
@@ -34,21 +35,23 @@ class Segment:
 
     @classmethod
     def in_file(cls, key: str, descriptor: int) -> "Segment":
-        """It takes over the descriptor."""
-        try:
-            segment = cls(key, buffers.map_privately(descriptor), is_shared=True)
-            segment._keep(descriptor)
-            return segment
-        finally:
-            os.close(descriptor)
+        segment = cls(key, b"")
+        if not segment._keep(descriptor):
+            segment._data = buffers.map_privately(descriptor)
+        segment.size, segment.is_shared = os.fstat(descriptor).st_size, True
+        return segment
+
+    def view(self) -> memoryview:
+        data = self._data  # first, since Dask may call this in another thread while `open` moves the value
+        return (data if self._descriptor is None else buffers.map_privately(self._descriptor)).toreadonly()
 
     async def open(self) -> int:
         """A descriptor for a slot to map, which the caller is to close."""
         if self._descriptor is not None:
             return os.dup(self._descriptor)
-        descriptor = await asyncio.to_thread(buffers.memory_file_with, self.view)
+        descriptor = await asyncio.to_thread(buffers.memory_file_with, self._data)
         if self._descriptor is None and self._keep(descriptor):
-            self.view, self.is_shared = buffers.map_privately(descriptor), True
+            self._data, self.is_shared = memoryview(b""), True
         return descriptor
 
     def _keep(self, descriptor: int) -> bool:
@@ -64,7 +67,7 @@ class Segment:
             os.close(self._descriptor)
 
     def __sizeof__(self) -> int:
-        return len(self.view)
+        return self.size
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        return Segment, (self.key, pickle.PickleBuffer(self.view))
+        return Segment, (self.key, pickle.PickleBuffer(self.view()))

@@ -12,7 +12,7 @@ from typing import Any
 
 from teamster.dask_compat.value_store import ValueStore
 from teamster.journal.folder import RunFolder
-from teamster.model.units import format_time
+from teamster.model.units import GIB, format_time
 from teamster.protocol import run_files
 from teamster.protocol.held_values import CopyValues, HandedOver, HandOver, SendValue
 from teamster.protocol.link import Goodbye, Introduction
@@ -42,6 +42,7 @@ from teamster.worker.connection import DriverConnection, DriverRoute, Unreachabl
 from teamster.worker.contact import ContactFile
 from teamster.worker.held_values import HeldValues
 from teamster.worker.link import DriverLink
+from teamster.worker.memory_watch import SPILL_ABOVE
 from teamster.worker.slot_pool import SlotPool, WorkerConfig
 from teamster.worker.slot_starter import SlotStarter
 from teamster.worker.watchdog_process import WatchdogProcess
@@ -76,7 +77,8 @@ class Supervisor:
         self._grant = grant
         self._times = LeaseTimes(spec.reconnect_timeout)
         self._contact_file = ContactFile(config.folder)
-        self._values = HeldValues(ValueStore(config.memory), self._send, self._unconfirmed_bytes)
+        most_held = int(SPILL_ABOVE * config.memory) if config.memory else config.cores * GIB
+        self._values = HeldValues(ValueStore(config.memory), most_held, self._send, self._unconfirmed_bytes)
         self._handed_over = asyncio.Event()
         self._slots = SlotPool(config, starter, self._report, self._send, self._fetch, self._values)
         watchdog.remove_at_end(self._slots.scratch.path)

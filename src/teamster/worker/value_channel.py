@@ -3,9 +3,6 @@
 import os
 import socket
 from collections.abc import Callable
-from typing import Any
-
-import xxhash
 
 from teamster.protocol.held_values import Held, ValueRequest, WantsMemory, WantsValue, WroteValue
 from teamster.protocol.messages import encode
@@ -33,8 +30,7 @@ class ValueChannel:
 
     def leave(self, parts: list[buffers.Bytes], position: int) -> Held | None:
         """Leave a copy of a call's result with the worker. None if there is no room for it."""
-        size = sum(map(len, parts))
-        descriptor = self._ask(WantsMemory(size))
+        descriptor = self._ask(WantsMemory())
         if descriptor is None:
             return None
         try:
@@ -43,12 +39,11 @@ class ValueChannel:
             return None
         finally:
             os.close(descriptor)
-        digest: Any = xxhash.xxh3_128()
-        for part in parts:
-            digest.update(part)
         key = os.urandom(16).hex()
-        self._ask(WroteValue(key, position))
-        return Held(key, size, digest.digest())
+        if (descriptor := self._ask(WroteValue(key, position))) is None:
+            return None
+        os.close(descriptor)
+        return Held(key, sum(map(len, parts)), buffers.digest_of(parts))
 
     def _ask(self, request: ValueRequest) -> int | None:
         try:

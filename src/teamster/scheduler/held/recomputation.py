@@ -14,7 +14,7 @@ from teamster.scheduler.held.records import Claim, ResultBlob, ValueRecord, inpu
 from teamster.scheduler.held.results import HeldResult
 from teamster.scheduler.registry import WorkerRegistry
 from teamster.scheduler.unopened import Failure, Unopened
-from teamster.values.buffers import Bytes
+from teamster.values.buffers import Bytes, digest_of
 
 MOST_LOSSES = 5
 
@@ -84,10 +84,9 @@ class Recomputations:
         self.drop(record)
         if record.holders or record.arrival.done():  # a copy was on its way
             return
-        is_same = type(value) is HeldResult and value.record.digest == record.digest
-        if type(value) is Unopened:
-            self._table.fail(record, TaskDied(f"{_lost(record)}, and its new worker has no room to hold it", "memory"))
-        elif not is_same and self._has_been_used(record):
+        pickled = b"" if type(value) is HeldResult else _pickle_of(value)
+        digest = value.record.digest if type(value) is HeldResult else digest_of([pickled])
+        if digest != record.digest and self._has_been_used(record):
             text = (
                 f"{_lost(record)}. Computed again it came out differently, and other tasks have used the first. Make "
                 "the task repeatable, as with tm.context().seed, or call result() early so that the driver has it"
@@ -97,7 +96,7 @@ class Recomputations:
         elif type(value) is HeldResult:
             self._table.replace(record, value.record)
         else:
-            self._table.arrived(record, bytes(value.data) if type(value) is Ext else pickle.dumps(value))
+            self._table.arrived(record, pickled)
 
     def fail(self, chunk: TaskChunk, error: Failure) -> None:
         if record := self._records.get(chunk):
@@ -107,6 +106,13 @@ class Recomputations:
 
     def abandon(self, error: Failure | None) -> None:
         """The table tells those who wait."""
+
+
+def _pickle_of(outcome: Any) -> Bytes:
+    """For one that is now small, or for which its worker had no room."""
+    if type(outcome) is Unopened:
+        return outcome.pickled
+    return bytes(outcome.data) if type(outcome) is Ext else pickle.dumps(outcome)
 
 
 def _lost(record: ValueRecord) -> str:
