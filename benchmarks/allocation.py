@@ -5,20 +5,24 @@ and no word of what the pipeline has left, as it is for plain tasks.
 """
 
 import csv
+import json
 import os
 import random
 import sys
 from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from harness import HERE, Missing, if_there, need_slurm, run, scratch, show
+from harness import HERE, WORKERS, Missing, if_there, need_slurm, run, scratch, show
 
 from teamster import Pool
 from teamster.model.units import format_time
 
 sys.path.append(str(HERE.parent / "tests"))  # for the simulation
 
+TEAMSTER_RUN = [sys.executable, "-m", "teamster", "run"]
 CONFIG = """
 backend = "slurm"
 [pools.cpu]
@@ -48,7 +52,12 @@ BIG: dict[str, Any] = {"pool": "big", "cores": 4, "memory": "60GB"}
 GPU: dict[str, Any] = {"pool": "gpu", "gpus": 1}
 Stages = list[tuple[list[float], dict[str, Any]]]
 MIXED: Stages = [([4] * 94 + [30] * 2, CPU), ([30] * 2, BIG), ([20] * 2, GPU), ([10], CPU)]
-SHORT_TAIL: Stages = [([3] * 40 + [12] * 4 + [60], CPU), ([15], BIG)]
+LARGE: dict[str, Any] = {**BIG, "cores": 2}
+LIVE_SHAPES: dict[str, Stages] = {
+    "wide fan": [([6], LARGE), ([4] * 48, CPU), ([6], LARGE)],
+    "long chain": [([7], request) for request in (CPU | {"cores": 2}, LARGE, GPU) * 2][:5],
+    "heavy tail": [([3] * 32 + [8] * 3 + [24], CPU), ([10], LARGE)],
+}
 
 
 class Outcome(NamedTuple):
@@ -57,11 +66,24 @@ class Outcome(NamedTuple):
     """The part of the allocated core-seconds that tasks held."""
     gpus: float | None
     jobs: int
+    forecast_error: float | None
+    """By what part the forecast's core-hours exceeded those allocated."""
 
     def __str__(self) -> str:
         gpus = "" if self.gpus is None else f" and {self.gpus:.1%} of GPU time"
         time = f"{self.seconds:.0f} s" if self.seconds < 1000 else format_time(self.seconds)
         return f"{self.cores:.1%} of core time{gpus} used, in {time} and {self.jobs} jobs"
+
+
+def compare_runs(name: str, other: str, before: Outcome, after: Outcome, is_met: bool, goal: str) -> None:
+    show(f"{name}, {other}", str(before))
+    show(name, str(after), is_met, goal)
+    if (error := after.forecast_error) is not None:
+        show(f"{name}, forecast of core time", f"{error:+.1%}", abs(error) <= 0.15, "within 15%")
+
+
+def is_better(after: Outcome, before: Outcome) -> bool:
+    return after.cores > before.cores and after.seconds < before.seconds
 
 
 # On Slurm
@@ -76,13 +98,21 @@ def run_twice(stages: Stages) -> list[Outcome]:
     with scratch() as folder:
         (folder / "teamster.toml").write_text(CONFIG)
         (folder / "pipeline.py").write_text(PIPELINE.format(stages=stages))
-        for _ in range(2):
-            seconds = run([sys.executable, "-m", "teamster", "run"], folder)[0]
+        for has_history in (False, True):
+            forecast = _forecast(folder) if has_history else None
+            seconds = run(TEAMSTER_RUN, folder)[0]
             jobs = {job: sizes for job, sizes in _accounts(folder).items() if job not in seen}
             seen |= jobs.keys()
             core_seconds, gpu_seconds = map(sum, zip(*jobs.values(), strict=True))
-            outcomes.append(Outcome(seconds, cores / core_seconds, gpus / gpu_seconds if gpus else None, len(jobs)))
+            used = cores / core_seconds, gpus / gpu_seconds if gpus else None
+            outcomes.append(Outcome(seconds, *used, len(jobs), forecast and forecast / core_seconds - 1))
     return outcomes
+
+
+def _forecast(folder: Path) -> float:
+    """In core-seconds."""
+    targets = json.loads(run([*TEAMSTER_RUN, "--dry-run", "--json"], folder)[1])
+    return 3600 * sum(pool["core_hours"] for target in targets for pool in target["forecast"]["pools"])
 
 
 def _accounts(folder: Path) -> dict[str, tuple[int, int]]:
@@ -100,17 +130,16 @@ def mixed() -> None:
     """four stages of sleeping tasks in three pools of the Slurm testbed, by sacct (5 minutes)"""
     with if_there("Slurm"):
         first, second = run_twice(MIXED)
-        show("first run", str(first))
         is_met = second.cores >= 0.8 and (second.gpus or 0) >= 0.75 and second.seconds <= 150
-        show("second run", str(second), is_met, "80%, 75% and 150 s")
+        compare_runs("mixed", "first run", first, second, is_met, "80%, 75% and 150 s")
         show("load average", f"{os.getloadavg()[1]:.1f} on {os.cpu_count()} cores")
 
 
 def tail() -> None:
-    """45 sleeping tasks of 3 to 60 s, the longest last, and then a large one, on the Slurm testbed (3 minutes)"""
-    with if_there("Slurm"):
-        for name, outcome in zip(("first run", "second run"), run_twice(SHORT_TAIL), strict=True):
-            show(name, str(outcome))
+    """a heavy tail, a wide fan and a long chain of sleeping tasks, side by side on the Slurm testbed (2 minutes)"""
+    with if_there("Slurm"), ThreadPoolExecutor(len(LIVE_SHAPES)) as threads:
+        for name, (first, second) in zip(LIVE_SHAPES, threads.map(run_twice, LIVE_SHAPES.values()), strict=True):
+            compare_runs(name, "first run", first, second, second.seconds < first.seconds, "sooner")
 
 
 # In simulation
@@ -132,12 +161,13 @@ def simulated(
         world.pipeline = SimulatedPipeline(world, steps, blind)
         world.seconds = await world.pipeline.run()
 
-    world = simulate(story, pools, Habits(queue_delay=waits), seed=seed, tick=5)
+    world = simulate(story, pools, Habits(queue_delay=waits), seed=seed, tick=waits[1] / 100 + 3)
     cores = sum(job.cores * job.seconds for job in world.jobs)
     gpus = sum(job.gpus * job.seconds for job in world.jobs)
     started = sum(job.started is not None for job in world.jobs)
     used = world.pipeline
-    return Outcome(world.seconds, used.core_seconds / cores, used.gpu_seconds / gpus if gpus else None, started)
+    error = used.forecast and sum(pool.core_seconds for pool in used.forecast.pools.values()) / cores - 1
+    return Outcome(world.seconds, used.core_seconds / cores, used.gpu_seconds / gpus if gpus else None, started, error)
 
 
 def shapes() -> None:
@@ -157,8 +187,7 @@ def shapes() -> None:
     pools = {"cpu": Pool(queue="cpu", cores=4, max_jobs=30), "big": Pool(queue="big"), "gpu": Pool(queue="gpu", gpus=1)}
     for name, steps in cases.items():
         blind, ours = (simulated(steps, pools, (120, 180), blind) for blind in (True, False))
-        show(f"{name}, blind", str(blind))
-        show(name, str(ours), ours.cores > blind.cores and ours.seconds < blind.seconds, "better in both")
+        compare_runs(name, "blind", blind, ours, is_better(ours, blind), "better in both")
 
 
 def steps_of(path: Path, seed: int = 0) -> list[Any]:
@@ -196,6 +225,7 @@ def workloads() -> None:
             if not os.environ.get("WORKLOADS"):
                 raise Missing("it needs the traces: make bench CASES=workloads WORKLOADS=folder")
             steps = steps_of(Path(os.environ["WORKLOADS"], f"{name}.csv"))
-            blind, ours = (simulated(steps, {"cpu": Pool()}, (60, 1800), blind) for blind in (True, False))
-            show(f"{name}, blind", str(blind))
-            show(name, str(ours), ours.cores >= 0.9 and ours.seconds < blind.seconds, "90%, and sooner")
+            with ProcessPoolExecutor(WORKERS) as processes:
+                blind, ours = processes.map(partial(simulated, steps, {"cpu": Pool()}, (60, 1800)), (True, False))
+            is_met = ours.cores >= 0.9 and ours.seconds < blind.seconds
+            compare_runs(name, "blind", blind, ours, is_met, "90%, and sooner")

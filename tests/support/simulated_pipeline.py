@@ -7,6 +7,7 @@ import asyncio
 import itertools
 import math
 import tempfile
+import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -67,6 +68,8 @@ class SimulatedPipeline:
         """By step and position."""
         self.core_seconds = self.gpu_seconds = 0.0
         """What the tasks have held."""
+        self.forecast = None
+        """The scheduler's estimate at the start."""
         for step in steps:
             self._link(step)
 
@@ -92,6 +95,7 @@ class SimulatedPipeline:
         for task in [task for task, unmet in self._unmet.items() if not unmet]:
             self._submit(*task)
         self._announce()
+        self.forecast = self._world.scheduler.outlook.estimate(time.monotonic(), {})
         async with asyncio.timeout(10**6):
             await self._ended.wait()
         return self._world.now - began

@@ -22,6 +22,9 @@ from teamster.scheduler.queue import TaskQueue, Timing
 from teamster.scheduler.routes import Routes
 from teamster.scheduler.workers import ConnectedJob, WorkerState
 
+WORTH_WAITING = 1 / 3
+"""Tasks wait for jobs of their own size if they have work for this part of a queue wait."""
+
 
 @dataclass
 class Review:
@@ -143,7 +146,7 @@ class Autoscaler:
                     later = self._look_ahead.review(fleet, wanted, self.held, bool(plain and plain.is_in_use), now)
                 fleet.set_targets(wanted, self.held, self.loads, later)
         self._pack(queues, jobs, review, now)
-        self._choose_who_waits(queues, jobs, review)
+        self._choose_who_waits(queues, jobs, review, now)
         return review
 
     # Demand
@@ -276,18 +279,27 @@ class Autoscaler:
                 review.to_visit += connected.workers
             connected.is_passed_over = connected in passed_over
 
-    def _choose_who_waits(self, queues: list[TaskQueue], jobs: Collection[ConnectedJob], review: Review) -> None:
-        """A larger job is kept from long work only where it can leave instead."""
-        pools = set()
+    def _choose_who_waits(
+        self, queues: list[TaskQueue], jobs: Collection[ConnectedJob], review: Review, now: float
+    ) -> None:
+        """A larger job is kept from long work only where it can leave instead, and the run ends no later for it."""
+        by_shape = defaultdict(list)
         for queue in queues:
-            pool, could_wait = queue.route.shapes[0].pool, queue.can_wait
-            wait = None if self.kept_jobs(pool) else self._look_ahead.wait_for_another_job(self._fleets.of(pool), pool)
-            rounds = max(queue.waiting / (len(queue.running) + 1), 1)
-            queue.can_wait = wait is not None and rounds * (queue.expected or 0.0) > wait / 3
-            if could_wait and not queue.can_wait:
-                pools.add(pool)
-        if pools:
-            review.to_visit += [worker for each in jobs if each.job.shape.pool in pools for worker in each.workers]
+            by_shape[queue.route.shapes[0]].append(queue)
+        hurried: set[Shape] = set()
+        for shape, alike in by_shape.items():
+            wait = self._look_ahead.wait_for_another_job(self._fleets.of(shape.pool), shape.pool)
+            wait = math.inf if wait is None or self.kept_jobs(shape.pool) else wait
+            work = sum(self._may_start(queue) * (queue.expected or 0.0) for queue in alike)
+            backlog = work / (sum(len(queue.running) for queue in alike) + 1)
+            for queue in alike:
+                is_long = max(backlog, queue.expected or 0.0) > WORTH_WAITING * wait
+                could_wait, queue.can_wait = queue.can_wait, is_long and self._look_ahead.slack(queue, now) > wait
+                if could_wait and not queue.can_wait:
+                    hurried.update(queue.route.shapes)
+        for connected in jobs if hurried else ():
+            if any(shape != connected.job.shape and connected.job.shape.serves(shape) for shape in hurried):
+                review.to_visit += connected.workers
 
     def _is_expiring(self, connected: ConnectedJob, time_to_spare: float, now: float) -> bool:
         """Its successor is ordered as long ahead as jobs have lately taken to start, within its last quarter."""

@@ -14,6 +14,7 @@ from teamster.model.shape import Shape
 from teamster.scheduler import later_jobs
 from teamster.scheduler.forecast.near_future import NearFuture
 from teamster.scheduler.later_jobs import Prospect
+from teamster.scheduler.queue import TaskQueue
 
 RELEASE_AFTER = 0.5
 """A job that nothing needs idles for so long, since the pipeline may not have heard yet that its task has ended."""
@@ -50,6 +51,10 @@ class LookAhead:
         """How long it would take to exchange an idle job for one of another size. None if it might not leave."""
         waits = self._future.waits.get(pool)
         return waits.typical if waits and self.releases_jobs and not has_own_idle_timeout(fleet.pools[pool]) else None
+
+    def slack(self, queue: TaskQueue, now: float) -> float:
+        """How much later a queue's next call could start without delaying the run."""
+        return self._future.time_to_end(queue.group, now) - (queue.expected or 0.0)
 
     def review(
         self, fleet: Fleet, wanted: Mapping[Shape, int], held: Mapping[str, int], has_plain_tasks: bool, now: float

@@ -11,6 +11,7 @@ from operator import attrgetter
 from teamster.model.routing import Route
 from teamster.model.shape import Shape
 from teamster.scheduler.chunks import ResultHandler, TaskChunk
+from teamster.scheduler.demand import WORTH_A_JOB
 from teamster.scheduler.limits import Claim
 from teamster.scheduler.ranking import coarse
 
@@ -109,6 +110,7 @@ class ReadyQueues:
         key = _key_of(chunk)
         self._queues[key] = queue = TaskQueue(key, chunk.info.group, route, self._timings[key[0]], chunk.info.depth)
         queue.claims, queue.rank, queue.seconds = claims, chunk.rank or 0.0, chunk.seconds
+        queue.can_wait = (chunk.seconds or 0.0) > WORTH_A_JOB  # until the next review
         if claims:
             self._limited[queue] = None
         return queue

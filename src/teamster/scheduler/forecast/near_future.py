@@ -59,6 +59,9 @@ class NearFuture:
     def is_alone(self) -> bool:
         return self._outlook.is_alone
 
+    def time_to_end(self, stage: str, now: float) -> float:
+        return self._outlook.time_to_end(stage, now)
+
     def age(self, now: float) -> float:
         return now - self._made
 

@@ -11,7 +11,7 @@ from teamster.journal.events import TimeLeft
 from teamster.journal.log import Journal
 from teamster.model.config import Config
 from teamster.model.shape import Shape
-from teamster.model.work import Stage
+from teamster.model.work import Stage, critical_paths
 from teamster.scheduler.forecast.estimate import Estimate, estimate
 from teamster.scheduler.forecast.supply import PresentJobs, Supply
 from teamster.scheduler.forecast.terms import JOB_START, supply_of
@@ -46,6 +46,7 @@ class Outlook:
         self._estimate: Estimate | None = None
         self.made = 0.0
         """When the latest estimate was made. Its times count from then."""
+        self._paths: dict[str, float] = {}
         self._next = 0.0
         self._told: dict[str | None, float] = {}
         """The ends that the journal has: of targets, and of the run under None."""
@@ -72,8 +73,13 @@ class Outlook:
         if self._estimate is None or now >= self._next:
             began = time.thread_time()
             self._estimate, self.made = estimate(stages, self.supply(now, held), self.running(now)), now
+            self._paths = critical_paths(stages)
             self._next = now + max(_FRESH_FOR, _REST * (time.thread_time() - began))
         return self._estimate
+
+    def time_to_end(self, stage: str, now: float) -> float:
+        """By the latest estimate, how soon a stage must end if it is not to delay the run."""
+        return self.made + self._estimate.seconds - self._paths.get(stage, 0.0) - now if self._estimate else 0.0
 
     def running(self, now: float) -> dict[str, list[float]]:
         """By group, for how long each running task has run."""
