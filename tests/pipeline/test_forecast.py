@@ -178,6 +178,20 @@ def test_the_work_that_is_left_is_told_before_the_first_task_and_withdrawn_at_th
     assert not bench.expected
 
 
+def test_a_run_knows_how_many_branches_a_later_target_has_where_its_definition_tells():
+    pipeline = tm.Pipeline()
+    listed = pipeline.add("listed", spread, 3)
+    fixed = pipeline.add("fixed", spread, tm.each([1, 2]))
+    later = pipeline.add("later", same, tm.each([1, 2]), listed)
+    over = pipeline.add("over", same, tm.each(listed))
+    for name, axis in {"same": tm.each(later), "open": tm.each(over), "flat": tm.flatten(fixed)}.items():
+        pipeline.add(name, same, axis, listed, name)
+    bench = Bench()
+    bench.run(pipeline)
+    counted = {each.name: each.number for each in bench.expected[0] if each.is_counted}
+    assert counted == {"listed": 1, "fixed": 2, "later": 2, "same": 2}
+
+
 def test_the_command_submits_nothing_imports_no_dask_and_outlasts_a_batch_system_that_is_down():
     for name in ("sbatch", "squeue", "sinfo", "scontrol", "sacctmgr", "scancel"):
         shim(

@@ -100,7 +100,11 @@ class Explainer:
         if states["running"]:
             assembling = any(not connected[job].is_complete for job in jobs if job in connected)
             remark = "still assembling" if assembling else "with no room"
+            if spared := sum(connected[job].is_passed_over for job in jobs if job in connected):
+                remark = f"and the last tasks wait briefly for the fuller ones, so that {spared} can be released"
             parts.append(f"{counted(states['running'], 'job')} running, {remark}")
+        if self._has_larger_jobs_with_room(shape):
+            parts.append("larger jobs have room, but these long tasks would leave them partly empty")
         if states["starting"]:
             parts.append(f"{counted(states['starting'], 'job')} started and not yet connected")
         if pending := [job for job in jobs if job.state == "pending"]:
@@ -118,6 +122,15 @@ class Explainer:
         if fleet.poll_error:
             parts.append(f"{fleet.backend.name} does not answer ({fleet.poll_error})")
         return "; ".join(parts) or "a job is about to be submitted"
+
+    def _has_larger_jobs_with_room(self, shape: Shape) -> bool:
+        loads = self._autoscaler.loads.get(shape, ())
+        task = next((load.task for queue, load in loads if queue and queue.can_wait and load.waiting), None)
+        return task is not None and any(
+            worker.shape != shape and worker.shape.serves(shape) and worker.capacity.has_room(worker.share_for(task))
+            for worker in self._registry.workers.values()
+            if worker.connected.takes_tasks
+        )
 
 
 def _about_queue(site: Site, pool: Pool, shape: Shape, backend: Backend) -> str | None:

@@ -4,13 +4,13 @@ import itertools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 
 from teamster.history.targets import MAX_SAMPLES, Evidence
 from teamster.model.resources import Resources
 from teamster.model.work import Basis, Stage, Tasks
-from teamster.pipeline.graph import TargetDefinition
+from teamster.pipeline.graph import BranchAxis, TargetDefinition
 from teamster.pipeline.plan.history import BranchSubjects, history_of
 from teamster.pipeline.plan.planner import Planner
 from teamster.pipeline.plan.state import TargetState
@@ -49,6 +49,7 @@ class RemainingWork:
                 self._targets[name] = _TargetWork(target, self._requests, self._request_of)
             work, demand = self._targets[name], self.planner.demand
             needed = demand.needed(target) if demand and target.branches is not None else None
+            work.note_count(stages)
             totals[name] = work.total(totals)
             after = tuple(each for each in work.after if each in stages)
             follows = tuple(each for each in work.follows if each in stages)
@@ -73,6 +74,7 @@ class _TargetWork:
         self._computed: dict[int, Resources] = {}
         self._is_fingerprinted = bool(target.recipe.parts)
         self._history = history_of(target) if self._is_fingerprinted else context.history.as_last_run(target.name)
+        self._is_counted = False
         self._evidence: Evidence | None = None
         self._seconds: dict[int, float] = {}
         """By position, according to that evidence."""
@@ -83,7 +85,7 @@ class _TargetWork:
         last_time = self._history.branches or 0
         if target.branches is not None:
             total = len(target.states) - target.states.count(State.REPLACED)
-            return total if self._is_counted() else max(total, last_time)
+            return total if self._is_counted else max(total, last_time)
         sizes: dict[bool, list[int]] = {True: [], False: []}
         for axis in target.definition.axes():
             if not isinstance(axis.over, TargetDefinition):
@@ -95,11 +97,13 @@ class _TargetWork:
             sizes[axis.crossed].append(size)
         return math.prod(sizes[True]) * max(sizes[False], default=1)
 
-    def _is_counted(self) -> bool:
+    def note_count(self, stages: Mapping[str, Stage]) -> None:
+        """Whether the number of its branches is known. `stages` has the unfinished targets before it."""
         target = self._target
         if target.branches is None:
-            return not target.branched
-        return not any(target.states[position] == State.WAITING for position in target.branches.stand_ins())
+            self._is_counted = all(_has_known_length(axis, stages) for axis in target.definition.axes())
+        else:
+            self._is_counted = not any(target.states[each] == State.WAITING for each in target.branches.stand_ins())
 
     def stage(self, total: int, needed: set[int] | None, after: tuple[str, ...], follows: tuple[str, ...]) -> Stage:
         target, states = self._target, self._target.states
@@ -125,14 +129,14 @@ class _TargetWork:
         else:
             basis = "duration" if all(each.seconds for each in tasks) else "nothing"
         has_request = not self._is_computed or bool(self._computed)
-        return Stage(target.name, tasks, ready, after, follows, basis, self._is_counted(), has_request)
+        return Stage(target.name, tasks, ready, after, follows, basis, self._is_counted, has_request)
 
     def _tasks(self, sample: Sequence[int], number: int, needed: set[int] | None) -> tuple[Tasks, ...]:
         """So many, of which the sample may be all, some or none."""
         requests, evidence = [self._request_at(position) for position in sample] or [self._request], self._evidence
         if evidence is None:
             return _grouped([(request, request.duration) for request in requests], number)
-        if not self._is_counted() or not sample:
+        if not self._is_counted or not sample:
             return _grouped(_paired(requests, self._like_last_time(evidence)), number)
         if len(sample) == number:
             return _grouped(self._guesses(sample, evidence), number)
@@ -192,6 +196,15 @@ class _TargetWork:
             self._computed[position] = request
         self._request = self._computed.get(position, self._request)
         return self._request
+
+
+def _has_known_length(axis: BranchAxis, stages: Mapping[str, Stage]) -> bool:
+    if axis.flattened or axis.by is not None:
+        return False
+    if not isinstance(axis.over, TargetDefinition):
+        return True
+    upstream = stages.get(axis.over.shown.name)
+    return bool(axis.over.axes()) and (upstream is None or upstream.is_counted)
 
 
 def _shown(targets: Iterable[TargetState]) -> tuple[str, ...]:

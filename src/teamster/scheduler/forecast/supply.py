@@ -180,24 +180,26 @@ class ShapeAccount:
             self.pool.add_idle(self._idle[-1])
 
     def _take_jobs(self, number: int, now: float) -> None:
-        """An idle job was kept for this unless a new one could be had in the meantime."""
-        terms, new = self.pool.terms, 0
+        terms, kept, new = self.pool.terms, 0, 0
         while number and self._idle:
             jobs = self._idle[-1]
             taken, idle_for = min(number, jobs.number), now - jobs.since
             if self.shape.dedicated:
                 new += taken
-            elif idle_for > max(terms.wait, terms.idle_timeout):
-                new += taken
-                self._charge(taken * terms.idle_timeout)
             else:
-                self._charge(taken * idle_for)
+                held = taken if idle_for <= terms.idle_timeout else min(taken, self._worth_holding(idle_for, kept))
+                kept, new = kept + held, new + taken - held
+                self._charge(held * idle_for + (taken - held) * terms.idle_timeout)
             number -= taken
             jobs.number -= taken
             self.pool.idle -= taken if jobs.count_against_limit else 0
             if not jobs.number:
                 self._idle.pop()
         self._add_jobs(new + number)
+
+    def _worth_holding(self, idle_for: float, kept: int) -> int:
+        """No job is held if a new one would come in time, nor more than will work for as long as they idled."""
+        return 0 if idle_for > self.pool.terms.wait else max((math.ceil(self.backlog / idle_for) or 1) - kept, 0)
 
     def count_tasks(self, tasks: int) -> None:
         """However few run at once, `max_tasks` uses up jobs."""
