@@ -62,6 +62,17 @@ def test_a_job_is_kept_over_a_gap_that_is_shorter_than_the_queue_or_its_idle_tim
     assert (used.jobs, used.core_seconds) == (jobs, 2 * job_seconds)
 
 
+def test_many_jobs_are_not_kept_for_little_work():
+    stages = [stage("a", 8, 10), stage("b", 1, 30, "a", gpus=1), stage("c", 8, 10, "b")]
+    used = estimate(stages, supply(wait=60)).pools["cpu"]
+    assert (used.jobs, used.core_seconds) == (4 + 2, 2 * (4 * 20 + 2 * 30))
+
+
+def test_a_stage_that_needs_new_jobs_starts_as_late_as_they_come():
+    stages = [stage("a", 2, 200), stage("b", 2, 200, "a"), stage("c", 1, 200, "b", gpus=1)]
+    assert estimate(stages, supply(wait=60, lateness=25)).seconds == 60 + 3 * 200 + 25
+
+
 def test_a_stage_that_branches_over_another_overlaps_with_it():
     first = stage("a", 80, 10)
     assert estimate([first, stage("b", 80, 5, after="a", gpus=1)], supply()).seconds == 200

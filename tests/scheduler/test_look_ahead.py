@@ -249,6 +249,42 @@ def test_the_last_wave_does_not_wait_long_for_a_job_whose_tasks_overrun():
         assert max(world.pipeline.started["a"].values()) < WAIT + 200 * 1.3
 
 
+def reasons_at(seconds, steps, **cpu):
+    """Why tasks wait, so long after the start."""
+    reasons = []
+
+    def ask(world):
+        reasons.extend(reason for wait in world.scheduler.waits() for reason in wait.pools.values())
+
+    play(steps, cpu=cpu, before=lambda world: asyncio.get_running_loop().call_later(seconds, ask, world))
+    return reasons
+
+
+def test_why_says_that_the_last_wave_waits_for_a_fuller_job():
+    step = Step("a", [190, 205, 205, 205, 200, 200], before=dict.fromkeys(range(6), 200))
+    (reason,) = reasons_at(WAIT + 196, [step], cores=2, max_jobs=2)
+    assert "wait briefly for the fuller ones" in reason
+
+
+def large_then_small(*beside):
+    return [*chain(Step("large", [50], {"cores": 8}, before={}), Step("small", [400])), *beside]
+
+
+def test_a_long_task_waits_for_a_job_of_its_own_size_if_the_run_ends_no_later():
+    world = play(large_then_small(Step("other", [2000], BIG)), cpu={"cores": None})
+    assert [job.seconds < 50 + LAG for job in jobs_of(world, "cpu") if job.cores == 8] == [True]
+
+
+def test_a_task_that_the_run_waits_for_takes_a_larger_job():
+    assert gap(play(large_then_small(), cpu={"cores": None}), "large", "small") < LAG
+
+
+def test_why_says_that_a_larger_job_is_passed_over():
+    steps = large_then_small(Step("other", [2000], BIG))
+    (reason,) = reasons_at(WAIT + 50.4, steps, cores=None)
+    assert "larger jobs have room" in reason
+
+
 # Wrong history
 
 

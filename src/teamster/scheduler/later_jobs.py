@@ -8,7 +8,7 @@ from teamster.model.pool import Pool
 from teamster.model.shape import Shape
 from teamster.scheduler.demand import WORTH_A_JOB
 from teamster.scheduler.forecast.demands import Demand
-from teamster.scheduler.forecast.near_future import Waits
+from teamster.scheduler.forecast.terms import Waits
 
 WORK_PER_IDLE_SECOND = 1.0
 """Of the jobs that idle for later tasks, all but the first must then have so much work."""

@@ -290,7 +290,8 @@ class _Projection:
         kind, progress, limits = part.kind, part.progress, self._supply.limits
         allowed = (kind.request.max_parallel or math.inf) - progress.running
         for account, share in kind.shares.items():
-            room = [account.room(self._now, self._jobs_allowed(account.pool)) / share, part.ready, allowed]
+            jobs = account.room(self._now, min(part.ready, allowed) * share, self._jobs_allowed(account.pool))
+            room = [jobs / share, part.ready, allowed]
             room += [(limits[tag] - self._tags_in_use[tag]) / amount + 1e-6 for tag, amount in kind.tags.items()]
             if (slots := int(min(room))) > 0:
                 left = part.ready + part.unready
@@ -358,6 +359,7 @@ class _Projection:
         """When jobs next come, or may be replaced by others."""
         times = [pool.next_room(self._now) for pool in self._pools.values()]
         times += [pool.terms.wait for pool in self._pools.values()]
+        times += [account.next_jobs for account in self._accounts.values()]
         times += [jobs.due for jobs in self._supply.present.values() if jobs.pending]
         return min((each for each in times if each > self._now), default=math.inf)
 

@@ -1,10 +1,8 @@
 """The demand for jobs over the next few queue waits, kept fresh at a small cost."""
 
 import math
-import statistics
 import time
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from teamster.fleet.fleet import Fleet
 from teamster.history.queue_waits import QueueWaits
@@ -14,31 +12,13 @@ from teamster.model.work import Stage
 from teamster.scheduler.forecast.demands import Demand, demands_within
 from teamster.scheduler.forecast.outlook import Outlook
 from teamster.scheduler.forecast.supply import PoolTerms, PresentJobs, Supply
+from teamster.scheduler.forecast.terms import Waits
 
 _ESTIMATES_PER_WAIT = 20
 _REST = 20
 """Between estimates, as a multiple of the time that one takes."""
 _NEWS_DELAY = 2.0
 """After a task has ended, the pipeline is given so long to say what it has left."""
-
-
-class Waits(NamedTuple):
-    """How long a pool's jobs have lately taken from their submission until they could run a task."""
-
-    shortest: float
-    short: float
-    typical: float
-    longest: float
-
-    @classmethod
-    def of(cls, seconds: Sequence[float]) -> "Waits":
-        ordered = sorted(seconds)
-        return cls(ordered[0], ordered[len(ordered) // 4], statistics.median(ordered), ordered[-1])
-
-    @property
-    def reach(self) -> float:
-        """No decision depends on what comes later than this."""
-        return 1.5 * self.typical
 
 
 class NearFuture:
@@ -104,7 +84,7 @@ class NearFuture:
 
         def terms(pool: str) -> PoolTerms:
             usual = supply.terms(pool)
-            return usual._replace(wait=self.waits[pool].longest) if pool in self.waits else usual
+            return usual._replace(wait=self.waits[pool].longest, lateness=0.0) if pool in self.waits else usual
 
         def present(shape: Shape, jobs: PresentJobs) -> PresentJobs:
             left = terms(shape.pool).wait - (now - submitted.get(shape, now))

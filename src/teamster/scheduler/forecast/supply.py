@@ -27,6 +27,8 @@ class PoolTerms(NamedTuple):
     """The jobs that it has with nothing to do."""
     is_shared: bool = False
     """Its one job is a machine or allocation that is there anyway, so only what tasks hold is counted."""
+    lateness: float = 0.0
+    """How long after its work a job that was ordered ahead comes, since the order allows for a short wait."""
 
 
 class PresentJobs(NamedTuple):
@@ -139,17 +141,26 @@ class ShapeAccount:
     """For how long one job would run the tasks that are ready or running."""
     used: float = 0.0
     busy: int = 0
+    next_jobs: float = -math.inf
+    """When those that were last ordered come."""
     _idle: list[_IdleJobs] = field(default_factory=list)
     _changed: float = 0.0
     _jobs: int = 0
     _tasks: int = 0
 
-    def room(self, now: float, overall: float) -> float:
-        """How much of a job, or how many, more tasks could take. `overall` more jobs are allowed over all pools."""
+    def room(self, now: float, wanted: float, overall: float) -> float:
+        """How much of a job, or how many, tasks that want so much can take. All pools may have `overall` more jobs."""
         present, terms = self.present, self.pool.terms
         most = self.busy + min(self.pool.room(now) + self._idle_in_limit(), overall)
         if now < terms.wait:
+            self.next_jobs = terms.wait
             most = min(most, present.running + (present.pending if now >= present.due else 0))
+        elif terms.lateness and min(most, self.used + wanted - _TOLERANCE) > (
+            there := self.busy + self._idle_in_limit()
+        ):
+            if now > self.next_jobs + terms.lateness:
+                self.next_jobs = now + terms.lateness
+            most = there if now < self.next_jobs else most
         if not self.shape.dedicated:
             worthwhile = max(math.ceil(self.backlog / WORTH_A_JOB - _TOLERANCE), 1)
             most = min(most, max(worthwhile, self.busy + self._idle_in_limit(), present.running))

@@ -1,7 +1,9 @@
 """What the settings and the history say of a pool's jobs."""
 
-from collections.abc import Mapping
+import statistics
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from teamster.fleet.providers import Provider
 from teamster.history.queue_waits import QueueWaits
@@ -16,6 +18,25 @@ from teamster.scheduler.routes import Routes
 JOB_START = 2.0
 JOB_END = 1.0
 """About how many seconds a job takes to start its worker, and to end."""
+
+
+class Waits(NamedTuple):
+    """How long a pool's jobs have lately taken from their submission until they could run a task."""
+
+    shortest: float
+    short: float
+    typical: float
+    longest: float
+
+    @classmethod
+    def of(cls, seconds: Sequence[float]) -> "Waits":
+        ordered = sorted(seconds)
+        return cls(ordered[0], ordered[len(ordered) // 4], statistics.median(ordered), ordered[-1])
+
+    @property
+    def reach(self) -> float:
+        """No decision depends on what comes later than this."""
+        return 1.5 * self.typical
 
 
 def supply_of(
@@ -39,6 +60,7 @@ def supply_of(
                 kept = routes.main.plain_shape(name, Resources(**config.defaults)), jobs
         most = held.get(name) or pool.max_jobs or config.max_jobs or max(DEFAULT_MAX_JOBS, pool.min_jobs)
         idle_timeout = float(vars(pool).get("idle_timeout", 0.0))
-        return PoolTerms(most, wait, JOB_START + JOB_END, idle_timeout, pool.max_tasks, kept)
+        lateness = wait - Waits.of(waits.latest(name) or [wait]).short
+        return PoolTerms(most, wait, JOB_START + JOB_END, idle_timeout, pool.max_tasks, kept, lateness=lateness)
 
     return Supply(lambda task: routes.route(task, "a task"), terms, config.max_jobs, config.limits, present or {})
