@@ -8,7 +8,9 @@ import queue
 import resource
 import signal
 import time
+import tracemalloc
 from concurrent import futures
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -156,17 +158,59 @@ def test_dask_counts_the_values_and_they_go_with_their_futures(cluster):
         wait_until(lambda: held() == [] and not shared_values(worker))
 
 
+@local
+@pytest.mark.parametrize("kind", ["put", "closure", "side"])
+def test_a_loop_does_not_keep_the_arguments_of_all_its_steps(cluster, fetched, kind):
+    def step(total, part):
+        if kind == "put":
+            return cluster.submit(np.add, total, cluster.put(part))
+        if kind == "closure":
+            return cluster.submit(lambda total: total + part, total)
+        return cluster.submit(np.add, total, cluster.submit(np.abs, part))
+
+    total = cluster.submit(filled, 0, 8)
+    tracemalloc.start()
+    try:
+        for number in range(20):
+            total = step(total, filled(number, 8))
+            futures.wait([total])
+        wait_until(lambda: gc.collect() >= 0 and tracemalloc.get_traced_memory()[0] < 110 * MB)
+    finally:
+        tracemalloc.stop()
+    assert 1 <= len(fetched) <= 4
+    assert first(total.result()) == sum(range(20))
+
+
+@local
+def test_a_value_that_all_steps_share_is_no_reason_to_fetch_theirs(cluster, fetched):
+    shared, total = cluster.put(filled(1, 70)), cluster.submit(filled, 0)
+    for _ in range(3):
+        total = cluster.submit(add_one, cluster.submit(lambda total, shared: total + shared[0], total, shared))
+    assert (cluster.submit(first, total).result(), fetched) == (6, [])
+
+
 def test_a_task_can_have_more_values_than_a_process_may_open_files():
     def allow_few_files():
         for pid in (0, supervisor()):
-            resource.prlimit(pid, resource.RLIMIT_NOFILE, (300, 300))
+            resource.prlimit(pid, resource.RLIMIT_NOFILE, (80, 80))
 
     with small_cluster() as cluster:
         cluster.submit(allow_few_files).result()
         total = cluster.submit(
-            lambda arrays: sum(map(first, arrays)), [cluster.submit(filled, 1, 1) for _ in range(320)]
+            lambda arrays: sum(map(first, arrays)), [cluster.submit(filled, 1, 1) for _ in range(90)]
         )
-        assert total.result() == 320
+        assert total.result() == 90
+
+        def use_up_descriptors():
+            os.kept = []
+            with suppress(OSError):
+                while True:
+                    os.kept.append(os.dup(0))
+
+        made = cluster.submit(filled, 4)
+        futures.wait([made])
+        cluster.submit(use_up_descriptors).result()
+        assert cluster.submit(first, made).result() == 4
 
 
 def test_without_room_in_shared_memory_a_result_goes_to_the_driver():

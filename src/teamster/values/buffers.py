@@ -20,6 +20,8 @@ LARGE = 2**20
 """A buffer of so many bytes lies beside its pickle, and a result of so many stays on its worker."""
 _MARK = b"buffers\0"
 _ALIGNMENT = 64
+_PIECE = 2**19
+"""So many bytes are still in the processor's cache after they have been hashed."""
 _HUGE_PAGE = 2**21
 _MADV_COLLAPSE = 25
 
@@ -68,11 +70,8 @@ def loads(data: Bytes) -> Any:
     return pickle.loads(contents[0], buffers=[bytearray(each) if view.readonly else each for each in contents[1:]])
 
 
-def digest_of(parts: list[Bytes]) -> bytes:
-    digest = xxhash.xxh3_128()
-    for part in parts:
-        digest.update(part)
-    return digest.digest()
+def digest_of(data: Bytes) -> bytes:
+    return xxhash.xxh3_128_digest(data)
 
 
 def new_memory_file() -> int:
@@ -83,13 +82,18 @@ def new_memory_file() -> int:
         return os.dup(file.fileno())
 
 
-def write(descriptor: int, parts: list[Bytes]) -> None:
-    """Fill a new memory file."""
+def write(descriptor: int, parts: list[Bytes]) -> bytes:
+    """Fill a new memory file. Returns the digest of its content."""
     size = sum(map(len, parts))
     if size >= 2 * _HUGE_PAGE and sys.platform == "linux":
         _ask_for_huge_pages(descriptor, size - size % _HUGE_PAGE)
+    digest = xxhash.xxh3_128()
     with open(descriptor, "wb", closefd=False) as file:
-        file.writelines(parts)
+        for part in map(memoryview, parts):
+            for start in range(0, len(part), _PIECE):
+                digest.update(part[start : start + _PIECE])
+                file.write(part[start : start + _PIECE])
+    return digest.digest()
 
 
 def _ask_for_huge_pages(descriptor: int, size: int) -> None:

@@ -3,13 +3,14 @@
 import asyncio
 import os
 import pickle
+import resource
 import weakref
 from typing import Any, ClassVar, SupportsIndex
 
 from teamster.values import buffers
 
 MOST_DESCRIPTORS = 256
-"""Segments beyond so many keep no descriptor, and are copied for each task. A job may have only 1,024 open files."""
+"""Segments beyond so many, or beyond a quarter of the limit on open files, keep none and are copied for each task."""
 
 
 class Segment:
@@ -55,7 +56,8 @@ class Segment:
         return descriptor
 
     def _keep(self, descriptor: int) -> bool:
-        if len(self._descriptors) >= MOST_DESCRIPTORS:
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        if len(self._descriptors) >= (MOST_DESCRIPTORS if limit < 0 else min(MOST_DESCRIPTORS, limit // 4)):
             return False
         self._descriptor = os.dup(descriptor)
         self._descriptors.add(self._descriptor)

@@ -12,7 +12,7 @@ from teamster.values import buffers
 class ValueChannel:
     """Asks the supervisor for descriptors of shared memory. It holds no state; in the slot's main thread.
 
-    `on_broken` is called if an answer may still be on its way, after which the slot must run no further call.
+    `on_broken` is called if answers can no longer be received, after which the slot must run no further call.
     """
 
     def __init__(self, channel: socket.socket, send: Callable[[bytes], None], on_broken: Callable[[], None]) -> None:
@@ -34,7 +34,7 @@ class ValueChannel:
         if descriptor is None:
             return None
         try:
-            buffers.write(descriptor, parts)
+            digest = buffers.write(descriptor, parts)
         except OSError:
             return None
         finally:
@@ -43,13 +43,15 @@ class ValueChannel:
         if (descriptor := self._ask(WroteValue(key, position))) is None:
             return None
         os.close(descriptor)
-        return Held(key, sum(map(len, parts)), buffers.digest_of(parts))
+        return Held(key, sum(map(len, parts)), digest)
 
     def _ask(self, request: ValueRequest) -> int | None:
         try:
             self._send(encode(request))
-            descriptors = socket.recv_fds(self._channel, 1, 1)[1]
+            _, descriptors, flags, _ = socket.recv_fds(self._channel, 1, 1)
         except BaseException:  # such as one from a task's signal handler
             self._on_broken()
             raise
+        if flags & socket.MSG_CTRUNC:  # earlier calls have left this process no descriptor
+            self._on_broken()
         return descriptors[0] if descriptors else None

@@ -65,6 +65,8 @@ class Recomputations:
         """Whether anything that is left, or that a running call will give, comes from the lost value."""
         batches = (batch for worker in self._registry.workers.values() for batch in worker.batches.values())
         in_use = {each for batch in batches for chunk in batch.chunks for each in inputs_of(chunk).values()}
+        # A worker that was told to copy one may have it, although the driver has not heard so yet.
+        in_use.update(each for each in record.with_derived() if not each.told.isdisjoint(self._registry.workers))
         return any(each.is_seen or each.holders or each in in_use for each in record.with_derived())
 
     # As a `ResultHandler`
@@ -85,7 +87,7 @@ class Recomputations:
         if record.holders or record.arrival.done():  # a copy was on its way
             return
         pickled = b"" if type(value) is HeldResult else _pickle_of(value)
-        digest = value.record.digest if type(value) is HeldResult else digest_of([pickled])
+        digest = value.record.digest if type(value) is HeldResult else digest_of(pickled)
         if digest != record.digest and self._has_been_used(record):
             text = (
                 f"{_lost(record)}. Computed again it came out differently, and other tasks have used the first. Make "

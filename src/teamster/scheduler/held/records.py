@@ -25,7 +25,7 @@ class ValueRecord:
     """What computes it again, without its large inputs. None once the driver has a copy."""
     inputs: dict[str, "ValueRecord"]
     """By the key of the blob that stands for each."""
-    weight: float = 0.0
+    weight: int = 0
     """About how many bytes the driver keeps in order to compute it again."""
     derived: "weakref.WeakSet[ValueRecord]" = field(default_factory=weakref.WeakSet)
     is_seen: bool = False

@@ -75,5 +75,7 @@ def _private_view(record: ValueRecord) -> buffers.Bytes:
     try:
         record.copy = buffers.map_privately(descriptor)
         return buffers.map_privately(descriptor)
+    except MemoryError:  # a process can have only so many mappings
+        return unchanged
     finally:
         os.close(descriptor)

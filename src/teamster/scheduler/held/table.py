@@ -17,6 +17,7 @@ from teamster.model.errors import TeamsterError
 from teamster.protocol.held_values import Held, Holding, Lacking, SendValue, ValueSent
 from teamster.protocol.messages import Forget
 from teamster.scheduler.chunks import TaskChunk
+from teamster.scheduler.held import lineage
 from teamster.scheduler.held.recomputation import Recomputations
 from teamster.scheduler.held.records import Claim, ResultBlob, ValueRecord, inputs_of
 from teamster.scheduler.held.results import HeldResult
@@ -26,11 +27,6 @@ from teamster.scheduler.unopened import Failure
 from teamster.scheduler.workers import RunningBatch, WorkerState
 from teamster.values import wire
 from teamster.values.buffers import Bytes
-
-STEP_WEIGHT = 5_000
-"""About how many bytes a record takes, besides the arguments of its call."""
-HEAVIEST_HISTORY = 2**26
-"""A value is copied to the driver once what it was computed from weighs more there than this and twice itself."""
 
 
 class ValueTable:
@@ -46,6 +42,8 @@ class ValueTable:
         self._loop = asyncio.get_running_loop()
         self._claimed: dict[str, ValueRecord] = {}
         """By key, those that something holds a claim to."""
+        self._being_saved: dict[ValueRecord, Claim] = {}
+        """Those that are fetched to cut a lineage short. A loop may drop their futures before they arrive."""
         self._held: defaultdict[WorkerState, set[ValueRecord]] = defaultdict(set)
         self._results: weakref.WeakSet[HeldResult] = weakref.WeakSet()
         self._recomputations = Recomputations(self, registry, journal)
@@ -82,8 +80,6 @@ class ValueTable:
     def _add(self, held: Held, worker: WorkerState, call: TaskChunk, inputs: dict[str, ValueRecord]) -> HeldResult:
         record = ValueRecord(held.key, held.size, held.digest, call.label, call, inputs)
         call.handler = self._recomputations
-        own_weight = call.row_size - sum(each.size for each in inputs.values())
-        record.weight = STEP_WEIGHT + max(own_weight, 0) + max((each.weight for each in inputs.values()), default=0)
         for each in inputs.values():
             each.derived.add(record)
         result = HeldResult(self.claim(record), self._request)
@@ -91,7 +87,9 @@ class ValueTable:
         self._add_holder(record, worker)
         if self._is_closed:
             self.fail(record, _closed(record))
-        elif record.weight > max(HEAVIEST_HISTORY, 2 * record.size):
+        elif lineage.is_too_heavy(record):
+            record.weight = 0  # or the results that follow it would be fetched too
+            self._being_saved[record] = result.claim
             self.fetch(record)
         return result
 
@@ -151,6 +149,8 @@ class ValueTable:
             self._remove_holder(new, holder)
             self._add_holder(record, holder)
         new.told.clear()
+        if self._being_saved.pop(new, None):
+            self.fetch(record)
         self.advance(record)
 
     # Bringing values to the driver
@@ -192,7 +192,8 @@ class ValueTable:
             return
         record.copy, record.asked_of = data, None
         record.mark_seen()
-        record.call, record.inputs, record.weight = None, {}, 0.0
+        record.call, record.inputs = None, {}
+        self._being_saved.pop(record, None)
         if record.is_relayed and not self._has_mentioned_relay:
             self._has_mentioned_relay = True
             text = "a worker could not get a large result from another, so such results go through the driver"
@@ -204,6 +205,7 @@ class ValueTable:
         if record.arrival.done():
             return
         record.error, record.call, record.inputs = error, None, {}
+        self._being_saved.pop(record, None)
         self._remove_from_workers(record)
         record.arrival.set_result(None)
         chunks, record.waiting = record.waiting, []
@@ -220,11 +222,14 @@ class ValueTable:
             self._add_holder(record, worker)
         elif data is not None:
             self.arrived(record, data)
-        elif worker in record.holders:
-            self._remove_holder(record, worker)
-            record.lost_with = f"could not be read back on {worker.node}"
-        elif isinstance(news, Lacking) and record.holders:
-            record.is_relayed = True
+        else:
+            if worker in record.holders:
+                self._remove_holder(record, worker)
+                record.lost_with = f"could not be read back on {worker.node}"
+            elif isinstance(news, Lacking) and record.copy is None:
+                record.told.discard(worker.address)
+            # A worker that cannot get or use another's copy would otherwise be sent to it again and again.
+            record.is_relayed = bool(record.holders)
         self.advance(record)
 
     def reachability_changed(self, worker: WorkerState) -> None:
@@ -236,6 +241,8 @@ class ValueTable:
         for record in list(self.held_by(worker)):
             self._remove_holder(record, worker)
             record.lost_with = f"was lost with job {job.id or job.token} on {worker.node}"
+            if not record.holders:
+                self._being_saved.pop(record, None)
             self.advance(record)
 
     def _add_holder(self, record: ValueRecord, worker: WorkerState) -> None:
