@@ -96,6 +96,34 @@ def test_targets_share_batches_whatever_their_function_and_keep_what_is_their_ow
     assert teamster("logs", "closure77").stdout.endswith("output of 77\n")
 
 
+def test_each_target_has_its_own_copy_of_large_globals_and_the_slot_frees_the_earlier_ones():
+    script(
+        "script.py",
+        """
+        import gc, psutil
+
+        table = bytearray(20 * 2**20)
+
+        def change():
+            table[0] += 1
+            return table[0]
+
+        def work(n):
+            gc.collect(1)  # as in any long call, this copy becomes too old for the frequent collections
+            return change(), psutil.Process().memory_info().rss / len(table)
+
+        pipeline = tm.Pipeline(cores=2)
+        for n in range(10):
+            pipeline.add(f"t{n}", work, n)
+        pipeline.run()
+        print(json.dumps([pipeline.read(f"t{n}") for n in range(10)]))
+        """,
+    )
+    counts, copies = zip(*json.loads(python("script.py").stdout), strict=True)
+    assert counts == (1,) * 10
+    assert max(copies) - min(copies) < 4
+
+
 def test_calls_that_fail_share_batches_and_keep_their_own_tracebacks_and_retries():
     script(
         "script.py",

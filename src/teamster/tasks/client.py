@@ -111,11 +111,9 @@ class TaskClient:
     def prepare(self, function: Callable[..., Any], isolated: bool = False) -> Code:
         """Pickle a function once for many calls, and pin the modules that they run against.
 
-        If it is `isolated`, each call gets a copy of its own, unless the pickle is so large that slots keep it anyway.
+        If it is `isolated`, each call gets a copy of its own.
         """
-        code = self.driver.packer.code(function)
-        code.function.reusable = not (isolated and code.function.blob.is_inline)
-        return code
+        return self.driver.packer.code(function, reusable=not isolated)
 
     def share_call(self, call: object, arrays: LargeArrays) -> Shared:
         """An argument that arrives as `call`. Large arrays that several calls have are pickled and sent once."""

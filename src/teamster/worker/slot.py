@@ -2,6 +2,7 @@
 
 import faulthandler
 import fcntl
+import gc
 import os
 import pickle
 import resource
@@ -57,6 +58,12 @@ _HELD_BY_A_BATCH = 2**24
 # and after a call for which Python reports a change.
 _TRUSTED_AFTER = 1000
 _CLEAN_UP_INTERVAL = 0.002
+# Reading the clock is a fifth of a trivial call. So while two readings are less than `_QUICK_CALLS` seconds apart,
+# `_UNTIMED_CALLS` calls go without one. That number is used as a bit mask.
+_QUICK_CALLS = 50e-6
+_UNTIMED_CALLS = 15
+_COPIES_BETWEEN_COLLECTIONS = 2**24
+"""In bytes. A script's functions and globals refer to each other, so only the garbage collector frees a copy."""
 
 after_preparing: list[Callable[[], None]] = []
 """These are called when a batch's variables, directory and initializers are in place."""
@@ -99,6 +106,8 @@ class Slot:
         self.input_keys: dict[str, tuple[str, bool]] = {}
         """For the blobs that stand for the batch's large inputs: each one's key, and whether it is in a file."""
         self.held_bytes = 0
+        self.copied_bytes = 0
+        """Of the functions that were unpickled for one call each, since the last garbage collection."""
         self.buffer = ResultBuffer(config.buffer)
         self.log = os.dup(1)  # a task may close or redirect its own
         self.finder = SnapshotFinder()
@@ -196,6 +205,7 @@ class Slot:
         cells, ends, memory, now = self.buffer.cells, self.buffer.ends, self.buffer.memory, time.perf_counter
         done, end = self.buffer.progress()
         stdout, atoms, room = self.stdout, wire.ATOMS, buffers.LARGE
+        untimed, moment = 0, 0.0
         for row in rows:
             if cells[STOP] and done:
                 raise _BatchCutShort
@@ -223,8 +233,11 @@ class Slot:
                 raise
             except BaseException as error:
                 outcome = _buffer_entry(wire.FAILED, self._failure(error), end)
-            if now() >= self.clean_up_at or stdout.closed:
-                self._clean_up()
+            if not (done & untimed and self.clean_up_at) or stdout.closed:
+                earlier, moment = moment, now()
+                untimed = _UNTIMED_CALLS if moment - earlier < _QUICK_CALLS else 0
+                if moment >= self.clean_up_at or stdout.closed:
+                    self._clean_up()
             start, end = end, end + len(outcome)
             memory[start:end] = outcome
             done += 1
@@ -323,7 +336,7 @@ class Slot:
                     self._prepare()
             elif self.span_start == 0:
                 self._prepare()
-            function: Callable[..., Any] = self._load(self.span.function, self.span.reusable)
+            function = self._load_function()
         except BaseException as error:
             reason, frames = error, error.__traceback__
 
@@ -332,6 +345,19 @@ class Slot:
 
         if os.getpid() != self.pid:  # the initializer or an import has forked
             end_forked_child(None)
+        return function
+
+    def _load_function(self) -> Callable[..., Any]:
+        function: Callable[..., Any]
+        if self.span.reusable:
+            function = self._load(self.span.function, True)
+            return function
+        if self.copied_bytes >= _COPIES_BETWEEN_COLLECTIONS:
+            self.copied_bytes = 0
+            gc.collect()
+        data = self._blob(self.span.function)
+        self.copied_bytes += len(data)
+        function = self._unpickle(data)
         return function
 
     def _prepare(self) -> None:
