@@ -293,6 +293,22 @@ def test_a_lost_value_is_computed_again_and_never_differs_from_what_was_seen():
     assert not [name for name in set(os.listdir("/dev/shm")) - before if "teamster" in name]
 
 
+def test_a_task_never_resumes_with_another_value_than_its_checkpoint_was_made_from():
+    def die_once(array, saves):
+        if tm.context().attempt == 1:
+            if saves:
+                (tm.context().directory / "first").write_text(str(array[0]))
+            os.kill(supervisor(), signal.SIGKILL)
+            signal.pause()
+        return first(array)
+
+    with small_cluster() as cluster:
+        with pytest.raises(tm.TaskDied, match="came out differently"):
+            cluster.submit(die_once, cluster.submit(random_array, "made"), saves=True).result()
+        made = cluster.submit(random_array, "made")
+        assert cluster.submit(die_once, made, saves=False).result() == first(made.result())
+
+
 def test_a_timeout_covers_computing_a_value_again_and_its_failure_is_raised():
     def only_once():
         if tm.context().attempt > 1:

@@ -1,6 +1,7 @@
 """Large results as Dask's data: it counts them, spills them, sends them between workers and shows them."""
 
 import asyncio
+import os
 import tempfile
 import time
 from collections.abc import MutableMapping
@@ -16,6 +17,8 @@ from teamster.dask_compat.peer_check import try_to_connect
 
 _PREFIX = "teamster-result-"
 _HOLD, _RELEASE = "teamster-hold", "teamster-release"
+_UNREADABLE = Exception
+"""Dask raises errors of many kinds for a spilled file that is damaged."""
 CLIENT = "teamster-results"
 """The name under which Dask's scheduler is told to keep them."""
 CONNECT_TIMEOUT = 3.0
@@ -57,6 +60,7 @@ class ValueStore(WorkerPlugin):
         self._memory_limit = memory_limit
         self._worker: Worker | None = None
         self._waiting: MutableMapping[Any, Any] | None = None
+        self._parent_folder: str | None = None
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         self._reached: set[str] = set()
         self._silent_until: dict[str | None, float] = {}
@@ -64,8 +68,9 @@ class ValueStore(WorkerPlugin):
     def attach(self, worker: Worker) -> None:
         """Called when the worker has connected."""
         waiting, self._worker = self._waiting or {}, worker
+        self._parent_folder = os.path.dirname(worker.local_directory)
         for key, size in list(self.sizes.items()):
-            with suppress(KeyError, OSError):
+            with suppress(_UNREADABLE):
                 self.put(key, _take(waiting, _PREFIX + key), size)
         self._stop_waiting()
 
@@ -73,7 +78,7 @@ class ValueStore(WorkerPlugin):
         if worker is self._worker:
             self._worker = None
             for key in self.sizes:
-                with suppress(KeyError, OSError):
+                with suppress(_UNREADABLE):
                     self._data[_PREFIX + key] = _take(worker.data, _PREFIX + key)
 
     @property
@@ -81,7 +86,7 @@ class ValueStore(WorkerPlugin):
         if self._worker:
             return self._worker.data
         if self._waiting is None:
-            self._folder = tempfile.TemporaryDirectory(prefix="teamster-")
+            self._folder = tempfile.TemporaryDirectory(prefix="teamster-", dir=self._parent_folder)
             self._waiting = SpillBuffer(self._folder.name, self._memory_limit // 2) if self._memory_limit else {}
         return self._waiting
 
@@ -95,7 +100,7 @@ class ValueStore(WorkerPlugin):
 
     def get(self, key: str) -> Any:
         """None if it is not here, or cannot be read back from the disk."""
-        with suppress(KeyError, OSError):
+        with suppress(_UNREADABLE):
             return self._data[_PREFIX + key] if key in self.sizes else None
         return None
 

@@ -1,16 +1,19 @@
 """Computes lost results again, and refuses one that would give its future a second value."""
 
 import copy
+import os
 import pickle
 from typing import Any, Protocol
 
 from msgspec.msgpack import Ext
 
 from teamster.journal.events import Notice
+from teamster.journal.folder import RunFolder
 from teamster.journal.log import Journal
 from teamster.model.errors import TaskDied
+from teamster.protocol.task_folders import task_directory
 from teamster.scheduler.chunks import TaskChunk
-from teamster.scheduler.held.records import Claim, ResultBlob, ValueRecord, inputs_of
+from teamster.scheduler.held.records import Claim, ResultBlob, Users, ValueRecord, inputs_of
 from teamster.scheduler.held.results import HeldResult
 from teamster.scheduler.registry import WorkerRegistry
 from teamster.scheduler.unopened import Failure, Unopened
@@ -67,7 +70,16 @@ class Recomputations:
         in_use = {each for batch in batches for chunk in batch.chunks for each in inputs_of(chunk).values()}
         # A worker that was told to copy one may have it, although the driver has not heard so yet.
         in_use.update(each for each in record.with_derived() if not each.told.isdisjoint(self._registry.workers))
-        return any(each.is_seen or each.holders or each in in_use for each in record.with_derived())
+        return any(
+            each.is_seen or each.holders or each in in_use or any(map(self._may_resume, each.users))
+            for each in record.with_derived()
+        )
+
+    def _may_resume(self, users: Users) -> bool:
+        """Whether another attempt could go on from a checkpoint that was made from the lost value."""
+        tasks = RunFolder(self._journal.path.parent).tasks
+        directories = (task_directory(None, tasks, users.serial, position) for position in users.positions)
+        return bool(users.checkpoint and os.path.exists(users.checkpoint)) or any(map(os.path.exists, directories))
 
     # As a `ResultHandler`
 

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from teamster.protocol.held_values import Input
 from teamster.scheduler.blobs import Blob
@@ -11,6 +12,14 @@ from teamster.scheduler.chunks import TaskChunk
 from teamster.scheduler.unopened import Failure
 from teamster.scheduler.workers import WorkerState
 from teamster.values.buffers import Bytes
+
+
+class Users(NamedTuple):
+    """Consecutive calls that were given a value, and where they may have saved checkpoints."""
+
+    serial: int
+    positions: range
+    checkpoint: str | None
 
 
 @dataclass(eq=False)
@@ -30,6 +39,8 @@ class ValueRecord:
     derived: "weakref.WeakSet[ValueRecord]" = field(default_factory=weakref.WeakSet)
     is_seen: bool = False
     """Something that cannot be taken back depends on this very value."""
+    users: set[Users] = field(default_factory=set)
+    """Kept only until it is seen."""
     holders: tuple[WorkerState, ...] = ()
     copy: Bytes | None = None
     """The driver's. Nothing writes to it."""
@@ -68,12 +79,18 @@ class ValueRecord:
         is_from_driver = self.copy is not None and worker not in self.holders and (self.is_relayed or not holders)
         return Input(name, self.key, self.size, holders, is_from_driver)
 
+    def note_users(self, chunk: TaskChunk) -> None:
+        if not self.is_seen:
+            positions = range(chunk.first, chunk.first + len(chunk.rows))
+            self.users.add(Users(chunk.serial, positions, chunk.info.checkpoint))
+
     def mark_seen(self) -> None:
         unmarked = [self]
         while unmarked:
             record = unmarked.pop()
             if not record.is_seen:
                 record.is_seen = True
+                record.users.clear()
                 unmarked += record.inputs.values()
 
     def with_derived(self) -> Iterator["ValueRecord"]:

@@ -72,9 +72,10 @@ class ValueTable:
                     outcomes[position + offset] = self._add(held, batch.worker, _one_call(chunk, offset), inputs)
                 else:
                     has_reached_driver = True
-            if has_reached_driver:
-                for record in inputs.values():
+            for record in inputs.values():
+                if has_reached_driver:
                     record.mark_seen()
+                record.note_users(chunk)
             position += count
 
     def _add(self, held: Held, worker: WorkerState, call: TaskChunk, inputs: dict[str, ValueRecord]) -> HeldResult:
@@ -238,6 +239,9 @@ class ValueTable:
 
     def worker_lost(self, worker: WorkerState) -> None:
         job = worker.connected.job
+        for chunk in (chunk for batch in worker.batches.values() for chunk in batch.chunks):
+            for record in inputs_of(chunk).values():
+                record.note_users(chunk)
         for record in list(self.held_by(worker)):
             self._remove_holder(record, worker)
             record.lost_with = f"was lost with job {job.id or job.token} on {worker.node}"
