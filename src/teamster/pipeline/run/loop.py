@@ -161,6 +161,7 @@ class PipelineRun:
             self._build_outdated(observer)
             if self._running:
                 self.announcer.update(self.planner, self._stopping)
+                self._record_progress()  # importing Dask comes next, and takes long on a slow file system
         while True:
             busy = self._running or self._helper_tasks
             if context.plan_again and not self._stopping and (not busy or time.monotonic() >= self._next_plan):
