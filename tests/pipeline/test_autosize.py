@@ -2,6 +2,8 @@
 
 import json
 import os
+import signal
+import threading
 from pathlib import Path
 
 import pytest
@@ -84,6 +86,32 @@ def test_a_short_peak_of_a_program_is_measured(cluster):
     assert min(sample.peak_memory for sample in samples) > 200 * MIB
 
 
+def test_a_large_result_that_stays_on_its_worker_counts_as_input(cluster):
+    cluster.submit(reserved, cluster.submit(bytes, 8 * MIB)).result()
+    cluster.close()
+    (sample,) = History(Path(".teamster/task-history")).of(f"reserved 1 {2 * GIB}", b"").evidence().samples
+    assert sample.input_size >= 8 * MIB
+
+
+def train(is_long):
+    """As a trainer that returns what it has when its job is about to end."""
+    if not is_long or tm.context().attempt > 1:
+        return "whole"
+    told = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: told.set())
+    os.kill(int(tm.context().job_id), signal.SIGTERM)
+    told.wait()
+    return "half"
+
+
+def test_what_a_call_returns_after_sigterm_is_not_taken_if_its_duration_was_guessed(cluster):
+    for is_long in (False, True):
+        pipeline = tm.Pipeline(root=".", duration="10h")
+        pipeline.add("model", train, is_long)
+        pipeline.run(cluster=cluster)
+        assert tm.read("model") == "whole"
+
+
 PIPELINE = """
     import teamster as tm
 
@@ -127,8 +155,8 @@ ON_SLURM = """
 
     def work(megabytes):
         program = f"data = b'x' * {megabytes} * 2**20; print('whole')"
-        output = subprocess.run([sys.executable, "-S", "-c", program], capture_output=True, text=True).stdout
-        return output.strip(), os.environ["SLURM_JOB_ID"]
+        child = subprocess.Popen([sys.executable, "-S", "-c", program], stdout=subprocess.PIPE, text=True)
+        return child.stdout.read().strip(), os.environ["SLURM_JOB_ID"]
 
     pipeline = tm.Pipeline(autosize=True)
     step = pipeline.add("work", work, tm.params(megabytes=1)["megabytes"])

@@ -44,7 +44,7 @@ class SizePlan:
         self.evidence = evidence
         samples = evidence.samples
         measured = [sample for sample in samples if sample.peak_memory]
-        self._model = fit_memory(measured) if measured else None
+        self._model = fit_memory(measured) if samples[-1].peak_memory else None
         self._margins = _OWN_MARGINS_AFTER_EDIT if evidence.basis == "before an edit" else _OWN_MARGINS
         self._guesses: dict[tuple[object, ...], Guess] = {}
         self._levels: list[int] = []

@@ -140,6 +140,7 @@ class Batch(Struct, tag=True):
     targets: list[str] = []
     """Those that its calls belong to, if there are several."""
     memory_is_guess: bool = False
+    duration_is_guess: bool = False
 
 
 class Death(Struct):
@@ -206,6 +207,8 @@ class Hello(Struct, tag=True):
     orphans: list[Orphan]
     name: str = ""
     grant: Grant | None = None
+    limits_address_space: bool = False
+    """Whether the memory that its job asked for is enforced as a limit on address space."""
 
 
 class JobEnding(Struct, tag=True):

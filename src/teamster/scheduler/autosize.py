@@ -7,12 +7,13 @@ from pathlib import Path
 
 from teamster.history.sizing import Guess, SizePlan, after_running_out
 from teamster.history.targets import History, Subject, TargetHistory
-from teamster.journal.events import Size, SizesChosen, TaskLost
+from teamster.journal.events import Notice, Size, SizesChosen, TaskLost
 from teamster.journal.log import Journal
 from teamster.model.resources import Resources
 from teamster.model.units import format_memory
 from teamster.scheduler.chunks import Autosized, TaskChunk
 from teamster.scheduler.guessed_requests import GuessedRequests, PoolRules
+from teamster.scheduler.held.records import inputs_of
 from teamster.scheduler.queue import TaskQueue
 from teamster.scheduler.retries import Diagnosis, RetryDecision
 from teamster.scheduler.workers import RunningBatch
@@ -63,6 +64,8 @@ class Autosizer:
         """Those whose waiting calls may now deserve other sizes."""
         self._unreported: dict[_Target, None] = {}
         self._rested_at = 0.0
+        self._guesses_memory = True
+        self._has_told_why_not = False
 
     # Choosing
 
@@ -74,7 +77,8 @@ class Autosizer:
         if chunk.subject is None:
             # One function, such as `tm.shell`, may do very different work, which the requests then show.
             history = self._functions.of(f"{chunk.function.name} {asked.cores} {asked.memory}", b"")
-            chunk.subject = Subject(history, int(chunk.row_size) + sum(len(blob.data) for blob in chunk.blobs))
+            held = sum(record.size for record in inputs_of(chunk).values())
+            chunk.subject = Subject(history, int(chunk.row_size) + sum(len(blob.data) for blob in chunk.blobs) + held)
         chunk.resources, chunk.autosized = self._choose(chunk.info.group, chunk.subject, asked)
 
     def adopt(self, chunk: TaskChunk) -> None:
@@ -97,11 +101,25 @@ class Autosizer:
             guess = target.plan.guess(subject, asked)
             if target.misses_more_than(_MOST_MISSED):
                 guess = Guess(guess.memory if (guess.memory or 0) > (asked.memory or 0) > 0 else None, None)
+        if not self._guesses_memory:
+            guess = Guess(None, guess.duration)
+            self._tell_why_memory_is_as_asked()
         resources, autosized = self._requests_for(asked).with_guess(guess, is_midway=not target.had_history)
         if autosized.is_guess and (size := (resources.memory, resources.duration)) not in target.planned:
             target.planned.add(size)
             self._unreported[target] = None
         return resources, autosized
+
+    def stop_guessing_memory(self) -> None:
+        """Jobs limit address space. No peak tells how much of that a call needs, and a refusal leaves no trace."""
+        if self._guesses_memory:
+            self._guesses_memory, self._rested_at = False, 0.0
+            self._outdated.update(self._targets)
+
+    def _tell_why_memory_is_as_asked(self) -> None:
+        if not self._has_told_why_not:
+            self._has_told_why_not = True
+            self._journal.write(Notice(text="autosize leaves memory as asked, because jobs here limit address space"))
 
     def _requests_for(self, asked: Resources) -> GuessedRequests:
         if self._last is None or self._last[0] is not asked:  # a request is slow to hash
@@ -145,9 +163,11 @@ class Autosizer:
             self._unreported[target] = None
 
     def need_of(self, chunk: TaskChunk, batch: RunningBatch, peak: int) -> int:
-        """The memory that history should have for a call that has succeeded in a batch with this peak."""
+        """The memory that history should have for a call that has succeeded in a batch with this peak, or 0."""
         state, reserved = chunk.autosized, batch.share.memory or batch.worker.memory_limit or 0
         assert state and chunk.subject
+        if not self._guesses_memory:
+            return 0
         target = self._targets[chunk.subject.history]
         if peak < state.too_little:  # such as under a limit on address space
             target.unexplained += 1

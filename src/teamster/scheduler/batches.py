@@ -181,6 +181,7 @@ def _message_for(batch: RunningBatch, task: Resources, timeouts: Timeouts, rank:
         rank=rank,
         notice=task.notice,
         memory_is_guess=task.memory_is_guess,
+        duration_is_guess=task.duration_is_learnt,
         software=task.software,
         attempt_id=batch.attempt_id,
         inputs=[record.send_to(batch.worker, name) for name, record in inputs.items()],

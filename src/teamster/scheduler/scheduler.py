@@ -421,6 +421,9 @@ class Scheduler:
                 f"jobs of pool {worker.shape.pool!r} are not told which GPUs are theirs, so each runs one GPU task at "
                 "a time and leaves CUDA_VISIBLE_DEVICES as it is"
             )
+        if hello.limits_address_space and worker.connected.fleet.provider.replaces_jobs:
+            self._autosizer.stop_guessing_memory()
+            self._resize_waiting_calls()
         for orphan in hello.orphans:
             self._orphans.add(self._launcher.adopt(worker, orphan))
         self.earlier_attempts.worker_connected(hello.name)

@@ -60,7 +60,7 @@ class Execution:
         self.slot, self.processes = slot, slot.processes
         self.inherited = 0 if self.batch.rank else slot.holds
         self.processes.reset_peak()
-        self.processes.set_oom_priority(first=False)
+        self.processes.set_oom_priority(first=self.batch.memory_is_guess)  # a guess must not cost its neighbours
         slot.buffer.reset(slot.log_end())
         started = time.monotonic()
         slot.send(encode(self.batch))

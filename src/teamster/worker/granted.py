@@ -1,6 +1,7 @@
 """What the batch system says that it has given this job, which may be more than was asked for."""
 
 import os
+import resource
 
 from teamster.model.gpus import VisibleGpus
 from teamster.model.units import MIB
@@ -43,6 +44,12 @@ def granted_memory() -> int | None:
     """In bytes. Only Slurm tells."""
     megabytes = _number_in("SLURM_MEM_PER_NODE") or _number_in("SLURM_MEM_PER_CPU") * (granted_cores() or 0)
     return megabytes * MIB or None
+
+
+def limits_address_space(spec: JobSpec) -> bool:
+    """A limit far above the job's memory is not the batch system's answer to that, but one that any job would have."""
+    limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    return any(limit != resource.RLIM_INFINITY and limit < 2 * (spec.memory or 0) for limit in limits)
 
 
 def is_more(granted: int | None, asked: int) -> bool:

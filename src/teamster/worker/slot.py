@@ -28,10 +28,10 @@ from teamster.software.activation import active
 from teamster.values import buffers, last_collection, opens, wire
 from teamster.worker.child_peaks import ChildPeaks
 from teamster.worker.context import Context, RankContext, acting_as
+from teamster.worker.guess_guard import guess_guard
 from teamster.worker.history import history
 from teamster.worker.initializers import run_initializer
 from teamster.worker.isolation import Isolation, end_forked_child, notify_of_changes
-from teamster.worker.killed_children import killed_children
 from teamster.worker.process_pools import support_script_functions
 from teamster.worker.process_state import flush_streams
 from teamster.worker.result_buffer import (
@@ -168,7 +168,7 @@ class Slot:
         wall_now, cpu_now = _clocks()
         self._clean_up()
         is_large = ending.large is not None
-        killed_children.stop()
+        guess_guard.stop()
         finished = Finished(wall_now - wall, cpu_now - cpu, is_large, ending.refused_memory, self.must_retire)
         finished.child_peak = self.child_peaks.of_batch(self.group, finished.seconds)
         self._send(encode(finished))
@@ -190,9 +190,7 @@ class Slot:
                 self.began = _clocks()
                 if self.batch.timeout:
                     self._send(encode(Began()))
-            if self.batch.memory_is_guess:
-                function = killed_children.guarded(function)
-            self._call_each(function, self.span.rows)
+            self._call_each(guess_guard.guarded(function, self.batch, self.buffer), self.span.rows)
         finally:
             flush_streams()
             if (output_end := os.lseek(self.log, 0, os.SEEK_CUR)) > output_start:

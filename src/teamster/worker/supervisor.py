@@ -40,6 +40,7 @@ from teamster.protocol.run_files import Contact, ExitRecord, JobSpec
 from teamster.protocol.worker_lease import LeaseTimes
 from teamster.worker.connection import DriverConnection, DriverRoute, Unreachable, find_route
 from teamster.worker.contact import ContactFile
+from teamster.worker.granted import limits_address_space
 from teamster.worker.held_values import HeldValues
 from teamster.worker.link import DriverLink
 from teamster.worker.memory_watch import SPILL_ABOVE
@@ -287,6 +288,7 @@ class Supervisor:
                 self._orphans,
                 config.name,
                 self._grant,
+                limits_address_space(self.spec),
             )
         )
         for report, large in self._orphan_reports.values():

@@ -38,8 +38,8 @@ from teamster.values import opens
 from teamster.values.files import File, watching_paths
 from teamster.values.formats import NAMED_FORMATS, PICKLE, Format
 from teamster.worker.context import context, slot_name, take_output_name, with_key
+from teamster.worker.guess_guard import guess_guard
 from teamster.worker.isolation import call_ending_forks
-from teamster.worker.killed_children import killed_children
 from teamster.worker.shell import mpi
 
 _MAX_WARNINGS = 10
@@ -146,7 +146,7 @@ class Builder:
                     error.add_note(f"Before this, it warned: {text}")
                 raise
             seconds = time.perf_counter() - start
-        killed_children.check()
+        guess_guard.check()
         if meter:
             meter.finish(self.function, args, kwargs)
         changed += [file for file in files if look_at(file, self.project) is FileView.CHANGED]
