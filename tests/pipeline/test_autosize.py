@@ -11,8 +11,12 @@ import pytest
 import teamster as tm
 from teamster.history.targets import History
 from teamster.model.units import GIB, MIB
+from teamster.pipeline.definition import graph_of
+from teamster.pipeline.explain import explain_plan, preview_run
+from teamster.pipeline.forecast import forecast
 
 from support import teamster, write
+from support.pipelines import Bench
 from support.tasks import lines, mark
 
 LOCAL = 'backend = "local"\n[site]\ncores = 1\nmemory = "8GB"\n'
@@ -143,6 +147,27 @@ def test_history_outlives_an_edit_and_a_new_name_and_is_no_part_of_what_is_outda
     write("pipeline.py", PIPELINE.format(name="new", edit=2, autosize=False))
     teamster("run")
     assert tm.read("new") == chosen
+
+
+def test_the_forecast_goes_by_the_sizes_that_tasks_will_get(monkeypatch):
+    class Measured(Bench):
+        def submit(self, code, args, resources, info, on_done, subject=None):
+            subject.history.record(subject.input_size, subject.branch, 600, GIB)
+            return super().submit(code, args, resources, info, on_done, subject)
+
+    def define(number, autosize):
+        pipeline = tm.Pipeline(root=".", memory="60GB", autosize=autosize)
+        pipeline.add("second", abs, pipeline.add("first", abs, number))
+        return pipeline
+
+    def tasks_by_pool(autosize):
+        planner = preview_run(graph_of(define(2, autosize)), ())
+        return {pool.name: pool.tasks for pool in forecast(planner, explain_plan(planner)).pools}
+
+    monkeypatch.setenv("PATH", "")
+    write("teamster.toml", 'backend = "slurm"\n[pools.small]\nmax_memory = "16GB"\n[pools.big]\nmax_memory = "256GB"\n')
+    Measured().run(define(1, autosize=False))
+    assert (tasks_by_pool(autosize=False), tasks_by_pool(autosize=True)) == ({"big": 2}, {"small": 2})
 
 
 ON_SLURM = """

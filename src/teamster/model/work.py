@@ -37,6 +37,8 @@ class Stage(NamedTuple):
     """False if it asks for a function of arguments that are not built yet, so that its requests are a guess."""
     is_temporary: bool = False
     """Its files are deleted once they have been used."""
+    guesses: tuple[tuple[int | None, float | None], ...] = ()
+    """Under `autosize`, the memory and duration that history suggests for each entry of `tasks`."""
 
     @property
     def number(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterable
@@ -19,6 +20,7 @@ from teamster.model.routing import DEFAULT_POOL, MachineRouter
 from teamster.model.site import Site
 from teamster.model.work import Basis, Stage
 from teamster.pipeline.explain import Explanation
+from teamster.pipeline.plan.guesses import StageGuesses
 from teamster.pipeline.plan.planner import Planner
 from teamster.pipeline.plan.remaining import MAX_LOOKED_AT, RemainingWork
 from teamster.pipeline.plan.state import TargetState
@@ -26,6 +28,7 @@ from teamster.pipeline.run.resources import BranchResources
 from teamster.scheduler.forecast.estimate import Estimate, estimate
 from teamster.scheduler.forecast.supply import Usage
 from teamster.scheduler.forecast.terms import supply_of
+from teamster.scheduler.guessed_requests import GuessedRequests, PoolRules, as_guessed
 from teamster.scheduler.routes import Routes
 from teamster.store.records import State
 
@@ -87,6 +90,7 @@ def forecast(planner: Planner, explanations: Iterable[Explanation]) -> Forecast:
         return Forecast()
     config = planner.context.config
     provider, routes, site_error = _routes_of(config)
+    stages = _autosized(stages, planner, routes)
     waits = QueueWaits(config)
     found = estimate(stages, supply_of(config, provider, routes, waits))
     explained = {each.name: each for each in explanations}
@@ -99,6 +103,13 @@ def forecast(planner: Planner, explanations: Iterable[Explanation]) -> Forecast:
         [name for name, usage in used.items() if usage.jobs and waits.typical(name) is None],
         site_error,
     )
+
+
+def _autosized(stages: list[Stage], planner: Planner, routes: Routes) -> list[Stage]:
+    pools = planner.context.config.pools
+    rules = PoolRules(routes, pools, is_fixed=lambda name: name in pools and pools[name].min_jobs > 0)
+    requests_for = functools.cache(lambda asked: GuessedRequests(asked, rules))
+    return [as_guessed(stage, requests_for) for stage in StageGuesses(planner).added_to(stages)]
 
 
 def _of_target(stage: Stage, found: Estimate, explanation: Explanation) -> TargetForecast:

@@ -1,7 +1,7 @@
 """`autosize`: gives calls the memory and duration that their history suggests, and more when that was too little."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -11,8 +11,9 @@ from teamster.journal.events import Notice, Size, SizesChosen, TaskLost
 from teamster.journal.log import Journal
 from teamster.model.resources import Resources
 from teamster.model.units import format_memory
+from teamster.model.work import Stage
 from teamster.scheduler.chunks import Autosized, TaskChunk
-from teamster.scheduler.guessed_requests import GuessedRequests, PoolRules
+from teamster.scheduler.guessed_requests import GuessedRequests, PoolRules, as_guessed
 from teamster.scheduler.held.records import inputs_of
 from teamster.scheduler.queue import TaskQueue
 from teamster.scheduler.retries import Diagnosis, RetryDecision
@@ -109,6 +110,19 @@ class Autosizer:
             target.planned.add(size)
             self._unreported[target] = None
         return resources, autosized
+
+    def as_expected(self, stages: Sequence[Stage]) -> list[Stage]:
+        """With the requests that their tasks are likely to get, since jobs are ordered ahead for those."""
+        begun = {target.group: target for target in self._targets.values()}
+        expected = []
+        for stage in stages:
+            target = begun.get(stage.name)
+            if target and target.misses_more_than(_MOST_MISSED):
+                expected.append(stage)
+            else:
+                is_midway = target is not None and not target.had_history
+                expected.append(as_guessed(stage, self._requests_for, is_midway, self._guesses_memory))
+        return expected
 
     def stop_guessing_memory(self) -> None:
         """Jobs limit address space. No peak tells how much of that a call needs, and a refusal leaves no trace."""

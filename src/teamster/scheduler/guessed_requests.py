@@ -11,6 +11,7 @@ from teamster.model.pool import Pool
 from teamster.model.resources import Resources
 from teamster.model.routing import Route
 from teamster.model.units import MIB
+from teamster.model.work import Stage
 from teamster.scheduler.chunks import Autosized
 from teamster.scheduler.routes import Routes
 
@@ -108,6 +109,22 @@ class GuessedRequests:
             return self._rules.routes.route(task, "the task")
         except NoPoolFits:
             return None
+
+
+def as_guessed(
+    stage: Stage,
+    requests_for: Callable[[Resources], GuessedRequests],
+    is_midway: bool = False,
+    guesses_memory: bool = True,
+) -> Stage:
+    """The stage with the requests that its guesses come to."""
+    if not stage.guesses:
+        return stage
+    tasks = []
+    for each, (memory, duration) in zip(stage.tasks, stage.guesses, strict=True):
+        guess = Guess(memory if guesses_memory else None, duration)
+        tasks.append(each._replace(request=requests_for(each.request).with_guess(guess, is_midway)[0]))
+    return stage._replace(tasks=tuple(tasks), guesses=())
 
 
 def _walltimes(route: Route) -> list[float | None]:

@@ -262,7 +262,7 @@ class Scheduler:
 
     def expect(self, owner: Hashable, stages: Sequence[Stage] | None, is_alone: bool) -> None:
         """What a pipeline's run has left, or None when it is over. If it `is_alone`, no other work will come."""
-        self.outlook.expect(owner, stages, is_alone)
+        self.outlook.expect(owner, stages and self._autosizer.as_expected(stages), is_alone)
         if stages is None:
             self._ranking.forget()
         self._demand_changed.set()

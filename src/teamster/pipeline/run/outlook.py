@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping
 
 from teamster.model.resources import Resources
+from teamster.pipeline.plan.guesses import StageGuesses
 from teamster.pipeline.plan.planner import Planner
 from teamster.pipeline.plan.remaining import RemainingWork
 from teamster.pipeline.plan.state import InFlightBranch, TargetState
@@ -21,6 +22,7 @@ class WorkAnnouncer:
         """`is_alone` tells that the cluster is the run's own."""
         self._client, self._running, self._is_alone = client, running, is_alone
         self._remaining: RemainingWork | None = None
+        self._guesses: StageGuesses | None = None
         self._next = 0.0
 
     def begin(self, planner: Planner) -> None:
@@ -35,9 +37,9 @@ class WorkAnnouncer:
         if time.monotonic() < self._next:
             return None
         began = time.thread_time()
-        if self._remaining is None or self._remaining.planner is not planner:
-            self._remaining = RemainingWork(planner, self._request_of)
-        self._client.expect(self, self._remaining.stages(), self._is_alone)
+        if self._remaining is None or self._guesses is None or self._remaining.planner is not planner:
+            self._remaining, self._guesses = RemainingWork(planner, self._request_of), StageGuesses(planner)
+        self._client.expect(self, self._guesses.added_to(self._remaining.stages()), self._is_alone)
         self._next = time.monotonic() + max(_INTERVAL, _REST * (time.thread_time() - began))
 
     def close(self) -> None:
