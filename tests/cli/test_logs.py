@@ -5,6 +5,8 @@ import time
 
 import pytest
 
+from teamster.journal.events import Notice, TargetFailed
+
 from support.journals import Script, command
 
 pytestmark = pytest.mark.quick
@@ -39,6 +41,29 @@ def test_each_branch_has_the_output_of_the_last_run_that_built_it(capfd):
     assert [record["text"] for record in records] == ["old b", "old d\n", "new a\n"]
     assert command(capfd, "logs", "align[a]", "--run", records[0]["run"]).out == "old a\n"
     assert "did you mean 'align'" in command(capfd, "logs", "alig", status=2).err
+
+
+def test_a_failure_is_shown_with_its_traceback_until_the_branch_runs_again(capfd):
+    run = Script()
+    run.plan({"align": []})
+    batch = run.begin("align", run.running_job(), calls=2, labels=["align[a]", "align[b]"])
+    run.output(batch, "align[a]", "begun\n")
+    run.finish(batch, failed=1)
+    trace = 'Traceback (most recent call last):\n  File "steps.py", line 3, in align\nKeyError: 7'
+    run.write(TargetFailed, target="align", label="align[a]", error="KeyError: 7", traceback=trace)
+    run.progress("align", total=2, built=1, failed=1)
+    run.write(Notice, text="1 task failed:\n  align[a]: KeyError: 7", level="error")
+    run.end("failed")
+
+    shown = command(capfd, "logs", "align[a]")
+    assert shown.out == "begun\n" and trace in shown.err
+    assert trace not in command(capfd, "logs", "align[b]").err
+    assert trace in command(capfd, "attach", status=1).err
+    status = command(capfd, "status").out
+    assert "`teamster logs 'align[a]'`" in status and "warning" not in status
+
+    build({"a": "mended\n"}, total=2)
+    assert trace not in command(capfd, "logs", "align").err
 
 
 def test_logs_are_found_after_the_project_has_moved(capfd):

@@ -1,6 +1,7 @@
 """`teamster attach`, and what `teamster run --detach` prints."""
 
 from teamster.cli.app import EXIT_FAILED
+from teamster.cli.logs import show_failures
 from teamster.cli.output import remark
 from teamster.cli.runs import Runs
 from teamster.cli.status import follow_run
@@ -26,6 +27,7 @@ def attach_to(runs: Runs, name: str | None, as_json: bool) -> int:
         raise
     if run.outcome == "finished":
         return 0
+    show_failures([failure for failure in run.failures.values() if failure.traceback][:1])
     if run.outcome == "died":
         raise TeamsterError(f"the run's driver is gone, and no other will follow. {end_of_driver_log(folder)}".strip())
     if errors := [notice.text for notice in run.notices if notice.level == "error"]:

@@ -12,7 +12,7 @@ from teamster.cli.runs import Runs
 from teamster.display.text import a_few, harmless
 from teamster.journal.folder import cannot_read, key_of
 from teamster.journal.outputs import LogRange, log_ranges_of, names_run_in
-from teamster.journal.state import BatchRecord, RunState
+from teamster.journal.state import BatchRecord, LossRecord, RunState
 from teamster.journal.summary import summarize_targets
 from teamster.model.config import load_config
 from teamster.model.errors import ConfigError, TeamsterError
@@ -27,6 +27,7 @@ from teamster.store.records import State
 
 FOLLOW_INTERVAL = 0.3
 _CHUNK = 2**20
+_MAX_FAILURES = 10
 
 
 def show_logs(runs: Runs, name: str, run_name: str | None, follow: bool, as_json: bool) -> None:
@@ -35,11 +36,12 @@ def show_logs(runs: Runs, name: str, run_name: str | None, follow: bool, as_json
     candidates = [read_run(runs.named(run_name))] if run_name else runs.live()
     wanted = _Wanted(runs, name)
     live = [run for run in candidates if _will_run(run, wanted.group)]
-    if follow and live and _follow(read_run(runs.named(live[0].name), keep_batches=True), wanted):
+    if follow and live and _follow(followed := read_run(runs.named(live[0].name), keep_batches=True), wanted):
+        show_failures(_failures_in(followed, wanted.group, wanted))
         return
 
     found = [read_run(runs.named(run_name), keep_batches=True)] if run_name else runs.each(keep_batches=True)
-    ranges, ran = _search(runs, found, wanted)
+    ranges, ran, failures = _search(runs, found, wanted)
     if not run_name:
         _check_for_lost_logs(runs, wanted, ran, is_live=bool(live))
     elif not ran:
@@ -51,6 +53,16 @@ def show_logs(runs: Runs, name: str, run_name: str | None, follow: bool, as_json
     if not sum(map(printer.show, ranges)) and all(os.access(log.file, os.R_OK) for log in ranges):
         so_far = " so far" if live else ""
         remark(f"`{wanted.name}` wrote nothing to standard output or standard error{so_far}")
+    show_failures(failures)
+
+
+def show_failures(failures: Sequence[LossRecord]) -> None:
+    """On standard error, since standard output holds only what the tasks wrote."""
+    for failure in failures[:_MAX_FAILURES]:
+        text = (failure.traceback or failure.error).rstrip()
+        print(harmless(f"`{failure.name}` failed:\n{text}"), file=sys.stderr)
+    if len(failures) > _MAX_FAILURES:
+        remark(f"{len(failures) - _MAX_FAILURES:,} more failed; name one to see its error")
 
 
 class _Wanted:
@@ -107,9 +119,16 @@ def _will_run(run: RunState, group: str) -> bool:
     return any(target.is_due for target in summarize_targets(run, [group], time.time()))
 
 
-def _search(runs: Runs, latest_first: Iterable[RunState], wanted: _Wanted) -> tuple[list[LogRange], set[str]]:
-    """For each branch, the output of the last run that ran it. Also returns the names that some run has run."""
+def _failures_in(run: RunState, group: str, wanted: _Wanted) -> list[LossRecord]:
+    return [failure for failure in run.failures.values() if failure.target == group and wanted.includes(failure.name)]
+
+
+def _search(
+    runs: Runs, latest_first: Iterable[RunState], wanted: _Wanted
+) -> tuple[list[LogRange], set[str], list[LossRecord]]:
+    """For each branch, the output and any failure of the last run that ran it. Also the names that some run has run."""
     ranges: list[LogRange] = []
+    failures: list[LossRecord] = []
     groups: set[str] = set()
     ran: set[str] = set()
     total = None
@@ -122,7 +141,9 @@ def _search(runs: Runs, latest_first: Iterable[RunState], wanted: _Wanted) -> tu
         new = [log for log in log_ranges_of(run, batches) if wanted.present_name(log.name) not in ran]
         ranges[:0] = [log for log in new if wanted.includes(log.name) and log.end != log.start]
         names = [name for batch in batches for name in names_run_in(batch) or [group]]
-        ran.update(wanted.present_name(name) for name in names if wanted.includes(name))
+        ran_here = {wanted.present_name(name) for name in names if wanted.includes(name)} - ran
+        failures[:0] = [each for each in _failures_in(run, group, wanted) if wanted.present_name(each.name) in ran_here]
+        ran |= ran_here
         progress = run.groups[group].progress
         total = 1 if wanted.is_one_branch else total or (progress and progress.total)
         ran_all = batches and (progress is None or progress.built + progress.failed == progress.total)
@@ -132,7 +153,7 @@ def _search(runs: Runs, latest_first: Iterable[RunState], wanted: _Wanted) -> tu
         raise TeamsterError(runs.none_yet)
     if groups.isdisjoint(wanted.groups) and not wanted.stored:
         raise ConfigError(f"no run has had a target or function {wanted.group!r}; {suggest(wanted.group, groups)}")
-    return ranges, ran
+    return ranges, ran, failures
 
 
 def _check_for_lost_logs(runs: Runs, wanted: _Wanted, ran: set[str], is_live: bool) -> None:

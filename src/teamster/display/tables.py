@@ -154,11 +154,16 @@ def status_lines(summary: Summary, bars: bool, most: int | None = None) -> list[
     ]
     if len(summary.failures) > _MAX_FAILURES:
         foot.append([("and more failures, which `teamster report` shows", "red")])
+    if traced := next((failure for failure in summary.failures if failure.traceback), None):
+        foot.append([(f"`teamster logs {shlex.quote(traced.name)}` shows its output and traceback.", "dim")])
     skips = [note for note in summary.notes if note.kind == "skipped"]
     foot += [[(f"{note.name} was skipped: ", "dim"), (first_line(note.text), "")] for note in skips[:_MAX_FAILURES]]
     if len(skips) > _MAX_FAILURES:
         foot.append([("and more skips, which `teamster report` shows", "dim")])
-    foot += [[("warning: ", "yellow"), (first_line(text), "")] for text in summary.warnings[-3:]]
+    # The error that ends a run lists its failures again, under a first line that says nothing more.
+    listed = [f"\n  {failure.name}: " for failure in summary.failures[:_MAX_FAILURES]]
+    warnings = [text for text in summary.warnings if not any(line in text for line in listed)]
+    foot += [[("warning: ", "yellow"), (first_line(text), "")] for text in warnings[-3:]]
     if summary.waits:
         foot.append([("`teamster why` explains what waits.", "dim")])
     if summary.state == "died" and summary.pools:

@@ -22,6 +22,15 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 DRIVER_POOL = "driver"
 
+
+def _check_checkpoint(value: object) -> object:
+    if isinstance(value, bool):
+        raise ConfigError(
+            f"{value} is not a path; name where the task saves, or leave it out and use tm.context().directory"
+        )
+    return value if callable(value) else fields.path(value)
+
+
 RESOURCE_CHECKS: dict[str, fields.Check] = {
     "cores": fields.at_least(1),
     "memory": parse_memory,
@@ -42,7 +51,7 @@ RESOURCE_CHECKS: dict[str, fields.Check] = {
     "job_name": fields.line,
     "options": fields.several(fields.line),
     "echo": fields.flag,
-    "checkpoint": lambda value: value if callable(value) else fields.path(value),
+    "checkpoint": _check_checkpoint,
     "notice": fields.positive_time,
     **SOFTWARE_CHECKS,
 }

@@ -149,7 +149,8 @@ class MachineRouter(Router):
         place = "this machine" if self._cuts_down else "each node of the allocation"
         if task.gpus.number * per_node > shape.gpus.number:
             has = counted(shape.gpus.number, "GPU") if shape.gpus else "no GPUs"
-            raise NoPoolFits(f"{what} asks for {task}, but {place} has {has}. Ask for less, or use a batch system")
+            remedy = "use a batch system (`teamster init`)" if self._cuts_down else "start a larger allocation"
+            raise NoPoolFits(f"{what} asks for {task}, but {place} has {has}. Ask for less, or {remedy}")
         if task.duration and task.duration > (self.site.queue(None).max_walltime or math.inf):
             raise NoPoolFits(
                 f"{what} asks for {task}, but the allocation has less time left. Start a longer allocation"

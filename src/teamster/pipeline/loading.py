@@ -75,7 +75,10 @@ def _pipeline_in(namespace: dict[str, object], file: Path) -> Pipeline:
         return named
     found = {id(value): (name, value) for name, value in namespace.items() if isinstance(value, Pipeline)}
     if not found:
-        raise ConfigError(f"{file} defines no pipeline; write `pipeline = tm.Pipeline()` at its top level")
+        raise ConfigError(
+            f"{file} defines no pipeline; write `pipeline = tm.Pipeline()` at its top level, outside "
+            '`if __name__ == "__main__":`, and declare its command-line settings with `tm.params`'
+        )
     if len(found) > 1:
         names = ", ".join(f"`{name}`" for name, _ in found.values())
         raise ConfigError(f"{file} defines several pipelines ({names}); call the one to use `pipeline`")

@@ -30,6 +30,16 @@ def command_line() -> list[str]:
     return Redactor(secrets_in(os.environ) | secrets_in(overrides.state.values)).words(sys.argv)
 
 
+def unused_batch_system_notice(config: Config) -> str | None:
+    """A user who has not chosen a backend may be on a login node."""
+    if "backend" not in config.origins:
+        from teamster.backends.detect import batch_system_on_path
+
+        if found := batch_system_on_path():
+            return f"using this machine, though {found} is installed; `teamster init` sets up the cluster"
+    return None
+
+
 class RunRecord:
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -68,13 +78,8 @@ class RunRecord:
                 warnings.warn_explicit(event.text, TeamsterWarning, "teamster", 0)
 
     def mention_batch_system(self) -> None:
-        """A user who has not chosen a backend may be on a login node."""
-        if "backend" not in self._config.origins:
-            from teamster.backends.detect import batch_system_on_path
-
-            if found := batch_system_on_path():
-                text = f"using this machine, though {found} is installed; `teamster init` sets up the cluster"
-                self.open()[1].write(Notice(text=text))
+        if text := unused_batch_system_notice(self._config):
+            self.open()[1].write(Notice(text=text))
 
     def warn_of_unused_setup(self, pools: Mapping[str, Pool]) -> None:
         """For a backend whose one job stands for every pool, and so is prepared as none of them."""

@@ -60,6 +60,15 @@ def status():
     return json.loads(teamster("status", "--json").stdout)
 
 
+def test_a_launch_says_that_it_leaves_the_batch_system_unused():
+    write("bin/sbatch", "#!/bin/sh\n")
+    Path("bin/sbatch").chmod(0o755)
+    write("pipeline.py", "import teamster as tm\npipeline = tm.Pipeline()\npipeline.add('one', int)")
+    launched = teamster("run", "--detach", env={"PATH": f"{Path('bin').absolute()}:{os.environ['PATH']}"})
+    assert tm.Run().wait(PATIENCE) == "finished"
+    assert "using this machine, though Slurm is installed" in launched.stderr
+
+
 def test_a_run_keeps_what_it_was_launched_with_and_stores_it_under_that():
     write_project()
     said = teamster("run", "--detach", "--set", "count=3", env={"API_TOKEN": "a-secret-value"}).stdout

@@ -22,7 +22,7 @@ from teamster.runs.ending import end_of_driver_log
 from teamster.runs.handle import Run, run_in
 from teamster.runs.liveness import refuse_beside_detached_run
 from teamster.store.projects import leased_store
-from teamster.tasks.record import command_line
+from teamster.tasks.record import command_line, logger, unused_batch_system_notice
 from teamster.values.wire import unpickle_failure
 
 
@@ -62,6 +62,8 @@ def launch(graph: Graph, selection: Selection, config: Config, errors: str | Non
         if isinstance(error, TeamsterError):
             raise error from None
         raise error
+    if text := unused_batch_system_notice(config):  # the driver has no terminal to say it in
+        logger.warning("teamster: %s", text)
     return run_in(folder)
 
 

@@ -195,5 +195,7 @@ def _resources_text(resources: dict[str, Any]) -> str:
             value = format_memory(value)
         elif key in ("duration", "timeout", "cpu_seconds"):
             value = format_time(value)
+        elif key == "gpus" and isinstance(value, list | tuple):  # device ids, of which "0" would read as none
+            value = f"{len(value)} (id {_nested_text(value)})"
         parts.append(f"{key.replace('cpu_seconds', 'CPU time').replace('_', ' ')} {_nested_text(value)}")
     return ", ".join(parts)
