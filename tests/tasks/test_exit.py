@@ -27,6 +27,7 @@ def steps(open=open):
             file.write('yes')
 kept = steps(); next(kept)
 """,
+    "frozen file": "import json; json.kept = [open('done', 'w')]; json.kept[0].write('yes'); gc.freeze()",
     "file of an exit handler": """
 def late():
     global kept

@@ -7,6 +7,7 @@ import os
 import random
 import signal
 import sys
+import threading
 import time
 import warnings
 from pathlib import Path
@@ -37,7 +38,7 @@ def installed(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cluster(installed, tmp_path_factory):
-    installed.mkdir()
+    write(installed / "xarray" / "__init__.py", "")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", os.pathsep.join(filter(None, [str(installed), os.environ.get("PYTHONPATH")])))
         patch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
@@ -49,10 +50,10 @@ def cluster(installed, tmp_path_factory):
 
 @pytest.fixture
 def install(installed, cluster):
-    def install(source=""):
-        """A package that is slow to import. Returns its name."""
-        name = f"slow{next(_numbers)}"
-        write(installed / name / "__init__.py", SLOW + source)
+    def install(source="", package="xarray"):
+        """A module that is slow to import, by default in a stand-in for a known package. Returns its name."""
+        name = f"{package}.slow{next(_numbers)}"
+        write(installed / f"{name.replace('.', '/')}.py", SLOW + source)
         importlib.invalidate_caches()
         return name
 
@@ -79,7 +80,11 @@ def test_later_tasks_are_forked_and_cannot_tell(cluster, install):
         calls = importlib.import_module(name).CALLS
         calls.append(1)
         handlers = [signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT, signal.SIGCHLD)]
-        own = os.getpgrp() == os.getpid(), len(os.listdir("/proc/self/fd")), handlers
+        own = (
+            os.getpgrp() == os.getpid() == threading.main_thread().native_id,
+            len(os.listdir("/proc/self/fd")),
+            handlers,
+        )
         return before, os.environ["SET"], calls, warnings.filters[0][1].pattern, own
 
     forked, seen = zip(*in_turn(cluster, look, range(3)), strict=True)
@@ -108,8 +113,6 @@ def test_scikit_learn_is_imported_ahead_with_several_threads_and_each_task_draws
 @pytest.mark.parametrize(
     "source",
     [
-        "import random\nVALUE = random.Random()",
-        "class Settings:\n    token = [os.urandom(8)]",
         "import threading\nthreading.Thread(target=time.sleep, args=(99,), daemon=True).start()",
         "from ctypes import *\nc = CDLL(None)\nc.pthread_create(byref(c_long()), None, c.pause, None)\ndel c",
         "import socket\nPAIR = socket.socketpair()",
@@ -118,7 +121,7 @@ def test_scikit_learn_is_imported_ahead_with_several_threads_and_each_task_draws
         "open('settings', 'a').close()",
         "print('hello')",
     ],
-    ids=["generator", "token", "thread", "C thread", "socket", "memory", "seed", "file", "output"],
+    ids=["thread", "C thread", "socket", "memory", "seed", "file", "output"],
 )
 def test_a_package_whose_import_cannot_be_shared_is_imported_by_each_task(cluster, install, source):
     name = install(source)
@@ -138,15 +141,37 @@ def test_a_package_sees_the_variables_that_its_task_has_set(cluster, install):
     assert seen == [(False, ("sour", first)), (False, (None, first)), (True, (None, first)), (True, ("sweet", first))]
 
 
-def test_a_package_sees_what_its_task_has_set_in_another(cluster, install):
-    settings = install("LEVEL = 0")
-    user = install(f"from {settings} import LEVEL")
+def test_an_unknown_package_is_imported_by_each_task_also_where_later_ones_are_imported_ahead(cluster, install):
+    unknown, known = install("import functools\npid = functools.cache(os.getpid)\npid()", "other"), install()
 
-    def level(value):
-        importlib.import_module(settings).LEVEL = value
-        return importlib.import_module(user).LEVEL
+    def has_own_pid(_):
+        module, _ = importlib.import_module(unknown), importlib.import_module(known)
+        return module.pid() == os.getpid()
 
-    assert list(in_turn(cluster, level, [0, 0, 7])) == [(False, 0), (True, 0), (True, 7)]
+    assert list(in_turn(cluster, has_own_pid, range(2))) == [(False, True), (True, True)]
+
+
+def test_a_generator_that_is_made_on_import_keeps_a_fixed_seed_and_shares_no_other(cluster, install):
+    name = install("from numpy.random import default_rng\nGENERATORS = default_rng(), default_rng(1)")
+
+    def draw(_):
+        return [generator.random() for generator in importlib.import_module(name).GENERATORS]
+
+    forked, drawn = zip(*in_turn(cluster, draw, range(3)), strict=True)
+    assert forked == (False, True, True)
+    assert [len(set(numbers)) for numbers in zip(*drawn, strict=True)] == [3, 1]
+
+
+def test_a_forked_slot_writes_what_compiled_code_has_buffered(cluster, install):
+    name = install("import pyarrow")
+
+    def leave_open(number):
+        module = importlib.import_module(name)
+        module.kept = module.pyarrow.output_stream(f"{number}.txt", buffer_size=100)
+        module.kept.write(b"yes")
+
+    assert [forked for forked, _ in in_turn(cluster, leave_open, range(2))] == [False, True]
+    assert Path("0.txt").read_text() == Path("1.txt").read_text() == "yes"
 
 
 def test_a_task_that_sets_a_variable_for_compiled_code_moves_to_a_new_process(cluster, install):
@@ -176,7 +201,7 @@ def test_a_package_that_is_upgraded_is_imported_anew(cluster, install, installed
     name = install("VERSION = 1")
     calls = in_turn(cluster, lambda _: importlib.import_module(name).VERSION, range(3))
     assert [next(calls), next(calls)] == [(False, 1), (True, 1)]
-    write(installed / name / "__init__.py", SLOW + "VERSION = 20")
+    write(installed / f"{name.replace('.', '/')}.py", SLOW + "VERSION = 20")
     assert next(calls) == (False, 20)
 
 
@@ -221,12 +246,11 @@ def test_a_task_outlives_its_parent(cluster, install):
     assert list(in_turn(cluster, orphan, [False, True, False])) == [(False, "done"), (True, "done"), (True, "done")]
 
 
-def test_targets_are_forked_and_keep_their_seeds_and_their_own_modules(cluster, install, monkeypatch):
-    name = install("import numpy.random, random\nrandom.getrandbits(40)")
-    module = f"steps_{name}"
-    source = f"""
+def test_targets_are_forked_and_keep_their_seeds_and_their_own_modules(cluster, monkeypatch):
+    module = "steps_with_pandas"
+    source = """
         import os, random
-        import {name}
+        import pandas
         def draw(_):
             import numpy
             import teamster as tm
@@ -245,7 +269,7 @@ def test_targets_are_forked_and_keep_their_seeds_and_their_own_modules(cluster, 
 
 def test_an_idle_parent_leaves(monkeypatch):
     async def wait_for_its_end():
-        parent = parent_process.ParentProcess([Step("json", Conditions.now(), 0.0, 0)], marked(os.environ))
+        parent = parent_process.ParentProcess([Step("json", Conditions.now(), 0.0)], marked(os.environ))
         await asyncio.wait_for(asyncio.shield(parent.life), PATIENCE)
         return parent
 

@@ -8,33 +8,49 @@ import atexit
 import gc
 import io
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import suppress
 from importlib.machinery import ExtensionFileLoader
-from itertools import compress, filterfalse
+from itertools import compress
 from types import AsyncGeneratorType, CoroutineType, GeneratorType, ModuleType
-
-from teamster.values.project import file_of
 
 _WITH_IDLE_FINALIZERS = frozenset(
     {"teamster", "dask", "distributed", "locket", "tornado", "asyncio", "_asyncio", "_socket", "concurrent"}
 )
 """The `__del__` methods of these packages warn, or free what the system frees anyway."""
-_HOLDING_ONLY_MEMORY = (sys.stdlib_module_names - {"sqlite3", "_sqlite3", "_dbm", "_gdbm"}) | {
+_DATABASES = frozenset({"_sqlite3", "_dbm", "_gdbm"})
+_HOLDING_ONLY_MEMORY = sys.stdlib_module_names | {
     *("cryptography", "_cffi_backend", "markupsafe", "msgpack", "msgspec", "psutil", "pydantic_core"),
-    *("tornado", "xxhash", "yaml"),
-    *("numpy", "pandas", "scipy", "sklearn", "Token"),  # the last is how `contextvars` names one of its own
+    *("tornado", "xxhash", "yaml", "numpy", "pandas", "scipy", "sklearn"),
 }
-"""A compiled class of any other package may flush or close something as it is freed, without having a `__del__`."""
+"""Compiled code of any other package may flush or close something as it is freed, without having a `__del__`."""
 _FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.BufferedRWPair, io.TextIOWrapper)
-_IMMUTABLE_TYPE = 1 << 8
-_libraries: list[ModuleType] = []
+
+
+class _Marker:
+    """Made after a fork. If the collector does not list it, the task has frozen objects of its own."""
+
+
+_markers: list[_Marker] = []
+_instead: list[Callable[[], None]] = []
 
 
 def skip_if_needless() -> None:
     """Arrange for that. It may be called more than once."""
+    _markers[:] = _markers or [_Marker()]
     atexit.unregister(_watch_collections)
     atexit.register(_watch_collections)
+
+
+def end_forked_process(inherited: Set[str], leave: Callable[[], None]) -> None:
+    """Call `leave` in their place. The `inherited` modules and the objects frozen before the fork are not examined."""
+
+    def leave_if_needless() -> None:
+        if not _is_needed(sys.modules.keys() - inherited):
+            leave()
+        gc.unfreeze()  # a frozen module could keep an object of the task alive
+
+    _instead.append(leave_if_needless)
 
 
 def _watch_collections() -> None:
@@ -46,48 +62,40 @@ def _before_collection(phase: str, details: object) -> None:
     if phase != "start" or not sys.is_finalizing():
         return
     gc.callbacks[gc.callbacks.index(_before_collection)] = lambda phase, details: None  # Python is going through them
-    is_needed = True
-    with suppress(Exception):  # a class may be odd in any way
-        is_needed = any(map(_may_need_finalizing, _suspects()))
-    if is_needed:
-        gc.unfreeze()  # a frozen module could keep that object alive
-    else:
-        _keep_libraries()
+    if _instead:
+        _instead[0]()
+    elif not gc.get_freeze_count() and not _is_needed(set(sys.modules)):
         gc.freeze()
 
 
-def _keep_libraries() -> None:
-    """Python takes apart each module that it finds in `sys.modules`, which makes a forked process copy its memory."""
-    for name, module in list(sys.modules.items()):
-        if name.partition(".")[0] not in sys.stdlib_module_names and not name.startswith("_") and not file_of(module):
-            _libraries.append(sys.modules.pop(name))
+def _is_needed(modules: Set[str]) -> bool:
+    with suppress(Exception):  # a class may be odd in any way
+        if modules & _DATABASES or any(_is_unknown_extension(sys.modules[name]) for name in modules):
+            return True
+        objects = gc.get_objects()
+        kinds = set(map(type, objects))
+        return _Marker not in kinds or any(map(_may_need_finalizing, _suspects(objects, kinds)))
+    return True
 
 
-def _suspects() -> Iterator[object]:
-    """The objects whose class does not rule out a finalizer. There are very many to look at, so C does the loops."""
-    objects, untracked_too = gc.get_objects(), any(map(_is_unknown_extension, list(sys.modules.values())))
-    while objects:
-        kinds = {kind for kind in set(map(type, objects)) if not all(map(_is_plain, kind.__mro__))}
-        if kinds:
-            yield from compress(objects, map(kinds.__contains__, map(type, objects)))
-        objects = list(filterfalse(gc.is_tracked, gc.get_referents(*objects))) if untracked_too else []
+def _suspects(objects: list[object], kinds: set[type]) -> Iterator[object]:
+    """The objects that have a finalizer. There are very many to look at, so C does the loops."""
+    finalized = {kind for kind in kinds if any(map(_has_finalizer, kind.__mro__))}
+    return compress(objects, map(finalized.__contains__, map(type, objects)))
 
 
 def _is_unknown_extension(module: object) -> bool:
-    """Only a compiled class can have instances that the collector does not list."""
-    members = vars(module) if type(module) is ModuleType else {}
-    is_compiled = isinstance(members.get("__loader__"), ExtensionFileLoader) or members.get("__name__") == "_sqlite3"
-    return is_compiled and str(members.get("__name__")).partition(".")[0] not in _HOLDING_ONLY_MEMORY
+    members = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
+    is_compiled = isinstance(members.get("__loader__"), ExtensionFileLoader)
+    return is_compiled and _package_of(members.get("__name__")) not in _HOLDING_ONLY_MEMORY
 
 
-def _is_plain(kind: type) -> bool:
-    package, members = str(kind.__module__).partition(".")[0], vars(kind)
-    if "__del__" in members:
-        return package in _WITH_IDLE_FINALIZERS
-    if package in _HOLDING_ONLY_MEMORY or "_cython_" in package:
-        return True
-    is_compiled = kind.__flags__ & _IMMUTABLE_TYPE or getattr(members.get("__new__"), "__self__", None) is kind
-    return not is_compiled
+def _has_finalizer(kind: type) -> bool:
+    return "__del__" in vars(kind) and _package_of(kind.__module__) not in _WITH_IDLE_FINALIZERS
+
+
+def _package_of(module: object) -> str:
+    return str(module).partition(".")[0]
 
 
 def _may_need_finalizing(suspect: object) -> bool:
@@ -99,7 +107,7 @@ def _may_need_finalizing(suspect: object) -> bool:
         frame = suspect.ag_frame
     else:
         return not _is_idle_file(suspect)
-    return frame is not None and str(frame.f_globals.get("__name__")).partition(".")[0] not in _WITH_IDLE_FINALIZERS
+    return frame is not None and _package_of(frame.f_globals.get("__name__")) not in _WITH_IDLE_FINALIZERS
 
 
 def _is_idle_file(suspect: object) -> bool:

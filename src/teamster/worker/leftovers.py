@@ -18,6 +18,8 @@ _JOB_VARIABLE = re.compile(r"(SLURM_|PBS_|LSB_)?JOB_?ID|_CONDOR_JOB_AD")
 _HELPER_COMMAND = re.compile(r"multiprocessing\.(resource_tracker|forkserver)|loky\.backend")
 _RECENT = 0.1
 """Process ids are given out in rising order, and cannot come full circle in so many seconds."""
+_SHORT_LIFE = 1.0
+"""Within so many seconds, a process id that is in use is taken to belong to the same process."""
 _FEW_IDS = 100
 _LONGEST_START = 0.05
 
@@ -33,6 +35,11 @@ class SlotDescendants:
         """Those of them whose variables show it. What is in their process groups is unrelated too."""
         self._none_up_to: tuple[int, float] | None = None
         """If the last look found none: the id of the machine's newest process then, and the time."""
+        self._older: tuple[list[int], float] = [], 0.0
+
+    def note_start(self) -> None:
+        """Call this before the slot's first task. If it ends soon, the processes of now need not be examined."""
+        self._older = psutil.pids(), time.monotonic()
 
     def find(self) -> list[psutil.Process]:
         """After a short command, it is enough to look at the few processes that are new since the last time."""
@@ -48,7 +55,8 @@ class SlotDescendants:
         self._unrelated &= present
         self._differently_marked &= present
         self._none_up_to = newest, now
-        return self._find_among(present - self._unrelated - {self._pid})
+        older = self._older[0] if now - self._older[1] < _SHORT_LIFE else ()
+        return self._find_among(present.difference(self._unrelated, older, [self._pid]))
 
     def _may_be_related(self, pid: int) -> bool:
         try:

@@ -83,6 +83,7 @@ class SlotProcess:
                 self.process, environment = await starter.start(environment, self.config, self._log, fresh_task)
         self.processes = ProcessTree(self.process.pid)
         self._descendants = SlotDescendants(self.process.pid, environment)
+        self._descendants.note_start()
         self._reader, self._writer = await asyncio.open_connection(sock=self._socket, limit=2**22)
         self.exited = asyncio.create_task(self._wait_for_exit(starter))
 

@@ -12,18 +12,20 @@ import signal
 import socket
 import sys
 import tempfile
+import threading
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from importlib import import_module
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import msgspec
 
+from teamster.values import last_collection
 from teamster.values.project import file_of, is_installed
 from teamster.values.variables import SLOT_VARIABLE
 from teamster.worker.start_request import StartRequest, become_slot, receive_request
-from teamster.worker.warm import contents
+from teamster.worker.warm import known
 from teamster.worker.warm.hazards import HazardWatch, count_threads, open_descriptors
 from teamster.worker.warm.plan import Conditions, Step
 from teamster.worker.warm.preloaded import LoadedStep, PreloadedModules
@@ -52,7 +54,6 @@ class WarmParent:
     def __init__(self, control: socket.socket) -> None:
         self._control = control
         self._steps: list[LoadedStep] = []
-        self._unknown: list[str] = []
         # An installer changes these folders, and an editor changes a module's file.
         self._versions = _versions(folder for folder in sys.path if is_installed(f"{folder}/"))
 
@@ -75,7 +76,7 @@ class WarmParent:
         hazards.close()
         os.dup2(job_log, 2)
         modules = [module for step in self._steps for module in step.modules.values()]
-        self._versions |= _versions(filter(None, map(contents.file_of_module, modules)))
+        self._versions |= _versions(filter(None, map(known.file_of_module, modules)))
         for loaded in reversed(self._steps):
             loaded.hide()
         self._say("ready")
@@ -83,8 +84,7 @@ class WarmParent:
 
     def _import(self, step: Step, hazards: HazardWatch) -> None:
         step.conditions.establish()
-        before, filters, depends_on = set(sys.modules), list(warnings.filters), list(self._unknown)
-        their_digest = contents.digest_of(depends_on)
+        before, filters = set(sys.modules), list(warnings.filters)
         if _ARROW_ALLOCATOR in os.environ:
             import_module(step.module)
         else:  # its allocator would start a thread, which it does without in a forked child anyway
@@ -92,13 +92,11 @@ class WarmParent:
             import_module(step.module)
             os.unsetenv(_ARROW_ALLOCATOR)
         added = {name: module for name, module in list(sys.modules.items()) if name not in before}
-        unknown = contents.unknown(added)
-        self._unknown += unknown
         if any(map(file_of, added.values())):
             raise _Unsafe("imports a module of the project")
-        if (contents.digest_of(self._unknown) if unknown else 0) != step.digest:
-            raise _Unsafe("gives values that differ from process to process")
-        modules = {name: module for name, module in added.items() if not contents.is_standard(name)}
+        if unknown := known.unknown(added):
+            raise _Unsafe(f"imports {unknown[0]}")
+        modules = {name: module for name, module in added.items() if not known.is_standard(name)}
         loaded = LoadedStep(
             name=step.module,
             before=step.conditions,
@@ -106,12 +104,14 @@ class WarmParent:
             modules=modules,
             warning_filters=[each for each in warnings.filters if each not in filters],
             draws=hazards.take_draws(),
-            is_compiled=any(map(contents.is_compiled, modules.values())),
-            depends_on=depends_on if unknown else [],
-            their_digest=their_digest,
+            generators=_new_unseeded_generators(),
+            is_compiled=any(map(known.is_compiled, modules.values())),
         )
         self._steps.append(loaded)
         warnings.filters[:] = filters  # type: ignore[index]
+
+    def module_names(self) -> set[str]:
+        return {*sys.modules, *(name for step in self._steps for name in step.modules)}
 
     def serve(self) -> tuple[StartRequest, list[int]]:
         """Returns in each forked slot, and never in the parent."""
@@ -137,6 +137,7 @@ class WarmParent:
             os.close(descriptor)
         _set_mark(received[0].mark)
         multiprocessing.current_process().authkey = os.urandom(32)
+        vars(threading.main_thread())["_native_id"] = threading.get_native_id()  # older Pythons keep the parent's
         PreloadedModules(self._steps, received[0].notes_file)
         return received
 
@@ -169,6 +170,15 @@ class WarmParent:
         self._control.sendall(line.encode(errors="replace") + b"\n")
 
 
+def _new_unseeded_generators() -> list[Any]:
+    """Of the objects made since the last call. A seed from the system has 128 bits, one in source code far fewer."""
+    objects, module = gc.get_objects(), sys.modules.get("numpy.random")
+    gc.freeze()
+    generators = [each for each in objects if issubclass(type(each), module.BitGenerator)] if module else []
+    seeds = (getattr(getattr(each, "seed_seq", None), "entropy", None) for each in generators)
+    return [each for each, seed in zip(generators, seeds, strict=True) if isinstance(seed, int) and seed >> 64]
+
+
 def _versions(paths: Iterable[str]) -> dict[str, tuple[int, int, int] | None]:
     versions: dict[str, tuple[int, int, int] | None] = dict.fromkeys(paths)
     for path in versions:
@@ -188,10 +198,31 @@ def _set_mark(mark: str) -> None:
     os.environ[SLOT_VARIABLE] = mark
 
 
+def _open_files() -> set[tuple[int, int]]:
+    return {(status.st_dev, status.st_ino) for status in map(os.fstat, open_descriptors())}
+
+
+def _leave(files_of_slot: set[tuple[int, int]]) -> None:
+    """Python's own cleanup writes to every page, each of which is then copied. C's exit handlers still run.
+
+    A file that is still open may have a buffer in compiled code, as PyArrow's do, which only that cleanup writes.
+    """
+    if _open_files() <= files_of_slot:
+        ctypes.PyDLL(None).exit(0)
+
+
 def main() -> None:
     gc.disable()
     parent = WarmParent(control := socket.socket(fileno=int(sys.argv.pop())))
     length = int.from_bytes(control.recv(8, socket.MSG_WAITALL), "big")
     if not parent.load(msgspec.msgpack.decode(control.recv(length, socket.MSG_WAITALL), type=list[Step])):
         os._exit(0)
-    become_slot(*parent.serve())
+    inherited = parent.module_names()
+    request, descriptors = parent.serve()
+    files_of_slot = _open_files()
+    try:
+        become_slot(request, descriptors)
+    except BaseException:
+        gc.unfreeze()
+        raise
+    last_collection.end_forked_process(inherited, lambda: _leave(files_of_slot))

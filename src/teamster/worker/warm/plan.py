@@ -55,8 +55,6 @@ class Step(Struct):
     module: str
     conditions: Conditions
     seconds: float
-    digest: int
-    """Of what the modules hold afterwards. See `contents`."""
 
 
 class Notes(Struct):

@@ -15,7 +15,6 @@ from typing import Any
 
 from teamster.values import preloading
 from teamster.values.project import is_installed
-from teamster.worker.warm import contents
 from teamster.worker.warm.plan import Conditions, Importer, Notes, package_of, part_of_imports, wrap_first_imports
 from teamster.worker.warm.recording import write_notes
 
@@ -31,11 +30,10 @@ class LoadedStep:
     warning_filters: list[Any]
     draws: int
     """From Python's global generator. They are repeated, so that a target's seed gives the numbers that it would."""
+    generators: list[Any]
+    """The bit generators that NumPy has seeded from the system. Each slot seeds its own."""
     is_compiled: bool
     """If so, it cannot be imported a second time."""
-    depends_on: list[str]
-    """Earlier modules whose contents it may have read."""
-    their_digest: int
 
     def hide(self) -> None:
         for name, module in self.modules.items():
@@ -53,8 +51,10 @@ class LoadedStep:
         warnings.resetwarnings()  # which tells Python that they have changed
         warnings.filters[:] = filters  # type: ignore[index]
         random.getrandbits(32 * self.draws)
-        if generators := self.modules.get("numpy.random"):
-            generators.seed()
+        if numpy_random := self.modules.get("numpy.random"):
+            numpy_random.seed()
+        for generator in self.generators:
+            generator.state = type(generator)().state
         preloading.announce(self.modules)
 
     def _place_in_package(self, name: str) -> tuple[dict[str, Any], str] | None:
@@ -66,9 +66,7 @@ class LoadedStep:
 
     def suits(self) -> bool:
         """Whether importing it now would do what it did in the parent."""
-        if self.before != Conditions.now() or not self.modules.keys().isdisjoint(list(sys.modules)):
-            return False
-        return not self.depends_on or contents.digest_of(self.depends_on) == self.their_digest
+        return self.before == Conditions.now() and self.modules.keys().isdisjoint(list(sys.modules))
 
 
 class PreloadedModules:

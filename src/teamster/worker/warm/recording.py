@@ -12,7 +12,7 @@ import msgspec
 from teamster.values import opens
 from teamster.values.project import is_installed
 from teamster.worker import slot
-from teamster.worker.warm import contents
+from teamster.worker.warm import known
 from teamster.worker.warm.plan import (
     Conditions,
     Importer,
@@ -39,7 +39,6 @@ class ImportRecorder:
     def __init__(self, notes_file: str) -> None:
         self._file, self._pid = notes_file, os.getpid()
         self._steps: list[Step] = []
-        self._unknown: list[str] = []
         self._expected: Conditions | None = None
         """What no argument can have influenced: the conditions after the initializers, or after the last import."""
         self._is_recording, self._is_in_library, self._depth = True, False, 0
@@ -91,14 +90,15 @@ class ImportRecorder:
 
     def _note(self, name: str, conditions: Conditions, added: list[str], began: float) -> None:
         seconds = time.monotonic() - began
-        self._unknown += contents.unknown(added)
-        if len(self._steps) == MOST_STEPS or any(contents.is_compiled(sys.modules[each]) for each in self._unknown):
-            self._is_recording = False
+        self._deadline += seconds
+        if unknown := known.unknown(added):
+            # Later imports can still be done ahead, unless that would change the order of compiled libraries.
+            has_known = any(package_of(each) in known.KNOWN for each in added)
+            self._is_recording = not has_known and not any(known.is_compiled(sys.modules[each]) for each in unknown)
             return
-        digest = contents.digest_of(self._unknown) if contents.unknown(added) else 0
-        self._steps.append(Step(name, conditions, seconds, digest))
+        self._steps.append(Step(name, conditions, seconds))
+        self._is_recording = len(self._steps) < MOST_STEPS
         write_notes(self._file, Notes(self._steps))
-        self._deadline += time.monotonic() - began
 
 
 def _is_library(name: str) -> bool:
