@@ -11,6 +11,7 @@ import sys
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from importlib.util import module_from_spec
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -87,27 +88,31 @@ class Hosted(Backend):
 
 async def host_workers() -> None:
     import dask
-    from distributed import get_worker
+    from distributed import Worker, get_worker
 
     from teamster.worker import connection
     from teamster.worker.link import DriverLink
 
-    runners: dict[str, connection.BatchRunner] = {}
+    modules: dict[str, Any] = {}
+    """That module expects one worker in its process, so each gets a copy."""
     leaving: dict[str, asyncio.Event] = {}
     may_start = asyncio.Semaphore(STARTING_AT_ONCE)
 
-    async def run_batch(payload: bytes, group: bytes, *_: object) -> None:
-        """The real one expects a single worker in its process."""
-        await runners[get_worker().name](msgspec.msgpack.decode(payload, type=Batch), group.decode())
+    async def run_batch(*arguments: bytes) -> Any:
+        return await modules[get_worker().name].run_batch(*arguments)
 
-    class Connection(connection.DriverConnection):
-        async def open(self, run: connection.BatchRunner, *others: Any) -> None:
-            runners[self._options["name"]] = run
-            await super().open(run, *others)
-            # These watch the process, and never speak to the driver.
-            for name, callback in self._worker.periodic_callbacks.items():
-                if name not in ("heartbeat", "keep-alive"):
-                    callback.stop()
+    class QuietWorker(Worker):
+        def start_periodic_callbacks(self) -> None:
+            """The others watch the process, and never speak to the driver."""
+            for name in self.periodic_callbacks.keys() - {"heartbeat", "keep-alive"}:
+                del self.periodic_callbacks[name]
+            super().start_periodic_callbacks()
+
+    def connection_for(job: str, *arguments: Any, **options: Any) -> connection.DriverConnection:
+        module = modules[job] = module_from_spec(connection.__spec__)
+        connection.__spec__.loader.exec_module(module)
+        module.Worker = QuietWorker
+        return module.DriverConnection(*arguments, name=job, threads=1, memory=None, **options)
 
     async def serve(job_id: str, run_folder: str, tag: str, index: int) -> None:
         folder, job = RunFolder(Path(run_folder)), f"{tag}.{index}"
@@ -123,15 +128,12 @@ async def host_workers() -> None:
         async with may_start:
             while not (contact := run_files.load(folder.contact, run_files.Contact)) or not contact.addresses:
                 await asyncio.sleep(0.1)
-            spec, security = (
-                run_files.load(run_files.spec_file(folder, tag), run_files.JobSpec),
-                run_files.security(folder),
-            )
-            route = await connection.find_route(
-                contact.addresses, security.get_connection_args("worker")["ssl_context"]
-            )
+            spec = run_files.load(run_files.spec_file(folder, tag), run_files.JobSpec)
+            security = run_files.security(folder)
+            tls = security.get_connection_args("worker")["ssl_context"]
+            route = await connection.find_route(contact.addresses, tls)
             link = DriverLink(
-                Connection(route, None, security, name=job, threads=1, memory=None, resources=spec.resources),
+                connection_for(job, route, None, security, resources=spec.resources),
                 LeaseTimes(),
                 lambda batch, group: asyncio.create_task(stand_in(batch, group)),
                 lambda order: isinstance(order, Leave) and leaving[job_id].set(),

@@ -12,7 +12,7 @@ from dask.utils import parse_timedelta
 from distributed.scheduler import Recs, TaskState, WorkerState
 
 from teamster.dask_compat import peer_check
-from teamster.dask_compat.base_scheduler import BaseScheduler
+from teamster.dask_compat.many_workers import ManyWorkersScheduler
 from teamster.model.errors import TeamsterError
 from teamster.model.units import format_time
 
@@ -25,7 +25,7 @@ Link = tuple[str, str]
 """Who connects, which is `DRIVER` or a worker's host, and to which host."""
 
 
-class ConnectionCheckingScheduler(BaseScheduler):
+class ConnectionCheckingScheduler(ManyWorkersScheduler):
     """Tries each link before plain Dask waits on it. Owns what is known of the links; runs on the driver's loop."""
 
     def __init__(self, **options: Any) -> None:
