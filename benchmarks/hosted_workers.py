@@ -6,6 +6,7 @@ Each has the real connection, TLS, heartbeats and link to the driver. Its slot i
 import asyncio
 import json
 import resource
+import signal
 import subprocess
 import sys
 import threading
@@ -55,6 +56,8 @@ class Hosted(Backend):
     def _follow(self, host: subprocess.Popen[str]) -> None:
         for line in host.stdout:
             del self._jobs[line.strip()]
+        if host in self.hosts:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)  # its jobs would be waited for in vain
 
     def _tell(self, job_id: str, *details: object) -> None:
         print(json.dumps([job_id, *details]), file=self.hosts[int(job_id) % HOSTS].stdin)
@@ -81,7 +84,8 @@ class Hosted(Backend):
             self._tell(job_id)
 
     def close(self) -> None:
-        for host in self.hosts:
+        while self.hosts:
+            host = self.hosts.pop()
             host.kill()
             host.wait()
 
@@ -90,6 +94,7 @@ async def host_workers() -> None:
     import dask
     from distributed import Worker, get_worker
 
+    from teamster.dask_compat.value_store import ValueStore
     from teamster.worker import connection
     from teamster.worker.link import DriverLink
 
@@ -112,7 +117,7 @@ async def host_workers() -> None:
         module = modules[job] = module_from_spec(connection.__spec__)
         connection.__spec__.loader.exec_module(module)
         module.Worker = QuietWorker
-        return module.DriverConnection(*arguments, name=job, threads=1, memory=None, **options)
+        return module.DriverConnection(*arguments, name=job, threads=1, memory=None, values=ValueStore(None), **options)
 
     async def serve(job_id: str, run_folder: str, tag: str, index: int) -> None:
         folder, job = RunFolder(Path(run_folder)), f"{tag}.{index}"

@@ -4,6 +4,7 @@ import sys
 
 import allocation
 import calls
+import connections
 import pipelines
 import scale
 import sizes
@@ -27,6 +28,7 @@ CASES = [
     scale.planning,
     scale.dispatch,
     scale.workers,
+    connections.connections,
     starts.commands,
     allocation.mixed,
     allocation.tail,

@@ -111,6 +111,7 @@ FOR_PLAIN_DASK: Table = {
         "update_data(...)",
         "async update_graph(client, expr_ser, ...)",
         "valid_workers(ts)",
+        "worker_send(worker, msg)",
     ],
     "distributed.shuffle._core": ["barrier_key(shuffle_id)"],
     "distributed.shuffle._core:SchedulerShuffleState": ["participating_workers", "archived"],
@@ -122,6 +123,7 @@ FOR_PLAIN_DASK: Table = {
     ],
     "distributed.worker_state_machine:StealRequestEvent": ["key"],
     "distributed.utils": ["Log", "Logs"],
+    "distributed.versions": ["error_message(scheduler, workers, ...)"],
 }
 """For `Client(cluster)` and `teamster.jobqueue`."""
 
