@@ -198,6 +198,43 @@ def test_a_run_that_stops_starts_nothing_after_the_failure_and_a_crash_is_blamed
     assert [name for name, group in groups.items() if group.failed] == ["raise150", "crash150"]
 
 
+def test_a_failure_that_stops_the_run_also_ends_the_batch_in_another_slot():
+    script(
+        "script.py",
+        """
+        from teamster.scheduler import placement
+
+        placement.SLICE = placement.SMALLEST_SLICE = 3600  # so that no batch ends only because it takes long
+
+        def work(n):
+            if n == 10:
+                Path("waiting").touch()
+                while not has_handed_back():
+                    time.sleep(0.01)
+            Path(f"did{n}").touch()
+
+        def has_handed_back():  # only a report tells the driver how far a batch has come
+            (journal,) = Path(".teamster/runs").glob("*/journal.jsonl")
+            return any("BatchStarted" in line and '"work10"' in line for line in journal.read_text().splitlines())
+
+        def fail():
+            wait_for("waiting")
+            raise ValueError
+
+        pipeline = tm.Pipeline()
+        pipeline.add("fail", fail).using(priority=1)
+        for n in range(30):
+            pipeline.add(f"work{n}", work, n)
+        try:
+            pipeline.run()
+        except tm.PipelineFailed as error:
+            print(*error.failures)
+        """,
+    )
+    assert python("script.py").stdout.split() == ["fail"]
+    assert {path.name for path in Path().glob("did*")} == {f"did{n}" for n in range(11)}
+
+
 def test_a_long_target_holds_up_no_other_and_status_names_the_one_that_runs_and_those_that_wait():
     write("teamster.toml", 'backend = "local"\n[site]\ncores = 2\n[limits]\nlicence = 1\n')
     script(

@@ -108,6 +108,9 @@ class Bench:
     def check(self, resources, what):
         pass
 
+    def interrupt_batches(self):
+        pass
+
     def expect(self, owner, stages, is_alone=False):
         self.expected.append(stages)
 

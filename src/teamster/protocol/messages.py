@@ -225,7 +225,7 @@ class Echo(Struct, tag=True):
 
 
 class Abort(Struct, tag=True):
-    """Kill the call at `position` of a batch, if it is the one that runs."""
+    """Hand back a batch's unstarted calls, and kill the one at `position` if it runs. With -1, none is killed."""
 
     batch: int
     position: int

@@ -231,6 +231,12 @@ class Scheduler:
         self._dispatch_soon()
         self._demand_changed.set()
 
+    def interrupt_batches(self) -> None:
+        for worker in self.registry.workers.values():
+            for batch in worker.batches.values():
+                if len(batch.chunks) > 1 and batch.chunks[0].info.key:
+                    self._engine.tell(worker.address, Abort(batch.id, position=-1))
+
     def wind_down(self, handler: ResultHandler, kill: bool) -> None:
         """Cancel all of a handler's calls, and tell it when none is running any more."""
 

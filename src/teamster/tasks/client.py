@@ -139,6 +139,11 @@ class TaskClient:
         """
         return self.driver.submit(code, args, {}, resources, info, on_done, subject)
 
+    def interrupt_batches(self) -> None:
+        """Have workers hand back the targets' calls that they have not begun. Those that were withdrawn then end."""
+        if self.driver.is_running:
+            self.driver.post(Scheduler.interrupt_batches)
+
     def expect(self, owner: Hashable, stages: Sequence[Stage] | None, is_alone: bool = False) -> None:
         """Tell what a run has left, or with None that it has ended. If it `is_alone`, no other work will come."""
         if stages is not None:

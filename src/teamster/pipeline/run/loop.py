@@ -125,6 +125,7 @@ class PipelineRun:
         self._selection = selection
         self._journal = client.journal
         self._submitting_together = client.submitting_together
+        self._interrupt_batches = client.interrupt_batches
         self._reporter = Reporter(client.journal)
         context.software.allow_building(lambda text: client.journal.write(Notice(text=text)))
         self._submitter = BranchSubmitter(context, client, self._reporter)
@@ -318,6 +319,7 @@ class PipelineRun:
         self._stopping = True
         for future in self._futures():
             future.withdraw()
+        self._interrupt_batches()
 
     def _futures(self) -> list[TaskHandle[Any]]:
         return list(self._handles.values()) + list(self._helper_tasks.values())
