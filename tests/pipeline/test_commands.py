@@ -183,3 +183,12 @@ def test_a_wrong_file_or_flag_exits_with_2_and_names_the_cause(text, arguments, 
     assert failed.returncode == 2
     assert said in failed.stderr
     assert not Path(".teamster").exists()
+
+
+@pytest.mark.parametrize(
+    ("argument", "advice"),
+    [("-j4", "`max_jobs`"), ("--config", "--set"), ("all", "give no name"), ("results/a.csv", "instead of a file")],
+)
+def test_what_snakemake_takes_is_refused_with_what_to_use(built, argument, advice):
+    refused = teamster("run", argument, cwd=built, check=False)
+    assert refused.returncode == 2 and advice in refused.stderr

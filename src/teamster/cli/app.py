@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
+from teamster.model.errors import ConfigError
 from teamster.model.version import VERSION
 
 EXIT_FAILED = 1
@@ -27,10 +28,31 @@ _SECTIONS = {
     "Look at results": ["read", "provenance", "report", "graph", "history"],
     "Manage stored results": ["invalidate", "accept", "rename", "clean"],
 }
+# What to use for the flags of other tools, where spelling would suggest a wrong one.
+_INSTEAD_OF_RUN_FLAGS = {
+    ("--cores", "-c"): "To use fewer cores of this machine, set `cores` under [site] in teamster.toml",
+    ("--jobs", "-j"): "To limit jobs, set a pool's `max_jobs` in teamster.toml, or `cores` under [site] on one machine",
+    ("--config",): "Use --set NAME=VALUE",
+    ("--configfile",): "Use --params FILE",
+    ("--keep-going", "-k"): "Use --errors continue",
+    ("--force", "--forcerun", "--forceall", "-R", "-F"): "Use `teamster invalidate NAME`, and then run",
+    ("--printshellcmds", "-p"): "After a run, `teamster provenance NAME` shows the commands",
+    ("--profile", "--executor"): "`teamster init` writes the cluster's settings into teamster.toml",
+}
 
 
 class _CommandsByPurpose(TyperGroup):
     """Lists the commands in sections, in the order of use. Typer does that only in Rich's help."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:  # Typer does not export the class of an unknown option's error
+            flag = getattr(error, "option_name", None)
+            for flags, advice in _INSTEAD_OF_RUN_FLAGS.items():
+                if flag in flags and ctx.invoked_subcommand == "run":
+                    raise ConfigError(f"`teamster run` has no option {flag}. {advice}") from None
+            raise
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         width = max(map(len, self.commands))

@@ -22,7 +22,7 @@ _ALSO_CALLED = {
     "queue": ("partition",),
     "account": ("project",),
     "cores": ("cpus", "cpu", "ncpus", "threads", "cpus_per_task"),
-    "memory": ("mem", "ram", "mem_gb"),
+    "memory": ("mem", "ram", "mem_gb", "mem_mb"),
     "gpus": ("gres", "ngpus", "gpus_per_node", "gpus_per_task"),
     "walltime": ("time", "time_limit", "duration"),
     "duration": ("time", "walltime", "runtime"),

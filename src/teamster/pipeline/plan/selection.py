@@ -33,6 +33,8 @@ def select(graph: Graph, names: Iterable[str] = (), first: int | None = None) ->
     labels: dict[str, list[str | None]] = {}
     for name in names:
         target, label = split_name(name)
+        if target not in graph.targets:
+            _refuse_other_tools_names(target)
         if not graph.target(target).axes() and label is not None:
             raise ConfigError(f"`{target}` has no branches; leave out [{label}]")
         labels.setdefault(target, []).append(label)
@@ -41,6 +43,17 @@ def select(graph: Graph, names: Iterable[str] = (), first: int | None = None) ->
         if not any(graph.targets[name].axes() for name in labels):
             raise ConfigError("there are no branches to take the first of; name a target that has some")
     return Selection(graph.select(labels), labels, first)
+
+
+def _refuse_other_tools_names(name: str) -> None:
+    """Make and Snakemake are asked for `all`, or for a file."""
+    if name == "all":
+        raise ConfigError("there is no target 'all'; to build everything, give no name")
+    if "/" in name:
+        raise ConfigError(
+            f"there is no target {name!r}; instead of a file, name the target or branch that makes it. "
+            "Once a file is built, `teamster why FILE` says which that is"
+        )
 
 
 def _tried_first(graph: Graph) -> list[str]:
