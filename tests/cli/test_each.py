@@ -20,12 +20,13 @@ def ran():
 
 
 def test_a_second_run_repeats_only_the_lines_that_failed_or_are_new():
+    Path("note.sh").write_text("echo twice >> ran")
     lines = [
         "# a comment",
-        "echo twice >> ran",
+        "sh note.sh",
         "",
         "echo tried >> ran; echo 'no flag yet'; test -e flag",
-        "echo twice >> ran",
+        "sh note.sh",
         """echo '{command} {{x}} "$HOME"' {a,b} | tee -a ran""",
     ]
     Path("jobs.txt").write_text("\r\n".join(lines), encoding="utf-8-sig")
@@ -36,6 +37,7 @@ def test_a_second_run_repeats_only_the_lines_that_failed_or_are_new():
     assert ran() == ["tried", "tried", "twice", "twice", '{command} {{x}} "$HOME" a b']
 
     Path("flag").touch()
+    Path("note.sh").write_text("echo edited >> ran")  # only a line's text counts
     Path("jobs.txt").write_text("\n".join([*reversed(lines), "echo new >> ran"]))
     teamster("each", "./jobs.txt")
     assert ran() == ["new", "tried"]

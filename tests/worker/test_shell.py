@@ -127,3 +127,8 @@ def test_both_streams_may_be_long_and_are_read_as_text(capsys):
     assert failure.value.stdout == "é\n" * 50000 + "a\n\ufffd"
     lines = [*map(str, range(1, 50001)), "b", "end"]
     assert (capsys.readouterr().err, failure.value.stderr) == ("\n".join(lines), "\n".join(lines[-20:]))
+
+
+def test_a_failure_names_the_placeholders_that_got_no_value():
+    with pytest.raises(subprocess.CalledProcessError, match=r"No value was passed for \{threads\}, \{input.r1\}\. "):
+        tm.shell("false {threads} {input.r1} {threads} '{print}' ${HOME} {1} {v}", v="{text}")

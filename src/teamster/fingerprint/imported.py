@@ -197,7 +197,7 @@ def note_external(node: CodeNode, label: str, dotted: str) -> None:
             f"{label} uses {dotted.removeprefix('builtins.')}: code that it picks as it runs is not followed."
         )
     elif _RUNS_PROGRAMS.fullmatch(dotted):
-        node.untracked.add(f"{label} runs other programs, which are not followed. Pass a script as a tm.File.")
+        node.untracked.add(f"{label} runs other programs, which are not followed. Pass what they read as a tm.File.")
     elif is_environment(dotted):
         node.untracked.add(f"{label} uses environment variables: those read while a task runs are not tracked.")
 

@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 from teamster.values import arrow_reads
 
 OPEN = "open"
+COMMAND = "teamster.command"
+"""Announced with the text of a shell command that is about to run."""
 LISTINGS = frozenset({"os.listdir", "os.scandir"})
 SEARCHES = frozenset({"glob.glob/2", "pathlib.Path.glob", "pathlib.Path.rglob"})
 NEW_PROCESSES = frozenset({"subprocess.Popen", "os.system", "os.posix_spawn", "os.fork"})

@@ -8,7 +8,7 @@ import signal
 import subprocess
 
 from teamster.model.errors import TeamsterError
-from teamster.worker.shell import shell
+from teamster.worker.shell import run_line
 
 _LAST_LINES = 3
 
@@ -21,7 +21,7 @@ def run_command(command: str, folder: str) -> None:
     """`folder` tells apart equal commands in different folders of one project. The task is in that folder already."""
     command = os.fsdecode(command.encode())  # bash is to get the file's bytes, whatever the job's locale
     try:
-        shell(f"exec >&2; {command}")  # the log gets what `shell` would return
+        run_line(f"exec >&2; {command}")  # the log gets what it would return
     except subprocess.CalledProcessError as error:
         lines = [_ending(error.returncode), *error.stderr.splitlines()[-_LAST_LINES:]]
         raise CommandFailed("\n".join(lines)) from None

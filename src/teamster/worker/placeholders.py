@@ -41,6 +41,12 @@ def substitute(command: str, values: Mapping[str, object]) -> str:
     return "".join(pieces) + command[position:]
 
 
+def unquoted_placeholders(line: str) -> list[str]:
+    """Those left in a filled command. Braces in quotes are another program's, as are GNU parallel's `{1}`."""
+    bare = re.sub(r"""\\.|'[^']*'|"(?:[^"\\]|\\.)*\"""", " ", line, flags=re.DOTALL)
+    return list(dict.fromkeys(match[0] for match in re.finditer(_PLACEHOLDER, bare) if not match["name"].isdigit()))
+
+
 def _token_pattern(quote: str) -> re.Pattern[str]:
     pattern = _PLACEHOLDER + r"|\$\(|['\"`()]"
     if quote != "'":

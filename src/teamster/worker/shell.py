@@ -14,16 +14,18 @@ import signal
 import subprocess
 import sys
 from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
 from teamster.model.errors import ConfigError, TeamsterError
 from teamster.software.activation import active
 from teamster.software.scripts import bash
+from teamster.values import opens
 from teamster.worker.commands import command_log
 from teamster.worker.context import RankContext, context
 from teamster.worker.module_command import with_module_command
-from teamster.worker.placeholders import substitute
+from teamster.worker.placeholders import substitute, unquoted_placeholders
 
 _ERROR_LINES = 20
 _PIPE_SIZE = 2**16
@@ -38,6 +40,11 @@ class ShellFailed(subprocess.CalledProcessError, TeamsterError):
 
     def __str__(self) -> str:
         message = f"{super().__str__()}\n{self.stderr or ''}".rstrip()
+        if unfilled := unquoted_placeholders(self.cmd):
+            message += (
+                f"\nNo value was passed for {', '.join(unfilled)}. "
+                "Only keywords are filled in, as in tm.shell('sort {name}', name=...)."
+            )
         return f"{message}\n{_BROKEN_PIPE}" if self.returncode == 128 + signal.SIGPIPE else message
 
 
@@ -60,9 +67,15 @@ def shell(command: str, /, **values: object) -> str:
     """
     command_log.note_values(values)
     line = substitute(command, values)
+    opens.announce(opens.COMMAND, lambda: (line,))
+    return run_line(line, values.values())
+
+
+def run_line(line: str, values: Iterable[object] = ()) -> str:
+    """Run a command whose placeholders have been filled with `values`. Its scripts are not tracked."""
     if not active.needs_container:
         return _run(line, _in_bash(line))
-    with active.shell_in_container(line, values.values()) as (argv, options):
+    with active.shell_in_container(line, values) as (argv, options):
         return _run(line, argv, **options)
 
 
@@ -91,6 +104,7 @@ def mpi(command: str, /, **values: object) -> str:
         raise ConfigError("mpi() needs to know how many ranks to start; run it in a task with using(ranks=N)")
     from teamster.worker import mpi_launch
 
+    opens.announce(opens.COMMAND, lambda: (line,))
     with mpi_launch.guarded() as (preamble, options):
         launcher = shlex.join(mpi_launch.launcher_argv(here))
         variables, container = mpi_launch.launcher_environment(here), list[str]()

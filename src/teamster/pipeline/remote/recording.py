@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from teamster.journal.folder import write_atomically
+from teamster.pipeline.remote.command_scripts import scripts_in
 from teamster.pipeline.remote.listings import ListedFolders
 from teamster.pipeline.remote.scope import Scope, folders_of
 from teamster.store.reading import VALUE_READ
@@ -79,6 +80,9 @@ class Recording:
     def listen(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == opens.OPEN:
             self._opened(*arguments)
+        elif event == opens.COMMAND:
+            for script, may_be_written in scripts_in(arguments[0]):
+                self._opened(opens.absolute(script) or script, "r", os.O_RDWR if may_be_written else os.O_RDONLY)
         elif event == VALUE_READ:
             store, name, digest = arguments
             self._note_callers(key := f"{store}\0{name}")
@@ -191,7 +195,7 @@ class Recording:
             if isinstance(read, FileRead):
                 if key in self._written or not self._removed_folders.isdisjoint(folders_of(key)):
                     continue
-                if not is_unchanged(key, read):
+                if not is_unchanged(key, read) and not (key in self._updatable and _was_not_written(key, read)):
                     if self._is_own_change(key, read):
                         continue
                     self.changed.append(read.file.path)
@@ -212,6 +216,14 @@ class Recording:
 def _may_read_old_content(path: str, flags: int) -> bool:
     """Whether an existing file is opened with "a+". As with "r+", it then counts unless the call changes it."""
     return bool(flags & os.O_RDWR and flags & os.O_APPEND) and not flags & os.O_TRUNC and os.path.isfile(path)
+
+
+def _was_not_written(path: str, read: FileRead) -> bool:
+    """As after `chmod +x run.sh && ./run.sh`, which moves only the change time."""
+    try:
+        return read.version is not None and Version.of(os.stat(path))[:3] == read.version[:3]
+    except OSError:
+        return False
 
 
 def is_unchanged(path: str, read: FileRead) -> bool:
