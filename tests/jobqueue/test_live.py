@@ -162,6 +162,19 @@ def test_amounts_come_to_whole_jobs_in_one_array(slurm):
 
 
 @pytest.mark.slurm
+def test_a_pool_that_is_added_during_adapt_follows_its_tasks(slurm):
+    with SLURMCluster(queue="closed", cores=1, memory="1GB") as cluster, Client(cluster) as client:
+        cluster.adapt(maximum_jobs=1)
+        cluster.add_pool("during", tags={"during": 1})
+        cluster.scale(0)
+        cluster.add_pool("after", tags={"after": 1})
+        waiting = [client.submit(abs, n, resources={tag: 1}) for n, tag in enumerate(["during", "after"])]
+        wait_until(lambda: cluster.jobs() and "pool after: scale() holds the pool at 0 jobs" in cluster.why())
+        assert [each.pool for each in cluster.jobs()] == ["during"]
+        client.cancel(waiting)
+
+
+@pytest.mark.slurm
 def test_a_worker_is_replaced_after_its_lifetime_and_its_results_survive(slurm):
     async def main():
         arguments = {"cores": 1, "memory": "1GB", "worker_extra_args": ["--lifetime", "1h", "--nthreads=3"]}

@@ -1,6 +1,7 @@
 """Workers get from Dask's configuration what a nanny would give them, and slots get none of it."""
 
 import os
+import re
 import stat
 import threading
 from pathlib import Path
@@ -15,7 +16,7 @@ from teamster.journal.folder import RunFolder
 from teamster.protocol import dask_config
 from teamster.worker import nanny
 
-from support import python, write
+from support import python, wait_until, write
 
 PRELOAD = "def dask_setup(worker): worker.preloaded = [*getattr(worker, 'preloaded', []), {!r}]"
 NAMES = ["PYTHONHASHSEED", "MALLOC_TRIM_THRESHOLD_", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "EARLY", "LATE"]
@@ -71,7 +72,7 @@ def test_the_drivers_settings_reach_workers_and_not_slots():
             client.run(os.getpid, nanny=True)
 
 
-def test_a_worker_that_a_plain_task_fills_is_ended():
+def test_a_worker_that_a_plain_task_fills_is_ended_and_a_warning_says_why():
     def fill():
         block = b"x" * 2**28
         threading.Event().wait()
@@ -81,7 +82,8 @@ def test_a_worker_that_a_plain_task_fills_is_ended():
     with dask.config.set(settings), tm.Cluster("local", site={"memory": "1GiB"}) as cluster, Client(cluster) as client:
         with pytest.raises(KilledWorker):
             client.submit(fill).result()
-        assert any("filled 25% of" in log.read_text() for log in Path().glob(".teamster/runs/*/logs/*.log"))
+        (journal,) = Path().glob(".teamster/runs/*/journal.jsonl")
+        wait_until(lambda: re.search("a worker died in job .*filled 25% of", journal.read_text()))
 
 
 @pytest.mark.quick

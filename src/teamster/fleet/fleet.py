@@ -54,6 +54,9 @@ class Fleet:
         self._woken = asyncio.Event()
         self._advice: dict[Shape, str | None] = {}
         self._held_back: dict[Shape, str] = {}
+        self._to_explain: list[Job] = []
+        self._explained_at: dict[str, float] = {}
+        """By pool, when the death of a worker was last taken up."""
         self._counted_at: float | None = None
         """When the user's other jobs were last counted."""
         self._cancels = Retries()
@@ -185,6 +188,13 @@ class Fleet:
             self.drain(job)
             self.hurry()
 
+    def explain_death(self, job: Job) -> None:
+        """Once this job has ended, warn that a worker died in it. Deaths that soon follow in its pool pass unsaid."""
+        now, last = time.monotonic(), self._explained_at.get(job.shape.pool)
+        if last is None or now - last > timing.BETWEEN_EXPLANATIONS:
+            self._explained_at[job.shape.pool] = now
+            self._to_explain.append(job)
+
     def set_unreachable(self, job: Job, unreachable: bool, node: str | None = None) -> None:
         """Say that a job's `node` has stopped answering, or that it answers again.
 
@@ -275,6 +285,9 @@ class Fleet:
         self._publish()
         if self._cancel_is_due(now):
             await self._cancel()
+        elif ended := next((job for job in self._to_explain if job.state == "ended"), None):
+            self._to_explain.remove(ended)
+            await self._warn_of_death(ended)
         elif self._poll_is_due(now) or (decided.submit and self._must_count_others(decided.submit[0][0], now)):
             await self.poll()
         elif decided.submit:
@@ -415,6 +428,13 @@ class Fleet:
 
     def _warn(self, text: str) -> None:
         self._journal.write(Notice(text=text, level="warning"))
+
+    async def _warn_of_death(self, job: Job) -> None:
+        ending = await self.ending_of(job)
+        text = f"a worker died in job {job.id} of pool {job.shape.pool!r} ({job.shape}); {ending}"
+        if ending.verdict.cause == "memory":
+            text += "\n  It ran out of memory. Give the pool more `memory`, or use smaller partitions."
+        self._warn(text)
 
     def _publish(self) -> list[Job]:
         """Tell the journal and the listener which jobs have changed, and return them."""

@@ -56,3 +56,5 @@ CANCEL_AGAIN = 20.0
 """For a job that is still listed. The pause doubles each time."""
 CLOSE_TIMEOUT = 60.0
 """How long closing waits to see the queue empty."""
+BETWEEN_EXPLANATIONS = 300.0
+"""A pool whose workers keep dying gets one warning in this time, since each asks the accounting and quotes a log."""

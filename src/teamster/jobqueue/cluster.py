@@ -4,10 +4,11 @@ import asyncio
 import math
 import os
 import uuid
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, ClassVar, Never, Self, Unpack
@@ -93,6 +94,8 @@ class JobQueueCluster(ClusterState):
         self._started_pools: set[str] = set()
         self._scaled_pools: set[str] = set()
         """The pools that `scale` or `adapt` has named."""
+        self._adapt_added_pool: Callable[[str], None] | None = None
+        """While an `adapt` without `pool` lasts, this extends it to a new pool."""
         self._has_mentioned_dashboard = False
         with blaming(f"{type(self).__name__}()"):
             _refuse_replacements(job_cls or getattr(self, "job_cls", None), scheduler_cls, arguments)
@@ -151,6 +154,8 @@ class JobQueueCluster(ClusterState):
         self._remember(name, made)
         if self.task_client.is_started:
             self._engine()
+        if self._adapt_added_pool:
+            self._adapt_added_pool(name)
 
     def _engine(self) -> DaskEngine:
         """Start, if need be, with every pool held at no jobs."""
@@ -190,6 +195,8 @@ class JobQueueCluster(ClusterState):
         with blaming("scale()"):
             count = bounds.at_least(self._pools[name].pool, n, jobs if n is None else None, cores, memory)
         self._scaled_pools.add(name)
+        if name == DEFAULT_POOL:
+            self._adapt_added_pool = None
         self._hold(name, count)
         return Done() if self.asynchronous else None
 
@@ -241,7 +248,7 @@ class JobQueueCluster(ClusterState):
 
         As in Dask, the minimum wins over a lower maximum. A job goes after `interval` times `wait_count` of idling,
         and there are enough jobs to finish the work in `target_duration`. These three last until they are given anew.
-        Without `pool`, added pools that were never scaled follow their demand too.
+        Without `pool`, added pools that were never scaled follow their demand too, as do those that are added later.
 
             cluster.adapt(minimum_jobs=1, maximum_jobs=20)
         """
@@ -266,10 +273,10 @@ class JobQueueCluster(ClusterState):
             looks = whole(0)(option("wait-count"))
         self._adapt_options = options
         engine = self._engine()
-        followers = [name, *(self._pools.keys() - self._scaled_pools - {name} if pool is None else ())]
-        if pool is not None:
-            self._scaled_pools.add(name)
-        for each in followers:
+        followers: list[str] = []
+
+        def follow(each: str) -> None:
+            followers.append(each)
             engine.options.haste[each] = WORTH_A_JOB / max(target, 0.001)
             if most == 0:
                 self._hold(each, 0)
@@ -278,7 +285,17 @@ class JobQueueCluster(ClusterState):
                 self.task_client.adapt(each)
                 self._held[each] = None
 
+        follow(name)
+        if pool is None:
+            self._adapt_added_pool = follow
+            for each in self._pools.keys() - self._scaled_pools - {name}:
+                follow(each)
+        else:
+            self._scaled_pools.add(name)
+
         def stop() -> None:
+            if self._adapt_added_pool is follow:
+                self._adapt_added_pool = None
             for each in followers:
                 self._hold(each, len(self.jobs(each)))
 
@@ -318,8 +335,9 @@ class JobQueueCluster(ClusterState):
         link = self._engine().dashboard_link
         if not (self.task_client.config.dashboard or self._has_mentioned_dashboard):
             self._has_mentioned_dashboard = True
-            text = "the dashboard is off; scheduler_options={'dashboard': True} turns it on, for all on this machine"
-            self.task_client.notify(text)
+            remedy = "scheduler_options={'dashboard': True} turns it on, for all on this machine"
+            needs = "" if find_spec("bokeh") else "it needs Bokeh (pip install bokeh), and then "
+            self.task_client.notify(f"the dashboard is off; {needs}{remedy}")
         return link
 
     def jobs(self, pool: str | None = None) -> list[JobInfo]:

@@ -46,7 +46,7 @@ def config_for(settings: Settings, system: System, worker_interface: str | None,
     port = options.get("port", port or 0)
     dashboard = options.get("dashboard", True if "dashboard_address" in options else None)
     if dashboard and not find_spec("bokeh"):
-        warn("there is no dashboard, since Bokeh is not installed")
+        warn("there is no dashboard, since Bokeh is not installed; `pip install bokeh` adds it")
         dashboard = False
     shared = settings.get("shared_temp_directory", line)
     arguments = {

@@ -79,6 +79,10 @@ class WorkerRegistry:
         connected.batches_lost += len(worker.batches)
         if not connected.workers:
             del self.jobs[connected.job]
+        plain, is_unexplained = self._engine.plain, not (connected.departure or worker.reachability.silent)
+        # A lost batch gets a diagnosis of its own. For plain tasks, Dask's `KilledWorker` names no cause.
+        if is_unexplained and not worker.batches and plain and plain.is_in_use:
+            connected.fleet.explain_death(connected.job)
         connected.fleet.worker_lost(
             connected.job, worker.node, was_last=not connected.workers, silent=worker.reachability.silent
         )
