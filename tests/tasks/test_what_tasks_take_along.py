@@ -120,3 +120,13 @@ def test_other_tools_names_for_a_queue_point_to_a_pools():
             make(slurm_partition="gpu")
     with pytest.raises(tm.ConfigError, match="did you mean 'queue'"):
         tm.Pool(slurm_partition="gpu")
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("key", "value", "advice"),
+    [("timeout_min", 60, "'duration'"), ("nodes", 2, "'ranks'"), ("checkpoint", True, r"tm.context\(\).directory")],
+)
+def test_submitits_settings_point_to_ours(key, value, advice):
+    with pytest.raises(tm.ConfigError, match=advice):
+        tm.task(**{key: value})

@@ -24,8 +24,10 @@ _ALSO_CALLED = {
     "cores": ("cpus", "cpu", "ncpus", "threads", "cpus_per_task"),
     "memory": ("mem", "ram", "mem_gb", "mem_mb"),
     "gpus": ("gres", "ngpus", "gpus_per_node", "gpus_per_task"),
-    "walltime": ("time", "time_limit", "duration"),
-    "duration": ("time", "walltime", "runtime"),
+    "walltime": ("time", "time_limit", "duration", "timeout_min"),
+    "duration": ("time", "walltime", "runtime", "timeout_min"),
+    "ranks": ("nodes", "ntasks", "tasks_per_node", "ntasks_per_node"),
+    "notice": ("signal_delay_s",),
     "pool": ("queue", "partition"),
     "setup": ("modules", "job_script_prologue"),
     "backend": ("scheduler",),
@@ -109,8 +111,8 @@ def _advice_on_key(wrong: str, valid: Mapping[str, Check]) -> str:
         return f"did you mean {key!r}?"
     if key and "pool" in valid:
         return (
-            f"that is a pool's `{key}`. Write tm.Cluster(pools={{'name': tm.Pool({key}=...)}}), "
-            "and choose that pool with pool='name'"
+            f"that is a pool's `{key}`. Set it under [pools.name] in teamster.toml, or write "
+            f"tm.Cluster(pools={{'name': tm.Pool({key}=...)}}), and choose that pool with pool='name'"
         )
     if key and "pools" in valid:
         return f"that is a pool's `{key}`. Write pools={{'name': tm.Pool({key}=...)}}"
