@@ -99,6 +99,14 @@ def test_history_gives_the_hours_and_the_time_and_says_what_may_not_run():
     assert "History from before an edit: `parts`" in lines(define(edited))
 
 
+def test_the_time_that_jobs_take_to_start_their_workers_is_charged():
+    Timed(lambda name: HOUR).run(define())
+    waits = QueueWaits(graph_of(define()).config())
+    waits.record("cpu", 1000, starting=899)
+    waits.save()
+    assert lines(define(seed=1))[1] == "cpu 16 4 18 -"
+
+
 def test_only_outdated_and_asked_for_branches_count():
     Timed(lambda name: HOUR).run(define())
     assert expect(define(count=18)).targets["parts"].tasks == 2

@@ -294,7 +294,9 @@ class Autoscaler:
             backlog = work / (sum(len(queue.running) for queue in alike) + 1)
             for queue in alike:
                 is_long = max(backlog, queue.expected or 0.0) > WORTH_WAITING * wait
-                could_wait, queue.can_wait = queue.can_wait, is_long and self._look_ahead.slack(queue, now) > wait
+                # The estimate may allow for this very wait, so the slack has to be clearly more.
+                has_slack = self._look_ahead.slack(queue, now) > 1.5 * wait
+                could_wait, queue.can_wait = queue.can_wait, is_long and has_slack
                 if could_wait and not queue.can_wait:
                     hurried.update(queue.route.shapes)
         for connected in jobs if hurried else ():

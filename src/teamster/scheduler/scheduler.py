@@ -418,7 +418,8 @@ class Scheduler:
         if len(worker.connected.workers) == 1:
             self._autoscaler.job_connected(worker.connected.job, worker.granted, time.monotonic())
             if not (job := worker.connected.job).spared_until:  # an adopted job was submitted at an unknown time
-                self.queue_waits.record(job.shape.pool, time.monotonic() - job.submission.made)
+                now = time.monotonic()
+                self.queue_waits.record(job.shape.pool, now - job.submission.made, now - (job.started or now))
         if grant := hello.grant:
             size = Size(grant.cores, grant.memory, grant.gpus, worker.shape.walltime)
             self._journal.write(JobGrew(job=worker.connected.job.token, size=size))

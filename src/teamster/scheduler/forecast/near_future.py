@@ -51,6 +51,8 @@ class NearFuture:
     def prospects(self, fleet: Fleet, held: Mapping[str, int], now: float) -> Mapping[Shape, Sequence[Demand]] | None:
         """None unless a pipeline is running."""
         stages = self._outlook.stages
+        if stages and any((job.idle_since or 0) > self._outlook.made for job in fleet.jobs.values()):
+            self._outlook.estimate(now, held)  # whether tasks can do without that job depends on the run's end
         if stages is None:
             self._demands = None
         elif self._demands is None or self._is_due(stages, fleet, now):

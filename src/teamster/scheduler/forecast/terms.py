@@ -61,6 +61,7 @@ def supply_of(
         most = held.get(name) or pool.max_jobs or config.max_jobs or max(DEFAULT_MAX_JOBS, pool.min_jobs)
         idle_timeout = float(vars(pool).get("idle_timeout", 0.0))
         lateness = wait - Waits.of(waits.latest(name) or [wait]).short
-        return PoolTerms(most, wait, JOB_START + JOB_END, idle_timeout, pool.max_tasks, kept, lateness=lateness)
+        overhead = max(waits.typical_start(name), JOB_START) + JOB_END
+        return PoolTerms(most, wait, overhead, idle_timeout, pool.max_tasks, kept, lateness=lateness)
 
     return Supply(lambda task: routes.route(task, "a task"), terms, config.max_jobs, config.limits, present or {})
