@@ -8,6 +8,7 @@ from teamster.model.resources import Resources
 from teamster.model.routing import Router
 from teamster.model.site import Site
 from teamster.model.units import GIB
+from teamster.model.work import Stage, Tasks
 from teamster.scheduler.guessed_requests import GuessedRequests, PoolRules
 from teamster.scheduler.routes import Routes
 
@@ -84,3 +85,22 @@ def test_if_jobs_of_the_guessed_size_never_start_the_call_runs_as_asked():
         world.start_failure = lambda job: "too short for this site" if job.request.walltime < HOUR else None
 
     assert short_then(60, autosize=True, prepare=break_short_jobs)[-2:] == [0.5, 16]
+
+
+def test_a_job_is_ordered_ahead_in_the_size_that_its_task_will_get():
+    ordered = []
+
+    async def story(world):
+        for pool in ("small", "large"):
+            world.scheduler.queue_waits.record(pool, 600)
+        entered = world.site.on_enter
+        world.site.on_enter = lambda job: (ordered.append(job.request.memory), entered(job))
+        first = Stage("first", (Tasks(Resources(), 1, 1000),), ready=1)
+        request = Resources(memory=60 * GIB, autosize=True)
+        last = Stage("last", (Tasks(request, 1, 1000),), after=("first",), guesses=((5 * GIB, None),))
+        world.scheduler.expect("run", [first, last], True)
+        world.submit(1, 1000, kind="first")
+        await world.until(lambda: len(ordered) == 2)
+
+    assert simulate(story, {"small": Pool(max_memory="16GB"), "large": Pool(max_memory="256GB")}).errors == []
+    assert ordered[1] == 6 * GIB
