@@ -9,6 +9,7 @@ import pipelines
 import scale
 import sizes
 import starts
+import values
 
 CASES = [
     calls.million,
@@ -17,6 +18,7 @@ CASES = [
     calls.uneven,
     calls.latency,
     calls.chain,
+    values.chains,
     calls.shell,
     starts.first,
     pipelines.branches,

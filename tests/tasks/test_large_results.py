@@ -11,6 +11,7 @@ import time
 import tracemalloc
 from concurrent import futures
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -266,7 +267,7 @@ def test_a_value_passes_to_another_cluster_before_and_after_its_own_has_closed(c
 
 
 def test_a_lost_value_is_computed_again_and_never_differs_from_what_was_seen():
-    with small_cluster() as cluster:
+    with small_cluster(scratch=os.path.abspath("scratch")) as cluster:
         chain = cluster.submit(add_one, cluster.submit(filled, 1, log="filled"), "added")
         unseen = cluster.submit(add_one, cluster.submit(random_array, "unseen"))
         fetched, used = cluster.submit(random_array, "fetched"), cluster.submit(random_array, "used")
@@ -277,8 +278,12 @@ def test_a_lost_value_is_computed_again_and_never_differs_from_what_was_seen():
         cluster.submit(first, used).result()
         cluster.submit(add_one, source).result()
         futures.wait([unseen, last])
+        assert cluster.submit(first, cluster.put(filled(3))).result() == 3
         before = set(os.listdir("/dev/shm"))
+        (folder,) = Path("scratch").iterdir()
+        assert list(folder.glob("dask-*/worker-*")) and list(folder.glob("teamster-*"))
         kill_worker(cluster)
+        wait_until(lambda: not folder.exists())
 
         assert cluster.submit(first, chain).result() == first(chain.result()) == 2
         assert cluster.submit(first, unseen).result() == first(unseen.result())

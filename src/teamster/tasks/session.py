@@ -128,9 +128,7 @@ class ClusterSession:
             values = self.scheduler.values
             values.stop_recomputing()
             try:
-                await until(
-                    lambda: not (are_wanted() and any(each.is_within_reach for each in values.fetch_for_users()))
-                )
+                await until(lambda: not (are_wanted() and any(each.is_expected for each in values.fetch_for_users())))
             finally:
                 values.close()
 

@@ -146,6 +146,7 @@ class DriverConnection:
         memory: int | None,
         resources: dict[str, float],
         values: ValueStore,
+        scratch: str = "",
     ) -> None:
         logging.getLogger("distributed").setLevel(logging.WARNING)
         settings: dict[str, object] = {
@@ -157,6 +158,8 @@ class DriverConnection:
         }
         if memory and memory < GIB:  # the worker's own size could pause or end it
             settings["distributed.worker.memory.pause"] = settings["distributed.worker.memory.terminate"] = False
+        if scratch:  # it is removed even if the worker is killed, and with it what Dask has spilled
+            settings["temporary-directory"] = scratch
         nanny.set_unless_configured(settings)
         dask.config.set({"distributed.worker.http.routes": []})
         options = {"nthreads": threads, "memory_limit": memory or 0} | json.loads(os.environ.get(WORKER_OPTIONS, "{}"))

@@ -121,14 +121,15 @@ class SlotPool:
         self._closing_ranks: set[asyncio.Task[None]] = set()
         self._freeing_gpus = asyncio.Lock()
         """Held while idle slots end to make room on a GPU, so that no other batch takes that room for free."""
-        self._blob_folder = tempfile.TemporaryDirectory(prefix="teamster-")
+        self.scratch = ScratchSpace(config.scratch)
+        """The supervisor closes it, since results are spilled there until they have been handed over."""
+        self._blob_folder = tempfile.TemporaryDirectory(prefix="teamster-", dir=self.scratch.path or None)
         self._blobs: dict[str, asyncio.Task[None]] = {}
         self._aborted_early: set[int] = set()
         self._orphan_ids = itertools.count(-1, -1)
         self._ending = False
         self.notices = Notices()
         self._background: set[asyncio.Task[Any]] = set()
-        self.scratch = ScratchSpace(config.scratch)
         self._memory = MemoryWatch(
             config.memory, self.executions, self._idle, self._close_idle, values, starter.parents
         )
@@ -383,7 +384,6 @@ class SlotPool:
         await self._close_idle(self._idle, EXIT_GRACE)
         await self._starter.close()
         self._blob_folder.cleanup()
-        self.scratch.close()
 
     def kill_all(self) -> None:
         for execution in self.executions.values():

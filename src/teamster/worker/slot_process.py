@@ -117,7 +117,10 @@ class SlotProcess:
     def answer(self, descriptor: int | None) -> None:
         """Answer a request about a large value. The slot waits for this, so nothing else is on its way there."""
         with suppress(OSError):  # it has died
-            socket.send_fds(self._socket, [b"\0"], [] if descriptor is None else [descriptor])
+            try:
+                socket.send_fds(self._socket, [b"\0"], [] if descriptor is None else [descriptor])
+            except OSError:  # the user has too many descriptors on their way, and the slot must not wait for ever
+                self._socket.send(b"\0")
         if descriptor is not None:
             os.close(descriptor)
 

@@ -112,9 +112,12 @@ class Supervisor:
         for duty in duties:
             duty.cancel()
         await self._watchdog.close(kill_leftovers=interrupts_tasks)
-        if self._link:
-            self._link.send(Goodbye())
-            await self._link.connection.close()
+        try:
+            if self._link:
+                self._link.send(Goodbye())
+                await self._link.connection.close()
+        finally:
+            self._slots.scratch.close()
         return record
 
     async def _hand_over(self, deadline: float, duties: list[asyncio.Task[ExitRecord]]) -> None:
@@ -226,6 +229,7 @@ class Supervisor:
             memory=config.memory,
             resources=self.spec.resources | ({"GPU": gpus} if gpus else {}),
             values=self._values.store,
+            scratch=self._slots.scratch.path,
         )
         link = DriverLink(connection, self._times, self._run_batch, self._obey, self._watchdog.confirm)
         await link.connect()

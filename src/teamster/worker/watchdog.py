@@ -43,8 +43,8 @@ class Update(msgspec.Struct, omit_defaults=True):
     confirmed: float = 0.0
     """When it sent a ping that the driver has now answered."""
     targets: list[str] | None = None
-    scratch: str = ""
-    """The worker's scratch folder, which a supervisor that is killed cannot remove itself."""
+    scratch: str | None = None
+    """The worker's scratch folder, which a supervisor that is killed cannot remove itself. Empty once it will."""
     leaves_cleanly: bool = False
     """It is about to exit with no task cut short, so what the tasks have left running is to be spared."""
 
@@ -177,7 +177,7 @@ class Watchdog:
         for line in lines:
             update = msgspec.json.decode(line, type=Update)
             self._confirmed = max(self._confirmed, update.confirmed)
-            self.scratch = update.scratch or self.scratch
+            self.scratch = self.scratch if update.scratch is None else update.scratch
             self._leaves_cleanly |= update.leaves_cleanly
             if update.targets is not None:
                 self._record.targets, self._targets_changed = update.targets, True

@@ -76,7 +76,7 @@ class WatchdogProcess:
     async def close(self, kill_leftovers: bool) -> None:
         """Have it record that the worker's tasks have ended, and wait for that."""
         assert self._process.stdin
-        self._send(watchdog.Update(leaves_cleanly=not kill_leftovers))
+        self._send(watchdog.Update(leaves_cleanly=not kill_leftovers, scratch=""))
         self._process.stdin.close()
         with suppress(TimeoutError):
             await asyncio.wait_for(self.exited(), 15)

@@ -1,5 +1,6 @@
 """What the driver knows of one large result, and of the results that it was computed from."""
 
+import time
 import weakref
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -12,6 +13,9 @@ from teamster.scheduler.chunks import TaskChunk
 from teamster.scheduler.unopened import Failure
 from teamster.scheduler.workers import WorkerState
 from teamster.values.buffers import Bytes
+
+SLOWEST_RATE = 1e7
+"""Bytes a second, by which a transfer to the driver is judged to be overdue."""
 
 
 class Users(NamedTuple):
@@ -54,6 +58,8 @@ class ValueRecord:
     is_relayed: bool = False
     """A worker could not get it from another, so it goes through the driver."""
     asked_of: WorkerState | None = None
+    due: float = 0.0
+    """If that worker has fallen silent: by when the value should have come."""
     waiting: list[TaskChunk] = field(default_factory=list)
     arrival: Future[None] = field(default_factory=Future)
     """Done once there is a `copy` or an `error`."""
@@ -67,6 +73,12 @@ class ValueRecord:
     @property
     def is_within_reach(self) -> bool:
         return self.copy is not None or bool(self.reachable_holders())
+
+    @property
+    def is_expected(self) -> bool:
+        """Whether the driver can count on it. A worker seems silent while it sends a very large value."""
+        is_being_sent = self.asked_of is not None and self.asked_of.reachability.connected
+        return self.is_within_reach or (is_being_sent and time.monotonic() < self.due)
 
     def reachable_holders(self) -> list[WorkerState]:
         """The latest go first, which spreads the sending of a value that many need."""

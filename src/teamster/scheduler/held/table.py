@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from teamster.protocol.messages import Forget
 from teamster.scheduler.chunks import TaskChunk
 from teamster.scheduler.held import lineage
 from teamster.scheduler.held.recomputation import Recomputations
-from teamster.scheduler.held.records import Claim, ResultBlob, ValueRecord, inputs_of
+from teamster.scheduler.held.records import SLOWEST_RATE, Claim, ResultBlob, ValueRecord, inputs_of
 from teamster.scheduler.held.results import HeldResult
 from teamster.scheduler.interfaces import Engine
 from teamster.scheduler.registry import WorkerRegistry
@@ -235,6 +236,8 @@ class ValueTable:
 
     def reachability_changed(self, worker: WorkerState) -> None:
         for record in list(self.held_by(worker)):
+            if record.asked_of is worker:
+                record.due = time.monotonic() + record.size / SLOWEST_RATE
             self.advance(record)
 
     def worker_lost(self, worker: WorkerState) -> None:
