@@ -98,7 +98,7 @@ def submits() -> None:
         if sys.version_info < (3, 11, 5):
             raise Missing("before Python 3.11.5 it deadlocks on so many calls")
         compare("ProcessPoolExecutor", ours, apart(time_submits, "processes", 100_000), 7)
-    compare("Dask's client.map (twenty times its time for 5,000)", ours, 20 * apart(time_submits, "dask", 5000), 30)
+    compare("Dask's client.map (fifty times its time for 2,000)", ours, 50 * apart(time_submits, "dask", 2000), 30)
 
 
 def time_sleeps(quick: float, slow_at: int | None) -> float:

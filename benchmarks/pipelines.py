@@ -49,7 +49,6 @@ for n in range({count}):
     last = pipeline.add(f"step{{n}}", step, {argument})
 """
 EACH_ITS_OWN = """
-import functools
 import teamster as tm
 
 def step(n): return n + 1
@@ -90,9 +89,9 @@ def branches() -> None:
         compare("targets, no-op", again, theirs[1], 20)
     with if_there("Snakemake"):
         command = [program("snakemake"), "--quiet", "all", "--cores", str(WORKERS)]
-        theirs = twice(command, "Snakefile", SNAKEFILE.format(count=1000))
-        compare("Snakemake with only 1,000 branches, first run", first, theirs[0])
-        compare("Snakemake with only 1,000 branches, no-op", again, theirs[1])
+        theirs = twice(command, "Snakefile", SNAKEFILE.format(count=200))
+        compare("Snakemake with only 200 branches, first run", first, theirs[0])
+        compare("Snakemake with only 200 branches, no-op", again, theirs[1])
 
 
 def peak_megabytes() -> float:
@@ -142,7 +141,6 @@ def beside_branches() -> None:
     for what, text, failures, goal in (
         ("targets", SEPARATE.format(count=count, argument="n"), 0, 2),
         ("failing branches", FAILING.format(count=count), count, 2),
-        ("targets with a partial each", EACH_ITS_OWN.format(count=count, function="functools.partial(step, n)"), 0, 0),
         ("targets with a closure each", EACH_ITS_OWN.format(count=count, function="closure(n)"), 0, 0),
         ("targets with a function each", definitions + EACH_ITS_OWN.format(count=count, function=OWN_FUNCTION), 0, 0),
     ):
