@@ -57,7 +57,7 @@ def test_after_a_kill_a_result_that_was_to_be_replaced_does_not_count():
     run(pipeline)
     with pytest.raises(Killed):
         run(pipeline, before_call=die)
-    assert pipeline.read("texts", partial=True) == ["1"]
+    assert pipeline.read("texts", partial=True) == {0: "1"}
     with pytest.warns(tm.TeamsterWarning, match="still going on or was killed"):
         assert pipeline.read("texts") == ["1", "2"]
 

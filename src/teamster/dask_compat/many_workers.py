@@ -24,7 +24,7 @@ class ManyWorkersScheduler(BaseScheduler):
 
     def __init__(self, **options: Any) -> None:
         self._unannounced: set[str] = set()
-        versions.error_message = _compare_distinct_versions  # type: ignore[assignment]
+        versions.error_message = _compare_distinct_versions
         super().__init__(**options)
 
     async def remove_worker(

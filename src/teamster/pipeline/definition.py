@@ -204,7 +204,7 @@ class Pipeline:
 
         Args:
             name: A target, a branch such as "align[A]", or a pattern such as "call[A,*]".
-            partial: Give the branches that are finished, and leave out the rest. It works during a run too.
+            partial: Give a dict of the finished branches, by position if they have no keys. It works during a run too.
 
         Example:
             summary = pipeline.read("summary")
@@ -251,7 +251,7 @@ def read(name: str | Target, root: str | os.PathLike[str] | None = None, *, part
         name: A target, a branch such as "align[A]", or a pattern such as "call[A,*]".
         root: The project's folder. Without it, the store is the one beside the calling script, or else the nearest at
             or above the working directory.
-        partial: Give the branches that are finished, and leave out the rest. It works during a run too.
+        partial: Give a dict of the finished branches, by position if they have no keys. It works during a run too.
 
     Example:
         summary = tm.read("summary", root="~/study")

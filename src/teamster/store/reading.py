@@ -240,6 +240,8 @@ def _read(store: Store, name: str, script: dict[str, Any], partial: bool, may_wa
         elif manifest.dict_keys is not None:
             keys = loader.project.loads(manifest.dict_keys)
             value = dict(zip([keys[position] for position in positions], values, strict=True))
+        elif partial:  # in a list with gaps, a value would seem to belong to another branch
+            value = dict(zip(positions, values, strict=True))
     if doubt := _why_maybe_outdated(store, target, manifest, None if several else positions[0]):
         problem = f"`{name}` is as an earlier run left it, and may be out of date: {doubt}"
         warnings.warn(problem, TeamsterWarning, stacklevel=5)

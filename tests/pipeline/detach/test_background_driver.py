@@ -182,13 +182,14 @@ def test_errors_come_back_at_once():
                 print(isinstance(error, tm.NoPoolFits), str(error).replace("\\n", " "))
 
         attempt(abs, 1, gpus=64)
+        attempt(abs, 1, gpus=64, errors="continue")
         attempt(repr, threading.Lock())
         settings.SCALE = 2
         attempt(settings.scaled, 1)
     """
-    unfit, unpicklable, changed = python(write("script.py", script), "--password=hunter22").stdout.splitlines()
+    *unfit, unpicklable, changed = python(write("script.py", script), "--password=hunter22").stdout.splitlines()
     assert "hunter22" not in teamster("history", "--json").stdout
-    assert unfit.startswith("True") and "GPU" in unfit
+    assert [line.startswith("True") and "GPU" in line for line in unfit] == [True, True]
     assert "`step` cannot be handed to a detached driver" in unpicklable
     assert "`settings.SCALE` is not what it was" in changed
 

@@ -23,12 +23,13 @@ class DetachedBuild:
 
     def __init__(self, folder: RunFolder, launch: Launch, journal: Journal, on_planned: Callable[[], None]) -> None:
         self._folder, self._launch, self._journal, self._on_planned = folder, launch, journal, on_planned
+        self.is_launching = False
         self._frozen = pickle.loads(launch.pipeline)
         self._graph = thaw(self._frozen)
         self._targets = [self._graph.targets[name] for name in launch.targets]
 
     def run(self, follows_another: bool) -> None:
-        launch = self._launch
+        launch, self.is_launching = self._launch, not follows_another
         with project.unchanging():
             if differing := check_unchanged(self._frozen, self._graph, self._targets):
                 names = a_few([f"`{name}`" for name in differing])

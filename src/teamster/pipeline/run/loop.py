@@ -60,6 +60,9 @@ _REST_BETWEEN_PLANS = 5
 class RunObserver(Protocol):
     """What a detached driver does at two points of a run."""
 
+    is_launching: bool
+    """The user is about to leave, so a target that cannot be built stops the run, whatever its `errors`."""
+
     def before_planning(self, context: PlanContext) -> None:
         """The store has taken in what jobs built after their driver had gone."""
 
@@ -157,8 +160,9 @@ class PipelineRun:
         self._start_plan()
         check_known_destinations(self.planner.targets.values())
         with self._submitting_together():
-            self._refuse_unplaceable()
-            self._prepare_software()
+            refuse_all = observer is not None and observer.is_launching
+            self._refuse_unplaceable(refuse_all)
+            self._prepare_software(refuse_all)
             self._build_outdated(observer)
             if self._running:
                 self.announcer.update(self.planner, self._stopping)
@@ -208,17 +212,18 @@ class PipelineRun:
         self._advance()
         self._next_plan = time.monotonic() + _REST_BETWEEN_PLANS * (time.monotonic() - start)
 
-    def _refuse_unplaceable(self) -> None:
+    def _refuse_unplaceable(self, refuse_all: bool) -> None:
         """Before any job: a target that is sure to be built, fits no pool and would stop the run, stops it now."""
         if not self.planner.outdated:
             return
         for target in self.planner.targets.values():
-            if target.finished or target.options["errors"] != "stop" or target.definition.function is None:
+            would_stop = refuse_all or target.options["errors"] == "stop"
+            if target.finished or not would_stop or target.definition.function is None:
                 continue
             if (error := self._submitter.placement_error(target)) and (target.todo or _has_new_code(target)):
                 self._fail_whole(target, error)
 
-    def _prepare_software(self) -> None:
+    def _prepare_software(self, refuse_all: bool) -> None:
         """Before any job, so that none waits for a build, and a run that lacks something stops at once."""
         for target in self.planner.targets.values():
             if self._stopping or target.finished:
@@ -226,7 +231,7 @@ class PipelineRun:
             try:
                 self._context.software.ready(target.definition)
             except ConfigError as error:
-                if target.options["errors"] == "stop":
+                if refuse_all or target.options["errors"] == "stop":
                     self._fail_whole(target, error)
 
     def _fail_whole(self, target: TargetState, error: BaseException) -> None:
