@@ -63,7 +63,7 @@ def executor(tool: str) -> Any:
 def time_map(tool: str) -> float:
     with multiprocessing.Pool(WORKERS) if tool == "pool" else executor(tool) as pool:
         list(pool.map(increment, range(1000)))
-        return best_of(3, lambda: list(pool.map(increment, range(10**6))))
+        return best_of(7, lambda: list(pool.map(increment, range(10**6))))
 
 
 def million() -> None:

@@ -22,6 +22,8 @@ CASES = [
     calls.shell,
     starts.first,
     pipelines.branches,
+    pipelines.beside_branches,
+    pipelines.failing_calls,
     pipelines.huge,
     pipelines.targets,
     pipelines.array,
