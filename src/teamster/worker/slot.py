@@ -334,7 +334,7 @@ class Slot:
                     self._prepare()
             elif self.span_start == 0:
                 self._prepare()
-            function = self._load_function()
+            function: Callable[..., Any] = self._load_function()
         except BaseException as error:
             reason, frames = error, error.__traceback__
 
@@ -345,18 +345,15 @@ class Slot:
             end_forked_child(None)
         return function
 
-    def _load_function(self) -> Callable[..., Any]:
-        function: Callable[..., Any]
+    def _load_function(self) -> Any:
         if self.span.reusable:
-            function = self._load(self.span.function, True)
-            return function
+            return self._load(self.span.function, True)
         if self.copied_bytes >= _COPIES_BETWEEN_COLLECTIONS:
             self.copied_bytes = 0
             gc.collect()
         data = self._blob(self.span.function)
         self.copied_bytes += len(data)
-        function = self._unpickle(data)
-        return function
+        return self._unpickle(data)
 
     def _prepare(self) -> None:
         active.use(self.batch.software, bool(self.batch.share.gpus), [self.config.scratch])
