@@ -8,12 +8,14 @@ import pytest
 
 import teamster as tm
 from teamster.history.queue_waits import QueueWaits
+from teamster.journal.events import JobsAhead, Waiting
 from teamster.pipeline.definition import graph_of
 from teamster.pipeline.dry_run import forecast_text
 from teamster.pipeline.explain import explain_plan, preview_run
 from teamster.pipeline.forecast import forecast
 
 from support import python, shim, teamster, write
+from support.journals import Script, command
 from support.pipelines import Bench
 
 CONFIG = """
@@ -222,3 +224,15 @@ def test_the_command_submits_nothing_imports_no_dask_and_outlasts_a_batch_system
     (parts,) = json.loads(teamster("run", "--dry-run", "--json").stdout)
     (pool,) = parts["forecast"]["pools"]
     assert (pool["name"], pool["tasks"], pool["jobs"], round(pool["core_hours"])) == ("cpu", 16, 4, 16)
+
+
+def test_why_names_the_jobs_that_are_there_for_a_later_target(capfd):
+    script = Script()
+    script.plan({"parts": [], "model": ["parts"]})
+    script.progress("model", upstream=["parts"])
+    script.write(Waiting, waits=[], ahead=[JobsAhead("model", "gpu", ordered=2), JobsAhead("model", "cpu", held=1)])
+    assert command(capfd, "why", "model").out.splitlines()[:3] == [
+        "`model` waits for `parts`",
+        "  2 jobs of pool gpu are ordered ahead for it, to start when it is ready",
+        "  1 idle job of pool cpu is held for it, since a new one would not start in time",
+    ]

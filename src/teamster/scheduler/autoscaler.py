@@ -116,7 +116,10 @@ class Autoscaler:
             pool = pool or shape.pool
             advice = advice or self._fleets.of(shape.pool).advice_for(shape)
             reasons.append(f"pool {shape.pool!r} has stopped: {why}")
-        usual = f"Fix the pool's settings; `teamster script {pool}` shows its script, and `teamster doctor` tries it."
+        usual = (
+            f"Fix the pool's settings. If they are in teamster.toml, `teamster script {pool}` shows its script, "
+            "and `teamster doctor` tries it."
+        )
         return PoolFailed("\n".join([*reasons, advice or usual]))
 
     def tasks_ended(self, shape: Shape, calls: int, seconds: float) -> None:
