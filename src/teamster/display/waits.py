@@ -12,6 +12,7 @@ from teamster.journal.summary import TargetSummary, summarize_targets
 from teamster.model.units import counted, format_memory, format_time
 
 NOTHING = "Nothing is waiting."
+_LOSSES_SHOWN = 3
 _DEEPEST_INDENT = 8
 
 
@@ -99,10 +100,14 @@ class Chains:
                     else f"is in a batch of {start.calls:,} calls that run one after another"
                 )
                 line = f"`{branch}` {verb} in pool {start.pool} (job {job}), for {self._age(batch)}"
-                return self._with_warnings([line])
+                return self._with_warnings([line, *self._lost_attempts(target, branch)])
         if failure := self._run.failures.get(branch):
             return harmless(f"`{branch}` failed in this run: {first_line(failure.error)}")
         return f"`{harmless(branch)}` is not running now. This is the state of its target:\n{self.of(target)}"
+
+    def _lost_attempts(self, target: str, branch: str | None = None) -> list[str]:
+        lost = [loss for loss in self._run.retries if loss.target == target and branch in (None, loss.name)]
+        return [f"  earlier, {first_line(loss.error)}; {loss.remedy}" for loss in lost[-_LOSSES_SHOWN:]]
 
     def _age(self, batch: BatchRecord) -> str:
         return format_time(self._now - batch.start.time)
@@ -131,6 +136,8 @@ class Chains:
             lines.append(f"{name} is being checked or handed to the cluster")
         elif not lines and target.state == "running":
             lines.append(f"{name} has run, but its files are not yet visible on the driver's machine")
+        if lines:
+            lines += self._lost_attempts(target.name)
         return (lines or outcome_lines(self._run, target)) + list(map(ahead_line, self._ahead[target.name]))
 
 
