@@ -246,3 +246,9 @@ def test_quick_commands_import_nothing_heavy(arguments):
 def test_an_error_names_the_program_once_and_cannot_steer_the_terminal(capfd):
     assert command(capfd, "doctor", "--wait", "5", status=2).err.startswith("teamster doctor: --wait: ")
     assert "\\x1b[2J" in command(capfd, "status", "--directory", "\x1b[2J", status=2).err
+
+
+def test_a_target_that_is_not_planned_yet_is_not_shown_as_running(capfd):
+    Script().plan({"fit": []})
+    assert status(capfd)["targets"][0]["state"] == "queued"
+    assert "fit  being checked" in command(capfd, "status").out

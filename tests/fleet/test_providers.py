@@ -3,14 +3,15 @@ import sys
 
 import pytest
 
-from teamster import Pool
+from teamster import NoPoolFits, Pool
 from teamster.backends.local import Local
 from teamster.backends.slurm import Slurm
 from teamster.fleet.fleets import Fleets
 from teamster.fleet.providers import providers_of
 from teamster.fleet.waiting import until
 from teamster.journal.folder import RunFolder
-from teamster.model.resources import DRIVER_POOL
+from teamster.model.fields import Gpus
+from teamster.model.resources import DRIVER_POOL, Resources
 from teamster.model.site import Site
 
 from support.virtual_time import run_in_virtual_time
@@ -34,6 +35,12 @@ def test_a_batch_system_serves_the_declared_pools_and_this_machine_the_drivers(t
     assert [fleet.provider.scales for fleet in fleets] == [True, False]
     assert (fleets.max_jobs("a"), fleets.max_jobs("b"), fleets.max_jobs()) == (3, 9, 10)
     assert fleets_of(Slurm({}), {"a": Pool(), "b": Pool()}, tmp_path).max_jobs() == sys.maxsize
+
+
+@pytest.mark.parametrize("task", [Resources(cores=10**6), Resources(gpus=Gpus(1))])
+def test_a_task_too_large_for_the_drivers_pool_is_not_told_of_an_allocation(tmp_path, task):
+    with pytest.raises(NoPoolFits, match=r"this machine has .* Ask for less, or use another pool"):
+        fleets_of(Slurm({}), {"a": Pool()}, tmp_path).driver_router.route(task)
 
 
 def test_one_job_on_this_machine_stands_for_every_pool(tmp_path):

@@ -86,3 +86,31 @@ def test_a_run_that_leaves_nothing_is_spared_the_collection_and_its_worker_start
         """
     done = subprocess.run([sys.executable, write(Path("run.py"), script)], capture_output=True, timeout=PATIENCE)
     assert done.stdout.decode().splitlines() == ["workers: 1", "spared: 1"], done.stderr.decode()
+
+
+ENDS_BADLY = """
+import signal
+import teamster as tm
+cluster = tm.Cluster("local")
+client = cluster.task_client
+client.expect_signals()
+print(client.folder.journal)
+client.driver.result_threads.close = lambda: {while_closing}
+{last_line}
+"""
+
+
+def run_ending_badly(**parts):
+    command = [sys.executable, "-c", ENDS_BADLY.format(**parts)]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    return Path(ended.stdout.strip()).read_text().splitlines()[-1], ended.stderr
+
+
+def test_an_uncaught_exception_fails_the_run_of_a_cluster_without_a_with_block():
+    last_event, _ = run_ending_badly(while_closing="None", last_line="1 / 0")
+    assert '"outcome":"failed"' in last_event
+
+
+def test_sigterm_while_the_program_exits_prints_no_traceback():
+    last_event, errors = run_ending_badly(while_closing="signal.raise_signal(signal.SIGTERM)", last_line="")
+    assert "RunEnded" in last_event and errors == ""

@@ -29,6 +29,8 @@ _MAX_FAILURES = 10
 def target_words(target: TargetSummary) -> Line:
     if target.state == "waiting" and not (target.done or target.skipped or target.failed):
         return [(f"waits for {a_few(target.waits_for)}", "dim")]
+    if target.kind == "target" and target.state == "queued" and target.total is None:
+        return [("being checked", "dim")]
     if (
         target.kind == "target"
         and target.total in (None, 1)
@@ -92,8 +94,9 @@ def _bar(target: TargetSummary) -> Line:
 
 
 def table(targets: list[TargetSummary], pools: list[PoolSummary], bars: bool, most: int | None = None) -> list[Line]:
-    """With `most` lines, the targets of least interest are only counted."""
-    pools = pools[: most and max(most // 3, 1)]
+    """To fit in `most` lines, it only counts the targets whose states come last in `_STYLES`."""
+    if most is not None:
+        pools = pools[: max(most // 3, 1)]
     shown, rest = targets, []
     if most is not None and len(targets) + len(pools) > most:
         ranked = sorted(targets, key=lambda target: list(_STYLES).index(target.state))

@@ -113,8 +113,7 @@ def summarize_targets(run: RunState, names: Iterable[str], now: float) -> list[T
 
 def _target(run: RunState, group: Group, queued: int, now: float) -> TargetSummary:
     running, progress, live = len(group.running), group.progress, run.is_live
-    no_value = progress.no_value if progress else 0
-    not_asked = progress.not_asked if progress else 0
+    no_value, not_asked = (progress.no_value, progress.not_asked) if progress else (0, 0)
     if progress is None:
         total, done, skipped, failed, blocked, upstream = None, group.done, 0, group.failed, 0, []
         waiting = queued + group.abandoned
@@ -141,8 +140,9 @@ def _target(run: RunState, group: Group, queued: int, now: float) -> TargetSumma
         state = "running"
     else:
         state = "waiting" if upstream and not queued else "queued"
-        if state == "queued" and not queued and group.done >= done + failed + no_value + waiting:
-            state = "running"  # every call has returned, and the driver waits to see their files
+        all_have_returned = group.done > 0 and group.done >= done + failed + no_value + waiting
+        if state == "queued" and not queued and all_have_returned:
+            state = "running"  # the driver waits to see their files
     time_left = None
     if progress and not is_over and (time_left := expected_seconds_left(run, now, group.name)) is None:
         time_left = seconds_left(group, waiting + running, now)

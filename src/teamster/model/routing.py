@@ -9,7 +9,7 @@ from teamster.model.errors import NoPoolFits
 from teamster.model.fields import Gpus, suggest
 from teamster.model.fitting import Fitter, Lacks
 from teamster.model.pool import Pool, cost_of, largest_tags
-from teamster.model.resources import Resources
+from teamster.model.resources import DRIVER_POOL, Resources
 from teamster.model.shape import Shape
 from teamster.model.site import OptionEffects, Site, guess_effects
 from teamster.model.units import counted, format_memory
@@ -146,10 +146,9 @@ class MachineRouter(Router):
     def route(self, task: Resources, what: str = "the task") -> Route:
         shape, counted_tags = self.shape, dict(self.shape.tags)
         per_node = math.ceil((task.ranks or 1) / shape.nodes)
-        place = "this machine" if self._cuts_down else "each node of the allocation"
+        place, remedy = self._place_and_remedy()
         if task.gpus.number * per_node > shape.gpus.number:
             has = counted(shape.gpus.number, "GPU") if shape.gpus else "no GPUs"
-            remedy = "use a batch system (`teamster init`)" if self._cuts_down else "start a larger allocation"
             raise NoPoolFits(f"{what} asks for {task}, but {place} has {has}. Ask for less, or {remedy}")
         if task.duration and task.duration > (self.site.queue(None).max_walltime or math.inf):
             raise NoPoolFits(
@@ -168,10 +167,16 @@ class MachineRouter(Router):
             return Route(met, (shape,))
         has = counted(shape.cores, "core") + (f" and {format_memory(shape.memory)}" if shape.memory else "")
         if not self._cuts_down:
-            raise NoPoolFits(
-                f"{what} asks for {task}, but {place} has {has}. Ask for less, or start a larger allocation"
-            )
+            raise NoPoolFits(f"{what} asks for {task}, but {place} has {has}. Ask for less, or {remedy}")
         return Route(met, (shape,), f"{what} asks for {task}, but {place} has {has}: it runs with what there is")
+
+    def _place_and_remedy(self) -> tuple[str, str]:
+        """For the messages about a task that is too large."""
+        if self._cuts_down:
+            return "this machine", "use a batch system (`teamster init`)"
+        if self.shape.pool == DRIVER_POOL:
+            return "this machine", "use another pool"
+        return "each node of the allocation", "start a larger allocation"
 
     def plain_shape(self, pool: str, defaults: Resources) -> Shape:
         return self.shape

@@ -499,4 +499,4 @@ class Driver:
             if self.finish_at_exit:
                 self.wait_for_tasks()
         finally:
-            self.close(is_exiting=True)
+            self.close(shutdown.uncaught_error(), is_exiting=True)

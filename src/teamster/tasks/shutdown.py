@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import thread  # noqa: F401 (its exit hook is then registered before ours, and runs after)
@@ -89,7 +90,26 @@ def _exit(number: int, frame: FrameType | None) -> None:
     _deferred.append(number)
 
 
+def uncaught_error() -> BaseException | None:
+    """At the program's end: the exception that ended it, if one did. An interactive session outlives its errors."""
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
+def _hide_late_terminations() -> None:
+    """Once Python is exiting, the `SystemExit` of a signal still ends its waits, but would be printed as an error."""
+    report, codes = sys.unraisablehook, [128 + number for number in _SIGNALS]
+
+    def report_others(unraisable: "sys.UnraisableHookArgs") -> None:
+        error = unraisable.exc_value
+        if not (isinstance(error, SystemExit) and error.code in codes):
+            report(unraisable)
+
+    sys.unraisablehook = report_others
+
+
 def _close_all() -> None:
+    if any(signal.getsignal(number) is _exit for number in _SIGNALS):
+        _hide_late_terminations()
     with ExitStack() as stack:  # Ctrl-C while one closes does not leave the others open
         for close in _closers if os.getpid() == _owner else ():
             stack.callback(close)
