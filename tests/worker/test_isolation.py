@@ -1,5 +1,6 @@
 """What one task does to its process must not reach the next."""
 
+import decimal
 import gc
 import io
 import logging
@@ -44,6 +45,7 @@ def settings():
         "python": (sys.path, sys.argv, repr(sys.gettrace()), repr(sys.getprofile()), gc.isenabled()),
         "libraries": (socket.getdefaulttimeout(), warnings.filters[0][0]),
         "logging": (len(logging.root.handlers), logging.root.level),
+        "decimals": decimal.Decimal(2) / 3,
         "start method": multiprocessing.get_start_method(allow_none=True),
     }
 
@@ -103,6 +105,7 @@ UNDONE = {
     "temporary folder": lambda: setattr(tempfile, "tempdir", "/missing"),
     "logging": lambda: logging.basicConfig(filename=os.devnull, level=logging.DEBUG),
     "start method": lambda: multiprocessing.set_start_method("spawn"),
+    "decimals": lambda: decimal.setcontext(decimal.Context(prec=3, rounding=decimal.ROUND_DOWN)),
     "failure": change_and_fail,
     "idle thread pool": lambda: vars(sys).setdefault("threads", ThreadPoolExecutor(1)).submit(int).result(),
 }

@@ -119,6 +119,7 @@ def _settings(descriptors: "_StandardDescriptors") -> list[ProcessSetting]:
         ProcessSetting("the root logger's handlers", lambda: list(logging.root.handlers), _write_log_handlers),
         ProcessSetting("the root logger's level", lambda: logging.root.level, logging.root.setLevel),
         ProcessSetting("the start method of multiprocessing", _read_start_method, _write_start_method),
+        ProcessSetting("the precision of decimals", _read_decimal_context, _write_decimal_context),
         ProcessSetting("sys.path", lambda: list(sys.path), lambda path: setattr(sys, "path", list(path))),
         ProcessSetting("sys.argv", lambda: list(sys.argv), lambda argv: setattr(sys, "argv", list(argv))),
         ProcessSetting("tempfile.tempdir", lambda: tempfile.tempdir, partial(setattr, tempfile, "tempdir")),
@@ -232,6 +233,17 @@ def _read_start_method() -> str | None:
 def _write_start_method(method: str | None) -> None:
     """Otherwise the next task's `set_start_method` would raise."""
     sys.modules["multiprocessing"].set_start_method(method, force=True)
+
+
+def _read_decimal_context() -> tuple[int, str]:
+    """Its precision and rounding. Until the module is imported, they are the defaults."""
+    get_context = getattr(sys.modules.get("decimal"), "getcontext", None)
+    return ((context := get_context()).prec, context.rounding) if get_context else (28, "ROUND_HALF_EVEN")
+
+
+def _write_decimal_context(settings: tuple[int, str]) -> None:
+    context = sys.modules["decimal"].getcontext()
+    context.prec, context.rounding = settings
 
 
 class _StandardDescriptors:
