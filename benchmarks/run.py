@@ -21,6 +21,8 @@ CASES = [
     values.chains,
     calls.shell,
     starts.first,
+    starts.one,
+    starts.fresh,
     pipelines.branches,
     pipelines.beside_branches,
     pipelines.failing_calls,

@@ -5,7 +5,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from harness import HERE, LOOPBACK, Missing, best_of, compare, if_there, need_slurm, program, run, scratch, show
@@ -58,16 +58,22 @@ def until_first_result(script: str, **variables: str) -> float:
         return float(run([sys.executable, "-c", script], folder, **variables)[1]) - began
 
 
+def _in_turn(*timings: Callable[[], float]) -> list[float]:
+    """The median of each. They take turns, so that each meets the same queue."""
+    rounds = [[timing() for timing in timings] for _ in range(5)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
 def first() -> None:
     """process start to first result on the Slurm testbed (median of 5)"""
     with if_there("Slurm"):
         need_slurm()
-        pairs = [(until_first_result(OURS), until_first_result(THEIRS)) for _ in range(5)]
-        ours, theirs = (statistics.median(times) for times in zip(*pairs, strict=True))
+        ours, theirs = _in_turn(lambda: until_first_result(OURS), lambda: until_first_result(THEIRS))
         show("Teamster", f"{ours:.2f} s")
         compare("dask-jobqueue with adapt", ours, theirs, 1)
         with if_there("the release"), release() as variables:
-            compare("the release", ours, statistics.median(until_first_result(OURS, **variables) for _ in range(5)))
+            ours, theirs = _in_turn(lambda: until_first_result(OURS), lambda: until_first_result(OURS, **variables))
+            compare("the release", ours, theirs)
 
 
 def _time_one_branch(**variables: str) -> tuple[float, float]:
