@@ -31,3 +31,15 @@ def test_batches_grow_with_the_backlog_but_a_stall_is_noticed_as_soon(waiting, c
     assert placement.batch_size(queue, slots=2) == calls
     timeouts = placement.timeouts(queue, slots=2)
     assert timeouts.in_all > calls / 64 and timeouts.stalled == pytest.approx(0.15)
+
+
+def test_a_cancelled_call_leaves_its_own_queue_though_a_retry_of_its_function_waits_in_another():
+    ready, task, info = ReadyQueues(), Resources(), CallInfo("f")
+    function = SimpleNamespace(identity="f", snapshot=None)
+    cancelled, other = (TaskChunk(function, [()], task, info, None, serial) for serial in (1, 2))
+    retried = TaskChunk(function, [()], task, info, None, 0, rank=0.0)
+    first, second = (ready.create(chunk, Route(task, (Shape("p"),))) for chunk in (cancelled, retried))
+    for queue, chunk in ((first, cancelled), (first, other), (second, retried)):
+        ready.push(queue, chunk)
+    ready.remove(cancelled)
+    assert (first.waiting, second.waiting) == (1, 1)

@@ -101,7 +101,13 @@ class ReadyQueues:
         queue = self._last_pushed
         if queue and queue.waiting:  # most calls are like the one before, and a request is slow to hash
             last = queue.chunks[-1]
-            if last.resources is chunk.resources and last.function is chunk.function and last.info is chunk.info:
+            if (
+                last.resources is chunk.resources
+                and last.function is chunk.function
+                and last.info is chunk.info
+                and last.rank == chunk.rank
+                and last.seconds == chunk.seconds
+            ):
                 return queue
         return self._queues.get(_key_of(chunk))
 
@@ -226,7 +232,10 @@ class ReadyQueues:
 
 
 def _key_of(chunk: TaskChunk) -> tuple[Hashable, ...]:
-    """Its first part is shared by the calls that are expected to take equally long."""
+    """Its first part is shared by the calls that are expected to take equally long.
+
+    `ReadyQueues.find` must compare every field of the chunk that this reads.
+    """
     function, info = chunk.function, chunk.info
     kind = info.group if info.label or function is None else function.identity
     if info.kind:  # one function may do very different work, which the requests then show
