@@ -5,7 +5,9 @@ from contextlib import asynccontextmanager
 
 from distributed import Client, Worker, versions
 
+from teamster.dask_compat import submitters
 from teamster.dask_compat.many_workers import ManyWorkersScheduler
+from teamster.fleet.waiting import until
 
 from support import PATIENCE
 
@@ -43,6 +45,20 @@ async def _departures_heard():
 
 def test_workers_hear_only_of_a_departure_that_may_leave_them_waiting():
     assert asyncio.run(_departures_heard()) == ["holder", "lost"]
+
+
+def test_a_finished_batch_is_not_kept_to_run_again_when_its_worker_leaves(monkeypatch):
+    async def tasks_left():
+        async with _scheduler() as scheduler, Worker(scheduler.address, **LOCAL) as worker:
+            submitter = await submitters.open_submitter(scheduler)
+            submitter.submit("batch", worker.address, len, b"")
+            assert await until(lambda: scheduler.tasks["batch"].state == "memory", PATIENCE)
+            submitter.release("batch")
+            await scheduler.remove_worker(worker.address, stimulus_id="test")
+            return list(scheduler.tasks)
+
+    monkeypatch.setattr(submitters, "RELEASE_DELAY", 10 * PATIENCE)
+    assert asyncio.run(tasks_left()) == []
 
 
 def test_a_mismatch_of_versions_is_still_told_among_many_that_match():

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from distributed import Client, Scheduler, SchedulerPlugin
 
@@ -25,6 +25,7 @@ class BaseScheduler(Scheduler):
         self.expected_to_leave: set[str] = set()
         """Workers whose job is ending. Their loss is not held against the plain Dask tasks on them."""
         self.on_shutdown: Callable[[], None] = lambda: None
+        self.before_removing_worker: Callable[[], None] = lambda: None
         self._jobs_are_gone = False
         super().__init__(plugins=[*options.pop("plugins", ()), *more_plugins], **options)
         self.no_workers_timeout = None  # having none is how every pool starts
@@ -65,6 +66,10 @@ class BaseScheduler(Scheduler):
     def error_of(self, key: str) -> str:
         """Why a task has failed."""
         return getattr(self.tasks[key], "exception_text", None) or "Dask gives no reason"
+
+    async def remove_worker(self, *args: Any, **kwargs: Any) -> Literal["OK", "already-removed"]:
+        self.before_removing_worker()
+        return await super().remove_worker(*args, **kwargs)
 
     async def forget_worker(self, address: str) -> None:
         await self.remove_worker(address, stimulus_id="teamster-job-ended")

@@ -50,6 +50,8 @@ class _Direct:
     def __init__(self, scheduler: BaseScheduler) -> None:
         self._scheduler = scheduler
         self._over: list[str] = []
+        # Dask would keep a finished task whose result was on that worker, and run it on the next one at that address.
+        scheduler.before_removing_worker = self._release_now
 
     def submit(self, key: str, address: str, function: Callable[..., Any], *args: bytes) -> None:
         from dask.task_spec import Task
