@@ -59,7 +59,7 @@ def test_a_value_that_only_tasks_need_is_opened_by_them_alone(cluster, fetched):
 @local
 def test_no_change_to_an_array_reaches_anyone_else(cluster):
     def make():
-        os.kept = filled(1)
+        os.kept = filled(1, 6)  # large enough for huge pages
         return os.kept
 
     def spoil(array):

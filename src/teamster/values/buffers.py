@@ -89,7 +89,7 @@ def write(descriptor: int, parts: list[Bytes]) -> bytes:
         _ask_for_huge_pages(descriptor, size - size % _HUGE_PAGE)
     digest = xxhash.xxh3_128()
     with open(descriptor, "wb", closefd=False) as file:
-        for part in map(memoryview, parts):
+        for part in (memoryview(each) for each in parts):
             for start in range(0, len(part), _PIECE):
                 digest.update(part[start : start + _PIECE])
                 file.write(part[start : start + _PIECE])
@@ -101,12 +101,9 @@ def _ask_for_huge_pages(descriptor: int, size: int) -> None:
     os.ftruncate(descriptor, size)
     for offset in range(0, size, _HUGE_PAGE):  # the kernel enlarges only pages that exist
         os.pwrite(descriptor, b"\0", offset)
-    libc = _libc()
-    if free := _map(None, size + _HUGE_PAGE, descriptor):
-        libc.munmap(free, size + _HUGE_PAGE)
-        if aligned := _map(free + -free % _HUGE_PAGE, size, descriptor, mmap.MAP_SHARED):
-            libc.madvise(aligned, size, _MADV_COLLAPSE)
-            libc.munmap(aligned, size)
+    if address := _map(size, descriptor, mmap.MAP_SHARED):
+        _libc().madvise(address, size, _MADV_COLLAPSE)
+        _libc().munmap(address, size)
 
 
 def memory_file_with(data: Bytes) -> int:
@@ -127,7 +124,7 @@ def map_privately(descriptor: int) -> memoryview:
     import ctypes
 
     size = os.fstat(descriptor).st_size
-    address = _map(None, size, descriptor)
+    address = _map(size, descriptor, mmap.MAP_PRIVATE)
     if address is None:
         raise MemoryError(f"cannot map a value of {size:,} bytes: {os.strerror(ctypes.get_errno())}")
     memory = (ctypes.c_char * size).from_address(address)
@@ -135,8 +132,13 @@ def map_privately(descriptor: int) -> memoryview:
     return memoryview(memory).cast("B")
 
 
-def _map(near: int | None, size: int, descriptor: int, flags: int = mmap.MAP_PRIVATE) -> int | None:
-    address: int = _libc().mmap(near, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
+def _map(size: int, descriptor: int, flags: int) -> int | None:
+    """Huge pages are mapped whole only at an address that is a multiple of their size, so look for one."""
+    libc, near = _libc(), None
+    if size >= 2 * _HUGE_PAGE and (free := libc.mmap(None, size + _HUGE_PAGE, 0, flags, descriptor, 0)) != -1:
+        libc.munmap(free, size + _HUGE_PAGE)
+        near = free + -free % _HUGE_PAGE
+    address: int = libc.mmap(near, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
     return None if address == -1 else address
 
 
