@@ -75,6 +75,7 @@ def run(
         from teamster.pipeline.dry_run import dry_run_table, forecast_text
         from teamster.pipeline.explain import explain_plan, preview_run
         from teamster.pipeline.forecast import forecast
+        from teamster.pipeline.run.destinations import files_to_publish
 
         planner = preview_run(graph, targets or (), config, first)
         explanations = explain_plan(planner)
@@ -85,13 +86,13 @@ def run(
                 json.dumps([asdict(each) | {"forecast": by_target.get(each.name)} for each in explanations], indent=2)
             )
         else:
-            print(harmless(dry_run_table(explanations)))
+            print(harmless(dry_run_table(explanations, files_to_publish(planner.targets.values()))))
             if expected.targets:
                 print("\n" + harmless(forecast_text(expected)))
         return
     from teamster.pipeline.plan.selection import select
     from teamster.pipeline.run.loop import run_pipeline
-    from teamster.pipeline.run.progress import traceback_of
+    from teamster.pipeline.run.progress import traceback_of, without_command_output
 
     selection = select(graph, targets or (), first)
     try:
@@ -105,7 +106,7 @@ def run(
     except PipelineFailed as failed:
         name, error = next(iter(failed.failures.items()))
         if trace := traceback_of(error):
-            print(harmless(f"In `{name}`:\n{trace}"), file=sys.stderr)
+            print(harmless(f"In `{name}`:\n{without_command_output(trace, error)}"), file=sys.stderr)
         raise
 
 

@@ -1,6 +1,6 @@
 """The table and the forecast that `teamster run --dry-run` prints."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from teamster.display.text import a_few, first_line
 from teamster.model.units import counted, format_time
@@ -12,9 +12,12 @@ _MAX_ROWS_UP_TO_DATE = 50
 _MAX_NAMED = 6
 
 
-def dry_run_table(explanations: list[Explanation]) -> str:
+def dry_run_table(explanations: list[Explanation], to_publish: Sequence[str] = ()) -> str:
     """For each target, how many branches would be built and why, or what that depends on."""
     outdated, ending = overview(explanations)
+    if to_publish:
+        files = f"{counted(len(to_publish), 'missing file')}: {a_few(list(to_publish))}"
+        ending = f"{ending if outdated else 'Nothing needs building.'} A run would publish {files}"
     if not outdated and not any(each.skipped or each.incomplete or each.changed_since for each in explanations):
         return ending
     if len(explanations) - len(outdated) > _MAX_ROWS_UP_TO_DATE:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from teamster.model.errors import ConfigError
 from teamster.pipeline.plan.state import TargetState
 from teamster.pipeline.publication import Publication
-from teamster.store.records import State, TrackedFile
+from teamster.store.records import State, TrackedFile, storable
 from teamster.store.tracking import shown_as
 
 
@@ -113,6 +113,22 @@ def destinations_of(target: TargetState, position: int) -> Iterator[Destination]
             name = os.path.basename(os.path.normpath(os.fsdecode(file.path)))
             path = _path(target, position, publication, name)
             yield Destination(path, target.name, branch, file, publication.mode)
+
+
+def files_to_publish(targets: Iterable[TargetState]) -> list[str]:
+    """The published paths of finished branches at which there is nothing, so that a run would write them."""
+    paths = []
+    for target in targets:
+        if not target.definition.publications:
+            continue
+        for position in target.positions():
+            if target.states[position] == State.DONE:
+                paths += [
+                    storable(os.fsdecode(destination.path))
+                    for destination in destinations_of(target, position)
+                    if not os.path.lexists(target.context.project.absolute(destination.path))
+                ]
+    return paths
 
 
 class BranchStates:

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import subprocess
 import traceback
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -138,6 +139,12 @@ def traceback_of(error: BaseException) -> str:
     if '\n  File "' not in text:
         return ""
     return text if len(text) <= _LONGEST_TRACEBACK else f"...{text[-_LONGEST_TRACEBACK:]}"
+
+
+def without_command_output(trace: str, error: BaseException) -> str:
+    """For a traceback that `failure_of`'s message follows, since that repeats a failed command and its output."""
+    is_repeated = isinstance(error, subprocess.CalledProcessError) and str(error) in describe_error(error)
+    return trace.replace(f": {error}", "") if is_repeated else trace
 
 
 def failure_of(
