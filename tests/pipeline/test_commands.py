@@ -139,6 +139,30 @@ def test_importing_the_pipeline_is_as_good_as_running_it(project):
     assert teamster("read", "large").stdout == "[False, True]\n"
 
 
+def test_a_failed_command_is_printed_once_and_a_dry_run_names_missing_published_files():
+    write(
+        "pipeline.py",
+        """
+        import teamster as tm
+
+        def check():
+            tm.shell("echo problem-$((1 + 1)) >&2; exit 3")
+
+        pipeline = tm.Pipeline(errors="continue")
+        pipeline.files("sources", "pipeline.py").publish("results/")
+        pipeline.add("check", check)
+        """,
+    )
+    said = teamster("run", check=False).stderr
+    assert "in check" in said
+    assert (said.count("problem-2"), said.count("non-zero exit status 3")) == (1, 1)
+
+    assert "Everything is up to date" in teamster("run", "-n", "sources").stdout
+    shutil.rmtree("results")
+    said = teamster("run", "-n", "sources").stdout
+    assert said == "Nothing needs building. A run would publish 1 missing file: results/pipeline.py\n"
+
+
 def test_a_failure_exits_with_1_and_debug_replays_it_under_pdb():
     write(
         "pipeline.py",

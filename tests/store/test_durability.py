@@ -184,7 +184,7 @@ def test_checking_many_branches_takes_no_more_file_calls_than_checking_a_few(mon
 def test_merging_segments_loses_nothing_that_the_file_system_is_slow_to_show(monkeypatch):
     monkeypatch.setattr(compaction, "_MAX_SEALED", 1)
     with monkeypatch.context() as patched:
-        patched.setattr(value_files, "_open_whole", lambda path, place: [])
+        patched.setattr(value_files, "_open_whole", lambda path, place: None)
         (pipeline := tm.Pipeline()).add("blobs", blob, tm.each([200, 300, 400]))
         run(pipeline)
     assert pipeline.read("blobs") == [blob(200), blob(300), blob(400)]

@@ -25,7 +25,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import teamster as tm
-from teamster.values.hashing import hash_value
+from teamster.values.hashing import Hasher, hash_value
 
 from support import python, write
 from support.fingerprints import loaded
@@ -258,14 +258,14 @@ def test_files_are_found_anywhere_and_count_with_their_content():
     files = [tm.File(name) for name in "abcd"]
     value = {files[0]: Point({files[1]}), "table": pd.DataFrame({"file": [files[2]]}), "call": adder(files[3])}
     found = []
-    before = hash_value(value, on_file=lambda file: found.append(file) or b"1")
+    before = Hasher(on_file=lambda file: found.append(file) or b"1").digest(value)
     assert sorted(found) == files
-    assert hash_value(value, on_file=lambda file: b"2" if file.name == "c" else b"1") != before
+    assert Hasher(on_file=lambda file: b"2" if file.name == "c" else b"1").digest(value) != before
 
 
 def test_code_inside_a_value_counts_as_the_hook_says():
     for value in (adder, [Point], {"a": Point(1)}, Colour.RED, Pair(1, 2), functools.cache(adder)):
-        assert hash_value(value, on_code=lambda code: b"1") != hash_value(value, on_code=lambda code: b"2")
+        assert Hasher(on_code=lambda code: b"1").digest(value) != Hasher(on_code=lambda code: b"2").digest(value)
 
 
 def test_a_script_has_one_name_however_it_is_run():
@@ -276,7 +276,7 @@ def test_a_script_has_one_name_however_it_is_run():
     hashes, names = set(), set()
     for name in ("__main__", "__pipeline__"):
         with loaded(".", files, name) as script:
-            hashes.add(hash_value(script.value, on_name=names.add))
+            hashes.add(Hasher(on_name=names.add).digest(script.value))
     assert len(hashes) == 1
     assert names == {"__main__:C", "a:D"}
 

@@ -37,7 +37,7 @@ class Fingerprinter:
 
     It looks at each module and value once, so make a new one after any change. With `as_released`, it gives the
     digests of release 0.1.0, which missed some edits. They serve only to recognise what that release stored.
-    It then first retraces what the fingerprinter `beside` it has made, since `named` goes by what was reached before.
+    `named` depends on what was reached before, so it first repeats all that the fingerprinter `beside` it was asked.
     """
 
     def __init__(

@@ -1,11 +1,11 @@
 """Finds what ordinary use has done to a global in the driver, so that a slot can do the same before its proof."""
 
 import ast
-import sys
 from collections import defaultdict
 
 from teamster.fingerprint.modules import Module
 from teamster.fingerprint.scopes import parameters_of
+from teamster.values.names import globals_of
 
 _MAX_KEYS = 1000
 _DEFAULTS = (list, dict, set, int, float, str, defaultdict)
@@ -13,7 +13,7 @@ _DEFAULTS = (list, dict, set, int, float, str, defaultdict)
 
 def loaders_that_ran(module: Module, name: str) -> tuple[str, ...]:
     """The functions without parameters that fill a variable once, behind a global flag which is now set."""
-    variables = getattr(sys.modules.get(module.name), "__dict__", {})
+    variables = globals_of(module.name)
     functions = [writer.node for writer in module.writers(name) if isinstance(writer.node, ast.FunctionDef)]
     return tuple(
         function.name

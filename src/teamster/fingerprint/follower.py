@@ -80,7 +80,7 @@ class Follower:
         home = self.lookup.module(str(module))
         if home is None:
             if isinstance(code, type) or _found_as(str(module), name) is code:
-                note_external(node, "The code", f"{code_name(code).replace(':', '.')}")
+                note_external(node, "The code", code_name(code).replace(":", "."))
                 return code_name(code)
             return None
         if _found_as(str(module), name) is not code:

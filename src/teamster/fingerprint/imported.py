@@ -26,7 +26,7 @@ from teamster.fingerprint.syntax import Reading, Use
 from teamster.values import opens
 from teamster.values.expected import VARIABLE, ImportValue, variable_digest
 from teamster.values.files import File, digest_file
-from teamster.values.names import is_standard
+from teamster.values.names import globals_of, is_standard
 from teamster.values.variables import belongs_to_the_job
 
 _DYNAMIC = re.compile(
@@ -93,7 +93,7 @@ class Imported:
         steps = without_get(steps)
         if not steps or module.imports.get(name) or module.writers(name):
             steps = ()
-        elif live and name in (variables := _variables(module)) and not module.is_definition(name):
+        elif live and name in (variables := globals_of(module.name)) and not module.is_definition(name):
             steps = narrow(variables[name], steps)[0]
         else:
             steps = module.entry(name, steps)[0]
@@ -117,8 +117,8 @@ class Imported:
             node.edges.update(self.symbol(module, bound, live) for bound in writer.binds)
         if name.startswith("__") and name not in module.bindings:
             return
-        if live and name in _variables(module):
-            self._add_value(node, symbol, narrow(_variables(module)[name], symbol.rest)[1])
+        if live and name in globals_of(module.name):
+            self._add_value(node, symbol, narrow(globals_of(module.name)[name], symbol.rest)[1])
         elif not live:
             origins = origins_of(_computing(symbol), self._lookup)
             node.guessed = not origins.self_contained or module.is_container(name) or bool(module.writers(name))
@@ -214,10 +214,6 @@ def _pieces(statement: Statement, name: str, label: str) -> Iterator[tuple[str, 
     for member in node.body:
         if isinstance(member, Function):
             yield f"{label}.{member.name}", statement.module.read([member])
-
-
-def _variables(module: Module) -> dict[str, object]:
-    return getattr(sys.modules.get(module.name), "__dict__", {})
 
 
 def _computing(symbol: Symbol) -> Iterator[Statement]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 
 from teamster.fingerprint.modules import Module, Statement
-from teamster.fingerprint.scopes import Chain, chain_of, modules_run_by, spelled, walk_scope
+from teamster.fingerprint.scopes import Chain, chain_of, last_name, modules_run_by, spelled, walk_scope
 from teamster.fingerprint.syntax import Use
 from teamster.model.errors import ConfigError
 from teamster.values.names import is_standard
@@ -187,7 +187,7 @@ class Lookup:
             if isinstance(place, Symbol) and place not in seen:
                 for statement in place.module.bindings.get(place.name, ()):
                     value = getattr(statement.node, "value", None)
-                    if isinstance(value, ast.Call) and (chain_of(value.func) or ("",))[-1] == "partial" and value.args:
+                    if isinstance(value, ast.Call) and last_name(value.func) == "partial" and value.args:
                         value = value.args[0]
                     elif isinstance(value, ast.Call) and not value.args:
                         value = value.func

@@ -16,6 +16,7 @@ from teamster.fingerprint.scopes import (
     base_of,
     chain_of,
     does_nothing,
+    last_name,
     scope_of,
     walk_scope,
 )
@@ -219,7 +220,7 @@ class Module:
         values = [getattr(statement.node, "value", None) for statement in self.bindings.get(name, ())]
         return bool(values) and all(
             isinstance(value, ast.Dict | ast.List | ast.Set)
-            or (isinstance(value, ast.Call) and (chain_of(value.func) or ("",))[-1] in _CONTAINERS)
+            or (isinstance(value, ast.Call) and last_name(value.func) in _CONTAINERS)
             for value in values
         )
 
@@ -334,7 +335,7 @@ def _mentions(reading: Reading, names: set[str], deferred: bool = True) -> bool:
 
 
 def _reports(call: ast.Call) -> bool:
-    return (chain_of(call.func) or ("",))[-1] in _REPORTING
+    return last_name(call.func) in _REPORTING
 
 
 def _is_never_true(test: ast.expr) -> bool:
@@ -343,4 +344,4 @@ def _is_never_true(test: ast.expr) -> bool:
             return True
         case ast.Compare(ast.Constant("__main__"), [ast.Eq()], [ast.Name("__name__")]):
             return True
-    return (chain_of(test) or ("",))[-1] == "TYPE_CHECKING"
+    return last_name(test) == "TYPE_CHECKING"

@@ -9,7 +9,6 @@ import enum
 import functools
 import inspect
 import re
-import sys
 import typing
 from collections.abc import Callable, Mapping
 from pathlib import PurePath
@@ -17,6 +16,7 @@ from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, Simp
 from typing import Any
 
 from teamster.fingerprint.scopes import Chain
+from teamster.values.names import globals_of
 from teamster.values.parameters import Params
 
 _GENERATED = frozenset(
@@ -63,7 +63,7 @@ def declarations_of(cls: type) -> dict[str, object]:
     """What a class declares besides its `members_of`: the types of its fields, and data under special names."""
     found: dict[str, object] = {}
     if hints := inspect.get_annotations(cls):
-        variables = getattr(sys.modules.get(cls.__module__), "__dict__", {})
+        variables = globals_of(cls.__module__)
         found["__annotations__"] = {name: _type_of(hint, variables, ()) for name, hint in hints.items()}
     if issubclass(cls, enum.Enum):
         return found

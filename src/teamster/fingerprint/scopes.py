@@ -40,6 +40,12 @@ def chain_of(node: ast.AST) -> Chain | None:
     return (node.id, *reversed(steps))
 
 
+def last_name(node: ast.AST) -> str:
+    """`c` for `a.b.c`. Empty if the expression is more than a dotted name."""
+    chain = chain_of(node)
+    return chain[-1] if chain else ""
+
+
 def spelled(chain: Chain) -> str:
     return ".".join(chain).replace(".[", "[")
 
@@ -87,7 +93,7 @@ def absolute(module: str, level: int, package: str) -> str:
 
 def imported_by_call(call: ast.Call, package: str) -> str:
     """The module in `import_module("a.b")`, the package in `import_module(f"a.{name}")`, or nothing."""
-    if (chain_of(call.func) or ("",))[-1] not in ("import_module", "__import__"):
+    if last_name(call.func) not in ("import_module", "__import__"):
         return ""
     match call.args[:1]:
         case [ast.Constant(str(module))]:
@@ -119,7 +125,7 @@ def quoted_types(hint: ast.expr | None) -> Iterator[Chain]:
     match hint:
         case ast.Constant(str(text)):
             yield from (tuple(name.split(".")) for name in re.findall(r"[^\W\d][\w.]*", text))
-        case ast.Subscript(generic, inner) if (chain_of(generic) or ("",))[-1] != "Literal":
+        case ast.Subscript(generic, inner) if last_name(generic) != "Literal":
             yield from quoted_types(inner)
         case ast.Tuple(parts) | ast.List(parts):
             for part in parts:

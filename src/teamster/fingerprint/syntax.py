@@ -26,6 +26,7 @@ from teamster.fingerprint.scopes import (
     does_nothing,
     imported_by_call,
     imports_of,
+    last_name,
     modules_run_by,
     names_in_text,
     parameters_of,
@@ -204,7 +205,7 @@ class _Reader:
             self._use(chain, write_only=write_only, arguments=arguments)
 
     def _note_type_alias(self, node: ast.expr) -> None:
-        if isinstance(node, ast.Subscript) and (chain_of(node.value) or ("",))[-1] in _GENERIC_TYPES:
+        if isinstance(node, ast.Subscript) and last_name(node.value) in _GENERIC_TYPES:
             self._reading.quoted_types.update(quoted_types(node))
 
     def read_part(self, node: ast.Attribute | ast.Subscript) -> None:
@@ -321,7 +322,7 @@ class _Reader:
         if isinstance(node.func, ast.Call):
             return not node.func.args and self._calls_task(node.func)
         likely = any(keyword.arg is None or keyword.arg in RESOURCE_CHECKS for keyword in node.keywords)
-        return (likely or (chain_of(node.func) or ("",))[-1] == "task") and self._names_task(node.func)
+        return (likely or last_name(node.func) == "task") and self._names_task(node.func)
 
     def _only_marks_a_task(self, statement: object) -> bool:
         """`f = tm.task(...)(f)`, or the same without the assignment."""

@@ -18,7 +18,7 @@ from teamster.pipeline.graph import Graph
 from teamster.pipeline.plan.state import TargetState
 from teamster.protocol.task_folders import remove_folder
 from teamster.store.compaction import free_in_place, repack
-from teamster.store.index import Store
+from teamster.store.index import TARGET_KINDS, Store
 from teamster.store.last_overrides import last_overrides
 from teamster.store.layout import DRAFT, names_in, work_folder_name
 from teamster.store.pickling import Project
@@ -101,7 +101,7 @@ class Cleaner:
         store = self._store
         for target, result in self._old:
             del store.results(target)[result.key]
-        for kind in ("results", "manifest", "intent", "unreached", "needs", "former"):
+        for kind in TARGET_KINDS:
             for target in store.names(kind):
                 if target not in self._wanted:
                     store.drop(kind, target)
@@ -146,7 +146,7 @@ class Cleaner:
         last_run = last_overrides(store, graph.file.name) if graph and graph.file else None
         overridden = set(last_run.targets if last_run else ())
         self._undecided |= overridden
-        for target in {*store.names("manifest"), *store.names("results")}:
+        for target in store.targets():
             manifest = store.manifest(target)
             if manifest is not None and (
                 target in planned or target in overridden or not self._was_made_by(graph, manifest)
@@ -165,7 +165,7 @@ class Cleaner:
     def _was_made_by(self, graph: Graph | None, manifest: Manifest) -> bool:
         if graph is None or graph.file is None or manifest.file != os.fsencode(graph.file.name):
             return False
-        root = os.path.normpath(self._layout.path / os.fsdecode(manifest.root))
+        root = self._layout.folder_at(manifest.root)
         return not os.path.exists(root) or os.path.samefile(root, graph.root)
 
     def _old_values(self) -> Iterator[Path]:

@@ -17,7 +17,7 @@ from teamster.pipeline.run.resources import BranchResources
 from teamster.pipeline.run.specs import SpecFactory
 from teamster.protocol.task_folders import new_attempt_id, output_folder, remove_folder
 from teamster.software.activation import active
-from teamster.store.reading import split_name
+from teamster.store.reading import no_branches_error, split_name
 from teamster.store.records import State
 from teamster.worker.context import Context, acting_as
 
@@ -43,7 +43,7 @@ def debug(pipeline: Pipeline, name: str, step: bool) -> bool:
         )
     specs = SpecFactory(planned, split=False)
     spec, call = specs.target_spec, specs.branch_spec(position)
-    resources = BranchResources(planned, plan_context.config.defaults).asked_by(position)
+    resources = BranchResources(planned).asked_by(position)
     directory = specs.directory(call.key)
     output = output_folder(directory, new_attempt_id())
     context = Context(
@@ -108,7 +108,7 @@ def _position(planned: TargetState, label: str | None) -> int:
             f"`{planned.name}` fails before its function is called: {describe_error(planned.errors[0])}"
         )
     if label is not None and not planned.branched:
-        raise ConfigError(f"`{planned.name}` has no branches; leave out [{label}]")
+        raise no_branches_error(planned.name, label)
     position = None
     if planned.expanded and planned.recipe_id:
         last = planned.last_manifest

@@ -31,7 +31,7 @@ from teamster.pipeline.run.progress import MAX_LISTED
 from teamster.pipeline.spellings import Part, PartKind, file_label
 from teamster.store.index import Store
 from teamster.store.projects import layout_for
-from teamster.store.reading import branch_name, split_name
+from teamster.store.reading import branch_name, no_branches_error, split_name
 from teamster.store.records import DIGEST_SIZE, Recipe, Result, State, inputs_of, recipe_of
 from teamster.store.tracking import shown_as
 
@@ -140,7 +140,7 @@ def explain(graph: Graph, name: str) -> Explanation:
     target = plan_only(graph, names).targets[target_name]
     explainer = _Explainer(target, ChangeFinder(target.context.store, target.context.config.pools))
     if label is not None and not target.branched:
-        raise ConfigError(f"`{target_name}` has no branches; leave out [{label}]")
+        raise no_branches_error(target_name, label)
     if label is None or not target.expanded:
         return explainer.of_branches(target_name, target.positions())
     positions, by_pattern = target.find(label)
@@ -275,7 +275,7 @@ class _Explainer:
         explanation.skipped = _limited(sentences, len(skipped))
         gaps = self._gaps(positions)
         explanation.incomplete = _limited(gaps, len(gaps))
-        pools = {**target.context.config.defaults, **target.context.request(target.definition)}.get("pool", ())
+        pools = target.context.full_request(target.definition).get("pool", ())
         results = (target.result_at(position) for position in positions if target.states[position] == done)
         changes = self._changes.changes_since(results, () if callable(pools) else pools)
         explanation.changed_since = _limited(changes, len(changes))

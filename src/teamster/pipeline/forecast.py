@@ -157,7 +157,7 @@ class _ComputedRequests:
             return None
         try:
             if target.name not in self._requests:
-                self._requests[target.name] = BranchResources(target, target.context.config.defaults)
+                self._requests[target.name] = BranchResources(target)
             return self._requests[target.name].asked_by(position)
         except Exception:  # the run will meet the error too, and report it
             return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
@@ -17,13 +16,14 @@ from teamster.pipeline.cleaning import Cleaner, CleanSummary
 from teamster.pipeline.definition import Pipeline, graph_of
 from teamster.pipeline.explain import plan_only
 from teamster.pipeline.plan.state import UP_TO_DATE, TargetState
+from teamster.pipeline.spellings import PICK_MARK
 from teamster.protocol.task_folders import remove_folder
 from teamster.runs.liveness import refuse_beside_detached_run, refuse_store_of_detached_run
-from teamster.store.index import Store
+from teamster.store.index import TARGET_KINDS, Store
 from teamster.store.layout import Layout, names_in, work_folder_name
 from teamster.store.pickling import Project
 from teamster.store.projects import leased_store
-from teamster.store.reading import latest_manifest, positions_in, split_name
+from teamster.store.reading import latest_manifest, no_branches_error, positions_in, split_name
 from teamster.store.records import State, branch_of
 from teamster.store.references import folders_named_by
 from teamster.store.value_files import Loader
@@ -73,7 +73,7 @@ def _keys_under(store: Store, name: str) -> set[bytes]:
 
 
 def _require_known(store: Store, target: str) -> None:
-    known = {*store.names("manifest"), *store.names("results")}
+    known = store.targets()
     if target not in known:
         raise ConfigError(f"the store has no target {target!r}; {suggest(target, known)}")
 
@@ -85,8 +85,7 @@ def _spoil_results_that_name(store: Store, folders: set[str]) -> None:
     if not folders:
         return
     for target, manifest in manifests.items():
-        root = Path(os.path.normpath(store.layout.path / os.fsdecode(manifest.root)))
-        loader = Loader(store.layout, Project(root), timeout=0)
+        loader = Loader(store.layout, Project(store.layout.folder_at(manifest.root)), timeout=0)
         for key in manifest.keys:
             result = store.results(target).get(key)
             if result and not result.spoiled and folders & folders_named_by(result, loader):
@@ -106,7 +105,7 @@ def accept(pipeline: Pipeline, names: Iterable[str]) -> dict[str, tuple[int, int
     @lru_cache(maxsize=len(names) + 1)
     def find(planned: TargetState, label: str | None, _size: int) -> set[int]:
         if label is not None and not planned.branched:
-            raise ConfigError(f"`{planned.name}` has no branches; leave out [{label}]")
+            raise no_branches_error(planned.name, label)
         return set(planned.positions() if label is None else planned.find(label).positions)
 
     def named(planned: TargetState, label: str | None) -> set[int]:
@@ -172,7 +171,7 @@ def rename(layout: Layout, pipeline: Pipeline | None, old: str, new: str) -> Ren
         manifest, results = latest_manifest(store, old), store.results(old)
         current = [results[key] for key in manifest.keys if key in results] if manifest else list(results.values())
         # A pick is stored under a name that starts with its target's.
-        picks = [name for name in store.names("results") if name.startswith(f"{old}.pick(")]
+        picks = [name for name in store.names("results") if name.startswith(old + PICK_MARK)]
         for name in (old, *picks):
             _move_records(store, name, new + name.removeprefix(old))
         for record in list(store.published().values()):
@@ -200,7 +199,7 @@ def _move_records(store: Store, old: str, new: str) -> None:
     store.set_former_names(new, [name for name in former if name != new])
     for record in [record for record in store.published().values() if record.target == old]:
         store.note_published(replace(record, target=new))
-    for kind in ("results", "manifest", "intent", "unreached", "needs", "former"):
+    for kind in TARGET_KINDS:
         store.drop(kind, old)
 
 

@@ -1,7 +1,7 @@
 """STORED SPELLINGS: texts that are hashed into keys, or written to the store. Never change one.
 
 Several read like English, but they are not messages. Changing one makes every stored result outdated. The words that
-users read are in `explain.py`.
+users read are in `differences.py`.
 """
 
 import enum
@@ -36,6 +36,8 @@ SUCCESSOR_TAG = "successor"
 SEED_TAG = b"seed"
 MISSING_FILE_TAG = b"?"
 
+PICK_MARK = ".pick("
+"""In the name of a pick, it follows the name of the target that is picked from."""
 PICK_VERSION = "1"
 """The `version` of the targets that `Target.pick` makes."""
 
@@ -43,7 +45,7 @@ PICK_VERSION = "1"
 def pick_name(target: str, entry: object) -> str:
     """What the picked values are stored under. Square brackets would make it the name of a branch."""
     written = ascii(entry).replace("[", "\\x5b").replace("]", "\\x5d")
-    return f"{target}.pick({written})"
+    return f"{target}{PICK_MARK}{written})"
 
 
 def positional_name(number: int) -> str:

@@ -24,7 +24,7 @@ _LONGEST_OUTPUT = 500
 
 
 class Notifier:
-    """Owns the thread that tells of the first failure. A file in the run's folder keeps each message to one."""
+    """Owns the thread that tells of the first failure. A file in the run's folder marks a message as sent."""
 
     def __init__(self, config: Config, folder: RunFolder, journal: Journal) -> None:
         self._config, self._folder, self._journal = config, folder, journal

@@ -96,7 +96,7 @@ class EnvironmentFile:
 
 
 def _find_tool(shown: str) -> str:
-    # `conda` and `micromamba` are often shell functions, which these variables lead behind.
+    # `conda` and `micromamba` are often shell functions, so these variables name the real programs.
     for name in ("micromamba", "mamba", "conda", os.environ.get("MAMBA_EXE"), os.environ.get("CONDA_EXE")):
         if name and (path := shutil.which(name)):
             return os.path.abspath(path)

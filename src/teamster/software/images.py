@@ -72,7 +72,7 @@ class Images:
             return ()
         # Where `docker` stands for Podman, that says `rootless: true`.
         if re.search(r"^\s*rootless(: true)?$", self._run("docker does not answer", "info"), re.MULTILINE):
-            return ("--user", "0:0")  # there, any other id is that of a stranger
+            return ("--user", "0:0")  # in rootless mode, root is the user, and any other id is not
         groups = [f"--group-add={group}" for group in sorted(set(os.getgroups()))]
         return ("--user", f"{os.getuid()}:{os.getgid()}", *groups)
 

@@ -9,7 +9,7 @@ _SECRET = re.compile(r"SECRET|TOKEN|PASS|CREDENTIAL|AUTH|PRIVATE|COOKIE|KEY|(^|_
 _PASSWORD_IN_URL = re.compile(r"://[^/@\s]*:[^/@\s]*@")
 
 
-def looks_secret(name: str, value: str = "") -> bool:
+def is_secret_variable(name: str, value: str) -> bool:
     return bool(_SECRET.search(name) or _PASSWORD_IN_URL.search(value))
 
 

@@ -46,6 +46,8 @@ _TABLES: dict[str, tuple[Any, str]] = {
 }
 """Kinds of entry that add rows to a table, with the field that a row replaces another by. Other kinds replace whole."""
 
+TARGET_KINDS = ("results", "manifest", "intent", "unreached", "needs", "former")
+"""The kinds of entry that are named after a target."""
 _decode_entry = msgpack.Decoder(Entry).decode
 
 
@@ -260,9 +262,13 @@ class Store:
         self.set_single(_SEGMENT_TABLE, "", table)
 
     def names(self, kind: str) -> list[str]:
-        """The targets that have a manifest, results or needs; or the recipes, in hex."""
+        """Those of all entries of a kind. Most are targets; recipes and shared records go by their ids, in hex."""
         every = {**self._singles, **self._undecoded, **self._tables}
         return [name for its_kind, name in every if its_kind == kind]
+
+    def targets(self) -> list[str]:
+        """Those that have a manifest or results."""
+        return list(dict.fromkeys([*self.names("manifest"), *self.names("results")]))
 
     def drop(self, kind: str, name: str) -> None:
         """Like a change made directly to a table, this lasts only if the index is rewritten."""
@@ -325,9 +331,7 @@ class Store:
             if sync:
                 file.flush()
                 os.fsync(file.fileno())
-        self._new_rows.clear()
-        self._new_singles.clear()
-        self._new_progress.clear()
+        self._mark_saved()
 
     def rewrite(self) -> None:
         """Replace the index by one without what has been superseded or dropped."""
@@ -348,6 +352,9 @@ class Store:
                 draft.replace(self.layout.index)
         finally:
             draft.unlink(missing_ok=True)
+        self._mark_saved()
+
+    def _mark_saved(self) -> None:
         self._new_rows.clear()
         self._new_singles.clear()
         self._new_progress.clear()

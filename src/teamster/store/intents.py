@@ -8,9 +8,7 @@ from msgspec.structs import replace
 
 from teamster.store.index import Store
 from teamster.store.pickling import Project
-from teamster.store.records import Manifest, State
-
-_UNSETTLED = (State.WAITING, State.OUTDATED)
+from teamster.store.records import UNFINISHED, Manifest, State
 
 
 def manifest_so_far(store: Store, target: str, intent: Manifest, project: Project) -> Manifest:
@@ -36,7 +34,7 @@ def manifest_so_far(store: Store, target: str, intent: Manifest, project: Projec
 
     for position, key in enumerate(keys):
         result = results.get(key)
-        if states[position] not in _UNSETTLED or result is None:
+        if states[position] not in UNFINISHED or result is None:
             continue
         if not result.spoiled and result.built != replaces.get(position):
             states[position] = State.DONE
@@ -49,4 +47,4 @@ def manifest_so_far(store: Store, target: str, intent: Manifest, project: Projec
 
 
 def is_settled(manifest: Manifest, positions: list[int]) -> bool:
-    return all(manifest.states[position] not in _UNSETTLED for position in positions)
+    return all(manifest.states[position] not in UNFINISHED for position in positions)

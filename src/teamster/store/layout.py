@@ -76,6 +76,10 @@ class Layout:
         """It names the build that a target's `checkpoint` belongs to. Only a warning depends on it."""
         return self.path / "checkpoints" / xxh3_128_hexdigest(os.fsencode(checkpoint))
 
+    def folder_at(self, relative: str | bytes) -> Path:
+        """The folder that a path from the store leads to, such as a manifest's `root`."""
+        return Path(os.path.normpath(self.path / os.fsdecode(relative)))
+
     def file_of(self, place: Place) -> str:
         if place.segment:
             return f"{self.path}/segments/{place.segment}"
@@ -144,6 +148,13 @@ def inside_work_folder(path: str) -> str | None:
     """The rest of a path that leads into some branch's own folder, or into the output folder of an attempt."""
     match = _WORK_FOLDER.match(path) if "/store/work/" in path else None
     return path[match.end() :] if match else None
+
+
+def is_same_folder(one: bytes | Path, other: bytes | Path) -> bool:
+    try:
+        return os.path.samefile(one, other)
+    except OSError:
+        return False
 
 
 def names_in(folder: Path | str) -> list[str]:

@@ -73,8 +73,7 @@ class StoreLease:
         return None
 
     def _refusal(self, file: Path) -> str | None:
-        _, _, pid, birth, store, place = file.name.split(".", 5)
-        holder = Holder(int(pid), int(birth), unquote(place))
+        holder, store = _parse_name(file.name)
         if holder.is_here and store != self._store:
             return None
         message = (
@@ -92,10 +91,15 @@ class StoreLease:
                 os.utime(self._file)
 
 
+def _parse_name(name: str) -> tuple[Holder, str]:
+    """The holder, and the hash of the store's path. Raises `ValueError` for any other file's name."""
+    _, _, pid, birth, store, place = name.split(".", 5)
+    return Holder(int(pid), int(birth), unquote(place)), store
+
+
 def revoke_leases(layout: Layout, holders: Collection[Holder]) -> None:
     """End the leases of processes that are known to be gone, without waiting for them to run out."""
     for name in names_in(layout.path):
         with suppress(FileNotFoundError, ValueError):
-            kind, _, pid, birth, _, place = name.split(".", 5)
-            if kind == "lease" and Holder(int(pid), int(birth), unquote(place)) in holders:
+            if name.startswith("lease.") and _parse_name(name)[0] in holders:
                 (layout.path / name).unlink()

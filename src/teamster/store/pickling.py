@@ -16,6 +16,7 @@ from weakref import WeakKeyDictionary
 
 import cloudpickle
 
+from teamster.store.layout import is_same_folder
 from teamster.values.files import File
 from teamster.values.names import is_part_of_cloudpickle, is_script
 from teamster.values.project import is_project_file
@@ -69,10 +70,7 @@ class Project:
 
     def is_at(self, folder: bytes) -> bool:
         """Whether that path leads to the project's folder."""
-        try:
-            return os.path.samefile(folder, self.root)
-        except OSError:
-            return False
+        return is_same_folder(folder, self.root)
 
     def relative(self, path: str) -> str:
         for prefix in self._prefixes:

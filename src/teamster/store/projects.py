@@ -18,7 +18,7 @@ from teamster.journal.folder import cannot_read, write_atomically
 from teamster.model.config import DEFAULT_DIRECTORY, DEFAULT_PIPELINE, Config, load_config
 from teamster.model.errors import ConfigError
 from teamster.store.index import Store, manifest_roots
-from teamster.store.layout import Layout, names_in
+from teamster.store.layout import Layout, is_same_folder, names_in
 from teamster.store.records import StoreError
 
 
@@ -121,7 +121,7 @@ def _was_moved(owner: StoreOwner, layout: Layout, config: Config) -> bool:
         return False
     if not owner.absolute:  # the release recorded nothing more to go by
         return True
-    if is_same_folder(_folder_from(layout, owner), config.base):  # it has moved with its link to the store
+    if is_same_folder(layout.folder_at(owner.root), config.base):  # it has moved with its link to the store
         return True
     return owner.inode == config.base.stat().st_ino or Path(owner.absolute).name == config.base.name
 
@@ -143,16 +143,12 @@ def _still_uses(owner: StoreOwner, layout: Layout) -> bool:
 
 
 def _folders_of(owner: StoreOwner, layout: Layout) -> list[Path]:
-    relative = _folder_from(layout, owner)
+    relative = layout.folder_at(owner.root)
     if not owner.absolute:
         return [relative]
     # Back through a link, the relative path leads to whichever copy of the project is asking.
     crosses_link = not is_same_folder(relative, layout.path / owner.root)
     return [Path(owner.absolute)] if crosses_link else [relative, Path(owner.absolute)]
-
-
-def _folder_from(layout: Layout, owner: StoreOwner) -> Path:
-    return Path(os.path.normpath(layout.path / owner.root))
 
 
 def _stores_in(directory: Path) -> list[Layout]:
@@ -171,10 +167,3 @@ def _listed_owners(layout: Layout) -> list[StoreOwner]:
         return []
     except OSError as error:
         raise StoreError(cannot_read(layout.owners, error)) from None
-
-
-def is_same_folder(one: str | os.PathLike[str], other: str | os.PathLike[str]) -> bool:
-    try:
-        return os.path.samefile(one, other)
-    except OSError:
-        return False

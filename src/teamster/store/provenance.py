@@ -92,8 +92,8 @@ class Placement(Record, frozen=True):
 
 
 Element = Argument | str | int | None
-"""What a branch took on one axis. A number is a position in `Axis.texts`. None stands for the upstream branch that has
-the same id, and the digest that is in the result's key."""
+"""What a branch took on one axis. A number is a position in `AxisRecord.texts`. None stands for the upstream branch
+that has the same id, and the digest that is in the result's key."""
 
 
 class Call(Record, frozen=True):

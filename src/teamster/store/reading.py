@@ -19,7 +19,7 @@ from teamster.store.lag import lag_left, longest_lag
 from teamster.store.layout import Layout
 from teamster.store.patterns import BranchPattern, tidy_label
 from teamster.store.pickling import Project
-from teamster.store.records import Manifest, Result, State, StoreError, encode
+from teamster.store.records import UNFINISHED, Manifest, Result, State, StoreError, encode
 from teamster.store.value_files import DamagedValue, Loader
 from teamster.values import opens
 
@@ -42,6 +42,10 @@ def split_name(name: str) -> tuple[str, str | None]:
     if bracket and not rest.endswith("]"):
         raise ConfigError(f"{name!r} lacks its closing bracket; a branch is named like align[S017]")
     return target.strip(), rest[:-1] if bracket else None
+
+
+def no_branches_error(target: str, label: str) -> ConfigError:
+    return ConfigError(f"`{target}` has no branches; leave out [{label}]")
 
 
 def branch_name(target: str, labels: Sequence[str] | None, position: int) -> str:
@@ -98,7 +102,7 @@ def find_branches(
 
 def positions_in(manifest: Manifest, target: str, label: str) -> FoundBranches:
     if not manifest.branched:
-        raise ConfigError(f"`{target}` has no branches; leave out [{label}]")
+        raise no_branches_error(target, label)
     keyed = manifest.dict_keys is not None
     return find_branches(target, label, manifest.labels, len(manifest.keys), keyed, manifest.unknown or ())
 
@@ -133,7 +137,7 @@ def latest_manifest(store: Store, target: str) -> Manifest | None:
 
 
 def _root_of(store: Store, manifest: Manifest) -> Path:
-    return store.layout.root or Path(os.path.normpath(store.layout.path / os.fsdecode(manifest.root)))
+    return store.layout.root or store.layout.folder_at(manifest.root)
 
 
 def _select(manifest: Manifest, target: str, label: str | None) -> FoundBranches:
@@ -210,7 +214,7 @@ def _read(store: Store, name: str, script: dict[str, Any], partial: bool, may_wa
         error = (manifest.errors or {}).get(position)
         problem = f"failed in the last run: {error}" if error else _UNBUILT.get(state, "has no stored value")
         remedy = "Run the pipeline to build it"
-        if manifest.replaces is not None and state in (State.WAITING, State.OUTDATED):
+        if manifest.replaces is not None and state in UNFINISHED:
             problem, remedy = "has not been built to its end", "Wait for the run, or run the pipeline again"
         if several:
             remedy += ". For the finished branches, use `teamster read --partial` or partial=True"
@@ -252,7 +256,7 @@ def _read(store: Store, name: str, script: dict[str, Any], partial: bool, may_wa
     for other in roots_as_text:
         if not loader.project.is_at(other):
             problem = f"`{name}` holds paths in {os.fsdecode(other)} as text, and the project is now in {root}"
-            warnings.warn(f"{problem}. Run the pipeline to correct them", TeamsterWarning, stacklevel=6)
+            warnings.warn(f"{problem}. Run the pipeline to correct them", TeamsterWarning, stacklevel=5)
     return StoredValue(value, unfinished)
 
 

@@ -124,7 +124,7 @@ class Result(Record, frozen=True):
     used_no_path: bool = False
     """Whether the function was given files and asked none of them for its path."""
     started: float = 0.0
-    """When the function was called, if the value has files."""
+    """When the function was called. It is left out for a very short call whose value has no files."""
     shared: tuple[bytes, ...] = ()
     """The shared records that `provenance` names, on their way from a slot. The index keeps them apart."""
 
@@ -151,7 +151,7 @@ def inputs_of(key: bytes) -> bytes:
 
 
 class Recipe(Record, frozen=True):
-    """What an id was made from, each part under its label. It decides nothing, and serves to explain."""
+    """What an id was made from, each part under its label. The parts serve to explain a change."""
 
     parts: dict[str, bytes]
     code: bytes = b""
@@ -174,6 +174,9 @@ class State(enum.IntEnum):
     """It raised `tm.Skip`, or what it was to be made from did."""
     REPLACED = 7
     """It stood for branches that were not known yet, and now they are. This is never stored."""
+
+
+UNFINISHED = (State.WAITING, State.OUTDATED)
 
 
 class Manifest(Record, frozen=True):
@@ -240,7 +243,7 @@ class Published(Record, frozen=True):
     root: bytes
     """The project's absolute path."""
     marks: bytes = b""
-    """Its stamp, or what a symbolic link points to. Empty until it is in place."""
+    """Its stamp. Empty until it is in place."""
     previous: bytes = b""
     """Until then, the digest of what it replaces."""
 

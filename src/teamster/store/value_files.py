@@ -183,7 +183,8 @@ class Loader:
 
         def is_visible() -> bool:
             try:
-                found.extend(_open_whole(path, place))
+                if file := _open_whole(path, place):
+                    found.append(file)
             except PermissionError as error:
                 raise StoreError(cannot_read(Path(path), error)) from None
             except OSError:
@@ -199,15 +200,15 @@ class Loader:
         return found[0]
 
 
-def _open_whole(path: str, place: Place) -> list[IO[bytes]]:
-    """The value as an open file, or nothing if its bytes are not right."""
+def _open_whole(path: str, place: Place) -> IO[bytes] | None:
+    """The value as an open file, or None if its bytes are not right."""
     if place.segment:
         with open(path, "rb", buffering=0) as segment:
             data = os.pread(segment.fileno(), place.size, place.offset)
-        return [io.BytesIO(data)] if xxh3_128_digest(data) == place.checksum else []
+        return io.BytesIO(data) if xxh3_128_digest(data) == place.checksum else None
     file = open(path, "rb")  # noqa: SIM115
     if os.fstat(file.fileno()).st_size == place.size and _checksum(file) == place.checksum:
         file.seek(0)
-        return [file]
+        return file
     file.close()
-    return []
+    return None

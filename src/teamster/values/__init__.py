@@ -1,1 +1,1 @@
-"""Values and code by content: hashes, formats, files and the project's sources."""
+"""What the driver and slots share about values: hashes, formats, files, parameters and the project's sources."""

@@ -44,23 +44,15 @@ class UnhashableValue(TeamsterError):
     """Part of a value has no content that could be compared with a later run's."""
 
 
-def hash_value(
-    value: object,
-    root: Path | None = None,
-    on_file: Callable[[File], bytes] | None = None,
-    on_code: Callable[[object], bytes] | None = None,
-    on_name: Callable[[str], object] | None = None,
-) -> bytes:
+def hash_value(value: object, root: Path | None = None) -> bytes:
     """Hash a value into 16 bytes.
 
     Types count (1, 1.0 and True differ), and so does the order of a dict, which any code that loops over it can see.
-    Absolute paths under `root` count as relative to it. A `File` counts as its path and what `on_file` returns.
-    Functions and classes, those of instances too, count as what `on_code` returns. Without it they count by name, and
-    `on_name` is told the names that belong to neither Python nor Teamster.
+    Absolute paths under `root` count as relative to it. Files, functions and classes count by name.
     """
     token = _plain_token(value, _prefixes(root))
     if token is None:
-        return Hasher(root, on_file, on_code, on_name).digest(value)
+        return Hasher(root).digest(value)
     return xxh3_128_digest(token)
 
 
@@ -129,7 +121,12 @@ class _Frame:
 
 
 class Hasher:
-    """Hashes one value. It keeps a stack of its own, so depth is no obstacle."""
+    """Hashes one value. It keeps a stack of its own, so depth is no obstacle.
+
+    A `File` counts as its path and what `on_file` returns. Functions and classes, those of instances too, count as what
+    `on_code` returns. Without it they count by name, and `on_name` is told the names that belong to neither Python nor
+    Teamster.
+    """
 
     as_released = False
     """Whether to give the digests of release 0.1.0, in order to recognise what that stored."""

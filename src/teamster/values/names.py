@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from types import CodeType, FunctionType
+from typing import Any
 
 from teamster.values.project import file_of
 
@@ -32,6 +33,11 @@ def is_part_of_cloudpickle(value: object) -> bool:
     )
 
 
+def globals_of(module: str) -> dict[str, Any]:
+    """Empty if the module is not imported."""
+    return getattr(sys.modules.get(module), "__dict__", {})
+
+
 def code_name(code: object) -> str:
     """`module:qualified.name`, with `__main__` for any script, and without the private modules of a library."""
     name = str(getattr(code, "__qualname__", None) or getattr(code, "__name__", type(code).__qualname__))
@@ -43,8 +49,8 @@ def code_name(code: object) -> str:
     if "._" in module and not file_of(sys.modules.get(module)):
         public = module.partition("._")[0]
         owner = name.partition(".")[0]
-        original = getattr(sys.modules.get(module), "__dict__", {}).get(owner, code)
-        if getattr(sys.modules.get(public), "__dict__", {}).get(owner) is original:
+        original = globals_of(module).get(owner, code)
+        if globals_of(public).get(owner) is original:
             module = public
     return f"{module}:{name}"
 

@@ -180,7 +180,7 @@ def _dispatch(event: str, arguments: tuple[Any, ...], caller: FrameType | None) 
         return
     flags = arguments[2]
     if record := _import_under_way(caller):
-        record.note(path, writes=bool(flags & _WRITING))
+        record.note(path, writes=is_for_writing(flags))
     elif _listeners:
         _listeners[-1](OPEN, (path, arguments[1], flags))
 

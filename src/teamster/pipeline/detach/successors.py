@@ -24,7 +24,7 @@ from teamster.store.projects import layout_for
 LOOK_INTERVAL = 2.0
 TOP_UP_INTERVAL = 30.0
 LONGEST_MARGIN = 60.0
-"""A driver hands over so long before its walltime, or a sixth of a short one."""
+"""Seconds before its walltime at which a driver hands over. For a short walltime, it is a sixth of that."""
 CANNOT_SUBMIT = "If compute nodes may not submit jobs, set `submit_via`; `teamster doctor` tries it"
 
 

@@ -38,7 +38,12 @@ class SplitRequest(NamedTuple):
 def enough_to_load(request: Request) -> Request:
     """The part of a target's request that a task needs which only loads its value."""
     kept = ["memory"] if request.get("gpus") else ["memory", "pool"]  # it should not wait for a pool with GPUs
-    return {key: request[key] for key in kept if key in request and not callable(request[key])}
+    return fixed_part(request, kept)
+
+
+def fixed_part(request: Request, keys: Iterable[str]) -> Request:
+    """Those of these keys that the request has, and that are not functions of a task's arguments."""
+    return {key: request[key] for key in keys if key in request and not callable(request[key])}
 
 
 class PlanContext:
@@ -60,7 +65,7 @@ class PlanContext:
         self.software = TargetSoftware(graph.root, config, self.request)
         root = os.path.relpath(graph.root, store.layout.path)
         self.origin = os.fsencode(root), os.fsencode(graph.file.name if graph.file else "")
-        """What a manifest says of where its pipeline is."""
+        """The `root` and the `file` of its manifests."""
         self._options = (
             DEFAULT_OPTIONS | dict(config.target_defaults) | graph.options | ({"errors": errors} if errors else {})
         )
@@ -79,7 +84,7 @@ class PlanContext:
         self.absent: dict[bytes, list[bytes]] = {}
         """For each branch that is tried without its deleted temporary files, their paths."""
         self.using_paths: set[str] = set()
-        """Targets that were tried so, and needed the files."""
+        """Targets that were tried without their deleted temporary files, and turned out to need them."""
         self.splits: dict[bytes, SplitRequest | BaseException] = {}
         """Results that a worker should take apart, or why it could not."""
         self.split_targets = graph.split_targets()
@@ -98,6 +103,10 @@ class PlanContext:
             self._requests[definition] = self._layered_request(definition)
         return self._requests[definition]
 
+    def full_request(self, definition: TargetDefinition) -> dict[str, Any]:
+        """A new dict, with the cluster's defaults too."""
+        return {**self.config.defaults, **self.request(definition)}
+
     def _layered_request(self, definition: TargetDefinition) -> Request:
         if definition.picked_from is not None:
             return enough_to_load(self.request(definition.picked_from))
@@ -105,7 +114,7 @@ class PlanContext:
         return layered(self.graph.request, own, definition.request)
 
     def resources(self, request: Request) -> Resources:
-        """Like targets get the very same object, which is quicker to compare than an equal one."""
+        """Equal requests get the same object, since identity is quicker to compare than equality."""
         if "initializer" in request:  # they are all equal until they are pickled
             return Resources(**request)
         if (key := tuple(request.items())) not in self._resources:

@@ -36,7 +36,7 @@ def own_parts(target: TargetState, hasher: ArgumentHasher) -> Recipe:
         parts[spellings.VERSION] = combine(options["version"])
     format = options["format"]
     parts[spellings.FORMAT] = hasher.digest(format if isinstance(format, str) else (format.write, format.read))
-    request = {**context.config.defaults, **context.request(definition)}
+    request = context.full_request(definition)
     if ranks := request.get("ranks"):
         parts[spellings.RANKS] = hasher.digest(ranks)
     if (initializer := request.get("initializer")) and definition.picked_from is None:
@@ -51,7 +51,7 @@ def _recipe_of(
     target: TargetState, targets: dict[str, TargetState], hasher: ArgumentHasher
 ) -> tuple[Recipe, list[tuple[str, Placeholder]], list[TargetState]]:
     """Also returns the arguments that it branches over, and the targets that it takes whole."""
-    context, definition = target.context, target.definition
+    context = target.context
     recipe = own_parts(target, hasher)
     if (watch := target.options["watch"]) is not None:
         if target.name not in context.watched:
@@ -61,8 +61,7 @@ def _recipe_of(
         hasher.code_files += hasher.files
         hasher.files = []
 
-    # A `version` stands in for all of the code, the names of its parameters too.
-    arguments = definition.named_arguments() if target.options["version"] is None else definition.written_arguments()
+    arguments = target.arguments()
     axes: list[tuple[str, Placeholder]] = []
     whole: list[TargetState] = []
     for name in sorted(arguments):
@@ -95,7 +94,7 @@ def expand_call(target: TargetState, targets: dict[str, TargetState]) -> None:
     recipe_id = combine(target.name, recipe.parts, identities)
     former_ids = {name: combine(name, recipe.parts, identities) for name in context.store.former_names(target.name)}
 
-    # The rest only explains.
+    # The id is made. The parts that follow serve only to explain a change.
     recipe.parts.update(_file_parts(hasher.files + hasher.code_files))
     recipe.parts.update({spellings.upstream_label(upstream.name): upstream.identity for upstream in whole})
     for parts in hasher.code.values():

@@ -24,6 +24,8 @@ class Unhashed(Postponed):
 
 
 class FileCache:
+    """Owns what one run or dry run knows of the content of files. Only the run's thread uses it."""
+
     def __init__(self, store: Store, project: Project, hash_everything: bool) -> None:
         self._store = store
         self._project = project

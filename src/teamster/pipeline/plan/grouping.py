@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from teamster.display.text import a_few
@@ -36,7 +36,7 @@ class _KeyGroup:
     """How many at the start of `members` are known to be settled."""
     state: State = State.WAITING
     identity: bytes = b""
-    error: BaseException | None = field(default=None)
+    error: BaseException | None = None
 
 
 class GroupSource(AxisSource):

@@ -149,7 +149,7 @@ def undeclared_reads(context: PlanContext, targets: Mapping[str, TargetState]) -
         return
     makers: dict[bytes, TargetState] | None = None
     for target in targets.values():
-        results = [target.results[key] for key in target.result_keys if key in target.results]
+        results = target.stored_results()
         taken: dict[str, str] = {}
         for read in {read for result in results for read in result.targets_read}:
             if (name := split_name(read.name)[0]) in targets and is_own_store(context, read):
@@ -182,9 +182,8 @@ def _makers_of_files(context: PlanContext, targets: Mapping[str, TargetState]) -
     for target in targets.values():
         makers[os.fsencode(context.project.relative(context.store.layout.work_of(target.name)))] = target
         given = {file.path for file in target.named_files()}  # it may only pass these on
-        for key in target.result_keys:
-            if result := target.results.get(key):
-                for file in result.value.files:
-                    if file.path not in given:
-                        makers.setdefault(os.path.normpath(file.path), target)
+        for result in target.stored_results():
+            for file in result.value.files:
+                if file.path not in given:
+                    makers.setdefault(os.path.normpath(file.path), target)
     return makers

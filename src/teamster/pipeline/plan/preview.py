@@ -36,8 +36,7 @@ def _elements_are_known(axis: BranchAxis, targets: dict[str, TargetState]) -> bo
 
 
 def _preview(target: TargetState, targets: dict[str, TargetState]) -> None:
-    definition, hasher = target.definition, ArgumentHasher(target.context)
-    arguments = definition.named_arguments() if target.options["version"] is None else definition.written_arguments()
+    arguments, hasher = target.arguments(), ArgumentHasher(target.context)
     sources = []
     for name in sorted(arguments):
         parts: list[object] = []

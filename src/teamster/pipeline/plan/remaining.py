@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 from teamster.history.targets import MAX_SAMPLES, Evidence
@@ -13,7 +13,7 @@ from teamster.model.work import Basis, Stage, Tasks
 from teamster.pipeline.graph import BranchAxis, TargetDefinition
 from teamster.pipeline.plan.history import BranchSubjects, history_of
 from teamster.pipeline.plan.planner import Planner
-from teamster.pipeline.plan.state import TargetState
+from teamster.pipeline.plan.state import TargetState, shown_names
 from teamster.store.records import State
 
 RequestOf = Callable[[TargetState, int], Resources | None]
@@ -63,10 +63,10 @@ class _TargetWork:
         definition, context = target.definition, target.context
         whole = definition.needed_whole()
         streams = [each for each in target.upstream if each.branched and each.name not in whole]
-        self.after = _shown(each for each in (*target.upstream, *target.read_before) if each not in streams)
-        self.follows = _shown(streams)
+        self.after = shown_names(each for each in (*target.upstream, *target.read_before) if each not in streams)
+        self.follows = shown_names(streams)
 
-        request = {**context.config.defaults, **context.request(definition)}
+        request = context.full_request(definition)
         fixed = {key: value for key, value in request.items() if not callable(value) and key != "checkpoint"}
         self._is_computed = bool(request.keys() - fixed.keys() - {"checkpoint", "initializer"})
         self._request = context.resources(fixed)
@@ -207,10 +207,6 @@ def _has_known_length(axis: BranchAxis, stages: Mapping[str, Stage]) -> bool:
     return bool(axis.over.axes()) and (upstream is None or upstream.is_counted)
 
 
-def _shown(targets: Iterable[TargetState]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(target.definition.shown.name for target in targets))
-
-
 def _sample(states: bytearray, unfinished: int) -> list[int]:
     """The positions of the unfinished branches, or of some that are spread over them."""
     if unfinished == len(states) <= MAX_LOOKED_AT:
@@ -237,7 +233,7 @@ def _grouped(guesses: list[_Guess], number: int) -> tuple[Tasks, ...]:
     groups: defaultdict[tuple[int, int | None], list[_Guess]] = defaultdict(list)
     for request, seconds in guesses:
         size = None if seconds is None else round(math.log(max(seconds, _NEGLIGIBLE), _ALIKE))
-        groups[id(request), size].append((request, seconds))  # like branches have the very same request
+        groups[id(request), size].append((request, seconds))  # equal requests are the same object
     ordered = sorted(groups.values(), key=lambda group: -(group[0][1] or 0.0))
     ends = [round(number * seen / len(guesses)) for seen in itertools.accumulate(map(len, ordered))]
     tasks = []

@@ -32,7 +32,7 @@ class ResultChecker:
         accept: Accept | None,
     ) -> None:
         self._reads = ReadChecker(context, targets)
-        self.context = context
+        self._context = context
         self.accepted: list[tuple[TargetState, int]] = []
         self._accept = accept
         self._temporary_files = temporary_files
@@ -50,7 +50,7 @@ class ResultChecker:
         if rerun == "never":
             result = target.earlier.get(branch_of(key))
         elif result is None and target.results:
-            accepting = self._accept is not None and self._accept(target, position)
+            accepting = self._accepts(target, position)
             result = (
                 self._last_result(target, position) if accepting else self._under_another_key(target, position, key)
             )
@@ -60,27 +60,27 @@ class ResultChecker:
         if (result.reads or result.targets_read) and rerun != "never":
             change = self._reads.change_in(result, target.options["untracked"])
             if change and result.key == key:
-                self.context.misread[key] = change
-        if result.root_as_text and self._accept is not None and self._accept(target, position):
-            accepting |= not self.context.project.is_at(result.root_as_text)
-            result = replace(result, root_as_text=os.fsencode(self.context.project.root))
+                self._context.misread[key] = change
+        if result.root_as_text and self._accepts(target, position):
+            accepting |= not self._context.project.is_at(result.root_as_text)
+            result = replace(result, root_as_text=os.fsencode(self._context.project.root))
         if fault := self.fault_of(target, position, result):
             target.notes[position] = change or fault
             return None
         if change:
-            if not (accepting := self._accept is not None and self._accept(target, position)):
+            if not (accepting := self._accepts(target, position)):
                 target.notes[position] = change
                 return None
             result = self._reads.accepted(result, target.options["untracked"])
         if result.key_read and rerun != "never":
-            key_now = digest_of(target.key_at(position), self.context.project)
+            key_now = digest_of(target.key_at(position), self._context.project)
             if key_now != result.key_read:
-                if not (accepting := self._accept is not None and self._accept(target, position)):
+                if not (accepting := self._accepts(target, position)):
                     target.notes[position] = "it reads `tm.context().key`, and its key has changed"
                     return None
                 result = replace(result, key_read=key_now)
         if doubted := result.assumes and rerun != "never" and self._broken_assumption(result):
-            if not (accepting := self._accept is not None and self._accept(target, position)):
+            if not (accepting := self._accepts(target, position)):
                 target.notes[position] = (
                     f"{shown_as(doubted)} was edited during the run that built it, so its job may have read another "
                     "version"
@@ -92,10 +92,13 @@ class ResultChecker:
                 result = marked_as_accepted(result)
             sources = tuple([(file.path, file.digest) for file in target.element_files(position)])
             result = replace(result, key=key, origin=result.origin or result.key, sources=sources)
-            self.context.store.add(target.name, result)
+            self._context.store.add(target.name, result)
             if accepting:
                 self.accepted.append((target, position))
         return result
+
+    def _accepts(self, target: TargetState, position: int) -> bool:
+        return self._accept is not None and self._accept(target, position)
 
     def _last_result(self, target: TargetState, position: int) -> Result | None:
         if result := target.earlier.get(target.branch_at(position)):
@@ -105,7 +108,7 @@ class ResultChecker:
         return self._moved[target.name].result_before(position)
 
     def _broken_assumption(self, result: Result) -> bytes | None:
-        return next((path for path, digest in result.assumes if self.context.digest_at(path) != digest), None)
+        return next((path for path, digest in result.assumes if self._context.digest_at(path) != digest), None)
 
     def _under_another_key(self, target: TargetState, position: int, key: bytes) -> Result | None:
         result = under_former_name(target, key)
@@ -135,7 +138,7 @@ class ResultChecker:
 
     def fault_of(self, target: TargetState, position: int, result: Result) -> str | None:
         """Why a result cannot be used as it is."""
-        context = self.context
+        context = self._context
         if result.spoiled:
             return result.spoiled
         if result.root_as_text and not context.project.is_at(result.root_as_text):

@@ -10,7 +10,7 @@ from teamster.pipeline.graph import Graph, TargetDefinition
 from teamster.pipeline.plan.branching import UNMATCHED
 from teamster.pipeline.plan.state import TargetState
 from teamster.store.patterns import BranchPattern
-from teamster.store.reading import split_name
+from teamster.store.reading import no_branches_error, split_name
 from teamster.store.records import State
 
 
@@ -36,7 +36,7 @@ def select(graph: Graph, names: Iterable[str] = (), first: int | None = None) ->
         if target not in graph.targets:
             _refuse_other_tools_names(target)
         if not graph.target(target).axes() and label is not None:
-            raise ConfigError(f"`{target}` has no branches; leave out [{label}]")
+            raise no_branches_error(target, label)
         labels.setdefault(target, []).append(label)
     if first is not None:
         labels = labels or {name: [None] for name in _tried_first(graph)}

@@ -18,7 +18,7 @@ from teamster.pipeline.graph import TargetDefinition
 from teamster.pipeline.plan.file_cache import Postponed
 from teamster.software.containers import binds_for
 from teamster.software.preparation import Contents, Preparation
-from teamster.software.record import SoftwareRecord, looks_secret
+from teamster.software.record import SoftwareRecord, is_secret_variable
 from teamster.store.records import TrackedFile, storable
 
 
@@ -105,7 +105,7 @@ class TargetSoftware:
             container=shown(request.container),
             image_digest=contents.image_digest,
             modules=request.modules,
-            env={name: None if looks_secret(name, value) else storable(value) for name, value in request.env},
+            env={name: None if is_secret_variable(name, value) else storable(value) for name, value in request.env},
             python=shown(request.python),
             packages=contents.packages,
         )
@@ -129,6 +129,6 @@ class TargetSoftware:
 @cache
 def _digest_of_variable(name: str, value: str, root: str) -> bytes:
     portable = os.fsencode(re.sub(rf"(?<![^\s:=,]){re.escape(root)}(?![^\s/:,])", "\0", value))
-    if looks_secret(name, value):  # a slow hash, so that a reader of the store cannot simply try many values
+    if is_secret_variable(name, value):  # a slow hash, so that a reader of the store cannot simply try many values
         return hashlib.pbkdf2_hmac("sha256", portable, name.encode(), 100_000, 16)
     return combine(portable)

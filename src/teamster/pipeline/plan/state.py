@@ -168,6 +168,15 @@ class TargetState:
     def result_at(self, position: int) -> Result:
         return self.results[self.result_keys[position]]
 
+    def stored_results(self) -> list[Result]:
+        """Those that the store has under its branches' keys, whether or not they are up to date."""
+        return [self.results[key] for key in self.result_keys if key in self.results]
+
+    def arguments(self) -> dict[str, Any]:
+        """By the names that its recipe has. A `version` stands in for all of the code, so also for those names."""
+        definition = self.definition
+        return definition.named_arguments() if self.options["version"] is None else definition.written_arguments()
+
     def name_at(self, position: int) -> str:
         return self.name if self.branches is None else branch_name(self.name, self.branches.labels, position)
 

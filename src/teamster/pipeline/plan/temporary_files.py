@@ -8,7 +8,7 @@ from teamster.pipeline.plan.context import PlanContext
 from teamster.pipeline.plan.file_cache import Postponed
 from teamster.pipeline.plan.state import TargetState
 from teamster.store.layout import inside_work_folder
-from teamster.store.records import Result, State, TrackedFile, branch_of
+from teamster.store.records import UNFINISHED, Result, State, TrackedFile, branch_of
 from teamster.store.tracking import shown_as
 
 
@@ -158,7 +158,7 @@ class TemporaryFiles:
         return self._uses_no_path[target.name]
 
     def _is_new(self, target: TargetState, position: int) -> bool:
-        if target.states[position] not in (State.WAITING, State.OUTDATED) or target.is_stand_in(position):
+        if target.states[position] not in UNFINISHED or target.is_stand_in(position):
             return False
         if target.name not in self._known_branches:
             last_keys = target.last_manifest.keys if target.last_manifest else []

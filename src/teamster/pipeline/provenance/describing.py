@@ -19,6 +19,7 @@ from teamster.values.redaction import HIDDEN, Redactor, looks_secret, secrets_in
 _MAX_PARTS = 200
 """Of one value, counted over all its nested lists and dicts."""
 _MAX_DEPTH = 10
+_MAX_PARAMETERS = 1000
 _LARGEST_WRITTEN_OUT = 100_000
 _BRACKETS: dict[type, str] = {list: "[]", tuple: "()", set: "{}", frozenset: "{}"}
 
@@ -34,6 +35,12 @@ def known_secrets(pools: Iterable[Pool]) -> set[str]:
 def setup_of(pool: Pool, redactor: Redactor) -> PoolSetup:
     env = {name: storable(value) for name, value in redactor.variables(pool.env).items()}
     return PoolSetup(tuple([storable(redactor.text(line), 20_000) for line in pool.setup]), env or None)
+
+
+def describe_parameters(redactor: Redactor) -> dict[str, str]:
+    """The values of all calls of `tm.params`, by dotted name."""
+    describer, values = Describer(redactor), itertools.islice(overrides.state.values.items(), _MAX_PARAMETERS)
+    return {storable(name): describer.text(value, name) for name, value in values}
 
 
 def mark_of(placeholder: Placeholder) -> str:

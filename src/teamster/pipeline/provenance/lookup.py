@@ -30,7 +30,6 @@ from teamster.store.records import (
 )
 from teamster.store.tracking import stamp_at, track
 
-_PICK = ".pick("
 _FORMER = "[a former branch "
 
 
@@ -60,6 +59,11 @@ def name_for(graph: Graph, given: str | os.PathLike[str], start: str = ".") -> s
     return _maker_name(graph, path)
 
 
+def was_given(result: Result, path: bytes) -> bool:
+    """Whether the file was among the elements that a branch took."""
+    return any(source == path for source, _ in result.sources)
+
+
 def _maker_name(graph: Graph, path: str) -> str:
     finder = ResultFinder(Store(layout_for(graph.config())))
     maker = finder.file(path).maker
@@ -85,11 +89,11 @@ class ResultFinder:
         if layout.root is not None:
             return Project(layout.root)
         roots = manifest_roots(layout)
-        return Project(Path(os.path.normpath(layout.path / os.fsdecode(roots[-1]))) if roots else Path.cwd())
+        return Project(layout.folder_at(roots[-1]) if roots else Path.cwd())
 
     @cached_property
     def targets(self) -> list[str]:
-        return list(dict.fromkeys([*self.store.names("manifest"), *self.store.names("results")]))
+        return self.store.targets()
 
     def is_name(self, text: str) -> bool:
         return text.partition("[")[0].strip() in self.targets
@@ -160,7 +164,7 @@ class ResultFinder:
         """The result itself, unless it is a pick. A pick outlasts changes to the rest of its value."""
         if not self._is_pick(stored.target):
             return stored
-        whole, key = stored.target.rpartition(_PICK)[0], stored.result.key
+        whole, key = stored.target.rpartition(spellings.PICK_MARK)[0], stored.result.key
         recipe = self.store.recipe(recipe_of(key))
         digest = inputs_of(key) or (recipe.parts.get(spellings.upstream_label(whole), b"") if recipe else b"")
         if found := self.linked(whole, link_to(stored.result)[:-LINK_DIGEST_SIZE] + digest[:LINK_DIGEST_SIZE], before):
@@ -173,7 +177,7 @@ class ResultFinder:
         return self._picked_from(Stored(whole, result), before) if result and result.value.names else None
 
     def _is_pick(self, target: str) -> bool:
-        return target.endswith(")") and target.rpartition(_PICK)[0] in self.targets
+        return target.endswith(")") and target.rpartition(spellings.PICK_MARK)[0] in self.targets
 
     @cached_property
     def _present_names(self) -> dict[str, str]:
@@ -249,10 +253,9 @@ class ResultFinder:
 
     def _likeliest(self, makers: list[Stored], path: bytes) -> Stored:
         def rank(stored: Stored) -> tuple[bool, bool, float]:
-            was_given = any(source == path for source, _ in stored.result.sources)
             is_latest, built = self.is_latest(stored), stored.result.built
             # Of the current ones, those that pass a file on come after its maker.
-            return was_given, not is_latest, built if is_latest else -built
+            return was_given(stored.result, path), not is_latest, built if is_latest else -built
 
         return min(makers, key=rank)
 
@@ -276,6 +279,6 @@ class ResultFinder:
         for target in self.store.names("results"):
             for result in self.store.results(target).values():
                 placement = placement_of(self.store, result)
-                if path in dict(result.sources) or (placement and is_shared_input(placement.target)):
+                if was_given(result, path) or (placement and is_shared_input(placement.target)):
                     users.append(self.name_of(Stored(target, result)))
         return list(dict.fromkeys(users))

@@ -15,7 +15,7 @@ from teamster.pipeline.graph import Placeholder, TargetDefinition, substitute
 from teamster.pipeline.plan.branching import AxisSource
 from teamster.pipeline.plan.context import PlanContext
 from teamster.pipeline.plan.state import TargetState
-from teamster.pipeline.provenance.describing import Describer, known_secrets, mark_of, setup_of
+from teamster.pipeline.provenance.describing import Describer, describe_parameters, known_secrets, mark_of, setup_of
 from teamster.pipeline.provenance.git import git_state
 from teamster.pipeline.remote.calls import ProvenanceSpec
 from teamster.store.provenance import Argument, AxisRecord, Element, RunProvenance, TargetRecord, link_to
@@ -25,7 +25,6 @@ from teamster.values import overrides
 from teamster.values.project import is_installed
 from teamster.values.redaction import HIDDEN, Redactor, secrets_in
 
-_MAX_PARAMETERS = 1000
 _ASKED = ("cores", "memory", "gpus", "duration", "timeout", "ranks", "tags", "pool")
 
 
@@ -43,8 +42,6 @@ class RunRecorder:
     @cached_property
     def id(self) -> bytes:
         client, graph = self._client, self._context.graph
-        describer = Describer(self.redactor)
-        parameters = list(overrides.state.values.items())[:_MAX_PARAMETERS]
         applies_pools = not client.backend.one_job
         pools = {name: pool for name, pool in client.pools.items() if applies_pools and (pool.setup or pool.env)}
         commit, dirty = graph.git_at_launch or git_state(graph.root, graph.file)
@@ -54,7 +51,7 @@ class RunRecorder:
             backend=client.backend.name,
             commit=commit,
             dirty=dirty,
-            parameters={storable(name): describer.text(value, name) for name, value in parameters},
+            parameters=describe_parameters(self.redactor),
             pools={name: setup_of(pool, self.redactor) for name, pool in pools.items()},
             applies_pools=applies_pools,
             search_path=[storable(folder) for folder in map(str, sys.path) if is_installed(os.path.join(folder, ""))],

@@ -11,9 +11,9 @@ from typing import Any
 
 from teamster.model.units import counted
 from teamster.pipeline.provenance.describing import Describer, known_secrets
-from teamster.pipeline.provenance.lookup import ResultFinder, Stored
+from teamster.pipeline.provenance.lookup import ResultFinder, Stored, was_given
 from teamster.pipeline.provenance.report import Command, FileDigest, Provenance, ResultProvenance
-from teamster.pipeline.spellings import CODE, VERSION, PartKind, decode_label
+from teamster.pipeline.spellings import CODE, PICK_MARK, VERSION, PartKind, decode_label
 from teamster.store.layout import inside_work_folder
 from teamster.store.provenance import (
     LINK_DIGEST_SIZE,
@@ -29,7 +29,7 @@ from teamster.store.provenance import (
     placement_of,
 )
 from teamster.store.reads import UNKNOWN_DIGEST, decode_reads
-from teamster.store.records import DIGEST_SIZE, Result, Value, branch_of, inputs_of, recipe_of, storable
+from teamster.store.records import BRANCH_SIZE, DIGEST_SIZE, Value, branch_of, inputs_of, recipe_of, storable
 from teamster.store.value_files import DamagedValue, Loader
 from teamster.values.redaction import Redactor
 
@@ -161,7 +161,7 @@ class _ResultReader:
         if len(taken) != 1:
             return f"<{counted(len(taken), 'branch')} of {axis.upstream}>" if taken else f"<{axis.upstream or '?'}>"
         name = self._finder.name_of(taken[0])
-        if axis.upstream.startswith(f"{taken[0].target}.pick("):
+        if axis.upstream.startswith(taken[0].target + PICK_MARK):
             name += axis.upstream.removeprefix(taken[0].target)
         if not axis.is_part:
             return f"<{name}>"
@@ -201,7 +201,9 @@ class _ResultReader:
                 report.arguments[name] = f"<digest {digest.hex()}>"
             elif kind is PartKind.UPSTREAM:
                 report.made_from[name] = digest.hex()
-                if stored := self._finder.linked(name, bytes(8) + digest[:LINK_DIGEST_SIZE], self._result.built):
+                if stored := self._finder.linked(
+                    name, bytes(BRANCH_SIZE) + digest[:LINK_DIGEST_SIZE], self._result.built
+                ):
                     self.upstream.append(stored)
             elif kind is PartKind.NAMED and (is_listing or os.fsencode(name[1:-1]) in self._finder.store.files()):
                 self._files.append((os.fsencode(name[1:-1]), digest))
@@ -232,7 +234,7 @@ class _ResultReader:
         for (path, digest), observed in files.items():
             maker = passed.get((path, digest))
             if maker is None and (maker := self._finder.maker_of(path, digest)):
-                if _identity(maker) == _identity(self._stored) or _was_given(maker.result, path):
+                if _identity(maker) == _identity(self._stored) or was_given(maker.result, path):
                     maker = None
                 else:
                     self.upstream.append(maker)
@@ -267,10 +269,6 @@ class _ResultReader:
             notes.append(f"What it took from {targets} has been built again since, with the same value.")
         if call.more_commands:
             notes.append(f"It ran {counted(call.more_commands, 'more command')}, which were not kept.")
-
-
-def _was_given(result: Result, path: bytes) -> bool:
-    return any(source == path for source, _ in result.sources)
 
 
 def _is_plain_data(value: Value) -> bool:

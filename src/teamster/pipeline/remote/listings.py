@@ -52,7 +52,7 @@ class ListedFolders:
         return list(self._search(folder, parts, set())) if folder and parts else []
 
     def _search(self, folder: str, parts: list[bytes], searched: set[tuple[str, int]]) -> Iterator[str]:
-        visit = (os.path.realpath(folder), len(parts))  # links may lead in a circle
+        visit = (os.path.realpath(folder), len(parts))  # symbolic links may form a cycle
         if visit in searched or not self._look_at(folder):
             return
         searched.add(visit)

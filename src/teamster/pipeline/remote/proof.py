@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from teamster.model.errors import TeamsterError
 from teamster.values import opens, project
 from teamster.values.expected import VARIABLE, ImportValue, variable_digest
+from teamster.values.names import globals_of
 from teamster.values.wire import NeedsNewSlot
 from teamster.worker.history import history
 from teamster.worker.snapshot_import import driver_imports
@@ -85,7 +86,7 @@ def _repeat_first_use(value: ImportValue) -> None:
 
 
 def _bound_to(value: ImportValue) -> object:
-    return getattr(sys.modules.get(value.module), "__dict__", {}).get(value.name, _MUTABLE)
+    return globals_of(value.module).get(value.name, _MUTABLE)
 
 
 def _may_differ(value: ImportValue) -> bool:
@@ -127,7 +128,7 @@ def _different_among(values: list[ImportValue], root: Path, track: Sequence[str]
 
 
 @functools.lru_cache(maxsize=1)
-def _fingerprinter(root: Path, track: tuple[str, ...], imports_so_far: int) -> "Fingerprinter":
+def _fingerprinter(root: Path, track: tuple[str, ...], _imports_so_far: int) -> "Fingerprinter":
     """It keeps the modules that it has parsed, until the next import."""
     from teamster.fingerprint import Fingerprinter  # many slots never need it
 

@@ -260,7 +260,7 @@ def _hash_large(name: bytes, scope: Scope, found: Stamp) -> TrackedFile:
 
 def _has_simple_arguments(frame: FrameType) -> bool:
     code, variables = frame.f_code, frame.f_locals
-    if code.co_flags & 0x0C:  # *args or **kwargs
+    if code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS):
         return False
     names = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]) - {"self", "cls"}
     return all(isinstance(variables.get(name), _SIMPLE) for name in names)

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from functools import cached_property, partial
@@ -160,10 +160,6 @@ def _is_in_environment(folder: str, root: str) -> bool:
     """Whether a folder is in a virtual or conda environment, unless that holds the whole project."""
     if f"{root}/".startswith(f"{folder.rstrip('/')}/"):
         return False
-    if _any_exists(f"{folder}/{sign}" for sign in ("pyvenv.cfg", "conda-meta")):
+    if any(os.path.exists(f"{folder}/{sign}") for sign in ("pyvenv.cfg", "conda-meta")):
         return True
     return _is_in_environment(os.path.dirname(folder), root)
-
-
-def _any_exists(paths: Iterable[str]) -> bool:
-    return any(map(os.path.exists, paths))

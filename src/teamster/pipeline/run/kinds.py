@@ -1,4 +1,4 @@
-"""Which targets are alike enough that their calls share batches, and an idea of how long they take."""
+"""Which targets are alike enough that their calls share batches and an estimate of their duration."""
 
 from collections import Counter
 from collections.abc import Callable, Collection

@@ -49,7 +49,7 @@ from teamster.values.project import unchanging
 
 _TICK_SECONDS = 0.25
 _HISTORY_SECONDS = 30.0
-"""History is saved so often, since a driver may be killed."""
+"""How often the history is saved during a run, since its driver may be killed."""
 _MAX_IN_FLIGHT = 30_000
 _ALWAYS_IN_FLIGHT = 500
 """So many branches of each target are submitted whatever the others have, since they may wait for other pools."""
@@ -120,9 +120,9 @@ def run_on(
 
 
 class PipelineRun:
-    """Owns the planner and the tasks in flight. All runs in the calling thread but `_on_done`, and `_stop` from it."""
+    """Owns the planner and the tasks in flight. Only `_on_done` and `_stop` run outside the calling thread."""
 
-    def __init__(self, context: PlanContext, selection: Selection, client: TaskClient, borrowed: bool = False) -> None:
+    def __init__(self, context: PlanContext, selection: Selection, client: TaskClient, borrowed: bool) -> None:
         self._context = context
         self._store = context.store
         self._selection = selection

@@ -32,7 +32,7 @@ class Unplaceable(NoPoolFits, PipelineFailed):
 
 
 class Reporter:
-    """Keeps a target with a million branches from saying the same thing a million times."""
+    """Writes progress and messages to the journal. It limits how many messages each target can give."""
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal

@@ -29,7 +29,7 @@ from teamster.pipeline.run.destinations import (
 )
 from teamster.pipeline.run.published_uses import paths_returned_by, paths_taken_by
 from teamster.store.layout import work_folder_name
-from teamster.store.records import Published, State, storable
+from teamster.store.records import UNFINISHED, Published, State, storable
 from teamster.store.text_paths import FolderNames
 from teamster.store.tracking import FileView, look_at, shown_as
 
@@ -37,7 +37,6 @@ _MAX_LINES = 10
 """Of each kind."""
 _REST_BETWEEN_PASSES = 20
 """As a multiple of the time that it takes to find the finished branches."""
-_UNFINISHED = (State.WAITING, State.OUTDATED)
 _FAILED = (State.FAILED, State.BLOCKED, State.LEFT_OUT)
 
 
@@ -321,7 +320,7 @@ class Publisher:
         if record.target not in states:
             return "is no longer published" if self._has_stopped_publishing(record) else None
         state = states[record.target].of(record.branch)
-        if state in _UNFINISHED:
+        if state in UNFINISHED:
             self._unfinished.append(storable(os.fsdecode(record.path)))
             return None
         if state is State.DONE and record.branch in self._errors:

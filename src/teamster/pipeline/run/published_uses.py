@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from teamster.pipeline.plan.state import TargetState
-from teamster.store.records import Result
 from teamster.store.value_files import DamagedValue
 
 
@@ -13,7 +12,7 @@ def paths_taken_by(target: TargetState) -> Iterator[bytes]:
     """Those that it was given by name, and those that its tasks were seen to read."""
     for file in target.named_files():
         yield os.path.normpath(file.path)
-    lists = {value.digest: value for result in _results_of(target) for value in result.reads}
+    lists = {value.digest: value for result in target.stored_results() for value in result.reads}
     for value in lists.values():
         with suppress(DamagedValue):
             for file in target.context.reads_in(value).files:
@@ -21,10 +20,6 @@ def paths_taken_by(target: TargetState) -> Iterator[bytes]:
 
 
 def paths_returned_by(target: TargetState) -> Iterator[bytes]:
-    for result in _results_of(target):
+    for result in target.stored_results():
         for file in result.value.files:
             yield os.path.normpath(file.path)
-
-
-def _results_of(target: TargetState) -> list[Result]:
-    return [target.results[key] for key in target.result_keys if key in target.results]

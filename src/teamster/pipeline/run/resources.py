@@ -7,7 +7,7 @@ from typing import Any
 
 from teamster.model.arguments import arguments_for, checkpoint_path
 from teamster.model.errors import ConfigError
-from teamster.model.resources import Request, Resources, check_request
+from teamster.model.resources import Resources, check_request
 from teamster.model.units import format_memory, format_time
 from teamster.pipeline.graph import Placeholder, TargetDefinition, substitute
 from teamster.pipeline.plan.state import TargetState
@@ -15,25 +15,25 @@ from teamster.store.records import Need
 
 
 class BranchResources:
-    """For one target. Like branches get the very same object."""
+    """For one target. Branches with equal requests get the same `Resources` object."""
 
-    def __init__(self, target: TargetState, defaults: Request) -> None:
+    def __init__(self, target: TargetState) -> None:
         self._target = target
-        request = {**defaults, **target.context.request(target.definition)}
+        request = target.context.full_request(target.definition)
         self._checkpoint = request.pop("checkpoint", None)
-        self._late = {key: value for key, value in request.items() if callable(value)}
-        self._fixed = {key: value for key, value in request.items() if key not in self._late}
-        self.common = None if self._late else target.context.resources(self._fixed)
+        self._functions = {key: value for key, value in request.items() if callable(value)}
+        self._fixed = {key: value for key, value in request.items() if key not in self._functions}
+        self.common = None if self._functions else target.context.resources(self._fixed)
         self._shared: dict[Resources, Resources] = {}
         self._whole: dict[str, Any] = {}
-        self._wanted = {key: self._arguments_for(key, function) for key, function in self._late.items()}
+        self._wanted = {key: self._arguments_for(key, function) for key, function in self._functions.items()}
         if callable(self._checkpoint):
             self._wanted["checkpoint"] = self._arguments_for("checkpoint", self._checkpoint)
 
     def asked_by(self, position: int) -> Resources:
         if self.common is not None:
             return self.common
-        values = {key: self._computed(key, function, position) for key, function in self._late.items()}
+        values = {key: self._computed(key, function, position) for key, function in self._functions.items()}
         resources = Resources(**self._fixed, **check_request(values, f"`{self._target.name_at(position)}`"))
         return self._shared.setdefault(resources, resources)
 
@@ -69,7 +69,7 @@ class BranchResources:
         return asked if resources is asked else self._shared.setdefault(resources, resources)
 
     def _arguments_for(self, key: str, function: Callable[..., Any]) -> tuple[list[Any], dict[str, Any]]:
-        """No others are loaded."""
+        """The task's arguments that a resource's function takes. Only these are loaded."""
         definition = self._target.definition
         assert definition.function is not None
         return arguments_for(key, function, definition.function, definition.args, definition.kwargs)

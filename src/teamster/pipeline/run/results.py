@@ -24,6 +24,8 @@ _decode_result = msgpack.Decoder(Result).decode
 
 
 class ResultRecorder:
+    """Adds the results of one run to the store. It runs in the thread that called `run`."""
+
     def __init__(self, context: PlanContext, reporter: Reporter) -> None:
         self._context = context
         self._store = context.store
@@ -100,7 +102,7 @@ class ResultRecorder:
         if lost not in self._lost:
             fix = self._spoil if isinstance(error, DamagedValue) else self._unbuild
             for target in upstream:
-                for result in [target.results[key] for key in target.result_keys if key in target.results]:
+                for result in target.stored_results():
                     fix(target, result, lost)
         if lost not in self._lost or (key, lost) in self._retried:
             return False

@@ -31,9 +31,9 @@ class SpecFactory:
         target, definition = self._target, self._target.definition
         upstream = {other.name: other for other in target.upstream}
         placeholders = {
-            h.index: upstream[h.source.name].argument_ref()
-            for h in definition.placeholders
-            if isinstance(h.source, TargetDefinition)
+            placeholder.index: upstream[placeholder.source.name].argument_ref()
+            for placeholder in definition.placeholders
+            if isinstance(placeholder.source, TargetDefinition)
         }
         arguments = ArgumentRef(
             [Value(b"", self._context.project.dumps((definition.args, definition.kwargs)))], placeholders=placeholders
@@ -52,7 +52,8 @@ class SpecFactory:
     def branch_spec(self, position: int) -> BranchSpec:
         target = self._target
         elements = {
-            s.placeholder.index: self._for_slot(s.argument_ref(s.element_for(position))) for s in target.sources
+            source.placeholder.index: self._for_slot(source.argument_ref(source.element_for(position)))
+            for source in target.sources
         }
         seed = seed_of(target.name, target.branch_at(position))
         files = self._present(target.element_files(position), position)
@@ -78,7 +79,7 @@ class SpecFactory:
         )
 
     def carried(self, value: Value) -> Value:
-        """With its bytes in it."""
+        """The value with its bytes in it, for a job that does not read the store."""
         if value.ranks:
             return replace(value, ranks=tuple(map(self.carried, value.ranks)))
         return value if value.place is None else replace(value, data=self._context.loader.bytes_of(value), place=None)

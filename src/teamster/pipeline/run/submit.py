@@ -1,4 +1,4 @@
-"""Handing branches, and the helper tasks that deciding about them takes, to the cluster."""
+"""Submits branches to the cluster, and the helper tasks that hash large files or take values apart."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from msgspec import structs
 
 from teamster.model.errors import NoPoolFits, TeamsterError
 from teamster.model.initializer import Initializer
-from teamster.model.resources import Request, Resources, name_of
+from teamster.model.resources import Resources, name_of
 from teamster.pipeline.digests import combine
-from teamster.pipeline.plan.context import PlanContext, enough_to_load
+from teamster.pipeline.plan.context import PlanContext, enough_to_load, fixed_part
 from teamster.pipeline.plan.history import BranchSubjects
 from teamster.pipeline.plan.state import InFlightBranch, TargetState
 from teamster.pipeline.provenance.recording import RunRecorder, TargetRecorder
@@ -61,7 +61,7 @@ class BranchSubmitter:
 
     def placement_error(self, target: TargetState) -> NoPoolFits | None:
         """For a target whose request does not depend on its arguments."""
-        request = {**self._client.config.defaults, **self._context.request(target.definition)}
+        request = self._context.full_request(target.definition)
         if any(map(callable, request.values())):
             return None
         return self._placement_error(self._context.resources(request), target.name)
@@ -110,14 +110,14 @@ class BranchSubmitter:
             prepared.subjects.history.note_branches(len(target.positions()))
 
     def hash(self, path: bytes, on_done: OnDone) -> TaskHandle[Any]:
-        resources = _for_helper_task(self._client.config.defaults, "pool", "memory")
+        resources = Resources(**fixed_part(self._client.config.defaults, ["pool", "memory"]))
         return self._client.submit(self._hash_code, (path,), resources, CallInfo("hashing files"), on_done=on_done)
 
     def split(self, target: TargetState, result: Result, on_done: OnDone) -> TaskHandle[Any]:
         specs = SpecFactory(target, split=True)
         if specs.by_driver:
             result = structs.replace(result, value=specs.carried(result.value))
-        request = {**self._client.config.defaults, **self._context.request(target.definition)}
+        request = self._context.full_request(target.definition)
         resources = Resources(**enough_to_load(request))
         if (need := self._context.store.needs(target.name).get(b"")) and (need.memory or 0) > (resources.memory or 0):
             resources = replace(resources, memory=need.memory)
@@ -161,7 +161,7 @@ class BranchSubmitter:
 
     def _prepare(self, target: TargetState) -> _PreparedTarget:
         specs = SpecFactory(target, split=target.name in self._context.split_targets)
-        requests = BranchResources(target, self._client.config.defaults)
+        requests = BranchResources(target)
         initializer = self._pickled_initializer(target)
         builder = self._builder(target)
         provenance = TargetRecorder(target, self._run_recorder)
@@ -179,7 +179,7 @@ class BranchSubmitter:
         return _PreparedTarget(target, specs, requests, code, provenance, initializer, subjects, self._kinds.of(target))
 
     def _pickled_initializer(self, target: TargetState) -> Initializer | None:
-        request = {**self._client.config.defaults, **self._context.request(target.definition)}
+        request = self._context.full_request(target.definition)
         if "initializer" not in request or target.definition.picked_from is not None:
             return None
         return self._client.driver.packer.initializer(request["initializer"])
@@ -197,7 +197,3 @@ class BranchSubmitter:
             builder = Builder(context.store.layout, project, context.store.token, context.lag, function, format)
             self._builders[id(function), format] = builder
         return self._builders[id(function), format]
-
-
-def _for_helper_task(request: Request, *kept: str) -> Resources:
-    return Resources(**{key: request[key] for key in kept if key in request and not callable(request[key])})
