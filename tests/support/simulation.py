@@ -28,7 +28,8 @@ from teamster.protocol.messages import CallInfo, Hello, Leave, Report, warning_t
 from teamster.scheduler.blobs import Blob
 from teamster.scheduler.chunks import PickledFunction, PickledSnapshot, TaskChunk
 from teamster.scheduler.interfaces import PlainActivity
-from teamster.scheduler.scheduler import GATHERING, Scheduler
+from teamster.scheduler.pacing import GATHERING
+from teamster.scheduler.scheduler import Scheduler
 
 from support.fake_site import FakeSite, Habits
 from support.virtual_time import run_in_virtual_time
@@ -57,10 +58,10 @@ def simulate(story, pools, habits=None, max_jobs=None, seed=0, gathering=GATHERI
         tempfile.TemporaryDirectory() as directory,
         mock.patch("teamster.fleet.requests.versions", _versions),
         mock.patch("teamster.fleet.fleet.STEP_INTERVAL", tick),
-        mock.patch("teamster.scheduler.scheduler.REVIEW_INTERVAL", tick),
+        mock.patch("teamster.scheduler.pacing.REVIEW_INTERVAL", tick),
         mock.patch("teamster.scheduler.scheduler.WAITS_INTERVAL", 30 * tick),
         mock.patch("teamster.scheduler.failures.in_thread", _at_once),
-        mock.patch("teamster.scheduler.scheduler.GATHERING", gathering),
+        mock.patch("teamster.scheduler.pacing.GATHERING", gathering),
     ):
         return run_in_virtual_time(run(Path(directory)))
 

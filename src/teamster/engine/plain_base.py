@@ -1,9 +1,9 @@
 """The user's own Dask tasks, as the autoscaler sees them."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from teamster.dask_compat.needs import GPU, Need, requests_for
 from teamster.engine.engine import DaskEngine
@@ -13,32 +13,7 @@ from teamster.model.pool import cost_of
 from teamster.model.resources import Resources
 from teamster.model.routing import Route
 from teamster.model.shape import Shape
-from teamster.scheduler.interfaces import PlainActivity
-
-Router = Callable[[Resources, str], Route]
-
-
-class DaskLoad(NamedTuple):
-    """Plain Dask tasks with one set of resources."""
-
-    route: Route
-    waiting: int
-    running: int
-    seconds: float | None
-    """Expected of each; None if unknown."""
-    fail: Callable[[Exception], None]
-    """Fails those that wait, unless a worker is there to run them."""
-
-
-class JobReview(NamedTuple):
-    """What plain Dask tasks make of one job."""
-
-    busy: bool
-    """It has plain tasks, or results with nowhere to go."""
-    spent: bool
-    """It is to be replaced."""
-    discarded: bool
-    """It is to take no more tasks of any kind."""
+from teamster.scheduler.interfaces import FindRoute, JobReview, PlainActivity, PlainLoad
 
 
 class PlainDask:
@@ -55,7 +30,7 @@ class PlainDask:
     def capacity_changed(self) -> None:
         """Tasks that wait for room may now have it."""
 
-    def loads(self, route: Router, defaults: Resources) -> list[DaskLoad]:
+    def loads(self, route: FindRoute, defaults: Resources) -> list[PlainLoad]:
         return []
 
     def take_activity(self) -> PlainActivity:
@@ -83,7 +58,7 @@ class PlainDask:
     def standing_warnings(self) -> list[str]:
         return []
 
-    def usual_pool(self, route: Router) -> str:
+    def usual_pool(self, route: FindRoute) -> str:
         """Where tasks go that ask for nothing."""
         return self._find_route((), route, Resources()).shapes[0].pool
 
@@ -98,7 +73,7 @@ class PlainDask:
             return {min(pools, key=lambda name: (bool(pools[name].gpus), cost_of(pools[name])))}
         return set()
 
-    def _find_route(self, need: Need, route: Router, defaults: Resources) -> Route:
+    def _find_route(self, need: Need, route: FindRoute, defaults: Resources) -> Route:
         what = f"a Dask task with resources={dict(need)}" if need else "a Dask task"
         requests = requests_for(need, any(GPU in pool.tags for pool in self._engine.pools.values()))
         if not need:

@@ -13,14 +13,14 @@ from teamster.dask_compat import activity, results
 from teamster.dask_compat.needs import GPU, POOL, Need, on_one_machine, pool_of
 from teamster.dask_compat.pool_scheduler import PoolScheduler, ReadyTasks, Room, WorkerState, set_membership
 from teamster.engine.engine import DaskEngine
-from teamster.engine.plain_base import DaskLoad, JobReview, PlainDask, Router
+from teamster.engine.plain_base import PlainDask
 from teamster.fleet.providers import provider_of
 from teamster.model.errors import NoPoolFits
 from teamster.model.pool import largest_tags
 from teamster.model.resources import DRIVER_POOL, Resources
 from teamster.model.routing import Route
 from teamster.model.shape import Shape
-from teamster.scheduler.interfaces import PlainActivity
+from teamster.scheduler.interfaces import FindRoute, JobReview, PlainActivity, PlainLoad
 
 NAMES_SAMPLED = 100
 """Durations are taken from so many task names of each need."""
@@ -29,6 +29,7 @@ FULL = 0.6
 HANDOVER = 150.0
 """The most time that a job sets aside to pass on its results, besides that for sending them."""
 MARGIN = 30.0
+"""The most time that is left unused before a job's end."""
 SLACK = 1.25
 """A task may take so many times as long as others of its name did."""
 
@@ -85,7 +86,7 @@ class PooledPlainDask(PlainDask):
 
     # Demand
 
-    def loads(self, route: Router, defaults: Resources) -> list[DaskLoad]:
+    def loads(self, route: FindRoute, defaults: Resources) -> list[PlainLoad]:
         self._refresh()
         scheduler, loads = self._scheduler, []
         self._longest = {}
@@ -95,11 +96,11 @@ class PooledPlainDask(PlainDask):
             elif found := self._route(need, route, defaults):
                 loads += self._loads_of(group, found)
         if scheduler.scatters and (found := self._route((), route, defaults)):
-            loads.append(DaskLoad(found, 1, 0, None, partial(self._fail, ())))
+            loads.append(PlainLoad(found, 1, 0, None, partial(self._fail, ())))
         for worker, shape in self._without_receiver.items():
             if worker in scheduler.running:
                 successor = Route(Resources(cores=shape.worker_cores), (shape,))
-                loads.append(DaskLoad(successor, 1, 0, None, lambda error: None))
+                loads.append(PlainLoad(successor, 1, 0, None, lambda error: None))
         return loads
 
     def _refresh(self) -> None:
@@ -122,7 +123,7 @@ class PooledPlainDask(PlainDask):
         for worker in self._receivers():
             self._room[self._kind(worker)] += _room_in(worker)
 
-    def _route(self, need: Need, route: Router, defaults: Resources) -> Route | None:
+    def _route(self, need: Need, route: FindRoute, defaults: Resources) -> Route | None:
         """None if no pool can run such tasks, which have then been failed."""
         if need not in self._routes:
             try:
@@ -131,7 +132,7 @@ class PooledPlainDask(PlainDask):
                 self._fail(need, error)
         return self._routes.get(need)
 
-    def _loads_of(self, group: ReadyTasks, route: Route) -> list[DaskLoad]:
+    def _loads_of(self, group: ReadyTasks, route: Route) -> list[PlainLoad]:
         """One for the tasks of a name that Dask has timed, and one for the rest."""
         timed = untimed = 0
         seconds = longest = 0.0
@@ -147,9 +148,9 @@ class PooledPlainDask(PlainDask):
             self._longest[shape] = max(self._longest.get(shape, 0.0), longest)
         waiting = self._scheduler.waiting(group)
         running, share, fail = group.total - waiting, untimed / (timed + untimed), partial(self._fail, group.need)
-        unknown = DaskLoad(route, math.ceil(waiting * share), math.ceil(running * share), None, fail)
+        unknown = PlainLoad(route, math.ceil(waiting * share), math.ceil(running * share), None, fail)
         seconds *= self._engine.options.haste.get(route.shapes[0].pool, 1.0)
-        known = DaskLoad(route, waiting - unknown.waiting, running - unknown.running, seconds / max(timed, 1), fail)
+        known = PlainLoad(route, waiting - unknown.waiting, running - unknown.running, seconds / max(timed, 1), fail)
         return [load for load in (unknown, known) if load.waiting or load.running]
 
     def _fail(self, need: Need, error: Exception) -> None:

@@ -5,11 +5,14 @@ one. Readers skip kinds and fields that they do not know, so both may be added.
 """
 
 import time
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct, field, structs
 
 from teamster.model.errors import Cause
+
+if TYPE_CHECKING:  # commands that only read journals need not load it
+    from teamster.model.resources import Resources
 
 JobState = Literal["submitting", "pending", "starting", "running", "draining", "ending", "ended"]
 """`starting` has its allocation but has not connected; `ending` was told to go and is still in the queue."""
@@ -28,6 +31,10 @@ class Size(Struct, frozen=True, omit_defaults=True):
     memory: int | None = None
     gpus: int | float = 0
     seconds: float | None = None
+
+    @classmethod
+    def of(cls, task: "Resources") -> "Size":
+        return cls(task.cores, task.memory, task.gpus.amount, task.duration)
 
 
 class RunStarted(Event, kw_only=True):

@@ -27,6 +27,7 @@ _REST_AFTER_RESIZING = 20
 _FEW_WAITING = 200
 """A look at no more calls than this needs no rest."""
 _SLACK = 1.25
+"""A peak below this multiple of the reservation is recorded as the reservation."""
 _NO_GUESS = Guess(None, None)
 
 
@@ -277,7 +278,7 @@ def _event_for(target: _Target) -> SizesChosen:
     evidence = target.plan and target.plan.evidence
     return SizesChosen(
         group=target.group,
-        asked=Size(asked.cores, asked.memory, asked.gpus.amount, asked.duration),
+        asked=Size.of(asked),
         memory=(memory[0], memory[-1]) if memory else None,
         seconds=(seconds[0], seconds[-1]) if seconds else None,
         basis=evidence.basis if evidence else None,

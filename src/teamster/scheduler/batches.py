@@ -137,7 +137,7 @@ def _start_of(batch: RunningBatch, task: Resources, infos: list[CallInfo], attem
         calls=batch.calls,
         pool=batch.worker.shape.pool,
         job=batch.worker.connected.job.token,
-        size=Size(task.cores, task.memory, task.gpus.amount, task.duration),
+        size=Size.of(task),
         label=infos[0].label if is_single else None,
         labels=[] if is_single else [info.label for info in infos if info.label],
         attempt=attempt,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from teamster.backends.base import Backend
 from teamster.fleet.fleets import Fleets
 from teamster.fleet.jobs import Job
-from teamster.journal.events import JobState, Size, Wait
+from teamster.journal.events import PLAIN_GROUP, JobState, Size, Wait
 from teamster.model.pool import Pool
 from teamster.model.shape import Shape
 from teamster.model.site import Site
@@ -62,9 +62,8 @@ class Explainer:
             reason, tasks = None, Counter[tuple[str, Size]]()
             for queue, load in loads:
                 if load.waiting:
-                    task = load.task
-                    size = Size(task.cores, task.memory, task.gpus.amount, task.duration)
-                    groups = queue.count_by_group(0, load.waiting) if queue else {"Dask tasks": load.waiting}
+                    size = Size.of(load.task)
+                    groups = queue.count_by_group(0, load.waiting) if queue else {PLAIN_GROUP: load.waiting}
                     tasks.update({(group, size): count for group, count in groups.items()})
             for (group, size), count in tasks.items():
                 if (group, size) in waits or len(waits) < MAX_WAITS:
@@ -75,8 +74,7 @@ class Explainer:
     def _held_by_limits(self) -> list[Wait]:
         tasks = Counter[tuple[str, Size, str]]()
         for queue, (held, limit) in self._autoscaler.limited.items():
-            task, first = queue.route.task, max(queue.waiting - held, 0)
-            size = Size(task.cores, task.memory, task.gpus.amount, task.duration)
+            size, first = Size.of(queue.route.task), max(queue.waiting - held, 0)
             for group, count in queue.count_by_group(first, first + held).items():
                 tasks[group, size, limit] += count
         return [Wait(group, count, size, {}, limit) for (group, size, limit), count in tasks.most_common(MAX_WAITS)]

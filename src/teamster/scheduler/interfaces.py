@@ -9,8 +9,29 @@ from teamster.model.shape import Shape
 from teamster.protocol.messages import ToWorker
 
 FindRoute = Callable[[Resources, str], Route]
-PlainLoad = tuple[Route, int, int, float | None, Callable[[Exception], None]]
-"""Their route, how many wait, how many run, the seconds expected of each, and a way to fail those that wait."""
+
+
+class PlainLoad(NamedTuple):
+    """Plain Dask tasks with one set of resources."""
+
+    route: Route
+    waiting: int
+    running: int
+    seconds: float | None
+    """Expected of each; None if unknown."""
+    fail: Callable[[Exception], None]
+    """Fails those that wait, unless a worker is there to run them."""
+
+
+class JobReview(NamedTuple):
+    """What plain Dask tasks make of one job."""
+
+    busy: bool
+    """It has plain tasks, or results with nowhere to go."""
+    spent: bool
+    """It is to be replaced."""
+    discarded: bool
+    """It is to take no more tasks of any kind."""
 
 
 class PlainActivity(NamedTuple):
@@ -44,8 +65,8 @@ class PlainTasks(Protocol):
         time_left: float = ...,
         life: float = ...,
         lead: float = ...,
-    ) -> tuple[bool, bool, bool]:
-        """Whether a job is busy with them, whether it is to be replaced, and whether it is to take no more tasks."""
+    ) -> JobReview:
+        """Stop or resume the flow of plain tasks to one job, and say whether they have a claim on it."""
 
     async def retire(self, addresses: list[str], urgent: bool, abandon: bool) -> bool:
         """Move these workers' results to others. False if that cannot be done, and they must stay."""

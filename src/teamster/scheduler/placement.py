@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from teamster.protocol.messages import Share, Timeouts
+from teamster.protocol.messages import LARGEST_BATCH, Share, Timeouts
 from teamster.scheduler.queue import TaskQueue
 from teamster.scheduler.workers import RunningBatch, WorkerState
 
@@ -19,7 +19,6 @@ SLICE_PER_SLOT = 0.005
 SMALLEST_SLICE = 0.01
 OVERRUN = 1.5
 """In short slices: how long a batch may outlast its own, and the least time in which a call must finish."""
-LARGEST_BATCH = 100_000
 LEAST_FILL = 0.8
 """A larger job is wasted on tasks if they use less than this part of what they would use of their own."""
 

@@ -87,6 +87,14 @@ class WorkerRegistry:
             connected.job, worker.node, was_last=not connected.workers, silent=worker.reachability.silent
         )
 
+    def jobs_changed(self, jobs: list[Job]) -> None:
+        """Tell the engine of the workers whose jobs the batch system has ended."""
+        for job in jobs:
+            has_ended = job.state == "ended" or (job.state == "ending" and job.cause)
+            if has_ended and job in self.jobs:
+                for worker in self.jobs[job].workers:
+                    self._engine.job_ended(worker.address, node_has_failed=job.cause == "node")
+
     def mark_leaving(self, connected: ConnectedJob, why: Departure) -> None:
         """From now on the job takes no tasks, and its loss is expected. The first reason stands."""
         connected.departure = connected.departure or why

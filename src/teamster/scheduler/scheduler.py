@@ -10,7 +10,7 @@ from teamster.fleet.jobs import Job
 from teamster.fleet.providers import Provider
 from teamster.fleet.waiting import until
 from teamster.history.queue_waits import QueueWaits
-from teamster.journal.events import JobGrew, Notice, Size, Wait
+from teamster.journal.events import Notice, Wait
 from teamster.journal.folder import RunFolder
 from teamster.journal.log import Journal
 from teamster.model.config import Config
@@ -22,17 +22,7 @@ from teamster.model.units import Seconds
 from teamster.model.work import Stage
 from teamster.protocol.held_values import HandedOver, HandOver, Holding, Lacking, ValueSent
 from teamster.protocol.link import Reachability
-from teamster.protocol.messages import (
-    Abort,
-    Death,
-    Echo,
-    Forget,
-    Hello,
-    JobEnding,
-    RanksReserved,
-    Report,
-    ToDriver,
-)
+from teamster.protocol.messages import Abort, Death, Echo, Forget, Hello, JobEnding, RanksReserved, Report, ToDriver
 from teamster.scheduler import outcomes, placement, recovery
 from teamster.scheduler.autoscaler import Autoscaler
 from teamster.scheduler.autosize import Autosizer
@@ -45,7 +35,7 @@ from teamster.scheduler.explain import Explainer, JobInfo
 from teamster.scheduler.failures import FailureHandler
 from teamster.scheduler.forecast.near_future import NearFuture
 from teamster.scheduler.forecast.outlook import Outlook
-from teamster.scheduler.gangs.calls import GangCallQueue, QueuedGangCall
+from teamster.scheduler.gangs.calls import GangCallQueue
 from teamster.scheduler.gangs.manager import GangManager, RankDied
 from teamster.scheduler.gangs.reservation import GangReservation
 from teamster.scheduler.guessed_requests import PoolRules
@@ -55,6 +45,7 @@ from teamster.scheduler.held.table import ValueTable
 from teamster.scheduler.interfaces import Engine
 from teamster.scheduler.limits import Limits
 from teamster.scheduler.look_ahead import LookAhead
+from teamster.scheduler.pacing import DispatchTimer, review_regularly
 from teamster.scheduler.plain_usage import PlainUsageRecorder
 from teamster.scheduler.queue import ReadyQueues, TaskQueue
 from teamster.scheduler.ranking import Ranking
@@ -66,9 +57,6 @@ from teamster.scheduler.usage import UsageRecorder
 from teamster.scheduler.waiting import JobWaiter
 from teamster.scheduler.workers import ConnectedJob, RunningBatch, WorkerState
 
-REVIEW_INTERVAL = 0.25
-GATHERING = 0.05
-"""New demand is left to grow for so long, so that one array meets it."""
 WAITS_INTERVAL = 1.0
 
 
@@ -121,9 +109,7 @@ class Scheduler:
         self._held_back: list[TaskChunk] | None = []
         """The calls that came before `start`."""
         self._is_closing = False
-        self._pauses: set[Hashable] = set()
-        self._dispatch_is_due = False
-        self._dispatch_timer: asyncio.TimerHandle | None = None
+        self._dispatch_timer = DispatchTimer(self._dispatch)
         self._demand_changed = asyncio.Event()
         self._routable: set[Resources] = set()
 
@@ -138,8 +124,8 @@ class Scheduler:
         for chunk in chunks:
             if chunk.handler.postpone(chunk):
                 self.submit(chunk)
-        self._dispatch_soon()
-        self._background.spawn(self._review_regularly())
+        self._dispatch_timer.soon()
+        self._background.spawn(review_regularly(self.review, self._demand_changed))
         self._background.spawn(self._record_waits_regularly())
         self._background.spawn(self._follow_earlier_attempts())
         self._background.spawn(self.fleets.run())
@@ -214,7 +200,7 @@ class Scheduler:
             if not queue.waiting:
                 self._demand_changed.set()
             self._queues.push(queue, chunk, front)
-            self._dispatch_soon()
+            self._dispatch_timer.soon()
 
     def cancel(self, handler: ResultHandler, chunk: TaskChunk | None, kill: bool) -> None:
         """Drop a waiting call, or all of the handler's if none is named. With `kill`, also end those that run."""
@@ -228,7 +214,7 @@ class Scheduler:
                 self._engine.tell(batch.worker.address, Abort(batch.id, position))
             self._gangs.abort(handler)
         self._dispatcher.release_holders()
-        self._dispatch_soon()
+        self._dispatch_timer.soon()
         self._demand_changed.set()
 
     def interrupt_batches(self) -> None:
@@ -258,13 +244,10 @@ class Scheduler:
 
     def pause(self, reason: Hashable, timeout: float) -> None:
         """Start no call until `resume`, or for `timeout` at most: an outcome may be about to change what is wanted."""
-        self._pauses.add(reason)
-        asyncio.get_running_loop().call_later(timeout, self.resume, reason)
+        self._dispatch_timer.pause(reason, timeout)
 
     def resume(self, reason: Hashable) -> None:
-        if reason in self._pauses:
-            self._pauses.remove(reason)
-            self._dispatch_soon()
+        self._dispatch_timer.resume(reason)
 
     def expect(self, owner: Hashable, stages: Sequence[Stage] | None, is_alone: bool) -> None:
         """What a pipeline's run has left, or None when it is over. If it `is_alone`, no other work will come."""
@@ -282,19 +265,6 @@ class Scheduler:
     def open_gang(self, gang: GangCallQueue) -> None:
         self._gangs.open(gang)
         self.submit(gang.request)
-
-    def add_gang_call(self, gang: GangCallQueue, call: QueuedGangCall) -> None:
-        """It has its place in the order at once, and runs after `admit_gang_call`."""
-        gang.add(call)
-
-    def admit_gang_call(self, gang: GangCallQueue, call: QueuedGangCall) -> None:
-        """The call has all its arguments."""
-        call.has_arguments = True
-        gang.wake()
-
-    def gang_call_ended(self, gang: GangCallQueue) -> None:
-        """A call may have been cancelled, which lets later ones start."""
-        gang.wake()
 
     async def close_gang(self, gang: GangCallQueue) -> None:
         """Free what a gang has or has asked for, and wait until that is done."""
@@ -404,11 +374,7 @@ class Scheduler:
         self._visit(worker)
 
     def _jobs_changed(self, jobs: list[Job]) -> None:
-        for job in jobs:
-            has_ended = job.state == "ended" or (job.state == "ending" and job.cause)
-            if has_ended and job in self.registry.jobs:
-                for worker in self.registry.jobs[job].workers:
-                    self._engine.job_ended(worker.address, node_has_failed=job.cause == "node")
+        self.registry.jobs_changed(jobs)
         self._demand_changed.set()
 
     def _worker_joined(self, address: str, hello: Hello) -> None:
@@ -416,18 +382,11 @@ class Scheduler:
         if worker is None:
             return
         if len(worker.connected.workers) == 1:
-            self._autoscaler.job_connected(worker.connected.job, worker.granted, time.monotonic())
-            if not (job := worker.connected.job).spared_until:  # an adopted job was submitted at an unknown time
-                now = time.monotonic()
+            job, now = worker.connected.job, time.monotonic()
+            self._autoscaler.job_connected(job, worker.granted, now)
+            if not job.spared_until:  # an adopted job was submitted at an unknown time
                 self.queue_waits.record(job.shape.pool, now - job.submission.made, now - (job.started or now))
-        if grant := hello.grant:
-            size = Size(grant.cores, grant.memory, grant.gpus, worker.shape.walltime)
-            self._journal.write(JobGrew(job=worker.connected.job.token, size=size))
-        if worker.shape.gpus and not hello.knows_gpus:
-            self._status.warn_once(
-                f"jobs of pool {worker.shape.pool!r} are not told which GPUs are theirs, so each runs one GPU task at "
-                "a time and leaves CUDA_VISIBLE_DEVICES as it is"
-            )
+        self._status.record_worker(worker, hello)
         if hello.limits_address_space and worker.connected.fleet.provider.replaces_jobs:
             self._autosizer.stop_guessing_memory()
             self._resize_waiting_calls()
@@ -474,18 +433,12 @@ class Scheduler:
     def _visit(self, worker: WorkerState) -> None:
         if self.registry.workers.get(worker.address) is worker:
             self._dispatcher.visit(worker)
-            self._dispatch_soon()
-
-    def _dispatch_soon(self) -> None:
-        if not self._dispatch_is_due:
-            self._dispatch_is_due = True
-            asyncio.get_running_loop().call_soon(self._dispatch)
+            self._dispatch_timer.soon()
 
     def _dispatch(self) -> None:
-        self._dispatch_is_due = False
         if self._engine.plain:
             self._engine.plain.capacity_changed()
-        if self._pauses or self._is_closing or self._held_back is not None:
+        if self._dispatch_timer.pauses or self._is_closing or self._held_back is not None:
             return
         for worker, queue in self._dispatcher.assignments(time.monotonic()):
             if queue.route.task.ranks:
@@ -498,9 +451,7 @@ class Scheduler:
                     self._demand_changed.set()
             self._queues.forget_if_done(queue)
         if (delay := self._dispatcher.next_due(time.monotonic())) is not None:
-            if self._dispatch_timer:
-                self._dispatch_timer.cancel()
-            self._dispatch_timer = asyncio.get_running_loop().call_later(delay, self._dispatch_soon)
+            self._dispatch_timer.after(delay)
 
     def _start_gang(self, worker: WorkerState, queue: TaskQueue) -> None:
         groups = placement.place_ranks(worker, queue)
@@ -578,7 +529,7 @@ class Scheduler:
     def _release_limits(self, holder: Hashable) -> None:
         if self._limits.release(holder):
             self._queues.limits_changed()
-            self._dispatch_soon()
+            self._dispatch_timer.soon()
             self._demand_changed.set()
 
     def _batch_died(self, batch: RunningBatch, death: Death | None, report: Report | None) -> None:
@@ -602,7 +553,7 @@ class Scheduler:
                 for chunk in self._queues.remove_all(queue):
                     self._refuse(chunk, refusal)
                 self._dispatcher.release_holders()
-                self._dispatch_soon()
+                self._dispatch_timer.soon()
         self._resize_waiting_calls()
         self._autosizer.report()
         self.registry.follow_walltimes(now)
@@ -620,17 +571,6 @@ class Scheduler:
         if plain:
             for text, level in plain.take_notices():
                 self._journal.write(Notice(text=text, level=level))
-
-    async def _review_regularly(self) -> None:
-        while True:
-            began = time.monotonic()
-            self.review()
-            self._demand_changed.clear()
-            await asyncio.sleep(10 * (time.monotonic() - began))  # however large the cluster, most time is for tasks
-            with suppress(TimeoutError):
-                async with asyncio.timeout(REVIEW_INTERVAL):
-                    await self._demand_changed.wait()
-            await asyncio.sleep(GATHERING)
 
     async def _hand_over(self, worker: WorkerState) -> None:
         if not self._is_closing:

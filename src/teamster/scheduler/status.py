@@ -1,7 +1,9 @@
 """What the journal is told of a running cluster: what waits, and what is wrong."""
 
-from teamster.journal.events import JobsAhead, Notice, StandingWarnings, Wait, Waiting
+from teamster.journal.events import JobGrew, JobsAhead, Notice, Size, StandingWarnings, Wait, Waiting
 from teamster.journal.log import Journal
+from teamster.protocol.messages import Hello
+from teamster.scheduler.workers import WorkerState
 
 
 class StatusRecorder:
@@ -18,6 +20,17 @@ class StatusRecorder:
         if (about or text) not in self._warned:
             self._warned.add(about or text)
             self._journal.write(Notice(text=text, level="warning"))
+
+    def record_worker(self, worker: WorkerState, hello: Hello) -> None:
+        """What is unusual about a worker that has just connected."""
+        if grant := hello.grant:
+            size = Size(grant.cores, grant.memory, grant.gpus, worker.shape.walltime)
+            self._journal.write(JobGrew(job=worker.connected.job.token, size=size))
+        if worker.shape.gpus and not hello.knows_gpus:
+            self.warn_once(
+                f"jobs of pool {worker.shape.pool!r} are not told which GPUs are theirs, so each runs one GPU task at "
+                "a time and leaves CUDA_VISIBLE_DEVICES as it is"
+            )
 
     def record_waits(self, waits: list[Wait], ahead: list[JobsAhead]) -> None:
         if (waits, ahead) != self._waits:

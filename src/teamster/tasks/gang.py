@@ -147,15 +147,15 @@ class Gang:
 
         def done(future: TaskFuture[Any]) -> None:
             self._futures.discard(future)
-            driver.post(Scheduler.gang_call_ended, calls)
+            driver.post(lambda _: calls.wake())  # if it was cancelled, later calls may start
 
         future, chunk, references = driver.make_call(code, args, kwargs, self._resources, CallInfo(code.name), done)
         driver.opened(future)
         self._futures.add(future)
         ranks = range(len(self)) if rank is None else range(rank, rank + 1)
         call = QueuedGangCall(future, chunk, ranks, by_rank=rank is None)
-        driver.post(Scheduler.add_gang_call, calls, call)
-        driver.enqueue(chunk, code, references, lambda scheduler, _: scheduler.admit_gang_call(calls, call))
+        driver.post(lambda _: calls.add(call))
+        driver.enqueue(chunk, code, references, lambda *_: calls.admit(call))
         return future
 
     def _check(self, fn: Callable[..., Any], kwargs: dict[str, Any]) -> None:

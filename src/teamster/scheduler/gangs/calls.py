@@ -42,10 +42,16 @@ class GangCallQueue:
         self._refusal: BaseException | None = None
 
     def add(self, call: QueuedGangCall) -> None:
+        """It has its place in the order at once, and runs after `admit`."""
         if self._refusal:
             call.chunk.handler.abandon(self._refusal)
         else:
             self._calls.append(call)
+
+    def admit(self, call: QueuedGangCall) -> None:
+        """The call has all its arguments."""
+        call.has_arguments = True
+        self.wake()
 
     def wake(self) -> None:
         if self.reservation:
