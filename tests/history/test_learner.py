@@ -97,6 +97,13 @@ def test_an_input_far_larger_than_any_before_gets_more(history):
 
 
 @pytest.mark.quick
+def test_a_trial_on_tiny_inputs_is_no_reason_to_ask_for_more_than_the_user_did(history):
+    for size in range(1, 6):
+        history.record(size * 10_000, None, size / 10, GIB // 16)
+    assert guesses(history, [GIB]) == guesses(history, [GIB], memory=GIB, duration=3600) == [(None, None)]
+
+
+@pytest.mark.quick
 def test_a_branch_that_stood_out_gets_its_own_size(history):
     for number in range(100):
         history.record(0, bytes([number]), 10, GIB)

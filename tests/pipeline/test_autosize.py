@@ -180,8 +180,11 @@ ON_SLURM = """
 
     def work(megabytes):
         program = f"data = b'x' * {megabytes} * 2**20; print('whole')"
-        child = subprocess.Popen([sys.executable, "-S", "-c", program], stdout=subprocess.PIPE, text=True)
-        return child.stdout.read().strip(), os.environ["SLURM_JOB_ID"]
+        saved = tm.context().directory / "step"
+        if not saved.exists():
+            with saved.open("w") as file:
+                subprocess.run([sys.executable, "-S", "-c", program], stdout=file)
+        return saved.read_text().strip(), os.environ["SLURM_JOB_ID"]
 
     pipeline = tm.Pipeline(autosize=True)
     step = pipeline.add("work", work, tm.params(megabytes=1)["megabytes"])

@@ -3,6 +3,7 @@
 import pytest
 
 from teamster.history.sizing import Guess
+from teamster.model.fields import Gpus
 from teamster.model.pool import Pool
 from teamster.model.resources import Resources
 from teamster.model.routing import Router
@@ -32,6 +33,14 @@ def test_a_guess_moves_a_call_only_to_a_pool_that_is_set_up_alike():
     assert guessed(5, memory=60 * GIB, pool=("large",)) == (5, "large")
     assert guessed(5, {"setup": "module load old"}, memory=60 * GIB) == (5, "large")
     assert guessed(40, {"setup": "module load old"}, memory=8 * GIB) == (8, "small")
+
+
+@pytest.mark.quick
+def test_a_guess_moves_no_call_to_other_gpus():
+    pools = {"small": Pool(max_memory="16GB", max_gpus=1), "large": Pool(max_memory="256GB", max_gpus=1)}
+    rules = PoolRules(Routes(Router(pools, Site(), overhead=0), None), pools, lambda _: False)
+    task, _ = GuessedRequests(Resources(memory=60 * GIB, gpus=Gpus(1)), rules).with_guess(Guess(GIB, None), False)
+    assert (task.memory, task.pool) == (GIB, ("large",))
 
 
 @pytest.mark.quick
@@ -85,6 +94,16 @@ def test_if_jobs_of_the_guessed_size_never_start_the_call_runs_as_asked():
         world.start_failure = lambda job: "too short for this site" if job.request.walltime < HOUR else None
 
     assert short_then(60, autosize=True, prepare=break_short_jobs)[-2:] == [0.5, 16]
+
+
+def test_calls_that_are_resized_overtake_no_earlier_call():
+    async def story(world):
+        for kind, count in (("resized", 1), ("earlier", 1), ("resized", 2)):
+            world.submit(count, 60, kind=kind, duration="10h", autosize=kind == "resized")
+        await world.finish()
+
+    world = simulate(story, {"cpu": Pool(cores=1, max_jobs=1)})
+    assert list(world.done) == sorted(world.done)
 
 
 def test_a_job_is_ordered_ahead_in_the_size_that_its_task_will_get():

@@ -4,7 +4,7 @@ import bisect
 import math
 from collections import Counter
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from teamster.history.memory_model import MemoryModel, fit_memory
 from teamster.history.samples import Sample
@@ -25,9 +25,12 @@ _WORTH_A_RISK = 0.9
 _OWN_MARGINS = (1.05, 1.25)
 """The least and the most over a branch's own last peak."""
 _OWN_MARGINS_AFTER_EDIT = (1.25, 2.0)
+_FAR_BEYOND = 10
+"""History tells too little of an input that is so many times its largest to ask for more than the user did."""
 _MAX_REMEMBERED = 2000
 _RETRY_FACTORS = (1.25, 2.0)
 """Most misses are near ones."""
+_Amount = TypeVar("_Amount", int, float)
 
 
 class Guess(NamedTuple):
@@ -68,6 +71,8 @@ class SizePlan:
             guess = Guess(
                 self._memory_for(subject, own, asked.memory), self._duration_for(subject, own, asked.duration)
             )
+            if own is None and subject.input_size > _FAR_BEYOND * (self._largest_input + MIB):
+                guess = Guess(_if_below(guess.memory, asked.memory), _if_below(guess.duration, asked.duration))
             if len(self._guesses) < _MAX_REMEMBERED:
                 self._guesses[key] = guess
         return guess
@@ -111,6 +116,10 @@ def after_running_out(had: int, reached: int, misses: int, asked: int | None) ->
         return None
     memory = _round_up(_RETRY_FACTORS[misses] * max(had, reached), _COARSE_STEPS)
     return memory if memory < _WORTH_A_RISK * (asked or math.inf) else None
+
+
+def _if_below(guess: _Amount | None, asked: _Amount | None) -> _Amount | None:
+    return guess if guess and asked and guess < asked else None
 
 
 def _round_up(memory: float, steps: int) -> int:

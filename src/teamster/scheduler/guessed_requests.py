@@ -95,7 +95,8 @@ class GuessedRequests:
         return _Choice(task, state, () if route.shapes == usual.shapes else (*pools, *new_pools))
 
     def _is_like(self, name: str, others: tuple[str, ...]) -> bool:
-        if name in others or self.asked.ranks:  # a gang that raises is not tried again as asked
+        # A gang that raises is not tried again as asked, and another pool's GPUs may be of another kind.
+        if name in others or self.asked.ranks or self.asked.gpus:
             return name in others
         pools = self._rules.pools
         return any(

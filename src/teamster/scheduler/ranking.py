@@ -32,7 +32,8 @@ class Ranking:
 
     def rank(self, chunk: TaskChunk, stages: Sequence[Stage] | None) -> None:
         """Note on a call how long it will take, and how long the run will take from its start."""
-        if chunk.subject is None or chunk.rank is not None:
+        # `autosize` gives other calls a subject too, but they keep their place when it resizes them.
+        if chunk.subject is None or chunk.rank is not None or chunk.autosized:
             return
         history = chunk.subject.history
         if history not in self._known:

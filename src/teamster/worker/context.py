@@ -28,7 +28,7 @@ class Context:
         pool: The name of the pool whose job runs the task.
         job_id: The batch system's id of that job. None outside a job.
         cores: The cores reserved for the task.
-        memory: The bytes reserved for it. None if it has not asked for any.
+        memory: The bytes reserved for it, which `autosize` may have chosen. None if it has not asked for any.
         gpus: The device ids of its GPUs.
         attempt: 1 the first time that the task runs, 2 at its first retry, and so on.
         rank: Its number in its gang, from 0.
@@ -104,7 +104,9 @@ class Context:
     def directory(self) -> Path:
         """A folder that outlives attempts, for checkpoints. It is made on first use."""
         folder = Path(self._directory).absolute()
-        folder.mkdir(parents=True, exist_ok=True)
+        if not folder.is_dir():
+            _running.note_new_directory()
+            folder.mkdir(parents=True, exist_ok=True)
         return folder
 
 
@@ -146,6 +148,7 @@ class _Running:
     slot_name: str | None = None
     make_scratch: Callable[[], str] = _scratch_of_process
     identify_batch: Callable[[], Hashable] = lambda: None
+    note_new_directory: Callable[[], None] = lambda: None
     load_key: Callable[[], Any] = lambda: None
     output_name: str = ""
 
@@ -171,10 +174,11 @@ def acting_as(
     slot: str | None = None,
     make_scratch: Callable[[], str] = _scratch_of_process,
     identify_batch: Callable[[], Hashable] = lambda: None,
+    note_new_directory: Callable[[], None] = lambda: None,
 ) -> Iterator[None]:
     """Have `context()` answer with `describe()`. Most tasks never ask, so nothing is worked out beforehand."""
     global _running
-    before, _running = _running, _Running(describe, slot, make_scratch, identify_batch)
+    before, _running = _running, _Running(describe, slot, make_scratch, identify_batch, note_new_directory)
     try:
         yield
     finally:

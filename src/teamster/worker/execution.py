@@ -96,6 +96,8 @@ class Execution:
         if message and message.child_peak > own_peak:  # a smaller figure may be only what the child had at its fork
             report.peak_memory = max(self.peak, message.child_peak + self.processes.memory())
         report.crowded = large is not None
+        lacked_memory = self.batch.memory_is_guess and death is not None and death.cause == "memory"
+        spoiled_directory = lacked_memory and slot.buffer.has_new_directory()
         if message and message.retire:
             await release("close")
         else:
@@ -104,6 +106,8 @@ class Execution:
             span, index = call
             directory = task_directory(span.info.directory, slot.config.task_folder, span.serial, index)
             await asyncio.to_thread(remove_folder, output_folder(directory, self.batch.attempt_id))
+            if spoiled_directory:  # see `guess_guard`
+                await asyncio.to_thread(remove_folder, directory)
         self._send(report, large)
 
     async def _death(

@@ -2,6 +2,9 @@
 
 A task may overlook that the kernel has killed one of its programs, or may return what it has so far when its job's time
 is up. Such a result must not come from a guess, so the call is failed, and the driver runs it again with more.
+
+The next attempt could take a half-written file in `tm.context().directory` for a finished step. So if a guessed memory
+ends the attempt that made that folder, the folder is removed.
 """
 
 import time
@@ -53,9 +56,15 @@ class GuessGuard:
             raise SystemExit("teamster: it returned after SIGTERM, with a duration that autosize chose, so it reruns")
         if self._kills is None or time.perf_counter() < self._count_at:
             return
-        before, self._kills = self._kills, self._count()
-        if self._kills > before:
+        if self._count() > self._kills:
             raise MemoryError("the kernel killed a process of this job for want of memory, perhaps one of this task's")
+
+    def take_kill(self) -> bool:
+        """A call has failed. Whether its memory was a guess, and the kernel killed a process of the job meanwhile."""
+        if self._kills is None:
+            return False
+        before, self._kills = self._kills, self._count()
+        return self._kills > before
 
     @cached_property
     def _cgroup(self) -> ControlGroup:

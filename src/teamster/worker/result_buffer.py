@@ -25,7 +25,9 @@ INTERRUPTED = 3
 """Written by the supervisor: the job is ending, so an exception from now on is not the task's own fault."""
 USED_SCRATCH = 4
 """Written by the slot, or by a child that a task has forked: there is a scratch folder to remove."""
-FIRST_OUTCOME = 40
+MADE_DIRECTORY = 5
+"""Written by the slot: the number, from 1, of the last call whose `tm.context().directory` did not exist before it."""
+FIRST_OUTCOME = 48
 
 
 class ResultBuffer:
@@ -40,7 +42,14 @@ class ResultBuffer:
     def reset(self, output_start: int) -> None:
         self.cells[PROGRESS], self.ends[0] = 0, FIRST_OUTCOME
         self.cells[OUTPUT_START] = output_start
-        self.cells[STOP] = self.cells[INTERRUPTED] = 0
+        self.cells[STOP] = self.cells[INTERRUPTED] = self.cells[MADE_DIRECTORY] = 0
+
+    def note_new_directory(self) -> None:
+        self.cells[MADE_DIRECTORY] = self.cells[PROGRESS] + 1
+
+    def has_new_directory(self) -> bool:
+        """Whether all that is in the current call's directory comes from this attempt."""
+        return self.cells[MADE_DIRECTORY] == self.cells[PROGRESS] + 1
 
     def progress(self) -> tuple[int, int]:
         """How many calls have finished, and where their outcomes end."""

@@ -143,7 +143,11 @@ class Slot:
         if self.isolation:
             self.isolation.keep_effects_of_imports()
         with acting_as(
-            self._describe, self.config.name, self._make_scratch, lambda: (self.batch.id, self.span.attempt)
+            self._describe,
+            self.config.name,
+            self._make_scratch,
+            lambda: (self.batch.id, self.span.attempt),
+            self.buffer.note_new_directory,
         ):
             while header := self.channel.read(8):
                 self.batch = decode(self.channel.read(int.from_bytes(header, "big")))
@@ -315,6 +319,8 @@ class Slot:
             os._exit(1)
         if not self.batch.rank:  # other ranks may still be writing there, so the driver removes a gang's
             remove_folder(output_folder(self._task_directory(), self.batch.attempt_id))
+        if guess_guard.take_kill() and self.buffer.has_new_directory():
+            remove_folder(self._task_directory())
         if isinstance(error, wire.NeedsNewSlot) and self._can_be_replaced():
             self._retire(None)
             raise _BatchCutShort
