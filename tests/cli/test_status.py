@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from teamster.display import explain_waits
 from teamster.display.reasons import meanings_of
+from teamster.display.waits import explain_waits
 from teamster.journal import events
 from teamster.journal.events import Size, Wait
 from teamster.journal.summary import summarize

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import teamster as tm
-from teamster.display.waits import explain
+from teamster.display.waits import explain_waits
 
 from support import wait_until
 from support.simulation import simulate
@@ -35,7 +35,9 @@ def test_max_parallel_bounds_the_tasks_and_their_jobs(seconds):
     async def story(world):
         world.submit(600 // seconds, seconds, "f", max_parallel=3, duration=f"{seconds}s")
         await world.until(lambda: running(world, "f") == 3)
-        assert "tasks wait for others to end: max_parallel is 3, with 3 running" in explain(world.scheduler.waits())
+        assert "tasks wait for others to end: max_parallel is 3, with 3 running" in explain_waits(
+            world.scheduler.waits()
+        )
         assert await peaks(world, "f") == (3, 3)
 
     simulate(story, {"p": tm.Pool(cores=1)})
@@ -48,7 +50,7 @@ def test_a_tag_is_counted_over_all_pools_and_none_needs_it():
         world.submit(4, 100, "b", tags={"matlab": 1}, pool="q")
         await world.until(lambda: running(world, "a") == 2)
         assert len(world.site.ours()) == 2
-        assert "`b`: 4 tasks wait for others to end: [limits] has matlab = 2" in explain(world.scheduler.waits())
+        assert "`b`: 4 tasks wait for others to end: [limits] has matlab = 2" in explain_waits(world.scheduler.waits())
         assert (await peaks(world, "a", "b"))[0] == 2
         world.submit(1, 1, "c", tags={"matlab": 3})
 

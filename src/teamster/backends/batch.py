@@ -20,7 +20,7 @@ _COMMAND_TIMEOUT = 60.0
 _IDS_PER_CALL = 500
 _LONGEST_NAME = 100
 _BARE_FLAGS = ("cwd", "notify")
-# How sites' own filters and wrappers say that a cap on jobs is reached, or that the batch system is not.
+# How sites' filters and wrappers say that a cap on jobs is reached, or that the batch system cannot be reached.
 _SITE_LIMIT = re.compile(
     r"too many (?:\w+ ){0,3}jobs|(?:maximum|max\.?) (?:number of )?(?:\w+ ){0,2}jobs"
     r"|(?:job|submit|submission|pending|queue) limit (?:of \d+ )?(?:\w+ ){0,2}(?:reached|exceeded)",
@@ -87,6 +87,15 @@ def flags(line: str, example: str = "", joined: bool = True) -> list[tuple[str, 
         else:
             raise ConfigError(f"options: {line!r} does not start with an option; write it like {example!r}")
     return found
+
+
+def split_joined(options: Iterable[tuple[str, list[str]]], pattern: re.Pattern[str]) -> Iterator[tuple[str, list[str]]]:
+    """Read `-qlong` as `-q long`. The two groups of `pattern` are the option and its value."""
+    for option, values in options:
+        if joined := pattern.fullmatch(option):
+            yield joined[1], [joined[2], *values]
+        else:
+            yield option, values
 
 
 def resources_in(values: Sequence[str]) -> list[str]:
@@ -159,9 +168,7 @@ class BatchBackend(Backend):
         checks = dict.fromkeys(self.command_names, command_line)
         self.commands = Commands(
             fields.checked(self.site.get("commands", {}), checks, f"{where}: commands"),
-            fields.checked({"submit_via": submit_via}, {"submit_via": command_line}, "teamster.toml").get(
-                "submit_via", ()
-            ),
+            fields.checked_value("submit_via", submit_via, command_line, "teamster.toml") or (),
             self.site.get("command_timeout", _COMMAND_TIMEOUT),
         )
         self._banner: set[str] = set()
@@ -185,7 +192,7 @@ class BatchBackend(Backend):
 
     def option_effects(self, options: Sequence[str]) -> OptionEffects:
         try:
-            return self.effects_of([line.removeprefix(self.prefix).strip() for line in options])
+            return self.effects_of([self._without_prefix(line) for line in options])
         except ConfigError:  # `script` refuses them, and that stops the pool
             return OptionEffects()
 
@@ -273,13 +280,16 @@ class BatchBackend(Backend):
 
     def options(self, request: JobRequest) -> list[str]:
         """The user's raw directives, without their prefix."""
-        return [line.removeprefix(self.prefix).strip() for line in request.options]
+        return [self._without_prefix(line) for line in request.options]
+
+    def _without_prefix(self, line: str) -> str:
+        return line.removeprefix(self.prefix).strip()
 
     def names_in(self, lines: Iterable[str]) -> set[str]:
         return {name for line in lines for name in self.option_names(line)}
 
     def skipped(self, request: JobRequest) -> set[str]:
-        return self.names_in(self.spelled_out(line.removeprefix(self.prefix).strip()) for line in request.skip_options)
+        return self.names_in(self.spelled_out(self._without_prefix(line)) for line in request.skip_options)
 
     def spelled_out(self, name: str) -> str:
         """An entry of `skip_options` as a directive that `option_names` can read."""
@@ -289,7 +299,7 @@ class BatchBackend(Backend):
 
     def directives_in(self, script: str) -> list[str]:
         header, _ = shell.split_header(script)
-        return [line.removeprefix(self.prefix).strip() for line in header if line.startswith(self.prefix)]
+        return [self._without_prefix(line) for line in header if line.startswith(self.prefix)]
 
     def check_array(self, request: JobRequest) -> None:
         """A pool that skips the array option submits its jobs one by one."""

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from teamster.backends.batch import flags
+from teamster.backends.batch import flags, split_joined
 from teamster.backends.lsf_site import read_size
 from teamster.model.site import OptionEffects
 
@@ -14,11 +14,7 @@ _JOINED = re.compile(r"(-[nMW](?=\d)|-[qPR])(.+)")
 def options_in(line: str) -> Iterator[tuple[str, list[str]]]:
     """Each option of a directive, with its values."""
     spaced = re.sub(r"(?<!\S)(-[qPRJ])(?=[\"'])", r"\1 ", line)
-    for option, values in flags(spaced, '-R "select[avx2]"', joined=False):
-        if joined := _JOINED.fullmatch(option):
-            yield joined[1], [joined[2], *values]
-        else:
-            yield option, values
+    return split_joined(flags(spaced, '-R "select[avx2]"', joined=False), _JOINED)
 
 
 def effects_of(lines: Iterable[str], limit_is_per_core: bool) -> OptionEffects:

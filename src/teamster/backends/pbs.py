@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -37,6 +36,7 @@ from teamster.backends.pbs_jobs import (
 )
 from teamster.backends.pbs_options import effects_of, options_in
 from teamster.backends.pbs_site import Record, describe, read_server, records
+from teamster.journal.folder import tail_of
 from teamster.model import fields
 from teamster.model.errors import ConfigError
 from teamster.model.site import OptionEffects, Site
@@ -334,20 +334,13 @@ class Pbs(BatchBackend):
         if verdict and verdict.cause:
             return verdict
         for file in self._outputs.get(job_id, ()):
-            if notice := read_kill_notice(_end_of(file)):
+            if notice := read_kill_notice(tail_of(file, _NOTICE_BYTES)):
                 return notice
         return verdict
 
 
 def _number_of(job_id: str) -> str:
     return re.split(r"\D", job_id, maxsplit=1)[0]
-
-
-def _end_of(file: Path) -> str:
-    with suppress(OSError), file.open("rb") as stream:
-        stream.seek(max(file.stat().st_size - _NOTICE_BYTES, 0))
-        return stream.read().decode(errors="replace")
-    return ""
 
 
 def _ranges(subjobs: Iterable[str]) -> list[str]:

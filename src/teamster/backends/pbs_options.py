@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from teamster.backends.batch import flags
+from teamster.backends.batch import flags, split_joined
 from teamster.backends.pbs_site import read_size, read_time
 from teamster.model.site import OptionEffects
 
@@ -14,11 +14,7 @@ _WHOLE_NODES = re.compile(r"place=\S*\bexcl(?:host)?\b|naccesspolicy[=:]singlejo
 
 def options_in(line: str) -> Iterator[tuple[str, list[str]]]:
     """Each option of a directive, with its values."""
-    for option, values in flags(line, "-l place=excl"):
-        if joined := _JOINED.fullmatch(option):
-            yield joined[1], [joined[2], *values]
-        else:
-            yield option, values
+    return split_joined(flags(line, "-l place=excl"), _JOINED)
 
 
 def effects_of(lines: Iterable[str], memory_resource: str) -> OptionEffects:

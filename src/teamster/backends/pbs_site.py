@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from teamster.backends.commands import Commands
-from teamster.model.site import Access, Limit, Minimum, Node, Queue, Site
+from teamster.model.site import ACCESS_BEST_FIRST, Access, Limit, Minimum, Node, Queue, Site
 
 Record = Mapping[str, str]
 
@@ -134,8 +134,7 @@ def _access(queue: Record, user: str, groups: Sequence[str]) -> Access:
         found.append(_user_access(_entries(queue, "acl_users"), user))
     if queue.get("acl_group_enable") == "True":
         found.append(_group_access(_entries(queue, "acl_groups"), groups))
-    best_first: list[Access] = ["open", "restricted", "denied"]
-    found.sort(key=best_first.index)
+    found.sort(key=ACCESS_BEST_FIRST.index)
     if not found:
         return "open"
     return found[0] if queue.get("acl_logic_or") == "True" else found[-1]

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from teamster.model.errors import ConfigError
 from teamster.model.fields import suggest
 
+SH_SHEBANG = re.compile(r"#!.*\b(?:ba|da|k|z)?sh\b")
 STOPS = "teamster: the job stops"
 """How the last line of a log begins, when the script has ended itself for a failed line."""
 
@@ -82,7 +83,7 @@ def render_template(template: str, variables: Mapping[str, object]) -> str:
         raise ConfigError(f"template: line {error.lineno}: {error.message}") from None
     except (jinja2.TemplateError, ArithmeticError, TypeError, ValueError) as error:
         raise ConfigError(f"template: {error}") from None
-    if not re.match(r"#!.*\b(?:ba|da|k|z)?sh\b", script):
+    if not SH_SHEBANG.match(script):
         raise ConfigError("template: its first line must name a shell of the sh family; start it with `#!/bin/bash`")
     return script
 

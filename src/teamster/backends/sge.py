@@ -46,7 +46,7 @@ from teamster.model.units import MIB
 _LAUNCHER = "qrsh -inherit -nostdin {host}"
 _ADDRESS_SPACE_LIMITS = {"h_vmem", "s_vmem", "h_data"}
 _ADDRESS_SPACE_OVERHEAD = 512 * MIB
-_REASONS_LAST = 30.0  # seconds: reasons take a second command, which is not worth running at every poll
+_REASON_LIFETIME = 30.0  # seconds: reasons take a second command, which is not worth running at every poll
 _FAILURES: dict[int, Cause] = {
     19: "node",
     20: "node",
@@ -179,9 +179,10 @@ class GridEngine(BatchBackend):
             slots = max((slots_in(self.options(request)) or 1) // request.nodes, 1)
         elif request.cores * request.nodes > 1:
             yield directive("-pe", f"{self._environment(request)} {request.cores * request.nodes}")
-        for name in self._memory_resources() if request.memory else ():
-            scope = self.site.get("memory_per") or ("node" if self._booked_once(name) else "core")
-            yield resource(name, f"{mebibytes(request.memory or 0, slots if scope == 'core' else 1)}M")
+        if request.memory:
+            for name in self._memory_resources():
+                scope = self.site.get("memory_per") or ("node" if self._booked_once(name) else "core")
+                yield resource(name, f"{mebibytes(request.memory, slots if scope == 'core' else 1)}M")
         if request.gpus:
             name = self._gpu_resource() or ""
             if not name and not any("gpu" in option.lower() for option in theirs):
@@ -286,7 +287,7 @@ class GridEngine(BatchBackend):
             details = dict(zip(records[1::2], records[2::2], strict=True))
             for key in due:
                 reason = read_reason(details.get(key[0], ""), waiting[key])
-                known[key] = now + (_REASONS_LAST if reason else _REASONS_LAST / 6), reason
+                known[key] = now + (_REASON_LIFETIME if reason else _REASON_LIFETIME / 6), reason
         self._reasons = known
         return [replace(job, reason=known.get((job.array, job.words), (0, ""))[1] or job.reason) for job in jobs]
 

@@ -13,7 +13,7 @@ _MEMORY_LIMITS = ("h_vmem", "s_vmem", "h_data", "h_rss", "m_mem_free")
 
 
 def hard_options(line: str) -> Iterator[tuple[str, list[str]]]:
-    """The options of a directive with their values, but for those that are only wishes."""
+    """The options of a directive with their values, except for the soft requests."""
     is_soft = False
     for option, values in flags(line, "-l h_stack=16M"):
         if option in ("-soft", "-hard"):

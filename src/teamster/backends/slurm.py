@@ -372,9 +372,9 @@ def _on(cluster: str) -> list[str]:
 
 def _quoted(value: str) -> str:
     """sbatch reads directives by rules of its own: double quotes, within which a backslash escapes."""
-    return (
-        value if re.fullmatch(r"[\w@%+=:,./-]+", value, re.ASCII) else '"' + re.sub(r'["\\]', r"\\\g<0>", value) + '"'
-    )
+    if re.fullmatch(r"[\w@%+=:,./-]+", value, re.ASCII):
+        return value
+    return '"' + re.sub(r'["\\]', r"\\\g<0>", value) + '"'
 
 
 def _clusters_asked(lines: Iterable[str]) -> str:

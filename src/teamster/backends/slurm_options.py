@@ -90,4 +90,5 @@ def _size(text: str) -> int | None:
     """In bytes. None for 0, which means all of the node's memory."""
     if not (match := re.fullmatch(r"(\d+)(?:([KMGT])B?)?", text.upper())):
         return None
-    return int(match[1]) << 10 * " KMGT".index(match[2] or "M") or None
+    size: int = int(match[1]) * 1024 ** " KMGT".index(match[2] or "M")
+    return size or None

@@ -38,7 +38,12 @@ def cancel(
     named = {runs.named(name, checks) for name in names or ()}
 
     cancelled: dict[str, list[str]] = {}
-    spared, of_others, failures = set(), [], []
+    failures: list[str] = []
+    spared, of_others = set(), []
+
+    def note_failure(folder: RunFolder, error: Exception) -> None:
+        failures.append(f"the jobs of run {folder.name} may still be there: {error}. Try again later")
+
     detached = [folder for folder in claimed_runs(runs.directory) if folder.is_mine and not folder.is_copy]
     for folder in detached:
         if folder not in named and (named or runs.is_of_another_project(folder)):
@@ -49,7 +54,7 @@ def cancel(
         try:
             cancelled[folder.name] = cancel_detached(folder)
         except (NoAnswer, ConfigError) as error:
-            failures.append(f"the jobs of run {folder.name} may still be there: {error}. Try again later")
+            note_failure(folder, error)
     for folder, held in [lease for place in (runs.directory, *check_directories) for lease in leases.leases_in(place)]:
         if not named and (folder.is_copy or runs.is_of_another_project(folder)):
             continue
@@ -63,13 +68,14 @@ def cancel(
             of_others.append(folder.name)
             continue
         lease = leases.RunLease(folder)
-        if not (named if live else lease.take_over(held)):
+        may_cancel = bool(named) if live else lease.take_over(held)
+        if not may_cancel:
             spared.add(driver.name)
             continue
         try:
             cancelled[folder.name] = cancelling.cancel_run(folder)
         except (NoAnswer, ConfigError) as error:
-            failures.append(f"the jobs of run {folder.name} may still be there: {error}. Try again later")
+            note_failure(folder, error)
             lease.hand_on()
         else:
             if not live:

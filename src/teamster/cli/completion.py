@@ -30,7 +30,7 @@ def known_names(file: Path, directory: Path | None) -> list[str]:
 
     names = []
     with suppress(OSError):
-        source = (file / "pipeline.py" if file.is_dir() else file).read_text(encoding="utf-8", errors="replace")
+        source = (file / DEFAULT_FILE if file.is_dir() else file).read_text(encoding="utf-8", errors="replace")
         names += [match[2] for match in _DEFINITION.finditer(source)]
     with suppress(OSError, TeamsterError):
         for folder in Runs(file, directory).folders[:_RUNS]:

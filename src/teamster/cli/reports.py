@@ -12,7 +12,7 @@ from teamster.journal.state import RunState
 from teamster.journal.summary import summarize_targets
 from teamster.model.errors import ConfigError, TeamsterError
 from teamster.model.fields import suggest
-from teamster.report.graph import Vertex, as_dot, as_mermaid, vertices_of_run, vertices_of_survey
+from teamster.report.graph import Vertex, as_dot, as_mermaid, vertices_of_explanations, vertices_of_run
 from teamster.runs.liveness import read_run
 
 DEFAULT_REPORT = Path("report.html")
@@ -36,9 +36,9 @@ def _vertices(runs: Runs, run_name: str | None) -> list[Vertex]:
         from teamster.pipeline.definition import graph_of
         from teamster.pipeline.explain import explain_all
 
-        return vertices_of_survey(explain_all(graph_of(pipeline)))
+        return vertices_of_explanations(explain_all(graph_of(pipeline)))
     if (run := run or runs.current(None)) is None:
-        raise ConfigError(f"there is no {runs.file}, and {runs.none_yet}. Go to the project's folder, or use -f")
+        raise ConfigError(runs.no_project)
     return vertices_of_run(summarize_targets(run, run.plan or run.groups, time.time()))
 
 

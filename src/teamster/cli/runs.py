@@ -18,12 +18,11 @@ from teamster.runs.liveness import has_ended, read_run
 if TYPE_CHECKING:
     from teamster.pipeline.definition import Pipeline
 
-_SIGNS = (DEFAULT_FILE, CONFIG_NAME, DEFAULT_DIRECTORY)
-"""Of a project's folder."""
+_PROJECT_MARKERS = (DEFAULT_FILE, CONFIG_NAME, DEFAULT_DIRECTORY)
 
 
 class Runs:
-    """Found without running the pipeline's file, which a program that only uses `Cluster` does not have."""
+    """A project's runs. They are found without running the pipeline's file, since there may be none."""
 
     def __init__(self, file: Path, directory: Path | None, parameters: GivenParameters | None = None) -> None:
         self._parameters = parameters or GivenParameters()
@@ -45,6 +44,10 @@ class Runs:
     @property
     def none_yet(self) -> str:
         return f"no run has been recorded in {self.directory}"
+
+    @property
+    def no_project(self) -> str:
+        return f"there is no {self.file}, and {self.none_yet}. Go to the project's folder, or use -f"
 
     def named(self, name: str, others: Iterable[RunFolder] = ()) -> RunFolder:
         return named_run(name, [*self.folders, *others], self.directory)
@@ -86,6 +89,6 @@ class Runs:
 
 def _project_above(start: Path) -> Path:
     for folder in (start, *start.parents):
-        if any(os.path.exists(folder / sign) for sign in _SIGNS):
+        if any(os.path.exists(folder / marker) for marker in _PROJECT_MARKERS):
             return folder
     return start

@@ -32,10 +32,10 @@ def doctor(
     """Send one small job through each pool, and report every step."""
     from teamster.cli.output import print_json
     from teamster.model.config import load_config
-    from teamster.model.fields import checked, positive_time
+    from teamster.model.fields import checked_value, positive_time
     from teamster.sites.doctor import examine
 
-    timeout = checked({"--wait": wait}, {"--wait": positive_time}, "teamster doctor")["--wait"]
+    timeout = checked_value("--wait", wait, positive_time, "teamster doctor")
     config = load_config(Path.cwd(), {"backend": backend}, "teamster doctor")
     found = examine(config, pools or (), timeout, lambda text: None if as_json else print(text, flush=True))
     if as_json:

@@ -12,7 +12,7 @@ from teamster.display.reasons import meanings_of
 from teamster.display.sizes import describe_sizes
 from teamster.display.tables import command_of, headline
 from teamster.display.text import harmless
-from teamster.display.waits import NOTHING, Chains, outcome_lines
+from teamster.display.waits import NOTHING, WaitChains, outcome_lines
 from teamster.journal.state import RunState
 from teamster.journal.summary import TargetSummary, summarize, summarize_pools, summarize_targets
 from teamster.model.errors import ConfigError, TeamsterError
@@ -55,7 +55,7 @@ class Answer:
 
 def show_why(runs: Runs, name: str | None, as_json: bool) -> None:
     answer, live = Answer(), runs.live()
-    with_chains = [(run, Chains(run, time.time())) for run in live]
+    with_chains = [(run, WaitChains(run, time.time())) for run in live]
     if name is not None:
         _of_name(answer, runs, live, name)
     elif busy := [(run, chains) for run, chains in with_chains if chains.unfinished() or run.standing_warnings]:
@@ -138,7 +138,7 @@ def _of_name(answer: Answer, runs: Runs, live: list[RunState], name: str) -> Non
         remark(f"only the run is explained, since {problem}")
 
     for run in runs_with_it:
-        chains = Chains(run, time.time())
+        chains = WaitChains(run, time.time())
         answer.of_run(run, [target for _, target in chains.reached_from(group)])
         if not is_current:
             chain = chains.of_branch(group, name) if "[" in name else chains.of(group)
@@ -167,5 +167,5 @@ def _of_earlier_run(answer: Answer, runs: Runs, group: str, known: list[str]) ->
             return
         known += run.groups
     if not known:
-        raise ConfigError(f"there is no {runs.file}, and {runs.none_yet}. Go to the project's folder, or use -f")
+        raise ConfigError(runs.no_project)
     raise ConfigError(f"there is no target {group!r}; {suggest(group, set(known))}")

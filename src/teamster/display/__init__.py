@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from teamster.journal.events import Wait
 from teamster.journal.log import Journal
 
 Result = TypeVar("Result")
@@ -45,9 +44,3 @@ def map_progress(
             DISPLAY.remove(view)
 
     return shown()
-
-
-def explain_waits(waits: list[Wait]) -> str:
-    from teamster.display.waits import explain
-
-    return explain(waits)

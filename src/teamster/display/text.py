@@ -20,7 +20,7 @@ _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) i
 
 
 def harmless(text: str) -> str:
-    """Names and errors are the user's, and must not steer the terminal."""
+    """Escape control characters, so that names and errors from the user's code cannot control the terminal."""
     return text.translate(_CONTROLS)
 
 
@@ -49,10 +49,10 @@ def as_html(lines: list[Line]) -> str:
     return f'<pre style="line-height:1.4;white-space:pre;overflow-x:auto">{body}</pre>'
 
 
-def joined(parts: Line, separator: str = ", ") -> Line:
+def joined(parts: Line) -> Line:
     line: Line = []
     for part in parts:
-        line += [(separator, ""), part] if line else [part]
+        line += [(", ", ""), part] if line else [part]
     return line
 
 

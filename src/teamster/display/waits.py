@@ -49,12 +49,12 @@ def ahead_line(jobs: JobsAhead) -> str:
     return f"  {subject} ordered ahead for it, to start when it is ready"
 
 
-def explain(waits: list[Wait]) -> str:
+def explain_waits(waits: list[Wait]) -> str:
     return harmless("\n".join(line for wait in waits for line in wait_lines(wait))) or NOTHING
 
 
-class Chains:
-    """The waits of a live run."""
+class WaitChains:
+    """Explains what each target of a live run waits for, down through the targets that it needs."""
 
     def __init__(self, run: RunState, now: float) -> None:
         self._run, self._now = run, now
@@ -113,7 +113,7 @@ class Chains:
         return format_time(self._now - batch.start.time)
 
     def of_everything(self) -> str:
-        """The roots come last, where the eye is."""
+        """The targets that others wait for come last, next to the prompt."""
         targets = self.unfinished()
         lines = [line for target in reversed(targets) for line in self._lines(target)]
         is_waiting = self._run.waits or any(target.waiting or target.state != "running" for target in targets)

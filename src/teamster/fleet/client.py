@@ -7,11 +7,11 @@ from pathlib import Path
 
 from teamster.backends.base import Backend, JobRequest, NoAnswer, Verdict
 from teamster.fleet import records
-from teamster.fleet.endings import Ending, shows_end, tail_of
+from teamster.fleet.endings import Ending, shows_end
 from teamster.fleet.jobs import Job, Submission
 from teamster.fleet.leases import RunLease
 from teamster.fleet.requests import JobRequestFactory
-from teamster.journal.folder import RunFolder
+from teamster.journal.folder import RunFolder, tail_of
 from teamster.model.errors import ConfigError
 from teamster.model.pool import Pool
 from teamster.protocol import run_files

@@ -12,7 +12,6 @@ from teamster.protocol import run_files
 from teamster.protocol.run_files import ExitRecord
 from teamster.values.mounts import is_on_local_disk
 
-LOG_TAIL_BYTES = 2000
 LAUNCH_FAILURE = re.compile(r"^FAILED|^EXIT|^[CFX]$|chdir|open|directory")
 """How batch systems speak of a job that could not open its log or enter its folder."""
 TOO_OLD_PYTHON = "Unknown option: -P"
@@ -66,13 +65,3 @@ def shows_end(log_tail: str, python: str) -> bool:
         return True
     # The dynamic linker's harmless warnings also start with the interpreter's path.
     return any(f"{python}: " in line and _CANNOT_RUN.search(line) for line in log_tail.splitlines()[-2:])
-
-
-def tail_of(log: Path) -> str:
-    try:
-        os.scandir(log.parent).close()  # opening a folder makes NFS notice its new files
-        with log.open("rb") as file:
-            file.seek(max(log.stat().st_size - LOG_TAIL_BYTES, 0))
-            return file.read().decode(errors="replace").strip()
-    except OSError:
-        return ""

@@ -56,7 +56,7 @@ class Fleet:
         self._held_back: dict[Shape, str] = {}
         self._to_explain: list[Job] = []
         self._explained_at: dict[str, float] = {}
-        """By pool, when the death of a worker was last taken up."""
+        """By pool, when a worker's death was last explained."""
         self._counted_at: float | None = None
         """When the user's other jobs were last counted."""
         self._cancels = Retries()
@@ -189,7 +189,7 @@ class Fleet:
             self.hurry()
 
     def explain_death(self, job: Job) -> None:
-        """Once this job has ended, warn that a worker died in it. Deaths that soon follow in its pool pass unsaid."""
+        """Once this job has ended, warn that a worker died in it. Its pool then gets no such warning for a while."""
         now, last = time.monotonic(), self._explained_at.get(job.shape.pool)
         if last is None or now - last > timing.BETWEEN_EXPLANATIONS:
             self._explained_at[job.shape.pool] = now
@@ -266,7 +266,7 @@ class Fleet:
             self._woken.clear()
             began = time.monotonic()
             if not await self._step():
-                await asyncio.sleep(10 * (time.monotonic() - began))  # however many jobs, most time is for tasks
+                await asyncio.sleep(10 * (time.monotonic() - began))  # leave most of the loop's time to tasks
                 with suppress(TimeoutError):
                     async with asyncio.timeout(STEP_INTERVAL):
                         await self._woken.wait()
@@ -424,7 +424,7 @@ class Fleet:
         self.state.cancel_sent(jobs, accepted, time.monotonic())
         self._poller.hurry()
 
-    # Telling
+    # Reporting
 
     def _warn(self, text: str) -> None:
         self._journal.write(Notice(text=text, level="warning"))
@@ -470,7 +470,7 @@ class Fleet:
     async def empty(self) -> bool:
         """Cancel every job, and see that they have gone. False if any may be left."""
         state, began = self.state, time.monotonic()
-        pause, growth = (0.004, 1.15) if self.provider.is_driver_machine else (0.05, 2.0)  # that list costs nothing
+        pause, growth = (0.004, 1.15) if self.provider.is_driver_machine else (0.05, 2.0)  # local polls are cheap
         state.dismiss_all(began)
         self._cancels.reset()
         # A submission that was given up for lost may have arrived since.
@@ -485,7 +485,7 @@ class Fleet:
             if (listing := await self.list_jobs()) is not None:
                 state.observe(listing, time.monotonic())
                 is_done = not state.strays and not any(map(_is_worth_waiting_for, self.jobs.values()))
-            elif self._poller.is_down:  # the cancel command's word has to do
+            elif self._poller.is_down:  # with no listing, an accepted cancel counts as done
                 state.conclude_refusals(time.monotonic())
                 left = [job for job in self.jobs.values() if not (_is_cancelled(job) or job.is_abandoned)]
                 may_be_listed = not self._poller.can_never_work

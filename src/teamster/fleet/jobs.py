@@ -90,7 +90,7 @@ class Job:
     # What the scheduler has told of its use.
     idle_since: float | None = None
     spent: bool = False
-    """It can take none of the waiting tasks, for want of time or by `max_tasks`, so it is no supply."""
+    """It can take none of the waiting tasks, for lack of time or by `max_tasks`, so it meets no demand."""
     expiring: bool = False
     """It is so near its end that its successor is due."""
     idle_timeout: float | None = None

@@ -25,7 +25,7 @@ def match_jobs(
     others = []
     for status in latest.values():
         tagged = jobs.get(f"{status.tag}.{status.index}")
-        # A second job with the same tag is a duplicate, unless the first one's id was never more than hearsay.
+        # A second job with the same tag is a duplicate, unless no listing has confirmed the first one's id.
         if tagged and tagged not in found and not (tagged.is_proved and tagged.was_listed):
             found[tagged] = status
         else:

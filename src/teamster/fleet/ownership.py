@@ -1,4 +1,4 @@
-"""The runs whose jobs a driver answers for: its own, and those that it has taken over."""
+"""The runs whose jobs a driver is responsible for: its own, and those that it has taken over."""
 
 import asyncio
 import shutil

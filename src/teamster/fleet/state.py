@@ -126,11 +126,11 @@ class FleetState:
             self._changed[job] = None
             if job.state == "submitting":
                 self._move(job, "pending", now)
-        self._went_in(submission, now)
+        self._note_accepted(submission, now)
         if submission.size < self.max_array[submission.shape.pool]:  # else the rest of the demand follows at once
             self.health[submission.shape].paused_until = now + timing.TOP_UP_INTERVAL
 
-    def _went_in(self, submission: Submission, now: float) -> None:
+    def _note_accepted(self, submission: Submission, now: float) -> None:
         submission.error = None
         self.health[submission.shape].accepted(now)
         if throttle := self.throttles.get(self.queue_of(submission.shape)):
@@ -194,7 +194,7 @@ class FleetState:
         health.trouble = f"the last submission got no clear answer: {error}"
 
     def submission_lost(self, submission: Submission, now: float) -> None:
-        """The queue can be listed, and a submission has made no job of ours. That ends unless its cause is known."""
+        """Polls show that a submission made no job. Repeats stop its shape, unless the batch system was busy."""
         shape, error, health = submission.shape, submission.error, self.health[submission.shape]
         if submission.foreign_id:
             why = (
@@ -225,7 +225,7 @@ class FleetState:
             return False
         job.has_connected = True
         if job.submission.error is not None:
-            self._went_in(job.submission, now)
+            self._note_accepted(job.submission, now)
         if job.state != "running":
             self._started(job, now)
             self._move(job, "running", now)
@@ -387,7 +387,7 @@ class FleetState:
         job.is_suspended = status.is_suspended
         job.is_winding_down = job.cancel_accepted_at is not None and status.state == "unknown"
         if job.submission.error is not None:
-            self._went_in(job.submission, now)
+            self._note_accepted(job.submission, now)
         if job.state == "submitting":
             self._move(job, "pending", now)
 

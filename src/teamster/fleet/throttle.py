@@ -26,10 +26,11 @@ class Throttle:
     starts_make_room: bool = True
     """Assumed until refuted: the site may cap pending jobs only."""
     counted_on_starts: bool = False
+    """Some of the likely room comes from jobs that have started, so a refusal now refutes that assumption."""
     probing: bool = False
     """More was accepted than there seemed to be room for, so each submission may be twice the last."""
     pauses: int = 0
-    """Since room last came from elsewhere."""
+    """How many there have been since more was last accepted than there seemed to be room for."""
     pauses_in_a_row: int = 0
     """Pauses since a submission was last accepted."""
     guess_at: float = 0.0

@@ -13,7 +13,7 @@ from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from teamster.model.errors import ConfigError
-from teamster.model.resources import check_request, name_of, request_of
+from teamster.model.resources import check_request, copy_name_and_request
 from teamster.tasks.cluster import Cluster
 from teamster.tasks.executor import View
 from teamster.tasks.futures import TaskFuture
@@ -72,8 +72,7 @@ class _RunJob:
     """The function of a task. It has the name and the `@tm.task` resources of the application's function."""
 
     def __init__(self, context: HydraContext, function: TaskFunction) -> None:
-        self.__name__ = self.__qualname__ = name_of(function)
-        self.__teamster_request__ = request_of(function)
+        copy_name_and_request(function, self)
         self._context, self._function = context, function
         self._hydra_state = Singleton.get_state()
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from joblib.parallel import FallbackToBackend, ParallelBackendBase
 
 from teamster.model.errors import ConfigError, TeamsterWarning
-from teamster.model.resources import check_request, name_of, request_of
+from teamster.model.resources import check_request, copy_name_and_request
 from teamster.tasks.cluster import Cluster
 from teamster.tasks.executor import View
 from teamster.tasks.futures import TaskFuture
@@ -108,8 +108,7 @@ class _RunBatch:
     """The function of a task. It has the name and the `@tm.task` resources of the function that joblib was given."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.__name__ = self.__qualname__ = name_of(function)
-        self.__teamster_request__ = request_of(function)
+        copy_name_and_request(function, self)
 
     def __call__(self, batch: Callable[[], list[Any]]) -> list[Any]:
         return batch()

@@ -270,7 +270,7 @@ class JobQueueCluster(ClusterState):
                 warn(f"adapt(): the minimum comes to {least} jobs and the maximum to {most}, so it holds {least}")
                 most = least
             pause, target = seconds(option("interval")), seconds(option("target-duration"))
-            looks = whole(0)(option("wait-count"))
+            idle_checks = whole(0)(option("wait-count"))
         self._adapt_options = options
         engine = self._engine()
         followers: list[str] = []
@@ -281,7 +281,7 @@ class JobQueueCluster(ClusterState):
             if most == 0:
                 self._hold(each, 0)
             else:
-                self.task_client.limit_pool(each, least if each == name else 0, most, looks * pause)
+                self.task_client.limit_pool(each, least if each == name else 0, most, idle_checks * pause)
                 self.task_client.adapt(each)
                 self._held[each] = None
 
@@ -301,7 +301,7 @@ class JobQueueCluster(ClusterState):
 
         processes = self._pools[name].pool.processes
         most_workers = math.inf if most is None else most * processes
-        return bounds.Adaptation(least * processes, most_workers, pause, looks, target, stop)
+        return bounds.Adaptation(least * processes, most_workers, pause, idle_checks, target, stop)
 
     def wait_for_workers(self, n_workers: int, timeout: Time | None = None) -> Any:
         """Block until `n_workers` workers are connected, or raise `TimeoutError` with the reason after `timeout`."""
@@ -312,7 +312,7 @@ class JobQueueCluster(ClusterState):
         """Cancel all tasks and jobs. It returns when the batch system has been told, whatever the `timeout`."""
         return super().close()
 
-    # Looking
+    # Inspecting
 
     def job_script(self, pool: str | None = None) -> str:
         """What would be submitted for one job."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import dask
 
 from teamster.backends.batch import BatchBackend
+from teamster.backends.script import SH_SHEBANG
 from teamster.dask_compat.deploy import usual_processes
 from teamster.jobqueue.script_lines import read_script_lines
 from teamster.jobqueue.settings import Settings, line, seconds, size_or_zero, whole
@@ -33,7 +34,7 @@ class PoolSettings(NamedTuple):
 def read_pool_settings(
     name: str, settings: Settings, system: System, backend: BatchBackend, own_processes: bool
 ) -> PoolSettings:
-    """Unless `own_processes`, the number of processes is only inherited, and bends to the pool's cores and GPUs."""
+    """Unless `own_processes`, the number of processes is the cluster's, lowered to suit the pool's cores and GPUs."""
     cores, memory = settings.get("cores", whole(1)), settings.get("memory", size_or_zero)
     if cores is None or memory is None:
         raise ConfigError("say how many cores and how much memory each job has, such as cores=8, memory='24GB'")
@@ -124,8 +125,10 @@ def _template(shebang: str | None, launcher: str | None) -> str:
     """`python` may be a whole command line, such as one that enters a container."""
     if shebang in (None, *_USUAL_SHEBANGS):
         shebang = "#!/bin/bash"
-    if not shebang or not re.match(r"#!.*\b(?:ba|da|k|z)?sh\b", shebang):
-        raise ConfigError(f"shebang: {shebang!r} is no shell of the sh family; use '#!/bin/bash -l' for a login shell")
+    if not shebang or not SH_SHEBANG.match(shebang):
+        raise ConfigError(
+            f"shebang: {shebang!r} is not a shell of the sh family; use '#!/bin/bash -l' for a login shell"
+        )
     command = f'{_as_text(launcher)} {{{{ command.partition(" ")[2] }}}}' if launcher else "{{ command }}"
     return f"#!{_as_text(shebang[2:])}\n{{{{ directives }}}}\n{{{{ setup }}}}\nexec {command}\n"
 

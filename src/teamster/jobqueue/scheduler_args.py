@@ -12,7 +12,7 @@ from teamster.engine.options import ConfigWithDask, DaskOptions
 from teamster.jobqueue.settings import Settings, blaming, line, warn
 from teamster.jobqueue.systems import System
 from teamster.model import fields
-from teamster.model.config import load_config
+from teamster.model.config import DEFAULT_DIRECTORY, load_config
 from teamster.model.errors import ConfigError
 from teamster.model.routing import DEFAULT_POOL
 
@@ -54,7 +54,7 @@ def config_for(settings: Settings, system: System, worker_interface: str | None,
         "host": None if host in ("", "0.0.0.0", "::") else host,
         "interface": options.get("interface", None if "host" in options else interface) or None,
         "dashboard": dashboard,
-        "directory": os.path.join(shared, ".teamster") if shared else None,
+        "directory": os.path.join(shared, DEFAULT_DIRECTORY) if shared else None,
     }
     config = load_config(Path.cwd(), arguments, "scheduler_options")
     site = _site(settings, system, dict(config.site))

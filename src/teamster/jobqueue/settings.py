@@ -39,6 +39,7 @@ class BadArgument(ConfigError, ValueError):
 
 @contextmanager
 def blaming(where: str) -> Iterator[None]:
+    """Turn a `ConfigError` of the block into a `BadArgument` whose message starts with `where`."""
     try:
         yield
     except ConfigError as error:

@@ -32,7 +32,7 @@ class Request:
     skip_options: list[str] = field(default_factory=list)
 
     def keeps(self, theirs: str, *ours: str) -> bool:
-        """`job_directives_skip` is written against dask-jobqueue's lines. Where it hits one, ours for it go too."""
+        """Whether `job_directives_skip` spares dask-jobqueue's line `theirs`. If not, `ours` are skipped too."""
         if any(skip in theirs for skip in self.skips):
             self.skip_options += ours
             return False
@@ -119,9 +119,10 @@ def _slurm(settings: Settings, request: Request) -> None:
     rounded = f"{math.ceil(request.memory / 2**30)}G" if request.memory >= 2**30 else f"{mebibytes(request.memory)}M"
     if request.keeps(f"#SBATCH --mem={memory or rounded}", "--mem", "--mem-per-cpu") and memory:
         request.options.append(f"--mem={memory}")
-    for option, ending in (("-e", "err"), ("-o", "out")) if request.logs else ():
+    if request.logs:
         stem = f"{request.logs}/{request.job_name or 'worker'}".replace("%", "%%").replace('"', '\\"')
-        request.add("#SBATCH", f'{option} "{stem}-%J.{ending}"')
+        request.add("#SBATCH", f'-e "{stem}-%J.err"')
+        request.add("#SBATCH", f'-o "{stem}-%J.out"')
 
 
 def _sge(settings: Settings, request: Request) -> None:
@@ -154,8 +155,10 @@ def _pbs(settings: Settings, request: Request) -> None:
         memory = f"{rounded}GB" if rounded else f"{mebibytes(request.memory)}MB"
         request.keeps(f"#PBS -l select=1:ncpus={request.cores}:mem={memory}", *ours)
     _walltime(settings, request, _clock((1,), (60, 1), (3600, 60, 1)), "#PBS", "-l walltime=")
-    for option in ("-e", "-o") if request.logs else ():
-        request.add("#PBS", f"{option} {plain_word(request.logs, 'log_directory')}/")
+    if request.logs:
+        folder = plain_word(request.logs, "log_directory")
+        request.add("#PBS", f"-e {folder}/")
+        request.add("#PBS", f"-o {folder}/")
 
 
 def _lsf(settings: Settings, request: Request) -> None:
@@ -170,13 +173,14 @@ def _lsf(settings: Settings, request: Request) -> None:
     if request.keeps(f"#BSUB -n {cpus or request.cores}", "-n") and cpus:
         request.options.append(f"-n {cpus}")
     request.keeps('#BSUB -R "span[hosts=1]"', "span")
-    # The limit is written with its unit, so `lsf_units` has nothing left to say.
+    # The limit is written with its unit, so `lsf_units` is not needed.
     request.skip_options += ["rusage", "-hl"]
     if request.keeps("#BSUB -M ", "-M") and memory:
         request.options.append(f"-M {mebibytes(memory)}MB")
-    for option, ending in (("-e", "err"), ("-o", "out")) if request.logs else ():
+    if request.logs:
         stem = plain_word(f"{request.logs}/{request.job_name or 'worker'}", "log_directory")
-        request.add("#BSUB", f"{option} {stem}-%J-%I.{ending}")
+        request.add("#BSUB", f"-e {stem}-%J-%I.err")
+        request.add("#BSUB", f"-o {stem}-%J-%I.out")
 
 
 _CONDOR_SIZES = [

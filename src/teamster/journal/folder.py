@@ -154,6 +154,17 @@ def write_atomically(path: Path, content: bytes) -> None:
         raise
 
 
+def tail_of(log: Path, size: int = 2000) -> str:
+    """The text of a log's last `size` bytes. Empty if it cannot be read."""
+    try:
+        os.scandir(log.parent).close()  # opening a folder makes NFS notice its new files
+        with log.open("rb") as file:
+            file.seek(max(log.stat().st_size - size, 0))
+            return file.read().decode(errors="replace").strip()
+    except OSError:
+        return ""
+
+
 def cannot_read(path: Path, error: OSError) -> str:
     """A message, which says who can open the file up if it is closed to this user."""
     if not isinstance(error, PermissionError):

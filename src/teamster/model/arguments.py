@@ -49,8 +49,8 @@ def _by_name(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[
 
 
 def checkpoint_path(given: object, start: str | Path, is_computed: bool) -> str | None:
-    """As an absolute path. What a function gave may come from data, so a dollar sign in it is only that."""
-    path = fields.checked({"checkpoint": given}, {"checkpoint": fields.path}, "the task").get("checkpoint")
+    """As an absolute path. A computed path may come from data, so its variables are not filled in."""
+    path = fields.checked_value("checkpoint", given, fields.path, "the task")
     if path is None:
         return None
     return os.path.abspath(os.path.join(start, expand_path(Path(path) if is_computed else path, "checkpoint")))

@@ -12,6 +12,7 @@ from typing import Any
 
 from teamster.model import fields
 from teamster.model.errors import ConfigError, TeamsterWarning
+from teamster.model.initializer import check_initializer
 from teamster.model.pool import POOL_CHECKS, Pool, read_pool
 from teamster.model.resources import RESOURCE_CHECKS, Request, check_request, layered
 from teamster.model.software import container_settings_for_this_machine, image_url
@@ -21,12 +22,6 @@ CONFIG_NAME = "teamster.toml"
 DEFAULT_DIRECTORY = ".teamster"
 DEFAULT_PIPELINE = "pipeline.py"
 LARGEST_CONFIG = 2**20
-
-
-def _initializer(value: object) -> object:
-    if not callable(value) and not re.fullmatch(r"[\w.]+:[\w.]+", fields.line(value)):
-        raise ConfigError(f'{value!r} does not name a function; write "module:function"')
-    return value
 
 
 TARGET_DEFAULT_CHECKS: dict[str, fields.Check] = {"untracked": fields.several(fields.text)}
@@ -42,7 +37,7 @@ CLUSTER_CHECKS: dict[str, fields.Check] = {
     "keep": lambda value: float(parse_time(value)),
     "site": fields.table,
     "submit_via": fields.line,
-    "initializer": _initializer,
+    "initializer": lambda value: check_initializer(value).function,
     "dashboard": fields.flag,
     "software_cache": fields.text,
 }
@@ -126,7 +121,7 @@ def load_config(base: Path, arguments: Mapping[str, Any] | None = None, where: s
 
 
 def _check_layer(values: Mapping[str, Any], origin: str, folder: Path) -> dict[str, Any]:
-    for key in values.keys() - {*CLUSTER_CHECKS, *_RUN_CHECKS, "pool"}:  # that one is likelier to mean `pools`
+    for key in values.keys() - {*CLUSTER_CHECKS, *_RUN_CHECKS, "pool"}:  # "pool" is more likely a typo of "pools"
         homes = {"a pool, under `pools`": POOL_CHECKS, "tasks, under `defaults`": RESOURCE_CHECKS}
         if fitting := [home for home, checks in homes.items() if key in checks]:
             raise ConfigError(f"{origin}: unknown key {key!r} at the top level; set it for {', or for '.join(fitting)}")

@@ -103,6 +103,11 @@ def checked(values: Mapping[str, Any], checks: Mapping[str, Check], where: str) 
     return settled
 
 
+def checked_value(key: str, value: object, check: Check, where: str) -> Any:
+    """As `checked`, for one setting. None stays None."""
+    return checked({key: value}, {key: check}, where).get(key)
+
+
 def _advice_on_key(wrong: str, valid: Mapping[str, Check]) -> str:
     """Other tools put the batch system's name before a key, as in `slurm_partition`, and have no pools."""
     bare = re.sub(r"^(slurm|sbatch|pbs|sge|lsf|condor|htcondor)_", "", wrong.lower())

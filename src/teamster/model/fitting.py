@@ -15,6 +15,7 @@ WALLTIME_STEP = 1800
 """Fitted walltimes are multiples of this. Shorter jobs would spend too much of their time on starting."""
 WALLTIME_FACTOR = 1.5
 WALLTIME_MARGIN = 300
+"""A fitted walltime allows for the task's duration times the factor, plus so many seconds."""
 
 
 class Lacks(Exception):
@@ -49,7 +50,7 @@ class Fitter:
         return replace(queue, whole_nodes=True) if effects.whole_nodes else queue
 
     def _may_go_anywhere(self, pool: Pool, routed: bool) -> bool:
-        """A default queue that routes is not asked on the chance, since it drops a job without refusing it."""
+        """Never with a default queue that routes, since that silently drops a job which fits no destination."""
         return routed and not pool.queue and not self.site.is_routing(None)
 
     def fit(self, name: str, pool: Pool, task: Resources, routed: bool = False) -> Shape:

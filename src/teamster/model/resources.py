@@ -211,6 +211,12 @@ def name_of(function: Callable[..., Any]) -> str:
     return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
 
 
+def copy_name_and_request(function: Callable[..., Any], wrapper: Any) -> None:
+    """Make a task that calls `function` through `wrapper` have the name and the `@task` resources of `function`."""
+    wrapper.__name__ = wrapper.__qualname__ = name_of(function)
+    setattr(wrapper, _ATTRIBUTE, request_of(function))
+
+
 def refuse_misplaced_resources(function: Callable[..., Any], keywords: Mapping[str, Any], remedy: str) -> None:
     """Catch `submit(f, memory="8GB")`. `remedy` shows the right call, with `{}` where the resources go."""
     suspects = RESOURCE_CHECKS.keys() & keywords.keys()

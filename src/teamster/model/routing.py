@@ -61,7 +61,7 @@ class Router:
         return Route(task, shapes)
 
     def _sure_shapes(self, task: Resources) -> tuple[Shape, ...]:
-        """Those of the pools that are known to give the task all that it asks for."""
+        """A job for each pool that is known to give the task all that it asks for."""
         shapes, _ = self._shapes(task, heed_options=True)
         if not shapes and self.site.routes_jobs:
             shapes, _ = self._shapes(task, routed=True, heed_options=True)
@@ -76,7 +76,7 @@ class Router:
             pool = self.pools[name]
             try:
                 shape = self._fitter.fit(name, pool, task, routed)
-                if not task.pool and _is_kept_from(pool, task):
+                if not task.pool and _is_reserved_for_others(pool, task):
                     raise Lacks("is kept for tasks that ask for its GPUs or tags, or name it")
                 if heed_options and self._too_little_memory(task, shape):
                     raise Lacks("has `options` that set less memory")
@@ -128,7 +128,7 @@ class Router:
                 yield from filter(None, (pool.walltime, fixed.walltime, *(queue.max_walltime for queue in queues)))
 
 
-def _is_kept_from(pool: Pool, task: Resources) -> bool:
+def _is_reserved_for_others(pool: Pool, task: Resources) -> bool:
     return bool(pool.gpus or pool.max_gpus or pool.tags) and not (task.gpus or task.tags)
 
 

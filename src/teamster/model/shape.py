@@ -57,7 +57,8 @@ class Shape(NamedTuple):
             return 1
         tags = dict(self.tags)
         sizes = [(self.worker_cores, task.cores)]
-        sizes += [(self.worker_memory or 0, (self.worker_memory and self.memory_for(task)) or 0)]
+        if self.worker_memory:
+            sizes.append((self.worker_memory, self.memory_for(task) or 0))
         fits = [have // need for have, need in sizes if need]
         if task.gpus:
             fits.append(task.gpus.tasks_on(self.worker_gpus))

@@ -9,6 +9,7 @@ from typing import Literal
 from teamster.model.shape import Shape
 
 Access = Literal["open", "restricted", "denied"]
+ACCESS_BEST_FIRST: tuple[Access, ...] = ("open", "restricted", "denied")
 
 _CHANGES_QUEUE = re.compile(r"(?:^|\s)(?:-[pqM]|--(?:partition|qos|clusters?|reservation)\b)")
 
@@ -147,7 +148,7 @@ class Site:
         return limits + max(onward, key=lambda caps: min((cap.most for cap in caps), default=math.inf), default=[])
 
     def _names(self, name: str | None) -> list[str]:
-        """Several are set apart by commas or, on LSF, by spaces."""
+        """Several names are separated by commas or, on LSF, by spaces."""
         return re.findall(r"[^,\s]+", name or self.default_queue) or [""]
 
     def any_queue(self) -> Queue:
@@ -185,7 +186,6 @@ def _combined(given: Iterable[Queue]) -> Queue:
     walltimes = [queue.max_walltime or 0.0 for queue in queues]
     defaults = {queue.default_walltime for queue in queues}
     minimums = [queue.minimum for queue in queues]
-    best_first: list[Access] = ["open", "restricted", "denied"]
     return Queue(
         nodes=tuple(node for queue in queues for node in queue.nodes) if all(queue.nodes for queue in queues) else (),
         max_walltime=max(walltimes) if all(walltimes) else None,
@@ -195,6 +195,6 @@ def _combined(given: Iterable[Queue]) -> Queue:
         # One queue's minimum, whole: the least of each size might suit none of them.
         minimum=min(minimums, key=lambda least: (least.nodes, least.cores, least.memory or 0, least.walltime or 0)),
         warns_of_preemption=any(queue.warns_of_preemption for queue in queues),
-        access=min((queue.access for queue in queues), key=best_first.index),
+        access=min((queue.access for queue in queues), key=ACCESS_BEST_FIRST.index),
         schedules_memory=all(queue.schedules_memory for queue in queues),
     )

@@ -45,14 +45,14 @@ class Stage(NamedTuple):
         return sum(each.number for each in self.tasks)
 
 
-def critical_paths(stages: Sequence[Stage], unknown: float = 0.0) -> dict[str, float]:
+def critical_paths(stages: Sequence[Stage]) -> dict[str, float]:
     """For each stage, the seconds that the run needs after it has ended, if jobs are plenty.
 
-    A task of unknown duration counts as `unknown` seconds.
+    A task of unknown duration counts as taking no time.
     """
     remaining = dict.fromkeys((stage.name for stage in stages), 0.0)
     for stage in reversed(stages):
-        longest = max((unknown if each.seconds is None else each.seconds for each in stage.tasks), default=0.0)
+        longest = max((each.seconds or 0.0 for each in stage.tasks), default=0.0)
         for name in (*stage.after, *stage.follows):
             remaining[name] = max(remaining[name], longest + remaining[stage.name])
     return remaining

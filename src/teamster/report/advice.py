@@ -36,7 +36,11 @@ class Advice(Struct):
 def advise(
     use: TargetUse, target: TargetSummary, ran_out: bool, died_of_memory: bool, sizes: SizesChosen | None = None
 ) -> Advice | None:
-    """`ran_out` of memory in some attempt; `died_of_memory` in its last. With `sizes`, `autosize` sees to both."""
+    """What one target or function should ask for, or None if its request is about right.
+
+    It `ran_out` of memory if any attempt did, and `died_of_memory` if the last did. With `sizes`, `autosize` has chosen
+    its memory and duration.
+    """
     # Calls that did not run to their end may have needed more than was seen.
     is_whole = target.state == "built"
     found = {

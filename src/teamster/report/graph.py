@@ -45,7 +45,7 @@ def vertices_of_run(targets: Iterable[TargetSummary]) -> list[Vertex]:
     ]
 
 
-def vertices_of_survey(explanations: "Iterable[Explanation]") -> list[Vertex]:
+def vertices_of_explanations(explanations: "Iterable[Explanation]") -> list[Vertex]:
     words = {"current": "up to date", "waiting": "may be outdated"}
     vertices = []
     for target in explanations:
@@ -84,10 +84,8 @@ def as_dot(vertices: list[Vertex]) -> str:
     lines = ["digraph pipeline {", "    rankdir=LR;", '    node [shape=box, style=filled, fontname="sans-serif"];']
     for index, vertex in enumerate(vertices):
         fill, outline = COLOURS[vertex.state]
-        label, stack = (
-            f"{quoted(vertex.name)}\\n{quoted(vertex.detail)}",
-            ", shape=box3d" * (vertex.branches is not None),
-        )
+        label = f"{quoted(vertex.name)}\\n{quoted(vertex.detail)}"
+        stack = "" if vertex.branches is None else ", shape=box3d"
         lines.append(f'    n{index} [label="{label}", fillcolor="{fill}", color="{outline}"{stack}];')
     lines += [f"    n{source} -> n{target};" for source, target in _edges(vertices)]
     return "\n".join([*lines, "}"])

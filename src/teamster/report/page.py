@@ -11,6 +11,7 @@ from teamster.display.tables import by_state, command_of, headline
 from teamster.display.text import a_few, first_line, harmless, moment, shortened
 from teamster.journal.events import PLAIN_GROUP
 from teamster.journal.state import LossRecord, RunState
+from teamster.model.config import DEFAULT_DIRECTORY
 from teamster.model.units import MIB, counted, format_memory, format_time
 from teamster.model.version import VERSION
 from teamster.report import layout, timeline
@@ -50,13 +51,15 @@ def render(run: RunState, findings: ReportData) -> str:
         "hours": _hours,
         "counted": counted,
         "moment": moment,
+        "a_few": a_few,
+        "first_line": first_line,
+        "shortened": shortened,
     }
-    environment.filters |= {"a_few": a_few, "first_line": first_line, "shortened": shortened}
     source = files("teamster.report")
     return environment.from_string(source.joinpath("page.html").read_text(encoding="utf-8")).render(
         css=source.joinpath("page.css").read_text(encoding="utf-8"),
         version=VERSION,
-        project=run.journal.parents[3].name if run.journal.parents[2].name == ".teamster" else "",
+        project=run.journal.parents[3].name if run.journal.parents[2].name == DEFAULT_DIRECTORY else "",
         command=shortened(command_of(status), 120),
         headline=headline(status),
         status=status,
@@ -102,4 +105,8 @@ def _memory(size: int) -> str:
 def _hours(hours: float) -> str:
     if 0 < hours < 0.001:
         return "<0.001"
-    return f"{hours:,.{0 if hours >= 100 or not hours else 1 if hours >= 10 else 2 if hours >= 1 else 3}f}"
+    if hours >= 100 or not hours:
+        return f"{hours:,.0f}"
+    if hours >= 10:
+        return f"{hours:.1f}"
+    return f"{hours:.2f}" if hours >= 1 else f"{hours:.3f}"

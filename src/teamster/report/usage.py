@@ -112,10 +112,8 @@ def use_by_pool(run: RunState, until: float) -> list[PoolUse]:
             home.dask_core_hours += plain.core_seconds / 3600
     for pool in pools.values():
         # A job's first task may be recorded just before the job is.
-        pool.core_hours, pool.gpu_hours = (
-            max(pool.core_hours, pool.used_core_hours),
-            max(pool.gpu_hours, pool.used_gpu_hours),
-        )
+        pool.core_hours = max(pool.core_hours, pool.used_core_hours)
+        pool.gpu_hours = max(pool.gpu_hours, pool.used_gpu_hours)
         pool.idle_core_hours = pool.core_hours - pool.used_core_hours
         pool.idle_gpu_hours = pool.gpu_hours - pool.used_gpu_hours
         if waits := queued[pool.name]:

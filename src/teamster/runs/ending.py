@@ -8,7 +8,7 @@ from teamster.backends.base import NoAnswer
 from teamster.fleet import leases, timing
 from teamster.fleet.cancelling import cancel_run
 from teamster.journal.events import Notice, RunEnded
-from teamster.journal.folder import RunFolder
+from teamster.journal.folder import RunFolder, tail_of
 from teamster.journal.log import Journal
 from teamster.model.config import load_config
 from teamster.model.errors import ConfigError, TeamsterError
@@ -85,8 +85,6 @@ def wait_for_driver_jobs(folder: RunFolder, timeout: float = timing.CLOSE_TIMEOU
 
 def end_of_driver_log(folder: RunFolder) -> str:
     """The end of the latest driver's log, for a run whose drivers died."""
-    from teamster.fleet.endings import tail_of
-
     logs = [*folder.logs.glob("driver.log"), *folder.logs.glob(f"tm-{folder.key}-0*log")]
     written = [log for log in logs if log.stat().st_size]
     if not written:

@@ -4,7 +4,7 @@ import os
 import platform
 import textwrap
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -62,6 +62,7 @@ class PoolTrial:
 
     pool: str
     question: Path
+    """A file that the job copies, to show that each side sees what the other writes."""
     future: "Future[ProbeResult]" = field(default_factory=Future)
     submitted: JobsSubmitted | None = None
     states: dict[str, JobsChanged] = field(default_factory=dict)
@@ -88,9 +89,7 @@ def examine(config: Config, names: Sequence[str], timeout: float, say: Callable[
     # Each job must stay until it has been looked at.
     staying = {"min_jobs": 0, "idle_timeout": "1h", "max_tasks": None}
     pools = {name: read_pool(name, vars(pools[name]) | staying, "doctor") for name in names or pools}
-    secrets = {
-        value: name for pool in pools.values() for name, value in pool.env.items() if len(value) >= _SHORTEST_SECRET
-    }
+    secrets = _secrets_of(pools.values())
     own = replace(
         config,
         pools=pools if config.pools else {},
@@ -139,7 +138,7 @@ def examine(config: Config, names: Sequence[str], timeout: float, say: Callable[
         cluster.close()
     if config.driver and not names:
         passed, failure = driver_check.check_driver_job(own, timeout)
-        secrets |= {value: name for name, value in config.driver.env.items() if len(value) >= _SHORTEST_SECRET}
+        secrets |= _secrets_of([config.driver])
         found.pools[DRIVER_POOL] = steps = list(_steps(DRIVER_POOL, passed, failure, secrets, driver_check.STEPS))
         found.ok &= failure is None
         say("\n".join(["\n[driver]", *map(_lines, steps)]))
@@ -151,6 +150,11 @@ def examine(config: Config, names: Sequence[str], timeout: float, say: Callable[
     else:
         say("\nAll is well.")
     return found
+
+
+def _secrets_of(pools: Iterable[Pool]) -> dict[str, str]:
+    """The values of their `env`, each with its variable's name, which the report shows in its place."""
+    return {value: name for pool in pools for name, value in pool.env.items() if len(value) >= _SHORTEST_SECRET}
 
 
 def _software_steps(
@@ -178,9 +182,10 @@ def _submit_probe(cluster: Cluster, name: str, pool: Pool) -> PoolTrial:
     gpus = 1 if pool.gpus or pool.max_gpus else 0
     # Two cores where the pool leaves it open, since one would not try the site's way of asking for several.
     several = not pool.cores and not gpus and provider_of(client.backend).scales and (pool.max_cores or 1) > 1
+    cores = 2 if several else 1
     memory = None if pool.memory or pool.max_memory is None or pool.max_memory < 2**29 else "256MB"
     try:
-        executor = cluster.using(pool=name, cores=1 + several, memory=memory, gpus=gpus, grow=False, autosize=False)
+        executor = cluster.using(pool=name, cores=cores, memory=memory, gpus=gpus, grow=False, autosize=False)
         trial.future = executor.submit(probe, str(trial.question), str(client.folder.path))
     except TeamsterError as error:
         trial.future.set_exception(error)
@@ -213,9 +218,10 @@ def _judge(trial: PoolTrial, cluster: Cluster, timeout: float) -> tuple[dict[str
             waiting = f"still pending after {format_time(timeout)}: {reason or 'no reason given'}"
             failure = Failure("started", waiting, "Change the pool's `queue` or sizes, or raise --wait.")
         # Only a worker that left a record is known to have come through the steps before its own.
-        reached = (
-            STEPS[: STEPS.index(failure.step)] if record else STEPS[:1] if failure.step == "started" else STEPS[:2]
-        )
+        if record:
+            reached = STEPS[: STEPS.index(failure.step)]
+        else:
+            reached = ("accepted",) if failure.step == "started" else ("accepted", "started")
         return {step: passed.get(step, "") for step in reached}, failure
 
     passed |= {"environment": "", "versions": "the driver's", "store visible": "", "connected": ""}

@@ -10,8 +10,7 @@ from msgspec import Struct
 
 from teamster.backends import open_backend
 from teamster.backends.base import NoAnswer, Refused
-from teamster.fleet.endings import tail_of
-from teamster.journal.folder import RunFolder
+from teamster.journal.folder import RunFolder, tail_of
 from teamster.model.config import Config
 from teamster.model.errors import ConfigError
 from teamster.model.units import format_time
@@ -85,7 +84,7 @@ def _answer_file(folder: RunFolder) -> Path:
 
 
 def _in_the_job(folder: RunFolder, tag: str) -> None:
-    if not tag.endswith("-01"):  # the successor, where it could not be made to wait
+    if not tag.endswith("-01"):  # this is the successor, which started before it could be cancelled
         return
     _start_file(folder).touch()
     config, answer = pickle.loads(_config_file(folder).read_bytes()), _Answer()

@@ -33,7 +33,12 @@ def write_config(folder: Path, backend: str | None, submit_via: str | None) -> s
     if os.path.lexists(path):
         raise exists
     name = backend.lower() if backend else find_backend(submit_via)
-    text = _LOCAL if name is None else 'backend = "local"\n' if name == "local" else _ask(name, submit_via)
+    if name is None:
+        text = _LOCAL
+    elif name == "local":
+        text = 'backend = "local"\n'
+    else:
+        text = _text_from_site(name, submit_via)
     try:
         with path.open("x", encoding="utf-8") as file:
             file.write(text)
@@ -45,7 +50,7 @@ def write_config(folder: Path, backend: str | None, submit_via: str | None) -> s
 
 
 def find_backend(submit_via: str | None) -> str | None:
-    via = fields.checked({"--submit-via": submit_via}, {"--submit-via": command_line}, "init").get("--submit-via", ())
+    via = fields.checked_value("--submit-via", submit_via, command_line, "teamster init") or ()
     found = installed(Commands({}, via, timeout=60))
     answering = [name for name, complaint in found.items() if complaint is None]
     if len(answering) > 1:
@@ -63,7 +68,7 @@ def find_backend(submit_via: str | None) -> str | None:
     return answering[0] if answering else None
 
 
-def _ask(name: str, submit_via: str | None) -> str:
+def _text_from_site(name: str, submit_via: str | None) -> str:
     backend = backend_class(name, "--backend")({}, submit_via)
     try:
         return config_text(name, backend.describe(), backend.discovered(), submit_via)
@@ -157,11 +162,8 @@ def _pool_lines(pool: str, name: str, queue: Queue) -> Iterator[str]:
     if (memory := _most(queue, "memory")) >= MIB:
         yield f'max_memory = "{memory // GIB}GB"' if memory >= 4 * GIB else f'max_memory = "{memory // MIB}MB"'
     if pool == "gpu":
-        yield (
-            f"max_gpus = {gpus}"
-            if (gpus := _most(queue, "gpus"))
-            else "max_gpus = 1  # a guess, because the queue does not report it"
-        )
+        gpus = _most(queue, "gpus")
+        yield f"max_gpus = {gpus}" if gpus else "max_gpus = 1  # a guess, because the queue does not report it"
     if queue.max_walltime:
         longest = format_time(queue.max_walltime)
         yield f'# walltime = "{longest}"  # the most allowed; unset, it follows the tasks\' durations'

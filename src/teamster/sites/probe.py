@@ -36,7 +36,7 @@ class ProbeResult:
 
 
 def probe(question: str, run_folder: str) -> ProbeResult:
-    """Answer the driver's file with one beside it, and look around."""
+    """Copy the driver's file `question` to one beside it, and report what this job has."""
     store_error = None
     try:
         Path(f"{question}.answer").write_bytes(Path(question).read_bytes())

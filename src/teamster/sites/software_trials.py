@@ -20,7 +20,7 @@ from teamster.software.preparation import Preparation
 from teamster.tasks.client import TaskClient
 from teamster.worker.shell import shell
 
-_DECIDE_THE_NODE = ("pool", "gpus", "tags")
+_KEYS_THAT_CHOOSE_A_NODE = ("pool", "gpus", "tags")
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class SoftwareUse:
 
 
 def software_uses(config: Config) -> dict[SoftwareUse, list[str]]:
-    """With the targets that make each. Raises `ConfigError` if there is a pipeline that cannot be loaded."""
+    """Each with the targets that have it. Raises `ConfigError` if there is a pipeline that cannot be loaded."""
     file = config.base / DEFAULT_PIPELINE
     root, requests = config.base, {"[defaults]": config.defaults}
     if file.is_file():
@@ -55,7 +55,9 @@ def software_uses(config: Config) -> dict[SoftwareUse, list[str]]:
 
 
 def _smallest_task_like(request: Request) -> Resources:
-    kept = [key for key in (*SOFTWARE_CHECKS, *_DECIDE_THE_NODE) if key in request and not callable(request[key])]
+    kept = [
+        key for key in (*SOFTWARE_CHECKS, *_KEYS_THAT_CHOOSE_A_NODE) if key in request and not callable(request[key])
+    ]
     return Resources(**{key: request[key] for key in kept}, grow=False)
 
 

@@ -200,7 +200,7 @@ class TaskClient:
 
     def why(self) -> str:
         """What waits, and for what."""
-        from teamster.display import explain_waits
+        from teamster.display.waits import explain_waits
 
         return explain_waits(self.driver.ask(Scheduler.waits) if self.driver.is_running else [])
 
