@@ -335,6 +335,28 @@ def test_a_timeout_covers_computing_a_value_again_and_its_failure_is_raised():
                 future.result()
 
 
+def test_a_value_that_is_dropped_and_needed_again_is_not_computed_twice_at_once():
+    def slow_when_repeated():
+        return filled(1) if tm.context().attempt == 1 else hold("started", "release", filled(1))
+
+    with small_cluster(cores=2) as cluster:
+        source = cluster.submit(slow_when_repeated)
+        derived = cluster.submit(add_one, source)
+        futures.wait([derived])
+        kill_worker(cluster)
+        with pytest.raises(TimeoutError):
+            source.result(timeout=0.01)
+        wait_until(lambda: lines("started"))
+        del source
+        gc.collect()
+        cluster.submit(abs, 0).result()
+        with pytest.raises(TimeoutError):
+            derived.result(timeout=0.01)
+        mark("release")
+        assert first(derived.result()) == 2
+    assert len(lines("started")) == 1
+
+
 def test_values_outlast_a_broken_connection():
     with small_cluster() as cluster:
         made = cluster.submit(random_array, "made")

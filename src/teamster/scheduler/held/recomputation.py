@@ -19,7 +19,7 @@ from teamster.scheduler.registry import WorkerRegistry
 from teamster.scheduler.unopened import Failure, Unopened
 from teamster.values.buffers import Bytes, digest_of
 
-MOST_LOSSES = 5
+MAX_LOSSES = 5
 
 
 class Table(Protocol):
@@ -36,17 +36,20 @@ class Recomputations:
         self._table, self._registry, self._journal = table, registry, journal
         self._records: dict[TaskChunk, ValueRecord] = {}
         self._calls: dict[ValueRecord, TaskChunk] = {}
+        self._unwanted: set[ValueRecord] = set()
+        """Their calls are kept until they end, since one that is running must not be started again beside itself."""
 
     def call_for(self, record: ValueRecord) -> TaskChunk | None:
         """The call to submit for a value that nobody has. None if there is one already, or if it is given up."""
         if record in self._calls:
+            self._unwanted.discard(record)
             return None
         assert record.call is not None
         what = f"the large result of {record.label}"
         if record.lost_with:
             record.losses += 1
-        if record.losses > MOST_LOSSES:
-            text = f"{what} {record.lost_with}, after {MOST_LOSSES} earlier losses"
+        if record.losses > MAX_LOSSES:
+            text = f"{what} {record.lost_with}, after {MAX_LOSSES} earlier losses"
             self._table.fail(record, TaskDied(f"{text}. Look for a cause in the job's log, or try another pool"))
             return None
         if record.lost_with:
@@ -61,8 +64,20 @@ class Recomputations:
         return call
 
     def drop(self, record: ValueRecord) -> None:
-        if call := self._calls.pop(record, None):
-            del self._records[call]
+        """Nothing needs the value for now. Its call is not started, and the outcome of one that runs is ignored."""
+        if record in self._calls:
+            self._unwanted.add(record)
+
+    def _end(self, call: TaskChunk) -> ValueRecord | None:
+        """Forget a call that will not run again. Returns its record if that is still wanted."""
+        record = self._records.pop(call, None)
+        if record is None:
+            return None
+        del self._calls[record]
+        if record in self._unwanted:
+            self._unwanted.remove(record)
+            return None
+        return record
 
     def _has_been_used(self, record: ValueRecord) -> bool:
         """Whether anything that is left, or that a running call will give, comes from the lost value."""
@@ -87,15 +102,16 @@ class Recomputations:
         return False
 
     def begin(self, chunk: TaskChunk) -> bool:
+        if self._records.get(chunk) in self._unwanted:
+            self._end(chunk)
         return chunk in self._records
 
     postpone = begin
 
     def deliver(self, chunk: TaskChunk, values: list[Any]) -> None:
-        record, (value,) = self._records.get(chunk), values
+        record, (value,) = self._end(chunk), values
         if record is None:
             return
-        self.drop(record)
         if record.holders or record.arrival.done():  # a copy was on its way
             return
         pickled = b"" if type(value) is HeldResult else _pickle_of(value)
@@ -113,10 +129,8 @@ class Recomputations:
             self._table.arrived(record, pickled)
 
     def fail(self, chunk: TaskChunk, error: Failure) -> None:
-        if record := self._records.get(chunk):
-            self.drop(record)
-            if not record.holders:
-                self._table.fail(record, error)
+        if (record := self._end(chunk)) and not record.holders:
+            self._table.fail(record, error)
 
     def abandon(self, error: Failure | None) -> None:
         """The table tells those who wait."""

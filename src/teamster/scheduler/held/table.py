@@ -96,7 +96,7 @@ class ValueTable:
         return result
 
     def hold_back(self, chunk: TaskChunk) -> bool:
-        """True if a large input is not to be had yet. The calls are submitted again when it is, or else they fail."""
+        """True if a large input is not available yet. The calls are submitted again when it is, or else they fail."""
         missing = [record for record in inputs_of(chunk).values() if not record.is_available]
         if not missing:
             return False
