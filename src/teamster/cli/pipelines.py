@@ -62,11 +62,11 @@ def run(
     as_json: Annotated[bool, typer.Option("--json", help="Print the dry run as JSON.")] = False,
 ) -> None:
     """Build what is outdated."""
-    from teamster.model.fields import checked
+    from teamster.model.fields import checked_value
     from teamster.pipeline.definition import graph_of
     from teamster.pipeline.options import check_errors
 
-    errors = checked({"--errors": errors}, {"--errors": check_errors}, "teamster run").get("--errors")
+    errors = checked_value("--errors", errors, check_errors, "teamster run")
     if as_json and not dry_run:
         raise ConfigError("--json goes with --dry-run. For a run's outcome as JSON, use `teamster status --json`")
     graph = graph_of(GivenParameters(assignments, parameter_files).load(file))

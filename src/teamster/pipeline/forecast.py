@@ -25,7 +25,7 @@ from teamster.pipeline.plan.planner import Planner
 from teamster.pipeline.plan.remaining import MAX_LOOKED_AT, RemainingWork
 from teamster.pipeline.plan.state import TargetState
 from teamster.pipeline.run.resources import BranchResources
-from teamster.scheduler.forecast.estimate import Estimate, estimate
+from teamster.scheduler.forecast.estimate import RunEstimate, estimate
 from teamster.scheduler.forecast.supply import Usage
 from teamster.scheduler.forecast.terms import supply_of
 from teamster.scheduler.guessed_requests import GuessedRequests, PoolRules, as_guessed
@@ -112,7 +112,7 @@ def _autosized(stages: list[Stage], planner: Planner, routes: Routes) -> list[St
     return [as_guessed(stage, requests_for) for stage in StageGuesses(planner).added_to(stages)]
 
 
-def _of_target(stage: Stage, found: Estimate, explanation: Explanation) -> TargetForecast:
+def _of_target(stage: Stage, found: RunEstimate, explanation: Explanation) -> TargetForecast:
     if explanation.branches is None:
         certain = 0 if explanation.state == "waiting" else stage.number
     elif explanation.waiting_branches == explanation.certain_branches and explanation.state != "waiting":

@@ -237,7 +237,7 @@ class Forget(Struct, tag=True):
     blobs: list[str]
 
 
-class TimeLeft(Struct, tag=True):
+class JobTimeLeft(Struct, tag=True):
     """How long the job has until its walltime, according to the batch system."""
 
     seconds: float
@@ -301,7 +301,7 @@ class Finished(Struct, tag=True):
 
 
 ToDriver = Hello | Report | JobEnding | Echo | RanksReserved | ValueNews
-ToWorker = Abort | Forget | TimeLeft | ReserveRanks | ReleaseRanks | ReleaseGpus | Leave | ValueOrder
+ToWorker = Abort | Forget | JobTimeLeft | ReserveRanks | ReleaseRanks | ReleaseGpus | Leave | ValueOrder
 FromSlot = Began | Wrote | Finished | ValueRequest
 
 OPERATION = "teamster"

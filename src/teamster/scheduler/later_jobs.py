@@ -7,7 +7,7 @@ from typing import NamedTuple
 from teamster.model.pool import Pool
 from teamster.model.shape import Shape
 from teamster.scheduler.demand import WORTH_A_JOB
-from teamster.scheduler.forecast.demands import Demand
+from teamster.scheduler.forecast.demands import ShapeDemand
 from teamster.scheduler.forecast.terms import Waits
 
 WORK_PER_IDLE_SECOND = 1.0
@@ -17,7 +17,7 @@ WORK_PER_IDLE_SECOND = 1.0
 class Prospect(NamedTuple):
     """What is ahead for the jobs of one shape."""
 
-    demands: Sequence[Demand]
+    demands: Sequence[ShapeDemand]
     age: float
     """How many seconds ago those were worked out."""
     waits: Waits
@@ -25,7 +25,7 @@ class Prospect(NamedTuple):
     """The jobs that ready and running tasks call for."""
 
 
-class Need(NamedTuple):
+class JobsNeeded(NamedTuple):
     """The most jobs that are of use within some time, with the target that first calls for so many, and how soon."""
 
     jobs: int = 0
@@ -33,22 +33,22 @@ class Need(NamedTuple):
     time: float = 0.0
 
 
-def to_order(prospect: Prospect, shape: Shape) -> Need:
+def to_order(prospect: Prospect, shape: Shape) -> JobsNeeded:
     """What would likely come late if it were not submitted now. A GPU is ordered so late that it is never early."""
     waits = prospect.waits
     return _most(prospect, waits.shortest if shape.gpus else waits.short, waits.shortest)
 
 
-def to_leave_pending(prospect: Prospect) -> Need:
+def to_leave_pending(prospect: Prospect) -> JobsNeeded:
     """It reaches further than an order does, so that a small change in the estimate cancels nothing."""
     return _most(prospect, prospect.waits.reach, math.inf)
 
 
-def to_hold(prospect: Prospect) -> Need:
+def to_hold(prospect: Prospect) -> JobsNeeded:
     """The jobs that are needed again before new ones would start. That includes tasks on their way to the scheduler."""
     ready = _at_first(prospect.demands)
     need = _most(prospect._replace(wanted=max(prospect.wanted, ready)), prospect.waits.typical, 0.0)
-    return need if need.jobs >= ready else Need(ready)
+    return need if need.jobs >= ready else JobsNeeded(ready)
 
 
 def possibly_needed(prospect: Prospect) -> float:
@@ -58,7 +58,7 @@ def possibly_needed(prospect: Prospect) -> float:
 
 
 def missed_by_others(
-    shape: Shape, demands: Mapping[Shape, Sequence[Demand]], running: Mapping[Shape, int], own: Prospect
+    shape: Shape, demands: Mapping[Shape, Sequence[ShapeDemand]], running: Mapping[Shape, int], own: Prospect
 ) -> float:
     """How many jobs are about to be missed by tasks of other shapes that this one could run."""
     soon = own.waits._replace(typical=min(own.waits.typical, Pool.idle_timeout))
@@ -71,13 +71,13 @@ def missed_by_others(
     return missed
 
 
-def _at_first(demands: Sequence[Demand]) -> int:
+def _at_first(demands: Sequence[ShapeDemand]) -> int:
     return demands[0].jobs if demands and not demands[0].time else 0
 
 
-def _most(prospect: Prospect, within: float, idle_from: float) -> Need:
+def _most(prospect: Prospect, within: float, idle_from: float) -> JobsNeeded:
     """Only tasks that become ready count. The scheduler knows better than the estimate what the others call for."""
-    most, at_first = Need(), _at_first(prospect.demands)
+    most, at_first = JobsNeeded(), _at_first(prospect.demands)
     for demand in prospect.demands:
         if (time := demand.time - prospect.age) > within:
             break
@@ -85,5 +85,5 @@ def _most(prospect: Prospect, within: float, idle_from: float) -> Need:
             least_work = max(WORK_PER_IDLE_SECOND * (time - idle_from), WORTH_A_JOB)
             more = min(max(demand.jobs - at_first, 0), math.ceil(demand.new_work / least_work) or 1)
             if (jobs := min(demand.jobs, prospect.wanted + more)) > most.jobs:
-                most = Need(jobs, demand.stage, time)
+                most = JobsNeeded(jobs, demand.stage, time)
     return most

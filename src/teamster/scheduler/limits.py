@@ -12,7 +12,7 @@ from teamster.scheduler.chunks import TaskChunk
 _TOLERANCE = 1e-9
 
 
-class Claim(NamedTuple):
+class LimitClaim(NamedTuple):
     """What one running task takes of one limit."""
 
     counter: tuple[str, Hashable]
@@ -30,7 +30,7 @@ class Limits:
     def __init__(self, tags: Mapping[str, float]) -> None:
         self._tags = tags
         self._in_use: dict[Hashable, float] = {}
-        self._held: dict[Hashable, tuple[Claim, ...]] = {}
+        self._held: dict[Hashable, tuple[LimitClaim, ...]] = {}
 
     def check(self, task: Resources, what: str) -> None:
         """Raises `NoPoolFits` if such a task could never start."""
@@ -41,22 +41,24 @@ class Limits:
                     "Ask for less, or raise that limit"
                 )
 
-    def claims_of(self, chunk: TaskChunk) -> tuple[Claim, ...]:
+    def claims_of(self, chunk: TaskChunk) -> tuple[LimitClaim, ...]:
         task = chunk.resources
         claims = self._tag_claims(task)
         if task.max_parallel is not None:
             counter = ("view", task.view) if task.view else ("group", chunk.info.group)
-            claims.append(Claim(counter, 1, task.max_parallel))
+            claims.append(LimitClaim(counter, 1, task.max_parallel))
         return tuple(claims)
 
-    def _tag_claims(self, task: Resources) -> list[Claim]:
+    def _tag_claims(self, task: Resources) -> list[LimitClaim]:
         ranks = task.ranks or 1
-        return [Claim(("tag", tag), amount * ranks, self._tags[tag]) for tag, amount in task.tags if tag in self._tags]
+        return [
+            LimitClaim(("tag", tag), amount * ranks, self._tags[tag]) for tag, amount in task.tags if tag in self._tags
+        ]
 
-    def allows(self, claims: tuple[Claim, ...]) -> bool:
+    def allows(self, claims: tuple[LimitClaim, ...]) -> bool:
         return not claims or all(_room(claim, self._in_use) for claim in claims)
 
-    def acquire(self, holder: Hashable, claims: tuple[Claim, ...]) -> None:
+    def acquire(self, holder: Hashable, claims: tuple[LimitClaim, ...]) -> None:
         if claims:
             self._held[holder] = claims
             for claim in claims:
@@ -71,7 +73,7 @@ class Limits:
                 self._in_use[claim.counter] = left
         return bool(claims)
 
-    def share_out(self, waiting: Iterable[tuple[tuple[Claim, ...], int]]) -> list[tuple[int, str]]:
+    def share_out(self, waiting: Iterable[tuple[tuple[LimitClaim, ...], int]]) -> list[tuple[int, str]]:
         """For each number of similar tasks, in order: how many could start now, and what holds back the others."""
         in_use = defaultdict(float, self._in_use)
         shares = []
@@ -83,12 +85,12 @@ class Limits:
             shares.append((allowed, self._describe(tightest)))
         return shares
 
-    def _describe(self, claim: Claim) -> str:
+    def _describe(self, claim: LimitClaim) -> str:
         (kind, tag), in_use = claim.counter, round(self._in_use.get(claim.counter, 0), 6)
         if kind == "tag":
             return f"[limits] has {tag} = {claim.limit:g} for the whole cluster, and {in_use:g} in use"
         return f"max_parallel is {claim.limit:.0f}, with {in_use:.0f} running"
 
 
-def _room(claim: Claim, in_use: Mapping[Hashable, float]) -> int:
+def _room(claim: LimitClaim, in_use: Mapping[Hashable, float]) -> int:
     return max(math.floor((claim.limit - in_use.get(claim.counter, 0)) / claim.amount + _TOLERANCE), 0)

@@ -12,7 +12,7 @@ from teamster.model.routing import Route
 from teamster.model.shape import Shape
 from teamster.scheduler.chunks import ResultHandler, TaskChunk
 from teamster.scheduler.demand import WORTH_A_JOB
-from teamster.scheduler.limits import Claim
+from teamster.scheduler.limits import LimitClaim
 from teamster.scheduler.ranking import coarse
 
 BATCH_BYTES = 2**23
@@ -53,7 +53,7 @@ class TaskQueue:
     """When each of its batches started, by number."""
     order: tuple[float, ...] | None = None
     """What it is sorted by among the queues, while any call waits."""
-    claims: tuple[Claim, ...] = ()
+    claims: tuple[LimitClaim, ...] = ()
     """What each of its running calls takes of the cluster's limits."""
     rank: float = 0.0
     """See `TaskChunk`."""
@@ -111,7 +111,7 @@ class ReadyQueues:
                 return queue
         return self._queues.get(_key_of(chunk))
 
-    def create(self, chunk: TaskChunk, route: Route, claims: tuple[Claim, ...] = ()) -> TaskQueue:
+    def create(self, chunk: TaskChunk, route: Route, claims: tuple[LimitClaim, ...] = ()) -> TaskQueue:
         """A queue for such calls, which have none."""
         key = _key_of(chunk)
         self._queues[key] = queue = TaskQueue(key, chunk.info.group, route, self._timings[key[0]], chunk.info.depth)

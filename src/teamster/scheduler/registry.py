@@ -6,7 +6,7 @@ from collections import Counter
 from teamster.fleet.fleets import Fleets
 from teamster.fleet.jobs import Job
 from teamster.model.shape import Shape
-from teamster.protocol.messages import Hello, Leave, TimeLeft
+from teamster.protocol.messages import Hello, JobTimeLeft, Leave
 from teamster.scheduler.chunks import ResultHandler
 from teamster.scheduler.interfaces import Engine
 from teamster.scheduler.workers import ConnectedJob, Departure, RunningBatch, WorkerState
@@ -55,7 +55,7 @@ class WorkerRegistry:
         connected.workers.append(worker)
         self._cores[job.shape.pool] += worker.granted.worker_cores
         if connected.ends_at is not None and hello.time_left is None:
-            self._engine.tell(address, TimeLeft(connected.ends_at - now))
+            self._engine.tell(address, JobTimeLeft(connected.ends_at - now))
         return worker
 
     def _connect(self, job: Job, hello: Hello, now: float) -> ConnectedJob:
@@ -133,4 +133,4 @@ class WorkerRegistry:
             if connected.ends_at is None or abs(job.ends_at - connected.ends_at) > CLOCK_TOLERANCE:
                 connected.ends_at = job.ends_at
                 for worker in connected.workers:
-                    self._engine.tell(worker.address, TimeLeft(job.ends_at - now))
+                    self._engine.tell(worker.address, JobTimeLeft(job.ends_at - now))

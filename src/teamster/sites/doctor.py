@@ -32,7 +32,7 @@ _SHORTEST_SECRET = 6  # blanking shorter values would garble the report
 
 
 @dataclass(frozen=True)
-class Step:
+class DoctorStep:
     name: str
     state: Literal["ok", "failed", "not reached"]
     detail: str = ""
@@ -41,7 +41,7 @@ class Step:
 
 @dataclass
 class DoctorReport:
-    """`teamster doctor --json` prints this, so its fields and those of `Step` are public."""
+    """`teamster doctor --json` prints this, so its fields and those of `DoctorStep` are public."""
 
     versions: dict[str, str]
     platform: str
@@ -49,10 +49,10 @@ class DoctorReport:
     settings: str | None
     folder: str = ""
     ok: bool = True
-    pools: dict[str, list[Step]] = field(default_factory=dict)
+    pools: dict[str, list[DoctorStep]] = field(default_factory=dict)
     warnings: dict[str, list[str]] = field(default_factory=dict)
     """For each pool that has any: what does not stop its jobs, but should be looked at."""
-    software: list[Step] = field(default_factory=list)
+    software: list[DoctorStep] = field(default_factory=list)
     """One for each software of the pipeline, named for the targets that have it."""
 
 
@@ -159,19 +159,19 @@ def _secrets_of(pools: Iterable[Pool]) -> dict[str, str]:
 
 def _software_steps(
     config: Config, cluster: Cluster, pools: Sequence[str], timeout: float, say: Callable[[str], None]
-) -> Iterator[Step]:
+) -> Iterator[DoctorStep]:
     try:
         uses = software_trials.software_uses(config)
     except ConfigError as error:
-        yield Step("the pipeline's", "not reached", str(error))
+        yield DoctorStep("the pipeline's", "not reached", str(error))
         return
     chosen = [use for use in uses if not pools or software_trials.is_for_these_pools(use, list(pools))]
     for use, problem in software_trials.try_software(client_of(cluster), chosen, timeout, say):
         name = a_few(uses[use], 3)
         if problem is None:
-            yield Step(name, "ok")
+            yield DoctorStep(name, "ok")
         else:
-            yield Step(name, "failed", problem, "Correct that software, or make it available on the nodes.")
+            yield DoctorStep(name, "failed", problem, "Correct that software, or make it available on the nodes.")
 
 
 def _submit_probe(cluster: Cluster, name: str, pool: Pool) -> PoolTrial:
@@ -261,7 +261,7 @@ def _warnings(trial: PoolTrial, cluster: Cluster) -> list[str]:
 
 def _steps(
     pool: str, passed: dict[str, str], failure: Failure | None, secrets: Mapping[str, str], names: Sequence[str] = STEPS
-) -> Iterator[Step]:
+) -> Iterator[DoctorStep]:
     def blanked(text: str) -> str:
         for value in sorted(secrets, key=len, reverse=True):  # one may be a part of another
             text = text.replace(value, f"${secrets[value]}")
@@ -269,12 +269,12 @@ def _steps(
 
     for name in names:
         if failure and name == failure.step:
-            yield Step(name, "failed", blanked(failure.evidence), failure.advice.replace("POOL", pool))
+            yield DoctorStep(name, "failed", blanked(failure.evidence), failure.advice.replace("POOL", pool))
         else:
-            yield Step(name, "ok", blanked(passed[name])) if name in passed else Step(name, "not reached")
+            yield DoctorStep(name, "ok", blanked(passed[name])) if name in passed else DoctorStep(name, "not reached")
 
 
-def _lines(step: Step) -> str:
+def _lines(step: DoctorStep) -> str:
     if step.state == "failed":
         return f"  FAILED  {step.name}\n" + textwrap.indent(harmless(f"{step.detail}\n{step.advice}"), " " * 12)
     if step.state == "ok":

@@ -165,7 +165,7 @@ class Cluster(Executor, DaskClusterInterface):
             cluster.wait_for_jobs(timeout="10m")
         """
         name = pool and self.task_client.pool_named(pool, "wait_for_jobs()")
-        count = fields.checked({"n": n}, {"n": fields.at_least(0)}, "wait_for_jobs()").get("n")
+        count = fields.checked_value("n", n, fields.at_least(0), "wait_for_jobs()")
         self.task_client.wait_for_jobs(count, name, parse_timeout(timeout))
 
     def jobs(self, pool: str | None = None) -> list[JobInfo]:

@@ -24,6 +24,7 @@ from teamster.protocol.messages import (
     Grant,
     Hello,
     JobEnding,
+    JobTimeLeft,
     Leave,
     Orphan,
     RanksReserved,
@@ -31,7 +32,6 @@ from teamster.protocol.messages import (
     ReleaseRanks,
     Report,
     ReserveRanks,
-    TimeLeft,
     ToDriver,
     ToWorker,
     warning_time,
@@ -374,7 +374,7 @@ class Supervisor:
                 self._slots.spawn(self._values.obtain(order.inputs))
             case HandedOver():
                 self._handed_over.set()
-            case TimeLeft():
+            case JobTimeLeft():
                 self._set_time_left(order.seconds)
             case ReserveRanks() if self._link:
                 devices = [self._slots.device_ids(positions) for positions in order.devices]

@@ -16,7 +16,7 @@ _OVERDUE_FACTOR, _OVERDUE_SECONDS = 1.5, 2.0
 _TOLERANCE = 1e-6
 
 
-class Demand(NamedTuple):
+class ShapeDemand(NamedTuple):
     """For one shape, from some seconds from now."""
 
     time: float
@@ -32,7 +32,7 @@ class Demand(NamedTuple):
 
 def demands_within(
     seconds: float, stages: Sequence[Stage], supply: Supply, running: Mapping[str, Sequence[float]]
-) -> dict[Shape, list[Demand]]:
+) -> dict[Shape, list[ShapeDemand]]:
     timed = _timed(stages, running)
     tallies: defaultdict[Shape, _Tally] = defaultdict(_Tally)
 
@@ -65,7 +65,7 @@ def _timed(stages: Sequence[Stage], running: Mapping[str, Sequence[float]]) -> s
 class _Tally:
     """The ready and running tasks of one shape, in jobs."""
 
-    demands: list[Demand] = field(default_factory=list)
+    demands: list[ShapeDemand] = field(default_factory=list)
     by_stage: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     timed: float = 0.0
     untimed: float = 0.0
@@ -93,7 +93,7 @@ class _Tally:
             at_most = math.inf
         elif is_new and (not is_timed or (change.seconds is None and change.time)):
             at_most = math.ceil(self.timed + self.untimed + max(before + change.jobs - most, 0) - _TOLERANCE)
-        demand = Demand(change.time, jobs, stage.name if is_new and is_timed else "", self.new_work, at_most)
+        demand = ShapeDemand(change.time, jobs, stage.name if is_new and is_timed else "", self.new_work, at_most)
         if self.demands and (last := self.demands[-1]).time == change.time:
             self.demands[-1] = demand._replace(stage=demand.stage or last.stage, at_most=max(at_most, last.at_most))
         else:

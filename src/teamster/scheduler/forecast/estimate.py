@@ -27,7 +27,7 @@ _OVERDUE = 0.1
 """A running task is expected to go on for at least this part of the time that it has taken."""
 
 
-class Span(NamedTuple):
+class StageTimes(NamedTuple):
     """In seconds from now."""
 
     ready: float
@@ -42,9 +42,9 @@ def _by_pool() -> defaultdict[str, Usage]:
 
 
 @dataclass
-class Estimate:
+class RunEstimate:
     seconds: float = 0.0
-    stages: dict[str, Span] = field(default_factory=dict)
+    stages: dict[str, StageTimes] = field(default_factory=dict)
     pools: dict[str, Usage] = field(default_factory=dict)
     unknown_from: float = math.inf
     """When the first task of unknown duration starts. Later times may be too early."""
@@ -78,7 +78,7 @@ def estimate(
     running: Mapping[str, Sequence[float]] | None = None,
     until: float = math.inf,
     watch: Callable[[Change], None] | None = None,
-) -> Estimate:
+) -> RunEstimate:
     """`running` has, for some stages, how long each of their running tasks has run. It stops soon after `until`."""
     return _Projection(stages, supply, watch).run(running or {}, until)
 
@@ -94,7 +94,7 @@ class _Kind:
     tags: dict[str, float]
     """What a task takes of `[limits]`."""
     most_at_once: float
-    queue: list[tuple[tuple[float, ...], _Part]]
+    queue: list[tuple[tuple[float, ...], _StagePart]]
     """A heap of the parts that have ready tasks. Kinds that compete for the same room share it."""
 
 
@@ -104,7 +104,7 @@ class _Progress:
     total: int
     unmet: int
     is_known: bool = True
-    parts: list[_Part] = field(default_factory=list)
+    parts: list[_StagePart] = field(default_factory=list)
     followed: list[_Progress] = field(default_factory=list)
     followers: list[_Progress] = field(default_factory=list)
     successors: list[_Progress] = field(default_factory=list)
@@ -116,7 +116,7 @@ class _Progress:
 
 
 @dataclass(eq=False, slots=True)
-class _Part:
+class _StagePart:
     """One `Tasks` of a stage."""
 
     progress: _Progress
@@ -133,7 +133,7 @@ class _Started(NamedTuple):
 
     end: float
     serial: int
-    part: _Part
+    part: _StagePart
     account: ShapeAccount
     slots: int
     rounds: int
@@ -142,13 +142,13 @@ class _Started(NamedTuple):
 class _Projection:
     def __init__(self, stages: Sequence[Stage], supply: Supply, watch: Callable[[Change], None] | None) -> None:
         self._supply, self._watch = supply, watch
-        self._result = Estimate()
+        self._result = RunEstimate()
         self._now = 0.0
         self._serials = itertools.count()
         self._pools: dict[str, PoolAccount] = {}
         self._accounts: dict[Shape, ShapeAccount] = {}
         self._kinds: dict[Resources, _Kind | None] = {}
-        self._queues: defaultdict[Hashable, list[tuple[tuple[float, ...], _Part]]] = defaultdict(list)
+        self._queues: defaultdict[Hashable, list[tuple[tuple[float, ...], _StagePart]]] = defaultdict(list)
         self._tags_in_use: defaultdict[str, float] = defaultdict(float)
         self._started: list[_Started] = []
         self._stages: dict[str, _Progress] = {}
@@ -167,7 +167,7 @@ class _Projection:
         for request, number, seconds in stage.tasks:
             if kind := self._kind_of(request):
                 order = (-request.priority, -path - (seconds or 0.0), next(self._serials))
-                progress.parts.append(_Part(progress, kind, seconds, order, number))
+                progress.parts.append(_StagePart(progress, kind, seconds, order, number))
                 progress.total += number
             elif stage.name not in self._result.unplaceable[-1:]:
                 self._result.unplaceable.append(stage.name)
@@ -206,7 +206,7 @@ class _Projection:
             self._accounts[shape] = ShapeAccount(shape, self._pools[shape.pool], present)
         return self._accounts[shape]
 
-    def run(self, running: Mapping[str, Sequence[float]], until: float) -> Estimate:
+    def run(self, running: Mapping[str, Sequence[float]], until: float) -> RunEstimate:
         for name, progress in self._stages.items():
             self._release(progress, min(max(progress.stage.ready, len(running.get(name, ()))), progress.total))
             if name in running:
@@ -232,12 +232,12 @@ class _Projection:
                 self._add_backlog(part, number)
                 self._enqueue(part)
 
-    def _enqueue(self, part: _Part) -> None:
+    def _enqueue(self, part: _StagePart) -> None:
         if part.ready and not part.is_queued:
             part.is_queued = True
             heapq.heappush(part.kind.queue, (part.order, part))
 
-    def _add_backlog(self, part: _Part, tasks: int) -> None:
+    def _add_backlog(self, part: _StagePart, tasks: int) -> None:
         for account, share in part.kind.shares.items():
             account.backlog += tasks * share * (WORTH_A_JOB if part.seconds is None else part.seconds)
             if self._watch:
@@ -260,7 +260,7 @@ class _Projection:
             if is_free and progress.done == progress.total:
                 progress.has_ended = True
                 ready = self._now if progress.first_ready is None else progress.first_ready
-                self._result.stages[progress.stage.name] = Span(ready, self._now, progress.is_known)
+                self._result.stages[progress.stage.name] = StageTimes(ready, self._now, progress.is_known)
                 for successor in progress.successors:
                     successor.unmet -= 1
                 changed += [*progress.followers, *(each for each in progress.successors if not each.unmet)]
@@ -285,7 +285,7 @@ class _Projection:
             while queue and self._start_some(queue[0][1]):
                 heapq.heappop(queue)[1].is_queued = False
 
-    def _start_some(self, part: _Part) -> bool:
+    def _start_some(self, part: _StagePart) -> bool:
         """False if tasks are left for want of room, which those behind them would not find either."""
         kind, progress, limits = part.kind, part.progress, self._supply.limits
         allowed = (kind.request.max_parallel or math.inf) - progress.running
@@ -306,7 +306,7 @@ class _Projection:
             return math.inf
         return self._supply.max_jobs - sum(each.busy for each in self._pools.values() if not each.terms.is_shared)
 
-    def _start(self, part: _Part, account: ShapeAccount, slots: int, rounds: int, seconds: float) -> None:
+    def _start(self, part: _StagePart, account: ShapeAccount, slots: int, rounds: int, seconds: float) -> None:
         part.ready -= slots * rounds
         pool, jobs_before = account.pool, account.pool.usage.jobs
         self._hold(part, account, slots)
@@ -324,7 +324,7 @@ class _Projection:
             self._result.unknown_from = min(self._result.unknown_from, self._now)
         heapq.heappush(self._started, _Started(self._now + seconds, next(self._serials), part, account, slots, rounds))
 
-    def _hold(self, part: _Part, account: ShapeAccount, slots: int) -> None:
+    def _hold(self, part: _StagePart, account: ShapeAccount, slots: int) -> None:
         part.progress.running += slots
         account.use(slots * part.kind.shares[account], self._now)
         for tag, amount in part.kind.tags.items():
@@ -363,7 +363,7 @@ class _Projection:
         times += [jobs.due for jobs in self._supply.present.values() if jobs.pending]
         return min((each for each in times if each > self._now), default=math.inf)
 
-    def _close(self) -> Estimate:
+    def _close(self) -> RunEstimate:
         result = self._result
         result.seconds = self._now
         for account in self._accounts.values():

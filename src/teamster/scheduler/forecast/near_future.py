@@ -9,7 +9,7 @@ from teamster.history.queue_waits import QueueWaits
 from teamster.model.pool import Pool
 from teamster.model.shape import Shape
 from teamster.model.work import Stage
-from teamster.scheduler.forecast.demands import Demand, demands_within
+from teamster.scheduler.forecast.demands import ShapeDemand, demands_within
 from teamster.scheduler.forecast.outlook import Outlook
 from teamster.scheduler.forecast.supply import PoolTerms, PresentJobs, Supply
 from teamster.scheduler.forecast.terms import Waits
@@ -28,7 +28,7 @@ class NearFuture:
         self._outlook, self._queue_waits = outlook, queue_waits
         self.waits: dict[str, Waits] = {}
         """Of the pools whose jobs have been seen to start."""
-        self._demands: Mapping[Shape, Sequence[Demand]] | None = None
+        self._demands: Mapping[Shape, Sequence[ShapeDemand]] | None = None
         self._stages: Sequence[Stage] | None = None
         self._made = self._rested_at = 0.0
         self._outdated: Sequence[Stage] | None = None
@@ -48,7 +48,9 @@ class NearFuture:
     def task_ended(self) -> None:
         self._outdated, self._outdated_since = self._outlook.stages, min(self._outdated_since, time.monotonic())
 
-    def prospects(self, fleet: Fleet, held: Mapping[str, int], now: float) -> Mapping[Shape, Sequence[Demand]] | None:
+    def prospects(
+        self, fleet: Fleet, held: Mapping[str, int], now: float
+    ) -> Mapping[Shape, Sequence[ShapeDemand]] | None:
         """None unless a pipeline is running."""
         stages = self._outlook.stages
         if stages and any((job.idle_since or 0) > self._outlook.made for job in fleet.jobs.values()):

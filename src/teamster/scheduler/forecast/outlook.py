@@ -12,7 +12,7 @@ from teamster.journal.log import Journal
 from teamster.model.config import Config
 from teamster.model.shape import Shape
 from teamster.model.work import Stage, critical_paths
-from teamster.scheduler.forecast.estimate import Estimate, estimate
+from teamster.scheduler.forecast.estimate import RunEstimate, estimate
 from teamster.scheduler.forecast.supply import PresentJobs, Supply
 from teamster.scheduler.forecast.terms import JOB_START, supply_of
 from teamster.scheduler.routes import Routes
@@ -43,7 +43,7 @@ class Outlook:
         self._work: dict[Hashable, Sequence[Stage]] = {}
         self.is_alone = False
         """Whether the cluster will be given no work but the stages."""
-        self._estimate: Estimate | None = None
+        self._estimate: RunEstimate | None = None
         self.made = 0.0
         """When the latest estimate was made. Its times count from then."""
         self._paths: dict[str, float] = {}
@@ -66,7 +66,7 @@ class Outlook:
         """None unless exactly one pipeline is running, since those of several cannot be told apart by name."""
         return next(iter(self._work.values())) if len(self._work) == 1 else None
 
-    def estimate(self, now: float, held: Mapping[str, int]) -> Estimate | None:
+    def estimate(self, now: float, held: Mapping[str, int]) -> RunEstimate | None:
         """The latest, or a new one if that is due. `held` has the job counts that `scale` has set."""
         if (stages := self.stages) is None:
             return None
