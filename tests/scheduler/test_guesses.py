@@ -10,9 +10,12 @@ from teamster.model.routing import Router
 from teamster.model.site import Site
 from teamster.model.units import GIB
 from teamster.model.work import Stage, Tasks
+from teamster.scheduler import guessed_requests
 from teamster.scheduler.guessed_requests import GuessedRequests, PoolRules
 from teamster.scheduler.routes import Routes
 
+from support.fake_site import Habits
+from support.simulated_pipeline import SimulatedPipeline, Step
 from support.simulation import simulate
 
 HOUR = 3600
@@ -94,6 +97,23 @@ def test_if_jobs_of_the_guessed_size_never_start_the_call_runs_as_asked():
         world.start_failure = lambda job: "too short for this site" if job.request.walltime < HOUR else None
 
     assert short_then(60, autosize=True, prepare=break_short_jobs)[-2:] == [0.5, 16]
+
+
+def test_a_call_goes_back_to_its_own_pool_if_the_one_that_a_guess_chose_starts_no_job(monkeypatch):
+    monkeypatch.setattr(guessed_requests, "_SURROUNDINGS", ())  # the simulation gives each pool its own `env`
+
+    async def story(world):
+        entered = world.site.on_enter
+        world.site.on_enter = lambda job: (entered(job), reopen(world))
+        assert await SimulatedPipeline(world, [Step("work", [60], {"duration": "10h", "autosize": True})]).run() < HOUR
+
+    def reopen(world):
+        world.site.habits.queue_delay = (1, 5)
+
+    pools = {"short": Pool(walltime="1h"), "long": Pool(walltime="24h")}
+    world = simulate(story, pools, Habits(queue_delay=(2 * HOUR, 2 * HOUR)))
+    assert [(job.pool, job.started is None) for job in world.jobs] == [("short", True), ("long", False)]
+    assert any("goes back to pool 'long'" in notice for notice in world.notices)
 
 
 def test_calls_that_are_resized_overtake_no_earlier_call():

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from teamster.history.queue_waits import QueueWaits
 from teamster.history.sizing import Guess, SizePlan, after_running_out
 from teamster.history.targets import History, Subject, TargetHistory
 from teamster.journal.events import Notice, Size, SizesChosen, TaskLost
 from teamster.journal.log import Journal
 from teamster.model.resources import Resources
-from teamster.model.units import format_memory
+from teamster.model.units import format_memory, format_time
 from teamster.model.work import Stage
 from teamster.scheduler.chunks import Autosized, TaskChunk
 from teamster.scheduler.guessed_requests import GuessedRequests, PoolRules, as_guessed
@@ -26,6 +27,9 @@ _REST_AFTER_RESIZING = 20
 """As a multiple of the time that it took, so that a long queue of short calls cannot occupy the driver."""
 _FEW_WAITING = 200
 """A look at no more calls than this needs no rest."""
+_WAIT_ELSEWHERE = 600.0
+"""Calls that a guess has moved wait there for so long, and for twice the usual wait of their own pool."""
+_LOOK_INTERVAL = 10.0
 _SLACK = 1.25
 """A peak below this multiple of the reservation is recorded as the reservation."""
 _NO_GUESS = Guess(None, None)
@@ -56,16 +60,18 @@ class _Target:
 class Autosizer:
     """Owns the plans for the targets that are autosized, and the history of functions. On the scheduler's thread."""
 
-    def __init__(self, directory: Path, rules: PoolRules, journal: Journal) -> None:
+    def __init__(self, directory: Path, rules: PoolRules, waits: QueueWaits, journal: Journal) -> None:
         self._functions = History(directory / "task-history")
-        self._rules, self._journal = rules, journal
+        self._rules, self._waits, self._journal = rules, waits, journal
         self._targets: dict[TargetHistory, _Target] = {}
         self._requests: dict[Resources, GuessedRequests] = {}
         self._last: tuple[Resources, GuessedRequests] | None = None
         self._outdated: set[TargetHistory] = set()
         """Those whose waiting calls may now deserve other sizes."""
         self._unreported: dict[_Target, None] = {}
-        self._rested_at = 0.0
+        self._stalled_since: dict[TaskQueue, float] = {}
+        """For the queues that a guess has moved to another pool, and of which no call runs."""
+        self._rested_at = self._next_look = 0.0
         self._guesses_memory = True
         self._has_told_why_not = False
 
@@ -74,6 +80,8 @@ class Autosizer:
     def size(self, chunk: TaskChunk) -> None:
         """For a call that is about to wait. One that has had an attempt keeps what it was given after that."""
         if chunk.function is None or chunk.attempt > 1 or (chunk.autosized and chunk.autosized.misses):
+            if chunk.autosized and self._requests_for(chunk.autosized.asked).is_moved_in_vain(chunk.resources):
+                self.give_up_guess(chunk)
             return
         asked = chunk.autosized.asked if chunk.autosized else chunk.resources
         if chunk.subject is None:
@@ -146,6 +154,8 @@ class Autosizer:
     def queues_to_resize(self, queues: Iterable[TaskQueue]) -> list[TaskQueue]:
         """Those with calls that would get another size if they were submitted again."""
         began = time.monotonic()
+        if began >= self._next_look and (stalled := self._end_stalled_moves(queues, began)):
+            return stalled
         if not self._outdated or began < self._rested_at:
             return []
         outdated, self._outdated = self._outdated, set()
@@ -163,6 +173,25 @@ class Autosizer:
         if sum(len(queue.chunks) for queue in autosized) > _FEW_WAITING:
             self._rested_at = time.monotonic() + _REST_AFTER_RESIZING * (time.monotonic() - began)
         return found
+
+    def _end_stalled_moves(self, queues: Iterable[TaskQueue], now: float) -> list[TaskQueue]:
+        """The other pool's queue may be down or crowded, and the user's own request would not have waited for it."""
+        before, self._stalled_since, self._next_look = self._stalled_since, {}, now + _LOOK_INTERVAL
+        stalled = []
+        for queue in queues:
+            state = queue.chunks[0].autosized if queue.chunks and not queue.running else None
+            if not (state and state.is_guess and (requests := self._requests_for(state.asked)).is_moved(queue.route)):
+                continue
+            since = self._stalled_since[queue] = before.get(queue, now)
+            usual = min(self._waits.typical(pool) or 0.0 for pool in requests.pools)
+            if requests.may_move and now - since > _WAIT_ELSEWHERE + 2 * usual:
+                requests.stop_moving()
+                waited = f"{queue.group} has waited for {format_time(round(now - since))}"
+                text = f"{waited} in pool {queue.route.shapes[0].pool!r}, which autosize chose, so it goes back"
+                self._journal.write(Notice(text=f"{text} to pool {requests.pools[0]!r}"))
+            if not requests.may_move:
+                stalled.append(queue)
+        return stalled
 
     # Learning
 

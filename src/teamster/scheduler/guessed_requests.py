@@ -41,6 +41,21 @@ class GuessedRequests:
         self._as_asked = _Choice(asked, Autosized(asked))
         self._route = self._route_of(asked)
         self._choices: dict[tuple[Guess, bool], _Choice] = {}
+        self.pools = tuple(shape.pool for shape in self._route.shapes) if self._route else ()
+        """Where the request goes without a guess."""
+        self.may_move = True
+        """Whether a guess may send it elsewhere."""
+
+    def stop_moving(self) -> None:
+        self.may_move, self._choices = False, {}
+
+    def is_moved(self, route: Route) -> bool:
+        """Whether it leads to none of the request's own pools."""
+        return not any(shape.pool in self.pools for shape in route.shapes)
+
+    def is_moved_in_vain(self, task: Resources) -> bool:
+        """For a guess from before `stop_moving`."""
+        return not self.may_move and (route := self._route_of(task)) is not None and self.is_moved(route)
 
     def with_guess(self, guess: Guess, is_midway: bool) -> tuple[Resources, Autosized]:
         """`is_midway` tells that such calls have been given jobs as they were asked for."""
@@ -74,7 +89,7 @@ class GuessedRequests:
         return memory
 
     def _routed(self, memory: int | None, duration: float | None, usual: Route, is_midway: bool) -> _Choice | None:
-        asked, pools = self.asked, tuple(shape.pool for shape in usual.shapes)
+        asked, pools = self.asked, self.pools
         has_less = memory is not None and (asked.memory is None or memory < asked.memory)
         task = replace(asked, memory=memory or asked.memory, memory_is_guess=has_less)
         if duration:
@@ -96,7 +111,7 @@ class GuessedRequests:
 
     def _is_like(self, name: str, others: tuple[str, ...]) -> bool:
         # A gang that raises is not tried again as asked, and another pool's GPUs may be of another kind.
-        if name in others or self.asked.ranks or self.asked.gpus:
+        if name in others or self.asked.ranks or self.asked.gpus or not self.may_move:
             return name in others
         pools = self._rules.pools
         return any(

@@ -93,7 +93,7 @@ class Scheduler:
         defaults = Resources(**config.defaults)
         self._autoscaler = Autoscaler(self.fleets, self._routes, defaults, self._limits, self._look_ahead)
         rules = PoolRules(self._routes, pools, self._autoscaler.is_fixed)
-        self._autosizer = Autosizer(config.directory, rules, journal)
+        self._autosizer = Autosizer(config.directory, rules, self.queue_waits, journal)
         self._usage = UsageRecorder(self._autosizer)
         self._failures = FailureHandler(self._routes, folder, journal, self._autosizer)
         self._orphans = recovery.Orphans(journal)
