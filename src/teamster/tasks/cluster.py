@@ -136,7 +136,9 @@ class Cluster(Executor, DaskClusterInterface):
         Example:
             cluster.scale(10, pool="cpu")
         """
-        jobs = fields.checked({"n": n}, {"n": fields.at_least(0)}, "scale()")["n"]
+        jobs = fields.checked_value("n", n, fields.at_least(0), "scale()")
+        if jobs is None:
+            raise ConfigError("scale(): give a number of jobs. To follow the demand again, call adapt()")
         self.task_client.scale(self.task_client.pool_named(pool, "scale()"), jobs)
 
     def adapt(self, pool: str | None = None) -> None:
