@@ -18,10 +18,11 @@ Table = Mapping[str, Sequence[str]]
 
 FOR_TASKS: Table = {
     "distributed:Scheduler": [
-        *("handlers", "stream_handlers", "listeners", "status", "tasks", "workers", "running"),
+        *("handlers", "stream_handlers", "listeners", "status", "tasks", "workers", "running", "clients"),
         *("async listen(...)", "async close(...)", "async finished(...)"),
         "worker_send(worker, msg, ...)",
         "update_data(who_has, nbytes, client, ...)",
+        "client_releases_keys(keys, client, stimulus_id, ...)",
         "request_remove_replicas(addr, keys, stimulus_id)",
         "async remove_worker(address, stimulus_id, ...)",
     ],

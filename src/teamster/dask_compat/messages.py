@@ -8,6 +8,7 @@ from typing import Any
 from distributed import Client, Scheduler, Worker
 from distributed.protocol import deserialize, to_serialize  # type: ignore[attr-defined]
 
+from teamster.dask_compat.needs import GPU
 from teamster.dask_compat.value_store import track_held_values
 from teamster.protocol.messages import OPERATION
 
@@ -98,4 +99,4 @@ def plain_task_has_a_gpu(worker: Worker) -> bool:
     """Also true for one that was cancelled, since Dask cannot stop its thread."""
     state = getattr(worker, "state", None)
     free, total = getattr(state, "available_resources", {}), getattr(state, "total_resources", {})
-    return bool(free.get("GPU", 0) < total.get("GPU", 0) - 1e-9)
+    return bool(free.get(GPU, 0) < total.get(GPU, 0) - 1e-9)

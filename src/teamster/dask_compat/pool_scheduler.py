@@ -80,7 +80,7 @@ class PoolScheduler(SchedulerWithoutNannies):
         self._open_pools: set[str] = set()
         self._counted: dict[TaskState, ReadyTasks] = {}
         self._pinned: set[TaskState] = set()
-        """In the state `no-worker`, and not for want of a job."""
+        """Tasks in the state `no-worker` that wait for certain workers, so that a new job would not help them."""
         self._pinned_queues: dict[tuple[object, ...], HeapSet[TaskState]] = {}
         """Those of them that ask for resources, by what they ask for and where."""
         self._waits_for_room = False

@@ -24,7 +24,7 @@ CLIENT = "teamster-results"
 CONNECT_TIMEOUT = 3.0
 SILENT_FOR = 600.0
 """A host that has dropped an attempt to connect is not tried again for so long."""
-PATIENCE, SLOWEST_RATE = 30.0, 5e6
+TRANSFER_TIMEOUT, SLOWEST_RATE = 30.0, 5e6
 """A transfer is given up after so many seconds, and one more for so many bytes: its holder may have been stopped."""
 
 
@@ -138,7 +138,7 @@ class ValueStore(WorkerPlugin):
             if await self._can_reach(holder) and (worker := self._worker):
                 transfer = gather_from_workers({_PREFIX + key: [holder]}, worker.rpc, who=worker.address)
                 with suppress(TimeoutError):
-                    if found := (await asyncio.wait_for(transfer, PATIENCE + size / SLOWEST_RATE))[0]:
+                    if found := (await asyncio.wait_for(transfer, TRANSFER_TIMEOUT + size / SLOWEST_RATE))[0]:
                         self.put(key, found[_PREFIX + key], size)
                         return True
                 self._reached.discard(holder)

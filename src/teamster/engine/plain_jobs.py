@@ -196,7 +196,7 @@ class PooledPlainDask(PlainDask):
             self._to_replace.update(worker.address for worker in workers)
         spent |= (outlived := self._has_outlived(workers, shape.pool))
         stuck = holding and size >= self._room_for(workers, urgent=spent)
-        # While its results have nowhere to go, it had better go on with its tasks.
+        # While its results have nowhere to go, it goes on with its tasks.
         stopped = too_late or ((winding_down or outlived) and not stuck)
         for worker in workers:
             set_membership(self._expiring, worker, spent)

@@ -17,7 +17,7 @@ QUICK = 0.02
 """The next batch of a function or target is expected to be quick if its last one was over within so many seconds."""
 SHARED_FOR = 0.1
 """How long a Dask task takes further batches. One that still runs then gets a task of its own, under its own name."""
-_MOST_QUICK_GROUPS = 1000
+_MAX_QUICK_GROUPS = 1000
 _QUICK_CHAIN = 2
 """Each target of a chain has one batch. After so many quick ones in a row, the next is expected to be quick too."""
 
@@ -96,7 +96,7 @@ class DaskTransport:
             self._quick_in_a_row = 0
             return
         self._quick_in_a_row = 0 if batch.group in self._quick_groups else self._quick_in_a_row + 1
-        if len(self._quick_groups) >= _MOST_QUICK_GROUPS:
+        if len(self._quick_groups) >= _MAX_QUICK_GROUPS:
             self._quick_groups.clear()
         self._quick_groups.add(batch.group)
 

@@ -364,7 +364,7 @@ class Fleet:
                 doubt = job.submission.doubt
                 self._warn(f"submissions for pool {shape.pool!r} get no answer, and will be made again: {doubt}")
             return
-        evidence = f"job {job.id or job.token}; {ending}"
+        evidence = f"job {job.label}; {ending}"
         # A job that was cancelled while pending may simply vanish.
         has_evidence = job.reason or ending.log_tail or ending.verdict.words
         if suspects and has_evidence and ending.verdict.cause not in OUTSIDE_CAUSES:

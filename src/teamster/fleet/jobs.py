@@ -102,6 +102,15 @@ class Job:
         return f"{self.submission.tag}.{self.index}"
 
     @property
+    def label(self) -> str:
+        """How messages name it: by the batch system's id, once that is known."""
+        return self.id or self.token
+
+    @property
+    def is_on_its_way(self) -> bool:
+        return self.state in ("submitting", "pending", "starting")
+
+    @property
     def workers(self) -> int:
         """How many it has when all have connected."""
         return self.shape.workers - self.nodes_missing * self.shape.processes

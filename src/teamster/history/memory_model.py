@@ -14,17 +14,17 @@ from teamster.history.trends import Line, fit_line
 
 RETRY_COST = 3.0
 """In reservations: the attempt that dies, the larger one that follows, and something for the delay."""
-MOST_RETRIED = 0.03
+MAX_RETRY_RATE = 0.03
 """However cheap it would be, no margin is chosen that a larger part of the known calls exceeds."""
-_MOST_RISK = 0.075
+_MAX_RISK = 0.075
 """Nor is one that the next call exceeds with a greater chance. This matters while few are known."""
 _UNKNOWN_SPREAD = 0.3
 """By about this factor, as a logarithm, a peak is expected to beat the record while only one is known."""
 _LEAST_SPREAD = 0.002
 _TAIL = 5
-_FEWEST_FOR_A_SLOPE = 4
+_MIN_SAMPLES_FOR_SLOPE = 4
 _CALLS_PER_STEP = 40
-_MOST_PER_BYTE = 10
+_MAX_PER_BYTE = 10
 """Beyond the known sizes, a byte of input is expected to take no more memory than this."""
 
 Curve = Callable[[float], float]
@@ -44,7 +44,7 @@ class MemoryModel(NamedTuple):
             return memory
         # Nothing is known out here, so memory is taken to grow in proportion.
         at_edge = self.factor * self.curve(self.reach)
-        per_byte = min(at_edge / max(self.reach, 1), _MOST_PER_BYTE)
+        per_byte = min(at_edge / max(self.reach, 1), _MAX_PER_BYTE)
         return max(memory, at_edge + per_byte * (input_size - self.reach))
 
 
@@ -85,7 +85,7 @@ def _power_law(sizes: list[int], peaks: list[int]) -> Iterator[_Fit]:
 def _misses(line: Line, sizes: Sequence[float], amounts: Sequence[float]) -> list[float]:
     """By how much each amount lies above a line through the others. Empty if the line is no guide."""
     count = len(sizes)
-    if count < _FEWEST_FOR_A_SLOPE or not line.slope:
+    if count < _MIN_SAMPLES_FOR_SLOPE or not line.slope:
         return []
     mean = sum(sizes) / count
     spread = sum((size - mean) ** 2 for size in sizes)
@@ -120,7 +120,7 @@ def _best_factor(errors: list[float]) -> tuple[float, float]:
     gaps = [rank * (tail[rank - 1] - tail[rank]) for rank in range(1, len(tail))]
     spread = max((sum(gaps) + _UNKNOWN_SPREAD / count**1.5) / (len(gaps) + 1), _LEAST_SPREAD)
     options = [(ordered[0] + step * spread / 8, math.exp(-step / 8) / (count + 1)) for step in range(65)]
-    options += [(ordered[above], (above + 1) / (count + 1)) for above in range(1, int(MOST_RETRIED * (count + 1)))]
-    allowed = [(margin, risk) for margin, risk in options if risk <= _MOST_RISK]
+    options += [(ordered[above], (above + 1) / (count + 1)) for above in range(1, int(MAX_RETRY_RATE * (count + 1)))]
+    allowed = [(margin, risk) for margin, risk in options if risk <= _MAX_RISK]
     cost, margin = min((math.exp(margin) * (1 + risk * (RETRY_COST - 1)), margin) for margin, risk in allowed)
     return math.exp(margin), cost

@@ -116,7 +116,7 @@ async def diagnose(batch: RunningBatch, task: Resources, death: Death | None, re
         evidence=death.evidence if death else "the connection to its worker was lost",
         blameless=death.blameless if death else True,
         pool=worker.shape.pool,
-        job_id=job.id or job.token,
+        job_id=job.label,
         node=worker.node,
         seconds=now - batch.started,
         peak_memory=report.peak_memory if report else 0,

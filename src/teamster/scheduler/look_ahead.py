@@ -110,14 +110,14 @@ class LookAhead:
         need = later_jobs.to_hold(prospect)
         in_doubt = max(max(need.jobs, busy) + elsewhere, later_jobs.possibly_needed(prospect))
         # However soon the work seems to be due, waiting longer would cost more than coming back.
-        patience = max(2 * prospect.waits.typical, timing.SHRINK_DELAY)
+        timeout = max(2 * prospect.waits.typical, timing.SHRINK_DELAY)
         if not self.releases_jobs or in_doubt > need.jobs:
-            patience = max(patience, Pool.idle_timeout)
+            timeout = max(timeout, Pool.idle_timeout)
         staying, held = busy, 0
         for job in sorted(idle, key=lambda job: job.idle_since or 0, reverse=True):
             if staying < need.jobs and (job.ends_at or math.inf) > now + need.time:
                 held += staying >= prospect.wanted
-                yield job, patience
+                yield job, timeout
             elif staying >= in_doubt and self.releases_jobs:
                 yield job, RELEASE_AFTER
                 continue

@@ -56,7 +56,7 @@ class TaskQueue:
     claims: tuple[LimitClaim, ...] = ()
     """What each of its running calls takes of the cluster's limits."""
     rank: float = 0.0
-    """See `TaskChunk`."""
+    """The `rank` of its calls. Higher ones go first."""
     seconds: float | None = None
     """What history expects of its first call. The others are within a factor of two, or all are very short."""
     can_wait: bool = False

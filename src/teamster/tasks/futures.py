@@ -21,7 +21,10 @@ from teamster.tasks.user_code import CallbackThread, FreedElsewhere, ResultThrea
 from teamster.values.wire import Raised
 
 Result = TypeVar("Result")
-_WHY_NOT_YET = "its worker is silent, or it was lost and is being computed again"
+_RESULT_IS_LATE = (
+    "the task has finished, but its large result has not arrived: its worker is silent, or the result was lost and is "
+    "being computed again. Call result() again, or give it a longer timeout"
+)
 
 
 class Owner(Protocol):
@@ -167,7 +170,7 @@ class TaskHandle(TaskFuture[Result]):
             if (held := self.held) is None or type(value) is not HeldResult:
                 return value
             if not held.wait(deadline):
-                raise TimeoutError(f"the task has finished, but its large result is not to be had yet: {_WHY_NOT_YET}")
+                raise TimeoutError(_RESULT_IS_LATE)
             self._open_held(held)
             return Future.result(self)
         finally:

@@ -123,7 +123,7 @@ class ClusterSession:
         return self.is_listening.is_set() and self.engine.scheduler.has_clients_or_tasks()
 
     async def fetch_last_values(self, are_wanted: Callable[[], bool]) -> None:
-        """Before `close`: bring home the large results that users still hold, from the workers that answer."""
+        """Before `close`: fetch the large results that users still hold, from the workers that answer."""
         if hasattr(self, "scheduler"):
             values = self.scheduler.values
             values.stop_recomputing()

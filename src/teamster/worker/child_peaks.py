@@ -1,9 +1,8 @@
 """The memory of the programs that a slot's calls have run. One may come and go between two looks of the supervisor."""
 
 import resource
-import sys
 
-from teamster.worker.commands import command_log
+from teamster.worker.commands import command_log, peak_bytes
 
 _SEEN_BY_SAMPLING = 2.0
 """In a longer batch, the supervisor's samples are a better guide than what an earlier batch's program took."""
@@ -19,7 +18,7 @@ class ChildPeaks:
     def of_batch(self, group: str, seconds: float) -> int:
         """The bytes of the largest child since the last call of this, or 0 if that is unknown."""
         usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-        record = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        record = peak_bytes(usage)
         had_children, self._faults = usage.ru_minflt > self._faults, usage.ru_minflt
         of_commands = command_log.take_peak()
         if record > self._record:

@@ -1,6 +1,7 @@
 """The shell commands that the running call has made, for the record of how its result came about."""
 
 import os
+import resource
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -10,6 +11,10 @@ from teamster.values import overrides
 from teamster.values.redaction import Redactor, secrets_in
 
 _MAX_KEPT = 1000
+
+
+def peak_bytes(usage: resource.struct_rusage) -> int:
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 class FinishedCommand(NamedTuple):
@@ -40,7 +45,7 @@ class CommandLog:
         try:
             _, status, usage = os.wait4(process.pid, 0)
             process.returncode = os.waitstatus_to_exitcode(status)
-            peak_memory = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+            peak_memory = peak_bytes(usage)
         except ChildProcessError:  # the task ignores SIGCHLD, or has collected the process itself
             peak_memory = 0
         self._peak = max(self._peak, peak_memory)

@@ -117,7 +117,7 @@ class Execution:
             evidence = "it raised MemoryError under the job's limit on address space"
             return Death("memory", evidence, finished.refused_memory) if finished.refused_memory else None
         await asyncio.wait([slot.exited], timeout=5)
-        slot.signal(signal.SIGKILL)  # a task may have closed the channel and exited on
+        slot.signal(signal.SIGKILL)  # a task may have closed the channel and kept running
         status = await slot.exited
         if status == -signal.SIGTERM and not self.kill_reason:
             await asyncio.sleep(0.2)  # a signal to the whole job may reach the slot first

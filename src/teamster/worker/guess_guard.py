@@ -57,7 +57,7 @@ class GuessGuard:
         if self._kills is None or time.perf_counter() < self._count_at:
             return
         if self._count() > self._kills:
-            raise MemoryError("the kernel killed a process of this job for want of memory, perhaps one of this task's")
+            raise MemoryError("this job ran out of memory and the kernel killed a process, perhaps one of this task's")
 
     def take_kill(self) -> bool:
         """A call has failed. Whether its memory was a guess, and the kernel killed a process of the job meanwhile."""

@@ -69,7 +69,7 @@ class ProcessTree:
         return 0
 
     def set_oom_priority(self, first: bool) -> None:
-        """If the kernel must kill, it should scan a slot rather than the supervisor, and this one if `first`."""
+        """If the kernel must kill, it should choose a slot rather than the supervisor, and this one if `first`."""
         if first is not self._is_first_to_be_killed:
             self._is_first_to_be_killed = first
             self._write("oom_score_adj", b"1000" if first else b"500")

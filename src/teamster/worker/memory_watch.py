@@ -143,7 +143,7 @@ class MemoryWatch:
         if self._child_kills > before:
             for execution in self._executions.values():
                 if execution.batch.memory_is_guess:
-                    execution.kill(Death("memory", "the kernel killed a process of its job for want of memory"))
+                    execution.kill(Death("memory", "its job ran out of memory, and the kernel killed a process"))
 
     def _kill_worst(self, limit: int, total: int) -> None:
         if memory.is_near(total, limit) and (worst := memory.furthest_over(self._usage())):

@@ -27,7 +27,7 @@ def prepare_process(folder: RunFolder, own_variables: Collection[str]) -> bool:
     job = environment.of_job()
     is_restarted = _CONFIGURED in environment.changed_names()
     if not is_restarted:  # importing Dask may import NumPy, which reads them once
-        environment.change(thread_variables({"OMP_NUM_THREADS": 1}, own_variables, job, others="1"))
+        environment.change(thread_variables({"OMP_NUM_THREADS": 1}, own_variables, others="1"))
     import dask
 
     dask_config.inherit(folder)
@@ -67,11 +67,11 @@ def pre_spawn_variables(
     }
     if values.get("PYTHONHASHSEED") in (None, "0", "random"):
         values["PYTHONHASHSEED"] = environment.HASH_SEED
-    return values | thread_variables(configured, own_variables, job, others=configured.get("OMP_NUM_THREADS"))
+    return values | thread_variables(configured, own_variables, others=configured.get("OMP_NUM_THREADS"))
 
 
 def thread_variables(
-    configured: Mapping[str, object], own_variables: Collection[str], job: Mapping[str, str], others: object
+    configured: Mapping[str, object], own_variables: Collection[str], others: object
 ) -> dict[str, str]:
     """Only a pool's own thread counts win: batch systems set them to all cores, but plain tasks run one to a core.
 

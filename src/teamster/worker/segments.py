@@ -9,7 +9,7 @@ from typing import Any, ClassVar, SupportsIndex
 
 from teamster.values import buffers
 
-MOST_DESCRIPTORS = 256
+MAX_DESCRIPTORS = 256
 """Segments beyond so many, or beyond a quarter of the limit on open files, keep none and are copied for each task."""
 
 
@@ -57,7 +57,7 @@ class Segment:
 
     def _keep(self, descriptor: int) -> bool:
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        if len(self._descriptors) >= (MOST_DESCRIPTORS if limit < 0 else min(MOST_DESCRIPTORS, limit // 4)):
+        if len(self._descriptors) >= (MAX_DESCRIPTORS if limit < 0 else min(MAX_DESCRIPTORS, limit // 4)):
             return False
         self._descriptor = os.dup(descriptor)
         self._descriptors.add(self._descriptor)

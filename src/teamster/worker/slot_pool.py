@@ -120,7 +120,7 @@ class SlotPool:
         self._numbers: set[int] = set()
         self._closing_ranks: set[asyncio.Task[None]] = set()
         self._freeing_gpus = asyncio.Lock()
-        """Held while idle slots end to make room on a GPU, so that no other batch takes that room for free."""
+        """Held while idle slots end to make room on a GPU, so that no other batch starts before that room is free."""
         self.scratch = ScratchSpace(config.scratch)
         """The supervisor closes it, since results are spilled there until they have been handed over."""
         self._blob_folder = tempfile.TemporaryDirectory(prefix="teamster-", dir=self.scratch.path or None)

@@ -121,7 +121,7 @@ class Supervisor:
         return record
 
     async def _hand_over(self, deadline: float, duties: list[asyncio.Task[ExitRecord]]) -> None:
-        """Stay until the driver has saved the large results. A worker that it dismisses has no such time, nor need."""
+        """Stay until the driver has saved the large results. It saves them before it dismisses a worker."""
         if self._values.store.sizes and self._link and deadline > self._loop.time():
             self._send(HandOver())
             answer = asyncio.ensure_future(self._handed_over.wait())

@@ -1,4 +1,4 @@
-"""How many jobs the ready and running tasks will call for, as an estimate plays a run through."""
+"""How many jobs the ready and running tasks will call for, at each step of a simulated run."""
 
 import math
 from collections import defaultdict

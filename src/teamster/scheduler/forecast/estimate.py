@@ -1,4 +1,4 @@
-"""Plays the rest of a run through on paper. Like tasks move together, so the cost depends on the number of stages."""
+"""Simulates the rest of a run. Similar tasks move together, so the cost depends on the number of stages."""
 
 from __future__ import annotations
 

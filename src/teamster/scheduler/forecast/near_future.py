@@ -83,7 +83,7 @@ class NearFuture:
         supply = self._outlook.supply(now, held)
         submitted: dict[Shape, float] = {}
         for job in fleet.jobs.values():
-            if job.state in ("submitting", "pending", "starting"):
+            if job.is_on_its_way:
                 submitted.setdefault(job.shape, job.submission.made)
 
         def terms(pool: str) -> PoolTerms:

@@ -21,7 +21,7 @@ from teamster.scheduler.workers import WorkerState
 _FRESH_FOR = 0.2
 _REST = 50
 """Between estimates, as a multiple of the time that one takes."""
-_TARGETS_TOLD = 20
+_MAX_TARGETS_RECORDED = 20
 _SLACK, _SLACK_SECONDS = 0.05, 2.0
 """The journal hears of a change only if it exceeds both this part of the time left and so many seconds."""
 
@@ -96,7 +96,7 @@ class Outlook:
         for job in self._fleets.jobs():
             if job.state == "running":
                 running[job.shape] += 1
-            elif job.state in ("submitting", "pending", "starting"):
+            elif job.is_on_its_way:
                 pending[job.shape] += 1
                 submitted[job.shape] = min(submitted.get(job.shape, now), job.submission.made)
         present = {}
@@ -111,7 +111,9 @@ class Outlook:
         if (latest := self.estimate(now, held)) is None:
             return
         known = ((name, span) for name, span in latest.stages.items() if span.is_known)
-        ends: dict[str | None, float] = {name: span.end for name, span in itertools.islice(known, _TARGETS_TOLD)}
+        ends: dict[str | None, float] = {
+            name: span.end for name, span in itertools.islice(known, _MAX_TARGETS_RECORDED)
+        }
         if latest.stages and all(span.is_known for span in latest.stages.values()):
             ends[None] = latest.seconds
         if (None in ends) != (None in self._told) or any(self._is_news(name, end) for name, end in ends.items()):

@@ -1,4 +1,4 @@
-"""How much the driver keeps in order to compute a large result again, and when it had better keep the result."""
+"""How much the driver keeps in order to compute a large result again, and when keeping the result takes less."""
 
 from msgspec.msgpack import Ext
 

@@ -133,7 +133,7 @@ class Recomputations:
             self._table.fail(record, error)
 
     def abandon(self, error: Failure | None) -> None:
-        """The table tells those who wait."""
+        """When the cluster closes, `ValueTable.close` fails those who wait."""
 
 
 def _pickle_of(outcome: Any) -> Bytes:

@@ -247,7 +247,7 @@ class ValueTable:
                 record.note_users(chunk)
         for record in list(self.held_by(worker)):
             self._remove_holder(record, worker)
-            record.lost_with = f"was lost with job {job.id or job.token} on {worker.node}"
+            record.lost_with = f"was lost with job {job.label} on {worker.node}"
             if not record.holders:
                 self._being_saved.pop(record, None)
             self.advance(record)

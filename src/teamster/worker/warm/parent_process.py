@@ -52,8 +52,8 @@ class ParentProcess:
         self._has_loaded = asyncio.Event()
         self._requests: deque[asyncio.Future[ForkedSlot | None]] = deque()
         self._slots: dict[int, ForkedSlot] = {}
-        patience = 60 + 10 * sum(step.seconds for step in steps)
-        self._timer = asyncio.get_running_loop().call_later(patience, self.retire)
+        load_timeout = 60 + 10 * sum(step.seconds for step in steps)
+        self._timer = asyncio.get_running_loop().call_later(load_timeout, self.retire)
         self.life = asyncio.create_task(self._live(steps, environment, theirs))
         """It ends when the parent and all its slots have."""
 

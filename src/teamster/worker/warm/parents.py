@@ -14,7 +14,7 @@ from teamster.worker.warm.plan import Notes, Step
 
 WORTHWHILE = 0.1
 """Imports that take less are left to each task."""
-MOST_PLANS = 100
+MAX_PLANS = 100
 
 
 class WarmParents:
@@ -65,7 +65,7 @@ class WarmParents:
             self._give_up(task)
         elif _is_worthwhile(notes.steps):
             self._plans.setdefault(task, notes.steps)
-        if len(self._plans) > MOST_PLANS:
+        if len(self._plans) > MAX_PLANS:
             self._give_up(oldest := next(iter(self._plans)))
             del self._plans[oldest]
         return notes.needs_new_process

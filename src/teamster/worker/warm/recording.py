@@ -23,7 +23,7 @@ from teamster.worker.warm.plan import (
     wrap_first_imports,
 )
 
-MOST_STEPS = 50
+MAX_STEPS = 50
 LATEST = 5.0
 """Imports are noted until the task has spent so long on other things."""
 
@@ -97,7 +97,7 @@ class ImportRecorder:
             self._is_recording = not has_known and not any(known.is_compiled(sys.modules[each]) for each in unknown)
             return
         self._steps.append(Step(name, conditions, seconds))
-        self._is_recording = len(self._steps) < MOST_STEPS
+        self._is_recording = len(self._steps) < MAX_STEPS
         write_notes(self._file, Notes(self._steps))
 
 
