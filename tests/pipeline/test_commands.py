@@ -163,6 +163,26 @@ def test_a_failed_command_is_printed_once_and_a_dry_run_names_missing_published_
     assert said == "Nothing needs building. A run would publish 1 missing file: results/pipeline.py\n"
 
 
+def test_an_edit_to_a_class_outdates_a_target_that_got_an_instance_from_tm_read():
+    write("scales.py", "class Scale:\n    def factor(self):\n        return 1\n")
+    write(
+        "pipeline.py",
+        """
+        import scales
+        import teamster as tm
+
+        pipeline = tm.Pipeline()
+        is_built = pipeline.add("is_built", bool, pipeline.add("scale", scales.Scale))
+        pipeline.add("factor", lambda _: tm.read("scale").factor(), is_built)
+        """,
+    )
+    teamster("run")
+    assert "Everything is up to date" in teamster("run", "-n").stdout
+    edit("scales.py", "return 1", "return 22")
+    teamster("run")
+    assert teamster("read", "factor").stdout == "22\n"
+
+
 def test_a_failure_exits_with_1_and_debug_replays_it_under_pdb():
     write(
         "pipeline.py",

@@ -24,7 +24,7 @@ from teamster.store.value_files import DamagedValue, Loader
 from teamster.values import opens
 
 VALUE_READ = "teamster.read"
-"""The event by which a task's recording learns the store, the name and the digest of what `tm.read` gave."""
+"""The event by which a task's recording learns of a `tm.read`. Its arguments are those of a `TargetRead`."""
 _MAX_WARNINGS = 10
 _UNBUILT = {
     State.WAITING: "was not reached by the last run",
@@ -172,18 +172,26 @@ def _manifest_to_read(store: Store, target: str, label: str | None, script: dict
 
 def digest_of_stored(store: Store, name: str, manifest: Manifest | None = None) -> bytes:
     """Stands for what reading a name would give, without loading it. Empty if there is no such target or branch."""
+    return _summarize(store, name, manifest)[0]
+
+
+def _summarize(store: Store, name: str, manifest: Manifest | None) -> tuple[bytes, tuple[str, ...]]:
+    """That digest, and the names of the classes and functions in the value."""
     target, label = split_name(name)
     try:
         manifest = manifest or _manifest_to_read(store, target, label, {}, partial=False)
         positions = _select(manifest, target, label).positions
     except (ConfigError, StoreError):
-        return b""
+        return b"", ()
     results = store.results(target)
     parts = []
+    names: set[str] = set()
     for position in positions:
         result = results.get(manifest.keys[position]) if manifest.states[position] == State.DONE else None
         parts.append((manifest.labels and manifest.labels[position], result and result.value.digest))
-    return xxh3_128_digest(encode(parts))
+        if result:
+            names.update(result.value.names)
+    return xxh3_128_digest(encode(parts)), tuple(sorted(names))
 
 
 def _read(store: Store, name: str, script: dict[str, Any], partial: bool, may_wait: bool) -> StoredValue:
@@ -192,7 +200,7 @@ def _read(store: Store, name: str, script: dict[str, Any], partial: bool, may_wa
     try:
         manifest = _manifest_to_read(store, target, label, script, partial)
     finally:  # a task may go on without the value
-        opens.announce(VALUE_READ, lambda: (str(store.layout.path), name, digest_of_stored(store, name, manifest)))
+        opens.announce(VALUE_READ, lambda: (str(store.layout.path), name, *_summarize(store, name, manifest)))
     root = _root_of(store, manifest)
     loader = Loader(store.layout, Project.of_script(root, script), timeout=0)
     results, lag = store.results(target), longest_lag()

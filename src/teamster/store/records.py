@@ -85,6 +85,10 @@ class TargetRead(Record, frozen=True):
     name: str
     digest: bytes
     """Empty if there was nothing to read."""
+    names: tuple[str, ...] = ()
+    """The classes and functions in what it read."""
+    code: bytes = b""
+    """The digest of their code, which the driver adds. Empty if none of them is followed, or if the driver had gone."""
 
 
 class Result(Record, frozen=True):

@@ -22,7 +22,7 @@ from teamster.store.index import Store
 from teamster.store.lag import longest_lag
 from teamster.store.pickling import Project
 from teamster.store.reads import Reads, decode_reads
-from teamster.store.records import Result, Value
+from teamster.store.records import Result, TargetRead, Value
 from teamster.store.tracking import path_of
 from teamster.store.value_files import Loader
 from teamster.values.expected import Expectations
@@ -125,13 +125,21 @@ class PlanContext:
         """What a value is to those who use it: its content, and the code of the classes in it."""
         if not value.names:
             return value.digest
-        key = (value.names, value.revision)
+        return combine(value.digest, self._code_of(value.names, value.revision))
+
+    def code_read_by(self, read: TargetRead) -> bytes:
+        """What its `code` would be now. Raises `Unhashed` if a job must tell."""
+        is_followed = any(self.fingerprinter.named(name).parts for name in read.names)
+        return self._code_of(read.names, revision=1) if is_followed else b""
+
+    def _code_of(self, names: tuple[str, ...], revision: int) -> bytes:
+        key = (names, revision)
         if key not in self._code_of_names:
-            fingerprinter = self.fingerprinter if value.revision else self.released_fingerprinter
-            fingerprints = [fingerprinter.named(name) for name in value.names]
+            fingerprinter = self.fingerprinter if revision else self.released_fingerprinter
+            fingerprints = [fingerprinter.named(name) for name in names]
             files = [self.digest_at(path_of(file, self.project)) for each in fingerprints for file in each.files]
             self._code_of_names[key] = combine([fingerprint.digest for fingerprint in fingerprints], files)
-        return combine(value.digest, self._code_of_names[key])
+        return self._code_of_names[key]
 
     @cached_property
     def released_fingerprinter(self) -> Fingerprinter:

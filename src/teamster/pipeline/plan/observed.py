@@ -41,6 +41,8 @@ class ReadChecker:
         for read in result.targets_read:
             if self._digest_of(read) != read.digest:
                 return f"the value of `{read.name}`, which it read with tm.read, changed"
+            if self._context.code_read_by(read) != read.code:
+                return f"the code of a class or function in `{read.name}`, which it read with tm.read, may have changed"
         for value in result.reads:
             key = (value.digest, untracked)
             if key not in self._verdicts:
@@ -102,7 +104,10 @@ class ReadChecker:
 
     def accepted(self, result: Result, untracked: Sequence[str]) -> Result:
         """The result, as if it had read what is there now."""
-        targets_read = tuple([replace(read, digest=self._digest_of(read)) for read in result.targets_read])
+        targets_read = tuple(
+            replace(read, digest=self._digest_of(read), code=self._context.code_read_by(read))
+            for read in result.targets_read
+        )
         store = self._context.store
         with Writer(store.layout, f"{store.token}-accepted") as writer:
             reads = tuple([keep_reads(encode(self._as_now(value, untracked)), writer) for value in result.reads])

@@ -84,9 +84,9 @@ class Recording:
             for script, may_be_written in scripts_in(arguments[0]):
                 self._opened(opens.absolute(script) or script, "r", os.O_RDWR if may_be_written else os.O_RDONLY)
         elif event == VALUE_READ:
-            store, name, digest = arguments
+            store, name, digest, names = arguments
             self._note_callers(key := f"{store}\0{name}")
-            read = TargetRead(os.fsencode(self._scope.project.relative(store)), name, digest)
+            read = TargetRead(os.fsencode(self._scope.project.relative(store)), name, digest, names)
             if self._found.setdefault(key, read) != read:
                 self._found[key] = replace(read, digest=UNKNOWN_DIGEST)
         elif event in opens.NEW_PROCESSES:

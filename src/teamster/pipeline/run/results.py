@@ -8,6 +8,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from teamster.pipeline.plan.context import PlanContext
+from teamster.pipeline.plan.file_cache import Unhashed
 from teamster.pipeline.plan.state import TargetState
 from teamster.pipeline.remote.build import MissingInput, join_ranks, speaks_for_all_ranks
 from teamster.pipeline.remote.provenance import with_all_ranks
@@ -53,6 +54,8 @@ class ResultRecorder:
             by_rank = [_decode_result(part) for part in encoded]
             result = by_rank[0] if speaks_for_all_ranks(target.definition.function) else join_ranks(by_rank)
             result = with_all_ranks(result, by_rank)
+        if result.targets_read:
+            result = self._with_code_read(result)
         if target.options["storage"] == "driver":
             with Writer(self._store.layout, f"{self._store.token}-driver") as writer:
                 result = writer.move(result, lambda value: None if value.place else value.data)
@@ -62,6 +65,14 @@ class ResultRecorder:
                 self.segments.add(value.place.segment)
         self._store.add(target.name, result)
         return result
+
+    def _with_code_read(self, result: Result) -> Result:
+        """A value from `tm.read` brings code with it, which only the driver can fingerprint."""
+        try:
+            reads = [replace(read, code=read.code or self._context.code_read_by(read)) for read in result.targets_read]
+        except Unhashed:  # the next run builds it again
+            return result
+        return replace(result, targets_read=tuple(reads))
 
     def first_unseen(self, target: TargetState, position: int, result: Result) -> str | None:
         """A file of the result that this machine does not see yet."""
