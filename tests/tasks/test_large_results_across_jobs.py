@@ -70,8 +70,3 @@ def test_a_job_that_is_kept_forgets_the_values_of_its_last_driver(slurm):
     assert first(made.result()) == 3
     wait_until(lambda: not shared_values(worker))
     assert is_running(worker)
-
-
-def test_scale_needs_a_number():
-    with tm.Cluster() as cluster, pytest.raises(tm.ConfigError, match="give a number of jobs"):
-        cluster.scale(None)

@@ -127,3 +127,8 @@ def test_output_goes_to_a_log_or_also_to_the_driver(cluster, capsys):
     cluster.submit(print, "quiet").result()
     cluster.using(echo=True).submit(print, "one\ntwo").result()
     assert capsys.readouterr().out == "[print] one\n[print] two\n"
+
+
+def test_scale_needs_a_number():
+    with tm.Cluster() as cluster, pytest.raises(tm.ConfigError, match="give a number of jobs"):
+        cluster.scale(None)
