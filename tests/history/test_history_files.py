@@ -33,10 +33,11 @@ def stored(name="align", code=b"v1"):
 @pytest.mark.quick
 def test_an_estimate_follows_the_size_of_the_inputs_and_tells_its_basis():
     assert stored().estimate() is None
-    assert run([1, 2, 3, 4, 5, 6], size=lambda number: 10**6 * (number + 1)).estimate().basis == "this run"
+    assert run([1, 2, 3, 4, 5, 6], size=lambda number: 10**6 * (number + 1)).evidence().basis == "this run"
     estimate = stored().estimate(10**7)
-    assert (estimate.seconds, estimate.basis) == (pytest.approx(10), "this code")
-    assert stored(code=b"v2").estimate(10**7) == estimate._replace(basis="before an edit")
+    assert (estimate.seconds, stored().evidence().basis) == (pytest.approx(10), "this code")
+    edited = stored(code=b"v2")
+    assert (edited.estimate(10**7), edited.evidence().basis) == (estimate, "before an edit")
     run([50] * 6, code=b"v2")
     assert stored(code=b"v2").estimate(10**7).seconds == 50
 

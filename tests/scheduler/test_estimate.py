@@ -106,7 +106,7 @@ def test_what_rests_on_nothing_is_marked_down_the_graph():
     stages = [stage("a", 1, 10), stage("b", 5, None, "a"), stage("c", 1, 10, "b"), stage("d", 1, 10, "a", cores=99)]
     found = estimate(stages, supply())
     assert [name for name, span in found.stages.items() if span.is_known] == ["a"]
-    assert (found.seconds, found.unknown_from, found.unplaceable) == (20, 10, ["d"])
+    assert (found.seconds, found.unplaceable) == (20, ["d"])
 
 
 def test_a_run_under_way_counts_on_its_jobs_and_on_what_its_tasks_have_done():

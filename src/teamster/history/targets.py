@@ -30,14 +30,9 @@ Basis = Literal["this run", "this code", "before an edit"]
 
 
 class Estimate(NamedTuple):
-    """What a call is expected to take. These are means, with no margin."""
+    """How long a call is expected to take. It is a mean, with no margin."""
 
     seconds: float
-    peak_memory: int
-    """0 if it is unknown."""
-    cores_busy: float
-    basis: Basis
-    samples: int
     is_of_branch: bool = False
     """Whether it is what this very branch took."""
 
@@ -48,9 +43,7 @@ class Evidence(NamedTuple):
     samples: list[Sample]
     basis: Basis
     seconds: Line
-    memory: Line
     mean_size: float
-    cores_busy: float
 
 
 class TargetHistory:
@@ -83,11 +76,8 @@ class TargetHistory:
         if (evidence := self.evidence()) is None:
             return None
         if own := self.last_of(branch, input_size):
-            basis: Basis = "this code" if own.code == self.code else "before an edit"
-            return Estimate(own.seconds, own.peak_memory, own.cores_busy, basis, 1, is_of_branch=True)
-        size = evidence.mean_size if input_size is None else input_size
-        seconds, memory = evidence.seconds.at(size), int(evidence.memory.at(size))
-        return Estimate(seconds, memory, evidence.cores_busy, evidence.basis, len(evidence.samples))
+            return Estimate(own.seconds, is_of_branch=True)
+        return Estimate(evidence.seconds.at(evidence.mean_size if input_size is None else input_size))
 
     def last_of(self, branch: bytes | None, input_size: int | None) -> Sample | None:
         """What this very branch took, if that is remembered and its inputs have kept their size."""
@@ -130,16 +120,8 @@ class TargetHistory:
         if len(current) >= min(_ENOUGH_SINCE_EDIT, self.branches or len(samples), len(samples)):
             samples, basis = current, "this run" if 2 * len(self._new) > len(current) else "this code"
         sizes = [each.input_size for each in samples]
-        measured = [each for each in samples if each.peak_memory] or samples
-        seconds = [each.seconds for each in samples]
-        return Evidence(
-            samples,
-            basis,
-            seconds=fit_line(sizes, seconds),
-            memory=fit_line([each.input_size for each in measured], [each.peak_memory for each in measured]),
-            mean_size=sum(sizes) / len(sizes),
-            cores_busy=sum(each.cores_busy * each.seconds for each in samples) / (sum(seconds) or 1),
-        )
+        seconds = fit_line(sizes, [each.seconds for each in samples])
+        return Evidence(samples, basis, seconds, mean_size=sum(sizes) / len(sizes))
 
     def _samples(self) -> list[Sample]:
         """This run's, and as many earlier ones as there is room for."""

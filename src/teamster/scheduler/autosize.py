@@ -21,7 +21,7 @@ from teamster.scheduler.retries import Diagnosis, RetryDecision
 from teamster.scheduler.workers import RunningBatch
 
 _FORGIVEN_MISSES = 2
-_MOST_MISSED = 0.1
+_MAX_MISS_RATE = 0.1
 """While more of a target's calls than this have had too little, the others get no less than was asked."""
 _REST_AFTER_RESIZING = 20
 """As a multiple of the time that it took, so that a long queue of short calls cannot occupy the driver."""
@@ -106,10 +106,10 @@ class Autosizer:
         if evidence := history.evidence():
             if target.plan is None or target.plan.evidence is not evidence:
                 target.plan, target.planned = SizePlan(evidence), set()
-            if target.misses_more_than(_MOST_MISSED / 2):  # the branches no longer take what they took
+            if target.misses_more_than(_MAX_MISS_RATE / 2):  # the branches no longer take what they took
                 subject = Subject(history, subject.input_size)
             guess = target.plan.guess(subject, asked)
-            if target.misses_more_than(_MOST_MISSED):
+            if target.misses_more_than(_MAX_MISS_RATE):
                 guess = Guess(guess.memory if (guess.memory or 0) > (asked.memory or 0) > 0 else None, None)
         if not self._guesses_memory:
             guess = Guess(None, guess.duration)
@@ -126,7 +126,7 @@ class Autosizer:
         expected = []
         for stage in stages:
             target = begun.get(stage.name)
-            if target and target.misses_more_than(_MOST_MISSED):
+            if target and target.misses_more_than(_MAX_MISS_RATE):
                 expected.append(stage)
             else:
                 is_midway = target is not None and not target.had_history
@@ -200,7 +200,7 @@ class Autosizer:
         assert state and chunk.subject
         target = self._targets[chunk.subject.history]
         target.succeeded += calls
-        if chunk.subject.branch != b"":  # which has no other call to wait
+        if chunk.subject.branch != b"":  # a target without branches has no other call to resize
             self._outdated.add(target.history)
         if state.is_guess and (size := (chunk.resources.memory, chunk.resources.duration)) not in target.sizes:
             target.sizes.add(size)
@@ -215,7 +215,7 @@ class Autosizer:
         target = self._targets[chunk.subject.history]
         if peak < state.too_little:  # such as under a limit on address space
             target.unexplained += 1
-            if target.unexplained > _MOST_MISSED * target.succeeded:
+            if target.unexplained > _MAX_MISS_RATE * target.succeeded:
                 target.history.raise_memory_floor(reserved or 2 * state.too_little)
         if reserved < (state.asked.memory or 0) or not reserved:
             return peak
@@ -237,7 +237,7 @@ class Autosizer:
                 group=chunk.info.group,
                 label=chunk.label,
                 pool=batch.worker.shape.pool,
-                job=job.id or job.token,
+                job=job.label,
                 cause="unknown",
                 message=f"{chunk.label} raised an exception with {given} that autosize chose",
                 remedy="in case that was too little, it runs again as it was asked for",

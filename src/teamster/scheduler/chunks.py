@@ -108,7 +108,7 @@ class TaskChunk:
     seconds: float | None = None
     """What history expects of each call."""
     rank: float | None = None
-    """Roughly how long its run will take from its start. It is set once, when it is queued with a `subject`."""
+    """Roughly how long its run will take from its start. It is set once, and only for a pipeline's calls."""
     is_queued: bool = False
     job_id: str | None = None
     """Of the latest attempt, as is `outputs`."""

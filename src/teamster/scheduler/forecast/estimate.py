@@ -46,8 +46,6 @@ class RunEstimate:
     seconds: float = 0.0
     stages: dict[str, StageTimes] = field(default_factory=dict)
     pools: dict[str, Usage] = field(default_factory=dict)
-    unknown_from: float = math.inf
-    """When the first task of unknown duration starts. Later times may be too early."""
     unplaceable: list[str] = field(default_factory=list)
     """The stages with tasks that fit no pool. These count as taking no time and no job."""
     held: defaultdict[str, defaultdict[str, Usage]] = field(default_factory=lambda: defaultdict(_by_pool))
@@ -320,8 +318,6 @@ class _Projection:
             held.add_job_time(account.shape, slots * seconds * part.kind.shares[account])
         self._result.held[part.progress.stage.name][account.shape.pool].add(held)
         self._result.held_in_all[account.shape.pool].add(held)
-        if part.seconds is None:
-            self._result.unknown_from = min(self._result.unknown_from, self._now)
         heapq.heappush(self._started, _Started(self._now + seconds, next(self._serials), part, account, slots, rounds))
 
     def _hold(self, part: _StagePart, account: ShapeAccount, slots: int) -> None:

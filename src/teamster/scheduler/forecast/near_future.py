@@ -29,7 +29,6 @@ class NearFuture:
         self.waits: dict[str, Waits] = {}
         """Of the pools whose jobs have been seen to start."""
         self._demands: Mapping[Shape, Sequence[ShapeDemand]] | None = None
-        self._stages: Sequence[Stage] | None = None
         self._made = self._rested_at = 0.0
         self._outdated: Sequence[Stage] | None = None
         """Stages that still count a task that has ended. An estimate would take it to start again."""
@@ -64,7 +63,7 @@ class NearFuture:
             horizon = 1.1 * max([Pool.idle_timeout, *(waits.reach for waits in self.waits.values())])
             supply, running = self._cautious_supply(fleet, held, now), self._outlook.running(now)
             self._demands = demands_within(horizon, stages, supply, running)
-            self._stages, self._made, self._outdated_since = stages, now, math.inf
+            self._made, self._outdated_since = now, math.inf
             self._rested_at = now + _REST * (time.monotonic() - began)
         return self._demands
 
