@@ -334,3 +334,14 @@ def test_any_graph_ends_with_few_jobs_whatever_its_history(seed):
     world, blind = play(steps, **settings), play(steps, pipeline={"blind": True}, **settings)
     assert len(world.jobs) <= 2 * len(blind.jobs) + 2
     assert world.seconds < 1.5 * blind.seconds
+
+
+def test_a_job_that_was_ordered_ahead_and_has_idled_out_is_not_replaced_again_and_again():
+    def believe_in_long_waits(world):
+        for _ in range(30):
+            world.scheduler.queue_waits.record("cpu", 600)
+
+    steps = chain(Step("a", [300], BIG), Step("b", [50]))
+    # Reviews are so rare, as on a large cluster, that the fleet replaces the job between two of them.
+    world = play(steps, wait=10, cpu={"idle_timeout": "10s"}, before=believe_in_long_waits, gathering=1, tick=5)
+    assert len(jobs_of(world, "cpu")) <= 3

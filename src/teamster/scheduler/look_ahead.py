@@ -23,8 +23,8 @@ RELEASE_AFTER = 0.5
 class _Order(NamedTuple):
     """Jobs were ordered ahead."""
 
-    jobs: int
-    """How many of their shape there were at the last review."""
+    jobs: frozenset[Job]
+    """Those of their shape at the last review. A count would miss a job that the fleet has replaced since."""
     has_lost_jobs: bool = False
 
 
@@ -93,10 +93,10 @@ class LookAhead:
         order, keep = later_jobs.to_order(prospect, shape).jobs, later_jobs.to_leave_pending(prospect)
         # If jobs that were ordered ahead have gone, the estimate was wrong, and others would only go the same way.
         if earlier := self._orders.get(shape):
-            self._orders[shape] = _Order(len(jobs), earlier.has_lost_jobs or len(jobs) < earlier.jobs)
+            self._orders[shape] = _Order(frozenset(jobs), earlier.has_lost_jobs or not earlier.jobs.issubset(jobs))
             order = 0 if self._orders[shape].has_lost_jobs else order
         elif order > max(prospect.wanted, len(jobs)):
-            self._orders[shape] = _Order(len(jobs))
+            self._orders[shape] = _Order(frozenset(jobs))
 
         coming = sum(job.state != "running" for job in jobs)
         if (early := min(coming, min(len(jobs), keep.jobs) - prospect.wanted)) > 0:
