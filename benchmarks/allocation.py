@@ -117,11 +117,12 @@ def _forecast(folder: Path) -> float:
 
 def _accounts(folder: Path) -> dict[str, tuple[int, int]]:
     """The core-seconds and GPU-seconds of each job that was submitted from a folder."""
-    fields = "--format=JobIDRaw,WorkDir,ElapsedRaw,AllocCPUS,Partition"
+    fields = "--format=JobIDRaw,ElapsedRaw,AllocCPUS,Partition,WorkDir"
     lines = run(["sacct", "--allocations", "--parsable2", "--noheader", "--starttime=now-1hour", fields], folder)[1]
     accounts = {}
-    for job, directory, seconds, cores, queue in (line.split("|") for line in lines.splitlines()):
-        if directory == str(folder):
+    for line in lines.splitlines():
+        if line.endswith(f"|{folder}"):  # the folders of other jobs may have any character in their names
+            job, seconds, cores, queue, _ = line.split("|", 4)
             accounts[job] = int(seconds) * int(cores), int(seconds) * (queue == "gpu")
     return accounts
 
