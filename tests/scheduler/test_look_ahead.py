@@ -204,6 +204,15 @@ def test_a_gpu_is_never_early_however_the_waits_vary(seed):
     assert min(job.started for job in jobs_of(world, "gpu") if job.started) >= last_end(world, "a")
 
 
+def test_jobs_that_come_sooner_than_expected_stay_for_the_work_that_they_were_ordered_for():
+    async def story(world):
+        world.scheduler.queue_waits.record("gpu", 100)
+        await SimulatedPipeline(world, chain(Step("a", [300], {"pool": "cpu"}), Step("b", [50] * 2, GPU))).run()
+
+    world = simulate(story, pools_with(), Habits(queue_delay=(42, 42), connect_delay=(1, 1)))
+    assert len(jobs_of(world, "gpu")) == 2
+
+
 def test_nothing_is_ordered_behind_a_task_of_unknown_duration():
     world = play(chain(Step("a", [300], before={}), Step("b", [50], GPU)))
     assert jobs_of(world, "gpu")[0].submitted >= last_end(world, "a")

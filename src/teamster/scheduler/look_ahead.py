@@ -107,7 +107,9 @@ class LookAhead:
         self, idle: list[Job], busy: int, prospect: Prospect, elsewhere: float, now: float
     ) -> Iterator[tuple[Job, float]]:
         """For those idle jobs of one shape that are not to leave after the usual time. The last used are held first."""
-        need = later_jobs.to_hold(prospect)
+        # Jobs that were ordered ahead are held further ahead, or their own short wait would get them released.
+        within = prospect.waits.reach if idle[0].shape in self._orders else prospect.waits.typical
+        need = later_jobs.to_hold(prospect._replace(waits=prospect.waits._replace(typical=within)))
         in_doubt = max(max(need.jobs, busy) + elsewhere, later_jobs.possibly_needed(prospect))
         # However soon the work seems to be due, waiting longer would cost more than coming back.
         timeout = max(2 * prospect.waits.typical, timing.SHRINK_DELAY)
