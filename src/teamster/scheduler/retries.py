@@ -1,5 +1,6 @@
 """What to do about an attempt that died, and how to tell it. These functions change nothing."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -16,6 +17,8 @@ MAX_UNEXPLAINED_LOSSES = 3
 
 Stretch = Callable[[Resources, Literal["memory", "duration"], float, float], Resources | None]
 
+_SLOT_FRAME = re.compile(r'  File ".*/teamster/worker/.*", line \d+ in ')
+"""In Python's report of a crash, these would crowd out what the task printed."""
 _HEADLINES: dict[Cause, str] = {
     "memory": "ran out of memory",
     "walltime": "ran into its job's walltime",
@@ -120,7 +123,8 @@ def describe(label: str, chunk: TaskChunk, diagnosis: Diagnosis, decision: Retry
     ]
     if diagnosis.log_tail.strip():
         lines.append(f"the end of {diagnosis.log}:")
-        lines += [f"  {line}" for line in diagnosis.log_tail.strip().splitlines()[-15:]]
+        tail = [line for line in diagnosis.log_tail.strip().splitlines() if not _SLOT_FRAME.match(line)]
+        lines += [f"  {line}" for line in tail[-15:]]
     if decision.resources is None:
         lines.append(f"{decision.message}.")
     return "\n  ".join(lines)
