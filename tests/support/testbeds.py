@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -54,7 +55,8 @@ class SlurmSpy:
 
     def queue(self):
         """The state of each job by id."""
-        rows = (line.split("|", 2) for line in self.run("squeue", "-h", "-r", "-o", "%i|%T|%Z").splitlines())
+        # The folder of another test's job may have a line break in its name.
+        rows = re.findall(r"^(\d[\d_]*)\|(\w+)\|(.*)", self.run("squeue", "-h", "-r", "-o", "%i|%T|%Z"), re.M)
         return {job: state for job, state, directory in rows if Path(directory).is_relative_to(self.folder)}
 
     def cancel_all(self):

@@ -127,4 +127,5 @@ def test_a_killed_supervisor_is_noticed_though_a_fork_of_it_lives_on():
             os.kill(int(lines("supervisor")[0]), signal.SIGKILL)
             assert future.result(PATIENCE) == []
         finally:
-            os.kill(child, signal.SIGKILL)
+            with suppress(ProcessLookupError):  # it may have been ended with its job
+                os.kill(child, signal.SIGKILL)

@@ -28,6 +28,7 @@ class Dispatcher:
         self._with_free_cores: defaultdict[str, dict[WorkerState, None]] = defaultdict(dict)
         """By pool. The last to have had a batch is at the end."""
         self._to_visit: dict[WorkerState, None] = {}
+        self._with_first_choice: dict[WorkerState, None] = {}
         self._awaiting_long_search: dict[WorkerState, None] = {}
         self._rested_at = -math.inf
         self._holders: dict[TaskQueue, set[WorkerState]] = {}
@@ -36,6 +37,10 @@ class Dispatcher:
     def visit(self, worker: WorkerState) -> None:
         """The worker may have room, or may now be allowed to use it."""
         self._to_visit[worker] = None
+
+    def give_first_choice(self, worker: WorkerState) -> None:
+        """When it is next visited, it chooses before the workers that have only just become free."""
+        self._with_first_choice[worker] = None
 
     def forget(self, worker: WorkerState) -> None:
         self._with_free_cores[worker.shape.pool].pop(worker, None)
@@ -51,9 +56,10 @@ class Dispatcher:
 
     def assignments(self, now: float) -> Iterator[tuple[WorkerState, TaskQueue]]:
         """Workers, each with the queue whose next calls it is to start. The caller starts them before it asks again."""
-        workers, self._to_visit = self._to_visit, {}
+        first = {worker: None for worker in self._with_first_choice if worker in self._to_visit}
+        workers, self._to_visit, self._with_first_choice = first | self._to_visit, {}, {}
         if now >= self._rested_at:
-            workers, self._awaiting_long_search = self._awaiting_long_search | workers, {}
+            workers, self._awaiting_long_search = first | self._awaiting_long_search | workers, {}
         for worker in workers:
             candidates = self._with_free_cores[worker.shape.pool]
             candidates.pop(worker, None)

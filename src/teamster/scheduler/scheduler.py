@@ -190,7 +190,8 @@ class Scheduler:
         if self.values and chunk.blobs:
             if self.values.hold_back(chunk):
                 return
-            for holder in locality.holders_for(chunk):  # they have the first choice
+            for holder in locality.holders_for(chunk):
+                self._dispatcher.give_first_choice(holder)
                 self._visit(holder)
         if chunk.subject:
             self._ranking.rank(chunk, self.outlook.stages)
