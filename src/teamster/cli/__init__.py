@@ -32,8 +32,9 @@ def main() -> None:
             # Scripts ask for this often, and Typer imports Pydantic to check options, which doubles its time.
             inspecting.status(as_json="--json" in sys.argv)
             sys.exit(0)
-        if sys.argv[1:2] == ["run"] and not any(argument.startswith("-") for argument in sys.argv[2:]):
-            pipelines.run(sys.argv[2:])  # for the same reason
+        names = [argument for argument in sys.argv[2:] if argument not in ("--quiet", "-q")]
+        if sys.argv[1:2] == ["run"] and not any(name.startswith("-") for name in names):
+            pipelines.run(names, quiet=names != sys.argv[2:])  # for the same reason
             sys.exit(0)
         app(prog_name="teamster")
     except BrokenPipeError:  # as in `teamster status | head`

@@ -1,5 +1,6 @@
 """Takes the snapshots of the project's modules that slots import from."""
 
+import ctypes
 import logging
 import os
 import sys
@@ -19,6 +20,11 @@ from teamster.values.variables import transferable
 
 _REST = 20
 """With no sign of a change, files are looked at again after so many times as long as the last look took."""
+
+# Unlike `os.getcwd`, this keeps the interpreter. Handing it to the scheduler's thread costs a fifth of a `submit`.
+_getcwd = ctypes.PyDLL(None).getcwd
+_getcwd.restype = ctypes.c_char_p
+_LONGEST_PATH = 4096
 
 
 class Snapshots:
@@ -40,13 +46,15 @@ class Snapshots:
         self._epoch = int.from_bytes(os.urandom(6))  # so that no slot of an earlier driver passes for one of ours
         self._signs: tuple[object, ...] = ()
         self._good_until = 0.0
+        self._path_buffer = ctypes.create_string_buffer(_LONGEST_PATH)
 
     def current(self, imports: Iterable[str] = ()) -> PickledSnapshot:
         with self._lock:
             if imports:
                 self._wanted.update(imports)
             changes, level = project.ImportWatcher.changes, logging.root.level
-            signs = (changes, len(sys.modules), len(self._wanted), os.getcwd(), level, sys.path)
+            directory = _getcwd(self._path_buffer, _LONGEST_PATH)
+            signs = (changes, len(sys.modules), len(self._wanted), directory, level, sys.path)
             began = time.monotonic()
             if self._variables_changed() or signs != self._signs or began > self._good_until:
                 signs = (*signs[:-1], list(sys.path))

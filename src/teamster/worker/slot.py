@@ -21,7 +21,7 @@ import msgspec
 from msgspec.msgpack import Ext
 
 from teamster.model.errors import TeamsterError
-from teamster.protocol.messages import Batch, Began, Finished, Span, Wrote, encode
+from teamster.protocol.messages import Batch, Began, Finished, Numbers, Span, Wrote, encode
 from teamster.protocol.snapshot import Snapshot
 from teamster.protocol.task_folders import output_folder, remove_folder, task_directory
 from teamster.software.activation import active
@@ -207,13 +207,14 @@ class Slot:
         cells, ends, memory, now = self.buffer.cells, self.buffer.ends, self.buffer.memory, time.perf_counter
         done, end = self.buffer.progress()
         stdout, atoms, room = self.stdout, wire.ATOMS, buffers.LARGE
-        untimed, moment = 0, 0.0
+        untimed, moment, are_numbers = 0, 0.0, type(rows) is Numbers
         for row in rows:
             if cells[STOP] and done:
                 raise _BatchCutShort
             try:
-                kind = type(row)
-                if kind is list:
+                if are_numbers:
+                    value = function(row)
+                elif (kind := type(row)) is list:
                     value = function(*row)
                 elif kind is Ext:
                     args, kwargs = self._arguments(row)
@@ -225,22 +226,20 @@ class Slot:
                     outcome = _encode(value) if type(value) in atoms else None
                 except wire.UNENCODABLE:
                     outcome = None
-                if outcome is None or (
-                    len(outcome) > ALWAYS_FITS and (len(outcome) > room or len(outcome) > SIZE - end)
-                ):
+                if outcome is None or ((size := len(outcome)) > ALWAYS_FITS and (size > room or size > SIZE - end)):
                     outcome = None
-                    outcome = self._pickled_outcome(value, done, end)
+                    size = len(outcome := self._pickled_outcome(value, done, end))
                 del value
             except _BatchCutShort:
                 raise
             except BaseException as error:
-                outcome = _buffer_entry(wire.FAILED, self._failure(error), end)
+                size = len(outcome := _buffer_entry(wire.FAILED, self._failure(error), end))
             if not (done & untimed and self.clean_up_at) or stdout.closed:
                 earlier, moment = moment, now()
                 untimed = _UNTIMED_CALLS if moment - earlier < _QUICK_CALLS else 0
                 if moment >= self.clean_up_at or stdout.closed:
                     self._clean_up()
-            start, end = end, end + len(outcome)
+            start, end = end, end + size
             memory[start:end] = outcome
             done += 1
             ends[done] = end
