@@ -13,7 +13,21 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from harness import LOOPBACK, WORKERS, Missing, apart, best_of, compare, if_there, program, r_with, run, scratch, show
+from harness import (
+    LOOPBACK,
+    WORKERS,
+    Missing,
+    apart,
+    best_in_turn,
+    best_of,
+    compare,
+    if_there,
+    program,
+    r_with,
+    run,
+    scratch,
+    show,
+)
 
 import teamster as tm
 
@@ -87,17 +101,18 @@ def time_submits(tool: str, count: int) -> float:
     with executor(tool) as pool:
         if tool == "dask":
             return best_of(1, lambda: pool.gather(pool.map(increment, range(count))))
-        return best_of(2, lambda: [future.result() for future in [pool.submit(increment, n) for n in range(count)]])
+        return best_of(1, lambda: [future.result() for future in [pool.submit(increment, n) for n in range(count)]])
 
 
 def submits() -> None:
     """100,000 separate submit calls"""
-    ours = apart(time_submits, "teamster", 100_000)
+    tools = ["teamster", "processes"] if sys.version_info >= (3, 11, 5) else ["teamster"]
+    ours, *theirs = best_in_turn(*(functools.partial(apart, time_submits, tool, 100_000) for tool in tools))
     show("Teamster", f"{ours:.3g} s")
     with if_there("ProcessPoolExecutor"):
-        if sys.version_info < (3, 11, 5):
+        if not theirs:
             raise Missing("before Python 3.11.5 it deadlocks on so many calls")
-        compare("ProcessPoolExecutor", ours, apart(time_submits, "processes", 100_000), 7)
+        compare("ProcessPoolExecutor", ours, theirs[0], 7)
     compare("Dask's client.map (fifty times its time for 2,000)", ours, 50 * apart(time_submits, "dask", 2000), 30)
 
 
@@ -144,14 +159,14 @@ def time_chain(tool: str) -> float:
             assert future.result() == length
 
         once(10)
-        return best_of(2, once)
+        return best_of(1, once)
 
 
 def chain() -> None:
     """a chain of 500 small futures, each the argument of the next, warm"""
-    ours = apart(time_chain, "teamster")
+    ours, theirs = best_in_turn(lambda: apart(time_chain, "teamster"), lambda: apart(time_chain, "dask"))
     show("Teamster", f"{ours:.3g} s")
-    compare("Dask", ours, apart(time_chain, "dask"), 1.5)
+    compare("Dask", ours, theirs, 1.5)
 
 
 def time_commands() -> float:

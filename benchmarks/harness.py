@@ -57,6 +57,12 @@ def best_of(repeats: int, action: Callable[[], object]) -> float:
     return min(seconds)
 
 
+def best_in_turn(*timings: Callable[[], float], rounds: int = 3) -> list[float]:
+    """The best of each. They take turns, because a virtual machine's speed can halve from one minute to the next."""
+    results = [[timing() for timing in timings] for _ in range(rounds)]
+    return [min(seconds) for seconds in zip(*results, strict=True)]
+
+
 def program(name: str) -> str:
     if found := shutil.which(name):
         return found
