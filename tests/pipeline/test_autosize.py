@@ -71,8 +71,9 @@ def test_a_guess_that_fails_in_any_way_costs_no_retry_and_a_real_error_still_com
 
 
 def test_a_need_that_the_peak_does_not_show_is_not_missed_again_and_again(cluster):
-    assert set(cluster.map(needs, [GIB] * 30)) == {2 * GIB}
-    assert len(lines("attempts")) <= 34
+    # One at a time, since all the calls of a batch start with the same guess.
+    assert {cluster.submit(needs, GIB).result() for _ in range(30)} == {2 * GIB}
+    assert 30 < len(lines("attempts")) <= 34
 
 
 def test_a_short_peak_of_a_program_is_measured(cluster):

@@ -94,4 +94,5 @@ def podman(image_folder, monkeypatch):
         archive = shutil.make_archive(home / "files", "tar", image_folder)
         subprocess.run([command, "import", "--quiet", archive, "localhost/tiny:1"], check=True)
         yield command
+        subprocess.run([command, "rmi", "--all", "--force"])  # an image's files may belong to subordinate user ids
         subprocess.run([command, "system", "migrate"])  # this ends the process that holds the user's namespace
