@@ -157,7 +157,7 @@ def test_amounts_come_to_whole_jobs_in_one_array(slurm):
             bounds = cluster.adapt(minimum=4, maximum=None, maximum_memory="3GB")
         assert (bounds.minimum, bounds.maximum, bounds.interval) == (4, 4, 0.1)
         wait_until(lambda: len(slurm.queue()) == 2)
-        assert cluster.plan == {f"SLURMCluster-{job}-{part}" for job in (0, 1) for part in (0, 1)}
+        wait_until(lambda: cluster.plan == {f"SLURMCluster-{job}-{part}" for job in (0, 1) for part in (0, 1)})
     assert slurm.queue() == {}
 
 

@@ -233,7 +233,8 @@ def test_branches_share_their_records():
     pipeline.add("second", take, tm.each(first), tm.cross(["y" * 1000, "z" * 1000]))
     run(pipeline)
     store = Store(layout_of(pipeline))
-    assert max(len(result.provenance) for name in ("first", "second") for result in store.results(name).values()) < 40
+    sizes = [len(result.provenance) for name in ("first", "second") for result in store.results(name).values()]
+    assert min(sizes) < 40 and max(sizes) < 80  # a call that happens to be slow also records its CPU time and memory
     assert store.layout.index.read_bytes().count(b"y" * 1000) == 1
     assert "`first` has 90 more branches" in str(tm.provenance("first"))
 
