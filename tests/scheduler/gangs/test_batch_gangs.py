@@ -176,7 +176,7 @@ def test_jobs_that_always_break_while_assembling_are_not_replaced_for_ever(slurm
         wait_until(break_the_second_node)
         with pytest.raises(tm.PoolFailed, match=r"(?s)before all their workers connected.*bad node"):
             call.result()
-    assert len(slurm.calls("sbatch")) == 2
+    assert len(slurm.calls("sbatch")) in (2, 3)  # a replacement may be ordered while the second job is still ending
 
 
 @large
