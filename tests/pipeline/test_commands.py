@@ -88,11 +88,12 @@ def outdated():
     return {target["name"]: target["reasons"] for target in targets if target["state"] != "current"}
 
 
-def test_a_run_with_nothing_to_do_imports_no_engine_however_it_is_started(project):
+def test_a_run_with_nothing_to_do_imports_no_engine_or_scheduler_however_it_is_started(project):
     for command in (["-m", "teamster", "run"], ["pipeline.py"]):
         imports = python("-X", "importtime", *command).stderr
         assert "teamster.pipeline.plan.planner" in imports
         assert "distributed" not in imports
+        assert "teamster.scheduler.workers" not in imports
 
 
 def test_values_are_read_without_the_pipeline_and_from_a_folder_below(project):

@@ -2,37 +2,20 @@
 
 import time
 from collections import Counter, defaultdict
-from dataclasses import dataclass
 
 from teamster.backends.base import Backend
 from teamster.fleet.fleets import Fleets
 from teamster.fleet.jobs import Job
-from teamster.journal.events import PLAIN_GROUP, JobState, Size, Wait
+from teamster.journal.events import PLAIN_GROUP, Size, Wait
 from teamster.model.pool import Pool
 from teamster.model.shape import Shape
 from teamster.model.site import Site
 from teamster.model.units import counted
 from teamster.scheduler.autoscaler import Autoscaler
+from teamster.scheduler.job_info import JobInfo
 from teamster.scheduler.registry import WorkerRegistry
 
 MAX_WAITS = 100
-
-
-@dataclass(frozen=True)
-class JobInfo:
-    """One job of a cluster. Sizes are per node, and None where the site's default applies."""
-
-    id: str | None
-    pool: str
-    state: JobState
-    reason: str
-    """Why it is pending, in the batch system's words."""
-    cores: int
-    memory: int | None
-    gpus: int
-    nodes: int
-    tasks: int
-    """How many are running in it."""
 
 
 class Explainer:

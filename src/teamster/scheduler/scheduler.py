@@ -31,7 +31,7 @@ from teamster.scheduler.batches import BatchLauncher
 from teamster.scheduler.chunks import ResultHandler, TaskChunk
 from teamster.scheduler.dispatch import Dispatcher
 from teamster.scheduler.earlier_attempts import EarlierAttempts
-from teamster.scheduler.explain import Explainer, JobInfo
+from teamster.scheduler.explain import Explainer
 from teamster.scheduler.failures import FailureHandler
 from teamster.scheduler.forecast.near_future import NearFuture
 from teamster.scheduler.forecast.outlook import Outlook
@@ -43,6 +43,7 @@ from teamster.scheduler.held import locality
 from teamster.scheduler.held.handover import Handover
 from teamster.scheduler.held.table import ValueTable
 from teamster.scheduler.interfaces import Engine
+from teamster.scheduler.job_info import JobInfo
 from teamster.scheduler.limits import Limits
 from teamster.scheduler.look_ahead import LookAhead
 from teamster.scheduler.pacing import DispatchTimer, review_regularly

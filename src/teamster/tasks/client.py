@@ -18,9 +18,8 @@ from teamster.model.resources import Request, Resources
 from teamster.model.site import Site
 from teamster.model.work import Stage
 from teamster.protocol.messages import CallInfo
-from teamster.scheduler.explain import JobInfo
+from teamster.scheduler.job_info import JobInfo
 from teamster.scheduler.routes import without_limited_tags
-from teamster.scheduler.scheduler import Scheduler
 from teamster.tasks.driver import Driver
 from teamster.tasks.futures import TaskHandle
 from teamster.tasks.joined_record import JoinedRecord
@@ -29,6 +28,7 @@ from teamster.tasks.serialization import Code, Shared
 
 if TYPE_CHECKING:
     from teamster.engine.engine import DaskEngine
+    from teamster.scheduler.scheduler import Scheduler
 
 __all__ = ["Code", "JobInfo", "TaskClient", "TaskHandle"]
 
@@ -142,14 +142,14 @@ class TaskClient:
     def interrupt_batches(self) -> None:
         """Have workers hand back the targets' calls that they have not begun. Those that were withdrawn then end."""
         if self.driver.is_running:
-            self.driver.post(Scheduler.interrupt_batches)
+            self.driver.post(lambda scheduler: scheduler.interrupt_batches())
 
     def expect(self, owner: Hashable, stages: Sequence[Stage] | None, is_alone: bool = False) -> None:
         """Tell what a run has left, or with None that it has ended. If it `is_alone`, no other work will come."""
         if stages is not None:
             self.driver.start()
         if self.driver.is_running:
-            self.driver.post(Scheduler.expect, owner, stages, is_alone)
+            self.driver.post(lambda scheduler: scheduler.expect(owner, stages, is_alone))
 
     # Jobs
 
@@ -202,7 +202,7 @@ class TaskClient:
         """What waits, and for what."""
         from teamster.display.waits import explain_waits
 
-        return explain_waits(self.driver.ask(Scheduler.waits) if self.driver.is_running else [])
+        return explain_waits(self.driver.ask(lambda scheduler: scheduler.waits()) if self.driver.is_running else [])
 
     def script(self, pool: str, request: Request) -> str:
         """What would be submitted for one job of a pool."""
@@ -242,7 +242,7 @@ class TaskClient:
     def jobs_of_workers(self) -> dict[str, tuple[str, int]]:
         """For each worker's address, the tag of its job's submission and the job's index in it."""
 
-        def look(scheduler: Scheduler) -> dict[str, tuple[str, int]]:
+        def look(scheduler: "Scheduler") -> dict[str, tuple[str, int]]:
             connected = scheduler.registry.jobs
             return {
                 worker.address: (job.submission.tag, job.index)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from teamster.scheduler.explain import JobInfo
+from teamster.scheduler.job_info import JobInfo
 
 _COLUMNS = ("Pool", "Jobs running", "Jobs waiting", "Cores", "GPUs", "Tasks running")
 _WAITING = ("submitting", "pending", "starting")

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
-from typing import Any, Concatenate, NoReturn, ParamSpec, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
 
 from teamster.backends import open_backend
 from teamster.engine.addresses import hosts_to_listen_on
@@ -31,7 +31,6 @@ from teamster.protocol import dask_config
 from teamster.protocol.messages import CallInfo
 from teamster.scheduler.blobs import Blobs
 from teamster.scheduler.chunks import ResultHandler, TaskChunk
-from teamster.scheduler.scheduler import Scheduler
 from teamster.software.preparation import SoftwareForTasks
 from teamster.tasks import garbage_collection, shutdown, user_code
 from teamster.tasks.dependencies import after_futures
@@ -39,11 +38,13 @@ from teamster.tasks.futures import TaskHandle
 from teamster.tasks.loop import SchedulerLoop
 from teamster.tasks.record import RunRecord
 from teamster.tasks.serialization import Code, Packer, References, pack
-from teamster.tasks.session import ClusterSession
 from teamster.tasks.snapshots import Snapshots
 from teamster.values import last_collection
 
-Arguments = ParamSpec("Arguments")
+if TYPE_CHECKING:
+    from teamster.scheduler.scheduler import Scheduler
+    from teamster.tasks.session import ClusterSession
+
 Result = TypeVar("Result")
 MANY_CALLS = 1000
 LONGEST_PAUSE = 0.5
@@ -224,7 +225,7 @@ class Driver:
         chunk: TaskChunk,
         code: Code,
         references: References | None,
-        command: Callable[[Scheduler, TaskChunk], None] = Scheduler.submit,
+        command: Callable[["Scheduler", TaskChunk], None] = lambda scheduler, chunk: scheduler.submit(chunk),
     ) -> None:
         """Pass calls to the scheduler by `command`, once the futures among their arguments have their results."""
         if not self.is_started:
@@ -245,7 +246,7 @@ class Driver:
             self.loop.post(command, chunk)
             return
         if isinstance(chunk.handler, TaskHandle):
-            self.post(Scheduler.fail_if_unfit, chunk)
+            self.post(lambda scheduler: scheduler.fail_if_unfit(chunk))
         after_futures(awaited, chunk, partial(self.loop.post, command, chunk), self.blobs, self)
 
     # For futures and maps
@@ -266,12 +267,12 @@ class Driver:
 
     def cancel(self, handler: ResultHandler, chunk: TaskChunk, kill: bool) -> None:
         if self.is_started:
-            self.post(Scheduler.cancel, handler, chunk, kill)
+            self.post(lambda scheduler: scheduler.cancel(handler, chunk, kill))
 
     def wind_down(self, handler: ResultHandler, kill: bool) -> None:
         """Cancel all of a handler's calls. It is abandoned once none is running."""
         if self.loop.is_open:
-            self.post(Scheduler.wind_down, handler, kill)
+            self.post(lambda scheduler: scheduler.wind_down(handler, kill))
         else:
             handler.abandon(None)
 
@@ -281,7 +282,7 @@ class Driver:
 
         def run() -> None:
             job()
-            self.post(Scheduler.resume, reason)
+            self.post(lambda scheduler: scheduler.resume(reason))
 
         self.session.scheduler.pause(reason, LONGEST_PAUSE)
         self.result_threads.run(run)
@@ -292,22 +293,20 @@ class Driver:
 
     # Reaching the scheduler
 
-    def post(
-        self, command: Callable[Concatenate[Scheduler, Arguments], None], *args: Arguments.args, **_: Arguments.kwargs
-    ) -> None:
+    def post(self, command: Callable[["Scheduler"], None]) -> None:
         """Give a command to the scheduler of a driver that has started, without waiting."""
-        self.loop.post(command, *args)
+        self.loop.post(command)
 
-    def ask(self, question: Callable[[Scheduler], Result]) -> Result:
+    def ask(self, question: Callable[["Scheduler"], Result]) -> Result:
         """Call `question` on the scheduler's thread, which starts if need be, and wait for the answer."""
 
-        async def answer(scheduler: Scheduler) -> Result:
+        async def answer(scheduler: "Scheduler") -> Result:
             return question(scheduler)
 
         self.start()
         return self.loop.wait_for(answer)
 
-    def wait_for(self, request: Callable[[Scheduler], Awaitable[Result]]) -> Result:
+    def wait_for(self, request: Callable[["Scheduler"], Awaitable[Result]]) -> Result:
         """As `ask`, for a coroutine."""
         self.start()
         self._import_dask(has_all_calls=False)
@@ -334,6 +333,9 @@ class Driver:
                 self._launch(then)
 
     def _launch(self, then: Callable[[], None]) -> None:
+        # Only now, because a pipeline with nothing to do never needs the scheduler's many modules.
+        from teamster.tasks.session import ClusterSession
+
         last_collection.skip_if_needless()
         hosts = hosts_to_listen_on(self.config, this_machine_only=self.provider.is_driver_machine)
         dask_config.save(self.folder, self._dask_settings | dask_config.set_in_code())
@@ -445,7 +447,7 @@ class Driver:
     def wait_for_values(self) -> None:
         """Until the driver has the large results that users still hold, also those that must be computed again."""
 
-        async def fetch(scheduler: Scheduler) -> None:
+        async def fetch(scheduler: "Scheduler") -> None:
             await until(lambda: self._is_exiting or not scheduler.values.fetch_for_users(), interval=0.01)
 
         if self._collect_unused_futures():

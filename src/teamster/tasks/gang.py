@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from concurrent import futures
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from teamster.model.errors import ConfigError
 from teamster.model.resources import Resources, refuse_misplaced_resources, request_of
@@ -11,10 +11,11 @@ from teamster.model.software import SOFTWARE_CHECKS
 from teamster.model.units import counted, format_time
 from teamster.protocol.messages import CallInfo
 from teamster.scheduler.chunks import TaskChunk
-from teamster.scheduler.gangs.calls import GangCallQueue, QueuedGangCall
-from teamster.scheduler.scheduler import Scheduler
 from teamster.tasks.driver import Driver
 from teamster.tasks.futures import TaskFuture, TaskHandle
+
+if TYPE_CHECKING:  # it brings much of the scheduler, which is imported only when there is work
+    from teamster.scheduler.gangs.calls import GangCallQueue
 
 Result = TypeVar("Result")
 Submit = Callable[[int | None, Callable[..., Any], tuple[Any, ...], dict[str, Any]], TaskFuture[Any]]
@@ -43,6 +44,8 @@ class Gang:
 
     def open(self) -> Self:
         """Wait until every rank is there, as entering does. Raises `TimeoutError` after the gang's `wait`."""
+        from teamster.scheduler.gangs.calls import GangCallQueue
+
         if self._calls:
             return self
         driver, serial = self._driver, self._driver.next_serial()
@@ -52,7 +55,7 @@ class Gang:
         try:
             self._opening, self._calls = opening, calls
             driver.opened(opening)
-            driver.start(lambda: driver.post(Scheduler.open_gang, calls))
+            driver.start(lambda: driver.post(lambda scheduler: scheduler.open_gang(calls)))
             if not futures.wait([opening], self._wait).done:
                 missing = f"a gang of {counted(len(self), 'rank')} was not there after {format_time(self._wait or 0)}"
                 raise TimeoutError(f"{missing}: {self._why_missing(request.info.group)}")
@@ -63,7 +66,7 @@ class Gang:
         return self
 
     def _why_missing(self, group: str) -> str:
-        waits = [wait for wait in self._driver.ask(Scheduler.waits) if wait.group == group]
+        waits = [wait for wait in self._driver.ask(lambda scheduler: scheduler.waits()) if wait.group == group]
         reasons = [f"pool {pool}: {why}" for wait in waits for pool, why in wait.pools.items()]
         reasons += [wait.limit for wait in waits if wait.limit]
         return "; ".join(reasons) or "its job is starting"
@@ -130,7 +133,7 @@ class Gang:
         finally:
             future.abort()
 
-    def _open_calls(self) -> GangCallQueue:
+    def _open_calls(self) -> "GangCallQueue":
         if self._calls is None:
             raise RuntimeError("this gang is not open; use it inside `with cluster.gang(...) as gang:`")
         return self._calls
@@ -139,6 +142,8 @@ class Gang:
         self, rank: int | None, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> TaskFuture[Any]:
         """With no `rank`, the call is for all of them."""
+        from teamster.scheduler.gangs.calls import QueuedGangCall
+
         calls, driver = self._open_calls(), self._driver
         self._check(fn, kwargs)
         code = driver.packer.code_for_one_call(fn)

@@ -10,11 +10,13 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from teamster.model.errors import TeamsterError
-from teamster.scheduler.scheduler import Scheduler
 from teamster.tasks import user_code
+
+if TYPE_CHECKING:
+    from teamster.scheduler.scheduler import Scheduler
 
 Result = TypeVar("Result")
 POSTS_PER_TURN = 20_000
@@ -46,7 +48,7 @@ class SchedulerLoop:
         self._loop.set_exception_handler(self._on_loop_error)
         threading.Thread(target=self._run, args=(main,), name="teamster-driver", daemon=True).start()
 
-    def open(self, scheduler: Scheduler) -> None:
+    def open(self, scheduler: "Scheduler") -> None:
         """On the loop: from now on, commands go to this scheduler. Those that came earlier have waited."""
         self._scheduler.set_result(scheduler)
         self._take_posts()
@@ -108,7 +110,7 @@ class SchedulerLoop:
         elif is_stream:
             self._loop.call_later(min(count * GATHERING_PER_POST, LONGEST_GATHERING), self._take_posts)
 
-    def wait_for(self, request: Callable[[Scheduler], Awaitable[Result]]) -> Result:
+    def wait_for(self, request: Callable[["Scheduler"], Awaitable[Result]]) -> Result:
         """Await `request(scheduler)` on the loop, and block until it has its result."""
 
         async def run() -> Result:

@@ -5,14 +5,16 @@ import weakref
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from teamster.protocol.held_values import Input
 from teamster.scheduler.blobs import Blob
 from teamster.scheduler.chunks import TaskChunk
 from teamster.scheduler.unopened import Failure
-from teamster.scheduler.workers import WorkerState
 from teamster.values.buffers import Bytes
+
+if TYPE_CHECKING:
+    from teamster.scheduler.workers import WorkerState
 
 SLOWEST_RATE = 1e7
 """Bytes a second, by which a transfer to the driver is judged to be overdue."""
@@ -45,7 +47,7 @@ class ValueRecord:
     """Something that cannot be taken back depends on this very value."""
     users: set[Users] = field(default_factory=set)
     """Kept only until it is seen."""
-    holders: tuple[WorkerState, ...] = ()
+    holders: tuple["WorkerState", ...] = ()
     copy: Bytes | None = None
     """The driver's. Nothing writes to it."""
     told: set[str] = field(default_factory=set)
@@ -57,7 +59,7 @@ class ValueRecord:
     is_wanted_on_driver: bool = False
     is_relayed: bool = False
     """A worker could not get it from another, so it goes through the driver."""
-    asked_of: WorkerState | None = None
+    asked_of: "WorkerState | None" = None
     due: float = 0.0
     """If that worker has fallen silent: by when the value should have come."""
     waiting: list[TaskChunk] = field(default_factory=list)
@@ -80,11 +82,11 @@ class ValueRecord:
         is_being_sent = self.asked_of is not None and self.asked_of.reachability.connected
         return self.is_within_reach or (is_being_sent and time.monotonic() < self.due)
 
-    def reachable_holders(self) -> list[WorkerState]:
+    def reachable_holders(self) -> list["WorkerState"]:
         """The latest go first, which spreads the sending of a value that many need."""
         return [holder for holder in reversed(self.holders) if holder.reachability.is_normal]
 
-    def send_to(self, worker: WorkerState, name: str = "") -> Input:
+    def send_to(self, worker: "WorkerState", name: str = "") -> Input:
         """Say where a worker is to get it."""
         self.told.add(worker.address)
         holders = [holder.address for holder in self.reachable_holders()]
