@@ -82,9 +82,9 @@ def time_map(tool: str) -> float:
 
 def million() -> None:
     """map of 1,000,000 trivial calls, warm"""
-    ours = apart(time_map, "teamster")
+    ours, theirs = best_in_turn(lambda: apart(time_map, "teamster"), lambda: apart(time_map, "pool"))
     show("Teamster", f"{ours:.3g} s, {1 / ours:.2f} million calls a second")
-    compare("multiprocessing.Pool.map", ours, apart(time_map, "pool"), 0.5)
+    compare("multiprocessing.Pool.map", ours, theirs, 0.5)
     with if_there("clustermq"), scratch() as folder:
 
         def clustermq(calls: str) -> float:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from calls import MB, executor
-from harness import apart, best_of, compare, show
+from harness import apart, best_in_turn, best_of, compare, show
 
 CHAINS = 12
 LENGTH = 100 * 10**6 // 8
@@ -42,7 +42,14 @@ def time_chains(tool: str) -> tuple[float, int]:
 
 def chains() -> None:
     """twelve chains of make, add one and mean, on arrays of 100 MB, warm"""
-    ours, peak = apart(time_chains, "teamster")
+    peaks = []
+
+    def time_ours() -> float:
+        seconds, peak = apart(time_chains, "teamster")
+        peaks.append(peak)
+        return seconds
+
+    ours, theirs = best_in_turn(time_ours, lambda: apart(time_chains, "dask")[0])
     show("Teamster", f"{ours:.3g} s")
-    show("its driver", f"{peak / MB:.0f} MB at most", peak < 250 * MB, "under 250 MB")
-    compare("Dask", ours, apart(time_chains, "dask")[0], 0.4)
+    show("its driver", f"{max(peaks) / MB:.0f} MB at most", max(peaks) < 250 * MB, "under 250 MB")
+    compare("Dask", ours, theirs, 0.4)
