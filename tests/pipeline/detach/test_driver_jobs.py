@@ -66,6 +66,7 @@ def attempts():
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("limited")
 def test_one_run_goes_on_past_a_walltime_a_cancelled_driver_and_a_killed_one(slurm):
     # The site allows four jobs in this queue: three drivers and one worker.
     write("script.py", SCRIPT)
