@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from teamster.backends.base import NoAnswer, Refused
-from teamster.journal.events import JobState
+from teamster.journal.events import STATES_BEFORE_RUNNING, JobState
 from teamster.model.errors import Cause
 from teamster.model.shape import Shape
 
@@ -108,7 +108,7 @@ class Job:
 
     @property
     def is_on_its_way(self) -> bool:
-        return self.state in ("submitting", "pending", "starting")
+        return self.state in STATES_BEFORE_RUNNING
 
     @property
     def workers(self) -> int:

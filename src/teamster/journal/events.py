@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # commands that only read journals need not load it
     from teamster.model.resources import Resources
 
 JobState = Literal["submitting", "pending", "starting", "running", "draining", "ending", "ended"]
+STATES_BEFORE_RUNNING: tuple[JobState, ...] = ("submitting", "pending", "starting")
 """`starting` has its allocation but has not connected; `ending` was told to go and is still in the queue."""
 PLAIN_GROUP = "Dask tasks"
 """The group of all plain Dask tasks."""

@@ -176,6 +176,19 @@ def _directory(given: str | os.PathLike[str], folder: Path, where: str) -> Path:
     return folder / expand_path(given, where)
 
 
+def absolute_folder(path: str | os.PathLike[str], where: str) -> Path:
+    """A folder that the user named. One that exists under that very name is not expanded."""
+    return Path(os.path.abspath(path if os.path.isdir(path) else expand_path(path, where)))
+
+
+def folders_to_search(root: str | os.PathLike[str] | None, script: Path | None, where: str) -> list[Path]:
+    """Where a project may be: in `root` if that is given, or else beside the script, here or above."""
+    if root is not None:
+        return [absolute_folder(root, where)]
+    folders = [Path.cwd(), *Path.cwd().parents]
+    return [script.parent, *folders] if script else folders
+
+
 def expand_path(path: str | os.PathLike[str], where: str) -> str:
     """Fill in `~`, `$NAME` and `${NAME}` from this process's environment. `$$` is a dollar sign.
 

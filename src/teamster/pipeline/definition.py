@@ -11,7 +11,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, Unpack
 
 from teamster.model import fields
-from teamster.model.config import expand_path, load_config
+from teamster.model.config import absolute_folder, folders_to_search, load_config
 from teamster.model.errors import ConfigError
 from teamster.model.keywords import lists_keys
 from teamster.pipeline.graph import Graph, TargetDefinition
@@ -73,7 +73,7 @@ class Pipeline:
         file = _file_in(namespace)
         folder = Path(os.path.abspath(file.parent if file else "."))
         if root:
-            folder = _folder(root, "Pipeline(): root")
+            folder = absolute_folder(root, "Pipeline(): root")
         if not folder.is_dir():
             raise ConfigError(f"Pipeline(): root: {folder} is not a folder")
         self.__teamster_graph__ = Graph(folder, file, namespace, own.get("track", ()), request, options)
@@ -257,7 +257,7 @@ def read(name: str | Target, root: str | os.PathLike[str] | None = None, *, part
         summary = tm.read("summary", root="~/study")
     """
     script = _script_of(_caller())
-    return _read(find_store(_folders_to_search(script, root, "tm.read: root")), name, script, partial)
+    return _read(find_store(folders_to_search(root, _file_in(script), "tm.read: root")), name, script, partial)
 
 
 def provenance(name: str | os.PathLike[str] | Target, root: str | os.PathLike[str] | None = None) -> Provenance:
@@ -273,23 +273,10 @@ def provenance(name: str | os.PathLike[str] | Target, root: str | os.PathLike[st
     from teamster.pipeline.provenance.lookup import ResultFinder
     from teamster.pipeline.provenance.tracing import trace
 
-    layout = find_store(_folders_to_search(_script_of(_caller()), root, "tm.provenance: root"))
+    layout = find_store(folders_to_search(root, _file_in(_script_of(_caller())), "tm.provenance: root"))
     if isinstance(name, Target):
         name = definition_of(name).shown.name
     return trace(ResultFinder(Store(layout)), name if isinstance(name, os.PathLike) else _name_of(name))
-
-
-def _folders_to_search(script: dict[str, Any], root: str | os.PathLike[str] | None, where: str) -> list[Path]:
-    if root is not None:
-        return [_folder(root, where)]
-    folders = [Path.cwd(), *Path.cwd().parents]
-    if file := _file_in(script):
-        folders.insert(0, file.parent)
-    return folders
-
-
-def _folder(path: str | os.PathLike[str], where: str) -> Path:
-    return Path(os.path.abspath(path if os.path.isdir(path) else expand_path(path, where)))
 
 
 def _read(layout: Layout, name: str | Target, script: dict[str, Any], partial: bool) -> Any:

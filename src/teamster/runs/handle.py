@@ -9,7 +9,7 @@ from pathlib import Path
 
 from teamster.journal.folder import RunFolder
 from teamster.journal.state import Outcome, RunState
-from teamster.model.config import expand_path, load_config
+from teamster.model.config import folders_to_search, load_config
 from teamster.model.errors import ConfigError, TeamsterError
 from teamster.model.units import format_time, parse_time
 from teamster.runs.liveness import refresh
@@ -112,12 +112,8 @@ def named_run(name: str, folders: Iterable[RunFolder], directory: Path) -> RunFo
 def _find(name: str | None, root: str | os.PathLike[str] | None) -> RunFolder:
     if not isinstance(name, str | None):
         raise ConfigError(f"Run(): id: {name!r} is not a run's id; give it as text, as `teamster history` shows it")
-    if root is not None:
-        places = [Path(os.path.abspath(root if os.path.isdir(root) else expand_path(root, "Run(): root")))]
-    else:
-        places = [Path.cwd(), *Path.cwd().parents]
-        if script := file_of(sys.modules.get("__main__")):
-            places.insert(0, Path(script).absolute().parent)
+    script = file_of(sys.modules.get("__main__"))
+    places = folders_to_search(root, Path(script).absolute() if script else None, "Run(): root")
     for place in places:
         directory = load_config(place).directory
         if folders := [folder for folder in RunFolder.all_in(directory) if not folder.is_of_another_project(place)]:

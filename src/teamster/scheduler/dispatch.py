@@ -57,10 +57,10 @@ class Dispatcher:
     def assignments(self, now: float) -> Iterator[tuple[WorkerState, TaskQueue]]:
         """Workers, each with the queue whose next calls it is to start. The caller starts them before it asks again."""
         first = {worker: None for worker in self._with_first_choice if worker in self._to_visit}
-        workers, self._to_visit, self._with_first_choice = first | self._to_visit, {}, {}
+        workers, self._to_visit, self._with_first_choice = self._to_visit, {}, {}
         if now >= self._rested_at:
-            workers, self._awaiting_long_search = first | self._awaiting_long_search | workers, {}
-        for worker in workers:
+            workers, self._awaiting_long_search = self._awaiting_long_search | workers, {}
+        for worker in first | workers:
             candidates = self._with_free_cores[worker.shape.pool]
             candidates.pop(worker, None)
             candidates[worker] = None

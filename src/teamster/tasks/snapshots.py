@@ -21,7 +21,7 @@ from teamster.values.variables import transferable
 _REST = 20
 """With no sign of a change, files are looked at again after so many times as long as the last look took."""
 
-# Unlike `os.getcwd`, this keeps the interpreter. Handing it to the scheduler's thread costs a fifth of a `submit`.
+# Unlike `os.getcwd`, this does not release the GIL. Handing that to the scheduler's thread costs a fifth of a `submit`.
 _getcwd = ctypes.PyDLL(None).getcwd
 _getcwd.restype = ctypes.c_char_p
 _LONGEST_PATH = 4096

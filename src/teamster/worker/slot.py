@@ -228,12 +228,14 @@ class Slot:
                     outcome = None
                 if outcome is None or ((size := len(outcome)) > ALWAYS_FITS and (size > room or size > SIZE - end)):
                     outcome = None
-                    size = len(outcome := self._pickled_outcome(value, done, end))
+                    outcome = self._pickled_outcome(value, done, end)
+                    size = len(outcome)
                 del value
             except _BatchCutShort:
                 raise
             except BaseException as error:
-                size = len(outcome := _buffer_entry(wire.FAILED, self._failure(error), end))
+                outcome = _buffer_entry(wire.FAILED, self._failure(error), end)
+                size = len(outcome)
             if not (done & untimed and self.clean_up_at) or stdout.closed:
                 earlier, moment = moment, now()
                 untimed = _UNTIMED_CALLS if moment - earlier < _QUICK_CALLS else 0
