@@ -50,9 +50,12 @@ def test_mpich_through_srun_with_the_users_plugin(site):
     if not shutil.which("mpicc.mpich"):
         skip_for_want_of("MPICH: install the Debian packages mpich and libmpich-dev")
     site.copy(ROOT / "examples/gang/allreduce.c")
-    site.run("mpicc.mpich -o allreduce allreduce.c")
+    # Over UCX's TCP transport, MPICH sometimes deadlocks in MPI_Finalize, also under plain srun. So a barrier replaces
+    # it. UCX would then print errors about the ranks that have left.
+    site.write("finalize.c", "#include <mpi.h>\nint MPI_Finalize(void) { return MPI_Barrier(MPI_COMM_WORLD); }\n")
+    site.run("mpicc.mpich -o allreduce allreduce.c finalize.c")
     # The hosts have one kernel, so UCX would take them for one machine and try to share memory.
-    options = run_gang(site, 3, 1, None, {"SLURM_MPI_TYPE": "pmi2", "UCX_TLS": "self,tcp"})
+    options = run_gang(site, 3, 1, None, {"SLURM_MPI_TYPE": "pmi2", "UCX_TLS": "self,tcp", "UCX_LOG_LEVEL": "fatal"})
     assert options == [{"SLURM_MPI_TYPE": "pmi2"}] * 3
 
 
